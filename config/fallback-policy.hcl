@@ -1,0 +1,20 @@
+# The least that consul-shim's fallback token needs:
+#
+#   consul acl policy create -name consul-shim -rules @fallback-policy.hcl
+#   consul acl token create -description consul-shim -policy-name consul-shim
+
+# To learn an agent's node name and connection limit.
+agent_prefix "" {
+  policy = "read"
+}
+
+# To see members and catalog rows. Lists are silently empty without it.
+# Make it "write" only if checks that belong to no service must be rescued too.
+node_prefix "" {
+  policy = "read"
+}
+
+# To see every instance, and to remove one.
+service_prefix "" {
+  policy = "write"
+}

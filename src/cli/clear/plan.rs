@@ -1,0 +1,149 @@
+//! What is to be removed, where, and how that went.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+use super::survey::Survey;
+use crate::consul::{self, Node, NodeState, Row};
+use crate::model::Kind;
+use crate::repair::links::FanOut;
+use crate::repair::stale::{self, Selector, Why};
+
+/// Where a removal stays removed.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    Agent,
+    Catalog,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Planned,
+    Removed,
+    /// Left, because it is no longer what the plan saw.
+    Changed(&'static str),
+    Unaddressable,
+    Failed(String),
+    Interrupted,
+}
+
+impl From<consul::Error> for Fate {
+    fn from(error: consul::Error) -> Self {
+        match error {
+            consul::Error::Unaddressable => Self::Unaddressable,
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+pub struct Item<'s> {
+    pub node: &'s Node,
+    pub state: NodeState,
+    pub row: &'s Row,
+    pub why: Why,
+    pub fate: Fate,
+}
+
+impl Item<'_> {
+    pub fn place(&self) -> Place {
+        if self.state == NodeState::Live && self.why != Why::NotOnAgent { Place::Agent } else { Place::Catalog }
+    }
+}
+
+#[derive(Default)]
+pub struct Plan<'s> {
+    pub items: Vec<Item<'s>>,
+    /// Agentless nodes, which go once they are empty.
+    pub nodes: Vec<(&'s Node, Fate)>,
+    pub warnings: Vec<String>,
+}
+
+impl<'s> Plan<'s> {
+    pub async fn sweep(survey: &'s Survey, selector: &Selector, critical: bool) -> Result<Self, consul::Error> {
+        let mut plan = Self::default();
+        let (own, none) = (survey.own_node(), HashSet::new());
+        let missing = match own {
+            Some(own) => survey.missing_from_agent(own).await?,
+            None => {
+                plan.warnings.push("the agent's own node is not visible, so its rows were not compared with it; that takes agent:read and node:read".to_owned());
+                HashSet::new()
+            }
+        };
+        plan.add(survey, selector, |node, state| {
+            let agent_lacks = if own.is_some_and(|own| own.name == node.name) { &missing } else { &none };
+            stale::stale(node, state, agent_lacks, critical)
+                .into_iter()
+                .filter(|(row, _)| selector.takes_row(row))
+                .collect()
+        });
+        // A destination that ACLs hide is not absent.
+        let sought = |item: &Item<'s>| {
+            item.row.instance.destination.as_ref().filter(|_| item.why == Why::OrphanedProxy).map(|it| it.name.as_str())
+        };
+        let hidden = survey.hidden_among(plan.items.iter().filter_map(sought).collect()).await?;
+        plan.items.retain(|item| sought(item).is_none_or(|name| !hidden.contains(name)));
+        Ok(plan.with_warnings(survey))
+    }
+
+    pub fn purge(survey: &'s Survey, selector: &Selector, fan_out: FanOut) -> Self {
+        let mut plan = Self::default();
+        plan.add(survey, selector, |node, _| stale::selected(node, selector, survey.partial, fan_out));
+        let is_emptied = |node: &&Node| {
+            let has_consul = node.services.iter().any(|row| row.instance.is_consuls_own(Kind::Service));
+            selector.takes_node(node) && survey.members.state_of(node) == NodeState::Agentless && !has_consul
+        };
+        if !selector.names_instances() {
+            plan.nodes = survey.nodes.iter().filter(is_emptied).map(|node| (node, Fate::Planned)).collect();
+        }
+        if survey.partial && !plan.nodes.is_empty() {
+            plan.nodes.clear();
+            plan.warnings.push("no node is removed, since it may have instances that this token cannot see".to_owned());
+        }
+        let found: HashSet<&str> = plan.items.iter().map(|it| it.row.instance.id.as_str()).collect();
+        let unmatched = selector.ids.iter().filter(|id| !found.contains(id.as_str()));
+        plan.warnings.extend(unmatched.map(|id| format!("no selected instance has the ID {id:?}")));
+        plan.with_warnings(survey)
+    }
+
+    /// Whether nothing failed. What changed since the plan was rightly left.
+    pub fn is_carried_out(&self) -> bool {
+        self.fates().all(|fate| matches!(fate, Fate::Removed | Fate::Changed(_)))
+    }
+
+    pub fn fates(&self) -> impl Iterator<Item = &Fate> {
+        self.items.iter().map(|it| &it.fate).chain(self.nodes.iter().map(|(_, fate)| fate))
+    }
+
+    fn add(
+        &mut self,
+        survey: &'s Survey,
+        selector: &Selector,
+        pick: impl Fn(&'s Node, NodeState) -> Vec<(&'s Row, Why)>,
+    ) {
+        for node in survey.nodes.iter().filter(|node| selector.takes_node(node)) {
+            let state = survey.members.state_of(node);
+            self.items.extend(pick(node, state).into_iter().map(|(row, why)| Item {
+                node,
+                state,
+                row,
+                why,
+                fate: Fate::Planned,
+            }));
+        }
+        self.items.sort_by(|a, b| (&a.node.name, &a.row.instance.id).cmp(&(&b.node.name, &b.row.instance.id)));
+    }
+
+    fn with_warnings(mut self, survey: &Survey) -> Self {
+        if self.items.iter().any(|it| it.state == NodeState::Dead) {
+            self.warnings.push("a dead agent restores its services if it returns; wipe its data directory first, or run this again then".to_owned());
+        }
+        if survey.partial {
+            self.warnings.push(
+                "ACLs may have hidden part of the catalog; use a token that reads all nodes and services".to_owned(),
+            );
+        }
+        self
+    }
+}

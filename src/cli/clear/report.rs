@@ -1,0 +1,130 @@
+//! Prints a plan, or what came of it.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use serde::Serialize;
+
+use super::plan::{Fate, Place, Plan};
+use crate::cli::output;
+use crate::repair::stale::Why;
+
+const RESULTS: [&str; 6] = ["planned", "removed", "changed", "unaddressable", "failed", "interrupted"];
+
+#[derive(Serialize)]
+struct Report<'a> {
+    applied: bool,
+    instances: Vec<InstanceLine<'a>>,
+    nodes: Vec<NodeLine<'a>>,
+    warnings: &'a [String],
+    /// Instances and nodes by result, with every result present.
+    summary: BTreeMap<&'static str, usize>,
+}
+
+#[derive(Serialize)]
+struct InstanceLine<'a> {
+    node: &'a str,
+    id: &'a str,
+    service: &'a str,
+    tags: &'a [String],
+    reason: Why,
+    remove_at: Place,
+    #[serde(flatten)]
+    result: Ending<'a>,
+}
+
+#[derive(Serialize)]
+struct NodeLine<'a> {
+    node: &'a str,
+    #[serde(flatten)]
+    result: Ending<'a>,
+}
+
+#[derive(Serialize)]
+struct Ending<'a> {
+    result: &'static str,
+    detail: Option<&'a str>,
+}
+
+impl<'a> From<&'a Fate> for Ending<'a> {
+    fn from(fate: &'a Fate) -> Self {
+        let (result, detail) = match fate {
+            Fate::Planned => ("planned", None),
+            Fate::Removed => ("removed", None),
+            Fate::Changed(how) => ("changed", Some(*how)),
+            Fate::Unaddressable => (
+                "unaddressable",
+                Some("Consul's API cannot address this ID; delete its file in the agent's data directory"),
+            ),
+            Fate::Failed(cause) => ("failed", Some(cause.as_str())),
+            Fate::Interrupted => ("interrupted", None),
+        };
+        Self { result, detail }
+    }
+}
+
+impl Ending<'_> {
+    fn text(&self) -> String {
+        self.detail.map_or(self.result.to_owned(), |detail| format!("{}: {detail}", self.result))
+    }
+}
+
+pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error>> {
+    let count =
+        |result: &'static str| (result, plan.fates().filter(|fate| Ending::from(*fate).result == result).count());
+    let report = Report {
+        applied,
+        instances: plan
+            .items
+            .iter()
+            .map(|item| InstanceLine {
+                node: item.node.name.as_str(),
+                id: item.row.instance.id.as_str(),
+                service: &item.row.instance.name,
+                tags: &item.row.tags,
+                reason: item.why,
+                remove_at: item.place(),
+                result: (&item.fate).into(),
+            })
+            .collect(),
+        nodes: plan
+            .nodes
+            .iter()
+            .map(|(node, fate)| NodeLine { node: node.name.as_str(), result: fate.into() })
+            .collect(),
+        warnings: &plan.warnings,
+        summary: RESULTS.map(count).into(),
+    };
+    if json {
+        return output::print_json(&report);
+    }
+    output::print(&render(&report))?;
+    plan.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
+    Ok(())
+}
+
+fn render(report: &Report) -> String {
+    if report.instances.is_empty() && report.nodes.is_empty() {
+        return "Nothing to remove.\n".to_owned();
+    }
+    let instances = report.instances.iter().map(|it| {
+        [
+            it.node.into(),
+            it.id.into(),
+            it.service.into(),
+            it.tags.join(","),
+            output::word(&it.reason),
+            output::word(&it.remove_at),
+            it.result.text(),
+        ]
+    });
+    let nodes = report
+        .nodes
+        .iter()
+        .map(|it| [it.node, "(the node)", "", "", "selected", "catalog", &it.result.text()].map(str::to_owned));
+    let table =
+        output::table(["NODE", "ID", "SERVICE", "TAGS", "REASON", "REMOVE AT", "RESULT"], instances.chain(nodes));
+    let counts = RESULTS.iter().filter(|it| report.summary[**it] > 0).map(|it| format!("{} {it}", report.summary[*it]));
+    let advice = if report.applied { "" } else { " Nothing was removed: add --apply." };
+    format!("{table}\n{}.{advice}\n", counts.collect::<Vec<_>>().join(", "))
+}

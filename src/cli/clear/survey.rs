@@ -1,0 +1,92 @@
+//! One reading of the datacenter, with the operator's token.
+
+use std::collections::HashSet;
+use std::error::Error;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use crate::cli::connect;
+use crate::config::{self, Reloader, UpstreamSettings};
+use crate::consul::{self, Access, Client, Cluster, Member, Members, Node, NodeState, Resource, Token};
+use crate::model::Id;
+
+/// A whole catalog can take a while.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Survey {
+    cluster: Cluster,
+    token: Option<Token>,
+    pub nodes: Vec<Node>,
+    pub members: Members,
+    /// ACLs may have hidden something.
+    pub partial: bool,
+}
+
+impl Survey {
+    pub async fn take(settings: &UpstreamSettings) -> Result<Self, Box<dyn Error>> {
+        let token = config::operator_token()?;
+        let agent = connect::client(&settings.upstream, settings, &mut Reloader::default())?;
+        let cluster = Cluster::new(agent, settings.agent_port(), watch::channel(token.clone()).1, None);
+        match cluster.identify(None, TIMEOUT).await {
+            Err(error) if !error.is_denial() => return Err(error.into()),
+            _ => {}
+        }
+        let consul = cluster.agent.with_token(token.clone()).within(TIMEOUT);
+        let sees_all = cluster.acls_are_off() || consul.grants("").await.map_err(explain)?.sees_all();
+        let listing = consul.all_nodes().await.map_err(explain)?;
+        let members = consul.members().await?;
+        Ok(Self { cluster, token, nodes: listing.items, members, partial: listing.partial || !sees_all })
+    }
+
+    pub fn consul(&self) -> Client {
+        self.cluster.agent.with_token(self.token.clone()).within(TIMEOUT)
+    }
+
+    pub fn agent_of(&self, member: &Member) -> Client {
+        self.cluster.agent_of(member).with_token(self.token.clone())
+    }
+
+    /// The upstream's own node, if the token may read its name.
+    pub fn own_node(&self) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.name == self.cluster.own_node())
+    }
+
+    /// How many members look dead, and of how many. One that left said so itself, and is no sign of a partition.
+    pub fn dead_members(&self) -> (usize, usize) {
+        let dead_in_catalog: HashSet<_> =
+            self.nodes.iter().filter(|it| self.members.state_of(it) == NodeState::Dead).map(|it| &it.name).collect();
+        let members = || self.members.iter().filter(|it| !it.has_left());
+        (members().filter(|it| !it.is_alive() || dead_in_catalog.contains(&it.name)).count(), members().count())
+    }
+
+    /// The IDs in the upstream's own rows for which it answers 404.
+    pub async fn missing_from_agent(&self, own: &Node) -> Result<HashSet<Id>, consul::Error> {
+        let consul = self.consul();
+        let listed: HashSet<Id> = consul.agent_services(None).await?.items.iter().map(|it| it.id.folded()).collect();
+        let mut missing = HashSet::new();
+        for id in own.services.iter().map(|row| &row.instance.id).filter(|id| !listed.contains(&id.folded())) {
+            match consul.has_service(id).await {
+                Ok(false) => drop(missing.insert(id.clone())),
+                Err(error) if error.is_passing() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Those of these service names that the token may not read.
+    pub async fn hidden_among<'a>(&self, names: HashSet<&'a str>) -> Result<HashSet<&'a str>, consul::Error> {
+        if !self.partial {
+            return Ok(HashSet::new());
+        }
+        let questions: Vec<_> = names.into_iter().map(|name| (Resource::Service, name, Access::Read)).collect();
+        let answers = self.consul().authorize(&questions).await?.into_iter().chain(std::iter::repeat(false));
+        Ok(questions.iter().zip(answers).filter_map(|((_, name, _), allowed)| (!allowed).then_some(*name)).collect())
+    }
+}
+
+fn explain(error: consul::Error) -> String {
+    let advice = if error.is_denial() { "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE" } else { "" };
+    format!("{error}{advice}")
+}

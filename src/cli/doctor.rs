@@ -1,0 +1,282 @@
+//! `doctor`: checks a set-up, and changes nothing.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Args;
+use jiff::{SignedDuration, Timestamp};
+use rustix::fs::Access;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Finished, connect, output};
+use crate::config::{self, Listen, Reloader, ServeSettings, tls};
+use crate::consul::{self, Client, Identity, Token};
+use crate::model::Id;
+use crate::store::{OpenError, Store};
+use crate::upstream;
+
+const EXPIRES_SOON: SignedDuration = SignedDuration::from_hours(7 * 24);
+const POLICY: &str = "give it the rules in fallback-policy.hcl";
+
+#[derive(Args)]
+pub(super) struct Doctor {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    settings: ServeSettings,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Status,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, check: &'static str, detail: impl ToString) {
+        self.0.push(Finding { check, status: Status::Ok, detail: detail.to_string(), fix: None });
+    }
+
+    fn flag(&mut self, status: Status, check: &'static str, detail: impl ToString, fix: &str) {
+        self.0.push(Finding { check, status, detail: detail.to_string(), fix: Some(fix.to_owned()) });
+    }
+}
+
+impl Doctor {
+    pub(super) async fn run(self) -> Finished {
+        let (settings, mut found) = (&self.settings, Findings::default());
+        check_settings(settings, &mut found);
+        check_consul(settings, &mut found).await;
+        check_state_dir(settings, &mut found);
+        let passed = found.0.iter().all(|it| it.status != Status::Fail);
+        if self.json {
+            output::print_json(&json!({ "ok": passed, "checks": found.0 }))?;
+        } else {
+            let rows = found.0.iter().flat_map(|it| {
+                let fix = it.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+                [[output::word(&it.status), it.check.to_owned(), it.detail.clone()]].into_iter().chain(fix)
+            });
+            output::print(&output::table(["STATUS", "CHECK", "DETAIL"], rows))?;
+        }
+        Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+fn check_settings(settings: &ServeSettings, found: &mut Findings) {
+    match settings.validate().and_then(|()| settings.refuse_loop(&settings.listen)) {
+        Ok(()) => found.ok("settings", "consistent"),
+        Err(error) => found.flag(Status::Fail, "settings", error, "change that setting"),
+    }
+    for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
+        found.flag(Status::Warn, "settings", risk, "make sure that this is meant");
+    }
+    if let (Some(cert), Some(key)) = (&settings.tls_cert, &settings.tls_key) {
+        match tls::server(cert, key, settings.tls_client_ca.as_deref()) {
+            Ok(_) => found.ok("listener-tls", "the certificate and its key load"),
+            Err(error) => {
+                found.flag(Status::Fail, "listener-tls", error, "correct --tls-cert, --tls-key or --tls-client-ca")
+            }
+        }
+    }
+}
+
+async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
+    const TLS_FIX: &str = "check CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
+    let address = &settings.consul.upstream;
+    let agent = match connect::client(address, &settings.consul, &mut Reloader::default()) {
+        Ok(agent) => agent,
+        Err(error) => return found.flag(Status::Fail, "tls", error, TLS_FIX),
+    };
+    let (fallback, operator) = (settings.fallback_token(), config::operator_token());
+    let tokens = [&fallback, &operator].into_iter().filter_map(|it| it.as_ref().ok()?.clone());
+    let identity = match agent.with_any_token(tokens).identity().await {
+        Ok(identity) => Some(identity),
+        Err(error) if error.is_denial() => None,
+        // Under TLS 1.3, an agent refuses a client certificate only after the handshake.
+        Err(error @ consul::Error::Transport(upstream::Error::Tls { .. } | upstream::Error::Broken { .. }))
+            if address.is_tls() =>
+        {
+            return found.flag(Status::Fail, "tls", error, TLS_FIX);
+        }
+        Err(error) => {
+            return found.flag(Status::Fail, "agent", error, "start the agent, or correct --upstream and its scheme");
+        }
+    };
+    found.ok("tls", if address.is_tls() { "the agent accepts the connection" } else { "not used for the agent" });
+    match &identity {
+        Some(identity) => check_agent(settings, &agent, identity, found).await,
+        None => found.flag(
+            Status::Warn,
+            "agent",
+            format!("{address} answers, and no token here may read its name, version or limits"),
+            "set a fallback token, or CONSUL_HTTP_TOKEN, with agent:read",
+        ),
+    }
+    let acls = identity.as_ref().is_none_or(|it| it.acls);
+    found.ok("acls", if acls { "on" } else { "off, so no fallback token is needed" });
+    match fallback {
+        Err(error) => found.flag(
+            if acls { Status::Fail } else { Status::Warn },
+            "fallback-token",
+            error,
+            "put the token, alone, in that file",
+        ),
+        Ok(_) if !acls => {}
+        Ok(None) => found.flag(
+            if settings.forward_proxy { Status::Fail } else { Status::Warn },
+            "fallback-token",
+            "none is set: no rescue, no queued removals and no forward-proxy mode, and lookups may see less",
+            &format!("create a token, {POLICY}, and set --fallback-token-file"),
+        ),
+        Ok(Some(token)) => check_token(&agent, token, identity.as_ref(), found).await,
+    }
+}
+
+async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identity, found: &mut Findings) {
+    let Identity { node, datacenter, version, .. } = identity;
+    found.ok("agent", format!("{} is node {node} in {datacenter}", settings.consul.upstream));
+    let mut numbers = version.split(['.', '-', '+']).map(|it| it.parse::<u32>().unwrap_or(0));
+    let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    if release < (1, 7) {
+        return found.flag(
+            Status::Fail,
+            "version",
+            format!("Consul {version} is not supported"),
+            "upgrade to 1.7 or later",
+        );
+    }
+    found.ok("version", format!("Consul {version}"));
+    let since =
+        |minor: u32, newer: &'static str, older: &'static str| if release >= (1, minor) { newer } else { older };
+    found.ok(
+        "fan-out",
+        since(
+            11,
+            "Consul says when ACLs hide a proxy, and the shim then keeps the destination",
+            "ACLs hide instances silently, so lookups must be able to read every service",
+        ),
+    );
+    found.ok(
+        "catalog-fallback",
+        since(
+            11,
+            "an unknown ID gets 404, which becomes 200 when it is removed from the catalog",
+            "an unknown ID gets 200 or 500, so the shim looks before it forwards",
+        ),
+    );
+    found.ok(
+        "token-rescue",
+        since(
+            15,
+            "the agent clears rows with its own token, and the shim clears any that it leaves",
+            "the agent leaves the row if the registering token is dead, and the shim clears it",
+        ),
+    );
+
+    let reader = agent.with_any_token(settings.fallback_token().ok().flatten());
+    if let Some(probe) = Id::new("consul-shim-doctor") {
+        match reader.nodes_with(&probe).await {
+            Ok(_) => found.ok("catalog", "it has a leader, and can be searched by ID"),
+            Err(error) if error.is_denial() => {}
+            Err(error) => found.flag(
+                Status::Fail,
+                "catalog",
+                error,
+                "restore the servers' leader, or unblock /v1/internal/ui/nodes",
+            ),
+        }
+    }
+
+    const LIMIT: &str = "connection-limit";
+    match (identity.connection_limit, settings.consul.upstream_max_conns) {
+        (Some(limit @ 1..), Some(stated)) if stated == 0 || stated > limit => {
+            found.flag(
+                Status::Fail,
+                LIMIT,
+                format!("the agent allows {limit} connections, fewer than --upstream-max-conns"),
+                "lower or remove that setting",
+            );
+        }
+        (Some(0), _) => found.ok(LIMIT, "the agent has none"),
+        (Some(limit), _) if limit > connect::DEFAULT_CONNECTION_LIMIT => {
+            found.ok(LIMIT, format!("all callers share {limit} connections"))
+        }
+        (limit, _) => found.flag(
+            Status::Warn,
+            LIMIT,
+            format!(
+                "all callers share {} connections, and each blocking query holds one",
+                limit.unwrap_or(connect::DEFAULT_CONNECTION_LIMIT)
+            ),
+            "raise limits.http_max_conns_per_client on the agent if callers keep many open",
+        ),
+    }
+}
+
+async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, found: &mut Findings) {
+    const CHECK: &str = "fallback-token";
+    let client = agent.with_token(Some(token));
+    match client.grants(identity.map_or("", |it| it.node.as_str())).await.map(|it| it.lacking()) {
+        Ok(lacking) if lacking.is_empty() => found.ok(CHECK, "it may read agents and nodes, and write services"),
+        Ok(lacking) => found.flag(Status::Fail, CHECK, format!("it lacks {}", lacking.join(", ")), POLICY),
+        Err(error) => return found.flag(Status::Fail, CHECK, error, &format!("create a new token, and {POLICY}")),
+    }
+    match client.token_expiry().await {
+        Ok(None) => found.ok("token-expiry", "it does not expire"),
+        Ok(Some(at)) if at.duration_since(Timestamp::now()) > EXPIRES_SOON => {
+            found.ok("token-expiry", format!("it expires at {at:.0}"))
+        }
+        Ok(Some(at)) => found.flag(
+            Status::Warn,
+            "token-expiry",
+            format!("it expires at {at:.0}"),
+            "replace the file before then; the shim reloads it",
+        ),
+        Err(error) => found.flag(Status::Warn, "token-expiry", error, "run this again when Consul has a leader"),
+    }
+}
+
+fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
+    const CHECK: &str = "state-dir";
+    let dir = match settings.state_dir() {
+        Ok(dir) => dir,
+        Err(error) => return found.flag(Status::Fail, CHECK, error, "set --state-dir"),
+    };
+    let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
+    let is_writable = nearest.is_dir() && rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    match Store::inspect(&dir) {
+        Err(OpenError::Locked(_)) => found.flag(
+            Status::Warn,
+            CHECK,
+            format!("a running shim is using {dir:?}"),
+            "nothing, unless a second shim is meant to use it",
+        ),
+        Err(error) => found.flag(Status::Fail, CHECK, error, "do that, and run this again"),
+        Ok(_) if !is_writable => found.flag(
+            Status::Fail,
+            CHECK,
+            format!("this user cannot write in {nearest:?}"),
+            "run as the shim's user, or choose another --state-dir",
+        ),
+        Ok(None) => found.ok(CHECK, format!("{dir:?} will be set up at the first start")),
+        Ok(Some(store)) => found.ok(
+            CHECK,
+            format!("{dir:?} has {} ledger entries and {} pending removals", store.ledger.len(), store.pending.len()),
+        ),
+    }
+}

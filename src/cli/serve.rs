@@ -1,0 +1,184 @@
+//! `serve`: all the wiring, and the life of the process.
+
+use std::error::Error;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use globset::GlobSet;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+
+use super::{Finished, connect};
+use crate::config::{self, Listen, Reloader, ServeSettings, tls};
+use crate::consul::{Cluster, Identity, Token};
+use crate::proxy::{self, Listener, Proxy};
+use crate::reconcile::{self, Monitor, Replay};
+use crate::repair::{Policy, Repairer, Rule};
+use crate::store::{Limits, Store};
+use crate::telemetry::{Journal, Metrics, init_logs};
+use crate::upstream::{Connector, Pool};
+
+/// Callers wait in the backlog this long at most, while the shim learns who its agent is.
+const FIRST_LOOK: Duration = Duration::from_secs(1);
+/// With the store's 1.5 s, the process exits within 10 s.
+const DRAIN: Duration = Duration::from_secs(8);
+/// Descriptors kept for the store, listeners, reloads and refusals.
+const SPARE_DESCRIPTORS: u64 = 48;
+const MOST_CONNECTIONS: u64 = 50_000;
+
+pub(super) async fn serve(settings: ServeSettings) -> Finished {
+    let _logs = init_logs(settings.log_format, settings.log_level);
+    settings.validate()?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangups = signal(SignalKind::hangup())?;
+
+    let ceiling = connection_ceiling();
+    let mut reloader = Reloader::default();
+    let options = proxy_options(&settings, ceiling, &mut reloader)?;
+    let agent = connect::client(&settings.consul.upstream, &settings.consul, &mut reloader)?;
+    let stated_limit = settings.consul.upstream_max_conns.map(|limit| if limit == 0 { ceiling } else { limit });
+    agent.pool().set_limit(stated_limit.unwrap_or(connect::DEFAULT_CONNECTION_LIMIT).min(ceiling));
+    let fallback_token = follow_fallback_token(&settings, &mut reloader)?;
+    let state_dir = settings.state_dir()?;
+    let limits = Limits { ledger: settings.max_ledger, pending: settings.max_pending, recent: settings.max_recent };
+    let store = Store::open(&state_dir, limits)?;
+    let listeners = listen(&settings)?;
+
+    let last_identity = store.last_agent().map(Identity::from);
+    let cluster = Arc::new(Cluster::new(agent, settings.consul.agent_port(), fallback_token, last_identity));
+    let metrics = Arc::new(Metrics::new());
+    let journal = Arc::new(Journal::new(metrics.clone()));
+    let repairer = Arc::new(Repairer::new(cluster.clone(), store.clone(), journal.clone(), policy(&settings)?));
+    let replay = Arc::new(Replay::new(repairer.clone()));
+    let tasks = TaskTracker::new();
+    let proxy = Proxy::new(options, repairer.clone(), replay.clone(), journal, metrics.clone(), tasks.clone());
+
+    let mut monitor = Monitor::new(cluster, store.clone(), stated_limit.is_none().then_some(ceiling));
+    let _or_later = timeout(FIRST_LOOK, monitor.look()).await;
+    let mut loops = reconcile::start(&repairer, monitor, &replay, settings.orphan_grace, &tasks);
+    loops.spawn(reloader.run(hangups, metrics));
+    for risk in settings.risks(listeners.iter().any(|it| it.address.is_beyond_loopback())) {
+        tracing::warn!("{risk}");
+    }
+    let addresses: Vec<String> = listeners.iter().map(|it| it.address.to_string()).collect();
+    listeners.into_iter().for_each(|listener| proxy.serve(listener));
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        listen = addresses.join(","),
+        upstream = settings.consul.upstream.to_string(),
+        state_dir = state_dir.to_str(),
+        dry_run = settings.dry_run,
+        "ready"
+    );
+    notify(NotifyState::Ready);
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    notify(NotifyState::Stopping);
+    drop(loops);
+    proxy.stop();
+    tasks.close();
+    if timeout(DRAIN, tasks.wait()).await.is_err() {
+        tracing::warn!(unfinished = tasks.len(), "stopping with requests or repairs unfinished");
+    }
+    if !store.close().await {
+        tracing::error!("the latest changes could not be written to the state directory");
+    }
+    tracing::info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Raises the descriptor limit, and gives half to clients and half to their upstream connections.
+fn connection_ceiling() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If that is refused, the current limit stands.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (limit.saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MOST_CONNECTIONS) as usize
+}
+
+fn proxy_options(
+    settings: &ServeSettings,
+    ceiling: usize,
+    reloader: &mut Reloader,
+) -> Result<proxy::Options, config::Error> {
+    let files = settings.tls_cert.clone().zip(settings.tls_key.clone());
+    let tls = files.map(|(cert, key)| {
+        let client_ca = settings.tls_client_ca.clone();
+        let paths = [cert.clone(), key.clone()].into_iter().chain(client_ca.clone()).collect();
+        reloader.follow("tls", paths, move || tls::server(&cert, &key, client_ca.as_deref()), Err)
+    });
+    Ok(proxy::Options {
+        tls: tls.transpose()?,
+        allow_write_from: settings.allow_write_from.clone(),
+        forward_proxy: settings.forward_proxy,
+        allowed_targets: settings
+            .forward_allow
+            .iter()
+            .map(|it| Pool::new(it.clone(), Connector::default(), ceiling))
+            .collect(),
+        header_timeout: settings.header_timeout,
+        idle_timeout: settings.idle_timeout,
+        stall_timeout: settings.stall_timeout,
+        max_connections: settings.max_connections.unwrap_or(ceiling),
+    })
+}
+
+fn follow_fallback_token(
+    settings: &ServeSettings,
+    reloader: &mut Reloader,
+) -> Result<watch::Receiver<Option<Token>>, config::Error> {
+    let (paths, source) = (settings.fallback_token_file.iter().cloned().collect(), settings.clone());
+    reloader.follow(
+        "fallback-token",
+        paths,
+        move || source.fallback_token(),
+        |error| {
+            // Vault Agent may write the file only after the shim has started.
+            if settings.fallback_token_file.is_none() {
+                return Err(error);
+            }
+            tracing::warn!(cause = error.to_string(), "the fallback token is missing; starting without it");
+            Ok(None)
+        },
+    )
+}
+
+fn policy(settings: &ServeSettings) -> Result<Policy, globset::Error> {
+    Ok(Policy {
+        fan_out: settings.fan_out,
+        rescue: Rule { trust: settings.fallback_trust, services: GlobSet::new(&settings.fallback_service)? },
+        route_to_owner: settings.route_to_owner,
+        owner_lease: settings.protect_owners.then_some(settings.owner_lease),
+        dry_run: settings.dry_run,
+        write_timeout: settings.write_timeout,
+    })
+}
+
+/// systemd's sockets, if it has passed any, replace `--listen`.
+fn listen(settings: &ServeSettings) -> Result<Vec<Listener>, Box<dyn Error>> {
+    let mut listeners =
+        Listener::inherited().map_err(|cause| format!("cannot use the sockets that systemd passed: {cause}"))?;
+    if listeners.is_empty() {
+        settings.refuse_loop(&settings.listen)?;
+        let bind =
+            |address: &Listen| Listener::bind(address).map_err(|cause| format!("cannot listen on {address}: {cause}"));
+        listeners = settings.listen.iter().map(bind).collect::<Result<_, _>>()?;
+    }
+    settings.refuse_loop(listeners.iter().map(|it| &it.address))?;
+    Ok(listeners)
+}
+
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(cause = error.to_string(), "cannot notify systemd");
+    }
+}

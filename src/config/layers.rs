@@ -1,0 +1,87 @@
+//! Puts flags over environment variables over the file.
+//!
+//! The file's values become the flags' defaults, so clap does the layering,
+//! and no setting can exist in one place and be missing from another.
+
+use std::env;
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, Args, Command, Parser, value_parser};
+
+use super::{Error, ServeSettings, file, values};
+
+/// Consul's own variables, which apply when the shim's are not set.
+const CONSUL_VARIABLES: [(&str, &str); 6] = [
+    ("upstream-ca-file", "CONSUL_CACERT"),
+    ("upstream-ca-path", "CONSUL_CAPATH"),
+    ("upstream-cert", "CONSUL_CLIENT_CERT"),
+    ("upstream-key", "CONSUL_CLIENT_KEY"),
+    ("upstream-server-name", "CONSUL_TLS_SERVER_NAME"),
+    ("upstream-verify", "CONSUL_HTTP_SSL_VERIFY"),
+];
+
+pub fn parse<P: Parser>() -> Result<P, Error> {
+    let command = map_settings(describe::<P>(), from_environment);
+    let first_look = command.clone().try_get_matches()?;
+    let path = first_look.subcommand().and_then(|(_, given)| given.try_get_one::<PathBuf>("config").ok()?);
+    let Some(path) = path else { return Ok(P::from_arg_matches(&first_look)?) };
+    let in_file = file::read(path, &settings())?;
+    let command = map_settings(command, |arg| match arg.get_long().and_then(|name| in_file.get(name)) {
+        Some(values) if !values.is_empty() => arg.default_values(values.clone()),
+        _ => arg,
+    });
+    Ok(P::from_arg_matches(&command.try_get_matches()?)?)
+}
+
+/// The whole command line, as help and manuals show it.
+pub fn describe<P: Parser>() -> Command {
+    let config = Arg::new("config")
+        .long("config")
+        .value_name("FILE")
+        .value_parser(value_parser!(PathBuf))
+        .help_heading(None)
+        .help("A TOML file of settings, which variables and flags override");
+    let has_settings = |command: &Command| command.get_arguments().any(|arg| arg.get_id() == "upstream");
+    let command = P::command().mut_subcommands(|it| if has_settings(&it) { it.arg(config.clone()) } else { it });
+    map_settings(command, shape)
+}
+
+fn settings() -> Command {
+    ServeSettings::augment_args(Command::new("")).mut_args(shape)
+}
+
+fn map_settings(command: Command, change: impl Fn(Arg) -> Arg) -> Command {
+    let settings = settings();
+    let is_setting =
+        |arg: &Arg| arg.get_id() == "config" || settings.get_arguments().any(|it| it.get_id() == arg.get_id());
+    command.mut_subcommands(|it| it.mut_args(|arg| if is_setting(&arg) { change(arg) } else { arg }))
+}
+
+/// Names the variable, and lets a higher layer turn a switch off again.
+fn shape(arg: Arg) -> Arg {
+    let variable = format!("CONSUL_SHIM_{}", arg.get_id().as_str().to_uppercase());
+    let arg = arg.env(variable).hide_env_values(true);
+    match arg.get_action() {
+        ArgAction::Append => arg.value_delimiter(','),
+        ArgAction::SetTrue => {
+            let has_default = !arg.get_default_values().is_empty();
+            let arg = arg.action(ArgAction::Set).value_parser(values::switch).value_name("BOOL");
+            let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true");
+            if has_default { arg } else { arg.default_value("false").hide_default_value(true) }
+        }
+        _ => arg,
+    }
+}
+
+/// An empty variable counts as unset, as it does for Consul.
+fn from_environment(arg: Arg) -> Arg {
+    let own = arg.get_env().and_then(|name| name.to_str()).unwrap_or_default().to_owned();
+    let consuls = CONSUL_VARIABLES.iter().find(|(flag, _)| arg.get_long() == Some(flag)).map(|(_, name)| *name);
+    let is_set = |name: &str| env::var_os(name).is_some_and(|value| !value.is_empty());
+    match consuls.filter(|name| is_set(name)) {
+        _ if is_set(&own) => arg,
+        Some(name) => arg.env(name),
+        None if env::var_os(&own).is_some() => arg.env(None),
+        None => arg,
+    }
+}

@@ -1,0 +1,212 @@
+//! Every setting, declared once. `layers` gives each its variable and its key in the file.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use globset::Glob;
+use ipnet::IpNet;
+use rustls::pki_types::ServerName;
+use tracing::Level;
+
+use super::values::{self, Listen};
+use super::{Error, text};
+use crate::consul::Token;
+use crate::repair::Trust;
+use crate::repair::links::FanOut;
+use crate::telemetry::LogFormat;
+use crate::upstream::Address;
+
+pub(super) const FALLBACK_TOKEN_VARIABLE: &str = "CONSUL_SHIM_FALLBACK_TOKEN";
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Consul")]
+pub struct UpstreamSettings {
+    /// The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR
+    #[arg(long, value_name = "ADDRESS", default_value = "http://127.0.0.1:8500")]
+    pub upstream: Address,
+    /// The HTTP port of other members' agents [default: the upstream's]
+    #[arg(long, value_name = "PORT", value_parser = values::port)]
+    pub agent_port: Option<u16>,
+    /// The agent's limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]
+    #[arg(long, value_name = "COUNT", value_parser = values::count_or_none)]
+    pub upstream_max_conns: Option<usize>,
+    /// CA certificates to verify agents with (or CONSUL_CACERT) [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    pub upstream_ca_file: Option<PathBuf>,
+    /// A directory of CA certificates (or CONSUL_CAPATH)
+    #[arg(long, value_name = "DIR")]
+    pub upstream_ca_path: Option<PathBuf>,
+    /// A client certificate to show to agents (or CONSUL_CLIENT_CERT)
+    #[arg(long, value_name = "FILE")]
+    pub upstream_cert: Option<PathBuf>,
+    /// Its private key (or CONSUL_CLIENT_KEY)
+    #[arg(long, value_name = "FILE")]
+    pub upstream_key: Option<PathBuf>,
+    /// The name to expect in agents' certificates (or CONSUL_TLS_SERVER_NAME)
+    #[arg(long, value_name = "NAME", value_parser = values::server_name)]
+    pub upstream_server_name: Option<ServerName<'static>>,
+    /// Whether to verify agents' certificates (or CONSUL_HTTP_SSL_VERIFY)
+    #[arg(long, default_value = "true")]
+    pub upstream_verify: bool,
+}
+
+impl UpstreamSettings {
+    pub fn agent_port(&self) -> u16 {
+        self.agent_port.unwrap_or(self.upstream.port())
+    }
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct ServeSettings {
+    /// Where to listen: HOST:PORT or unix:///PATH. Repeatable
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8550", help_heading = "Listening")]
+    pub listen: Vec<Listen>,
+    /// A certificate chain, which makes every TCP listener HTTPS
+    #[arg(long, value_name = "FILE", help_heading = "Listening")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", help_heading = "Listening")]
+    pub tls_key: Option<PathBuf>,
+    /// Require client certificates from this CA
+    #[arg(long, value_name = "FILE", help_heading = "Listening")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// Refuse writes from other networks, as Consul's allow_write_http_from does. Repeatable
+    #[arg(long, value_name = "CIDR", value_parser = values::network, help_heading = "Listening")]
+    pub allow_write_from: Vec<IpNet>,
+    /// Serve HTTP_PROXY clients, for cluster members only
+    #[arg(long, help_heading = "Listening")]
+    pub forward_proxy: bool,
+    /// Another target that HTTP_PROXY clients may reach. Repeatable
+    #[arg(long, value_name = "HOST:PORT", value_parser = values::host_and_port, help_heading = "Listening")]
+    pub forward_allow: Vec<Address>,
+
+    #[command(flatten)]
+    pub consul: UpstreamSettings,
+
+    /// Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]
+    #[arg(long, value_name = "DIR", help_heading = "Repairs")]
+    pub state_dir: Option<PathBuf>,
+    /// A file with the shim's own token (or set CONSUL_SHIM_FALLBACK_TOKEN)
+    #[arg(long, value_name = "FILE", help_heading = "Repairs")]
+    pub fallback_token_file: Option<PathBuf>,
+    /// When a dead token's deregister is retried with the fallback token
+    #[arg(long, value_name = "RULE", default_value = "registrant", help_heading = "Repairs")]
+    pub fallback_trust: Trust,
+    /// Limit that to service names that match. Repeatable
+    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Repairs")]
+    pub fallback_service: Vec<Glob>,
+    /// Which linked instances a removal takes along
+    #[arg(long, value_name = "MODE", default_value = "both", help_heading = "Repairs")]
+    pub fan_out: FanOut,
+    /// How long one side of a link must stay away before the rest is removed
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Repairs")]
+    pub orphan_grace: Duration,
+    /// Deregister an ID that lives on exactly one other node at that node's agent
+    #[arg(long, help_heading = "Repairs")]
+    pub route_to_owner: bool,
+    /// Keep catalog syncers from deregistering each other's instances
+    #[arg(long, help_heading = "Repairs")]
+    pub protect_owners: bool,
+    /// How long a catalog register protects an instance
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration, help_heading = "Repairs")]
+    pub owner_lease: Duration,
+    /// Repair nothing, and log what would have been repaired
+    #[arg(long, help_heading = "Repairs")]
+    pub dry_run: bool,
+
+    /// For a new connection's TLS handshake, and again for its first request's headers
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration, help_heading = "Limits")]
+    pub header_timeout: Duration,
+    /// For each later request's headers. Keep it above Go's 90s
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration, help_heading = "Limits")]
+    pub idle_timeout: Duration,
+    /// For a client that stops sending its body, or reading its reply
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration, help_heading = "Limits")]
+    pub stall_timeout: Duration,
+    /// For the agent's answer to a register or deregister
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Limits")]
+    pub write_timeout: Duration,
+    /// Client connections [default: as many as file descriptors allow]
+    #[arg(long, value_name = "COUNT", value_parser = values::count, help_heading = "Limits")]
+    pub max_connections: Option<usize>,
+    /// Ledger entries, and likewise links and leases
+    #[arg(long, value_name = "COUNT", default_value = "100000", value_parser = values::count, help_heading = "Limits")]
+    pub max_ledger: usize,
+    /// Pending removals
+    #[arg(long, value_name = "COUNT", default_value = "10000", value_parser = values::count, help_heading = "Limits")]
+    pub max_pending: usize,
+    /// Removals remembered so that a repeat succeeds
+    #[arg(long, value_name = "COUNT", default_value = "20000", value_parser = values::count, help_heading = "Limits")]
+    pub max_recent: usize,
+
+    /// How log lines are written
+    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
+    pub log_format: LogFormat,
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::level, help_heading = "Logs")]
+    pub log_level: Level,
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+impl ServeSettings {
+    pub fn state_dir(&self) -> Result<PathBuf, Error> {
+        // systemd separates several directories with colons.
+        let systemd = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
+        let xdg = || variable("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+        let home = || Some(PathBuf::from(variable("HOME")?).join(".local/state"));
+        let dir = self.state_dir.clone().or_else(systemd).or_else(|| Some(xdg().or_else(home)?.join("consul-shim")));
+        dir.ok_or_else(|| Error::Invalid("HOME is not set, so --state-dir must be".to_owned()))
+    }
+
+    /// The file wins over the variable.
+    pub fn fallback_token(&self) -> Result<Option<Token>, Error> {
+        match &self.fallback_token_file {
+            Some(path) => text::read_token(path).map(Some),
+            None => text::token_in_variable(FALLBACK_TOKEN_VARIABLE),
+        }
+    }
+
+    /// Settings that are allowed, and widen who can do what.
+    pub fn risks(&self, listens_beyond_loopback: bool) -> Vec<&'static str> {
+        let lends_certificate = listens_beyond_loopback && self.consul.upstream_cert.is_some();
+        let risks = [
+            (
+                lends_certificate,
+                "the shim listens beyond loopback and holds a client certificate, so Consul trusts its callers as it trusts the shim; see --tls-client-ca",
+            ),
+            (
+                self.fallback_trust == Trust::Any,
+                "with --fallback-trust any, a made-up token can deregister any instance on the agent; see --fallback-service",
+            ),
+            (self.consul.upstream.is_tls() && !self.consul.upstream_verify, "the agent's certificate is not verified"),
+        ];
+        risks.into_iter().filter_map(|(applies, risk)| applies.then_some(risk)).collect()
+    }
+
+    pub fn refuse_loop<'a>(&self, listeners: impl IntoIterator<Item = &'a Listen>) -> Result<(), Error> {
+        let upstream = &self.consul.upstream;
+        match listeners.into_iter().find(|listener| listener.receives(upstream)) {
+            Some(listener) => Err(Error::Invalid(format!(
+                "the upstream {upstream} is the shim itself, which listens on {listener}; set --upstream to the agent's address"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn validate(&self) -> Result<(), Error> {
+        let needs = [
+            (self.tls_cert.is_some() != self.tls_key.is_some(), "--tls-cert and --tls-key must be set together"),
+            (self.tls_client_ca.is_some() && self.tls_cert.is_none(), "--tls-client-ca needs --tls-cert and --tls-key"),
+            (!self.forward_allow.is_empty() && !self.forward_proxy, "--forward-allow needs --forward-proxy"),
+        ];
+        match needs.into_iter().find(|(broken, _)| *broken) {
+            Some((_, problem)) => Err(Error::Invalid(problem.to_owned())),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Reads and removals in the catalog. Every read goes to the leader.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::Method;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use super::agent::family_filter;
+use super::client::Call;
+use super::wire::or_default;
+use super::{Check, Client, Error, Listing, Node, Reply, Row, escape};
+use crate::model::{Id, Kind, NodeName, SERF_HEALTH};
+
+/// Before 1.14 the documented search lists every name, each of which costs a call.
+const MAX_NAMES_SEARCHED: usize = 16;
+const CONCURRENT_READS: usize = 8;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct NodeServices {
+    node: Option<Node>,
+    #[serde(default, deserialize_with = "or_default")]
+    services: Vec<Row>,
+}
+
+impl Client {
+    /// A node with all its rows, or one family's. The list is empty for a node
+    /// that is absent or hidden.
+    pub async fn catalog_node(&self, name: &NodeName, family: Option<&Id>) -> Result<Listing<Node>, Error> {
+        let Some(path) = node_path("/v1/catalog/node-services/", name) else {
+            return self.dump_node(name).await;
+        };
+        let call = Call::get(path).with("filter", family.map(family_filter).as_deref());
+        let (reply, partial) = self.read::<Option<NodeServices>>(call.consistent()).await?;
+        let node = reply.and_then(|it| Some(Node { services: it.services, ..it.node? }));
+        let mut listing = local_only(node.into_iter().collect(), partial);
+        listing.items.retain(|node| node.name == *name);
+        Ok(listing)
+    }
+
+    /// A node's checks, or the one with this ID.
+    pub async fn catalog_checks(&self, name: &NodeName, id: Option<&str>) -> Result<Vec<Check>, Error> {
+        let mut checks = match node_path("/v1/health/node/", name) {
+            Some(path) => {
+                let filter = id.map(|id| format!("CheckID=={}", escape::literal(id)));
+                self.list(Call::get(path).with("filter", filter.as_deref())).await?.items
+            }
+            None => self.dump_node(name).await?.items.pop().unwrap_or_default().checks,
+        };
+        checks.retain(|check: &Check| check.node == *name && id.is_none_or(|id| check.id == id));
+        Ok(checks)
+    }
+
+    /// Every node that has this service ID, with at least its family and `serfHealth` check.
+    pub async fn nodes_with(&self, id: &Id) -> Result<Listing<Node>, Error> {
+        let filter = format!("Services.ID=={}", escape::literal(id.as_str()));
+        let mut found = match self.dump(Some(&filter)).await {
+            Err(error) if !error.is_passing() => self.search_by_name(id).await?,
+            found => found?,
+        };
+        found.items.retain(|node| node.row(id).is_some());
+        Ok(found)
+    }
+
+    /// The whole datacenter.
+    pub async fn all_nodes(&self) -> Result<Listing<Node>, Error> {
+        match self.dump(None).await {
+            Err(error) if !error.is_passing() => {
+                let nodes = self.list::<Node>(Call::get("/v1/catalog/nodes")).await?;
+                self.read_each(nodes.map(|node| node.name), None).await
+            }
+            all => all,
+        }
+    }
+
+    /// Takes an [`Id`], so it can never be the call that removes a whole node.
+    pub async fn deregister_in_catalog(&self, node: &NodeName, kind: Kind, id: &Id) -> Result<Reply, Error> {
+        let field = match kind {
+            Kind::Service => "ServiceID",
+            Kind::Check => "CheckID",
+        };
+        let mut body = json!({ "Node": node, field: id });
+        // Catalog writes ignore `?dc=`.
+        if let Some(datacenter) = &self.scope.datacenter {
+            body["Datacenter"] = json!(datacenter);
+        }
+        self.call(Call::new(Method::PUT, "/v1/catalog/deregister").json(&body)).await
+    }
+
+    /// One call for any size of catalog. It is undocumented, and an agent can block it.
+    async fn dump(&self, filter: Option<&str>) -> Result<Listing<Node>, Error> {
+        let call = Call::get("/v1/internal/ui/nodes").with("filter", filter);
+        let Listing { items, partial } = self.list(call).await?;
+        Ok(local_only(items, partial))
+    }
+
+    async fn dump_node(&self, name: &NodeName) -> Result<Listing<Node>, Error> {
+        let filter = format!("Node=={}", escape::literal(name.as_str()));
+        let mut listing = self.dump(Some(&filter)).await?;
+        listing.items.retain(|node| node.name == *name);
+        Ok(listing)
+    }
+
+    async fn search_by_name(&self, id: &Id) -> Result<Listing<Node>, Error> {
+        let filter = format!("ServiceID=={}", escape::literal(id.as_str()));
+        let call = Call::get("/v1/catalog/services").with("filter", Some(&filter));
+        let (names, partial) = self.read::<BTreeMap<String, IgnoredAny>>(call.consistent()).await?;
+        if names.len() > MAX_NAMES_SEARCHED {
+            let reason = "before 1.14, a search by ID needs /v1/internal/ui/nodes, which is blocked";
+            return Err(Error::Unusable(reason.to_owned()));
+        }
+        let mut holders = Listing { items: Vec::new(), partial };
+        for name in names.into_keys() {
+            let call = Call::get(format!("/v1/catalog/service/{}", escape::url(name)));
+            let found = self.list::<Node>(call.with("filter", Some(&filter))).await?;
+            holders.partial |= found.partial;
+            holders.items.extend(found.items.into_iter().map(|node| node.name));
+        }
+        holders.items.sort();
+        holders.items.dedup();
+        // Two holders settle the question as well as a thousand.
+        holders.partial |= holders.items.len() > MAX_NAMES_SEARCHED;
+        holders.items.truncate(MAX_NAMES_SEARCHED);
+        self.read_each(holders, Some(id)).await
+    }
+
+    async fn read_each(&self, names: Listing<NodeName>, family: Option<&Id>) -> Result<Listing<Node>, Error> {
+        let read = |name: NodeName| async move {
+            let mut listing = self.catalog_node(&name, family).await?;
+            if let Some(node) = listing.items.first_mut() {
+                node.checks = self.catalog_checks(&name, family.map(|_| SERF_HEALTH)).await?;
+            }
+            Ok::<_, Error>(listing)
+        };
+        let reads = stream::iter(names.items).map(read).buffered(CONCURRENT_READS);
+        let listings: Vec<_> = reads.try_collect().await?;
+        Ok(Listing {
+            partial: names.partial || listings.iter().any(|it| it.partial),
+            items: listings.into_iter().flat_map(|it| it.items).collect(),
+        })
+    }
+
+    async fn list<T>(&self, call: Call) -> Result<Listing<T>, Error>
+    where
+        T: for<'de> Deserialize<'de> + Send + 'static,
+    {
+        let (items, partial) = self.read::<Option<Vec<T>>>(call.consistent()).await?;
+        let items = items.unwrap_or_default();
+        Ok(Listing { items, partial })
+    }
+}
+
+/// `None` for a name that some version would read as another in a path.
+fn node_path(route: &str, name: &NodeName) -> Option<String> {
+    let name = name.as_str();
+    let odd = name.contains(['%', '/']) || name.contains(char::is_control) || matches!(name, "" | "." | "..");
+    (!odd).then(|| format!("{route}{}", escape::url(name)))
+}
+
+/// Drops what was imported from a peer cluster.
+fn local_only(mut items: Vec<Node>, partial: bool) -> Listing<Node> {
+    items.retain(|node| node.peer_name.is_empty());
+    for node in &mut items {
+        node.services.retain(|row| !row.imported);
+    }
+    Listing { items, partial }
+}

@@ -1,0 +1,88 @@
+//! The cluster's member list.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::Deserialize;
+
+use super::client::Call;
+use super::wire::or_default;
+use super::{Client, Error, Node, NodeState};
+use crate::model::NodeName;
+
+const ALIVE: u8 = 1;
+const LEFT: u8 = 3;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Member {
+    pub name: NodeName,
+    pub addr: IpAddr,
+    status: u8,
+    #[serde(default, deserialize_with = "or_default")]
+    tags: Tags,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Tags {
+    id: String,
+}
+
+impl Member {
+    pub fn is_alive(&self) -> bool {
+        self.status == ALIVE
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.status == LEFT
+    }
+
+    pub fn node_id(&self) -> &str {
+        &self.tags.id
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Members(BTreeMap<NodeName, Member>);
+
+impl FromIterator<Member> for Members {
+    fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
+        Self(members.into_iter().map(|it| (it.name.clone(), it)).collect())
+    }
+}
+
+impl Members {
+    pub fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.0.values()
+    }
+
+    pub fn named(&self, name: &NodeName) -> Option<&Member> {
+        self.0.get(name)
+    }
+
+    pub fn state_of(&self, node: &Node) -> NodeState {
+        NodeState::of(&node.checks, self.named(&node.name).map(Member::is_alive))
+    }
+
+    /// The members that a host name or address can mean. Several nodes can
+    /// have had one address; if any is alive, only the alive ones count.
+    pub fn at(&self, host: &str) -> Vec<&Member> {
+        let mut found: Vec<&Member> = match host.parse::<IpAddr>() {
+            Ok(ip) => self.iter().filter(|it| it.addr.to_canonical() == ip.to_canonical()).collect(),
+            Err(_) => self.named(&host.into()).into_iter().collect(),
+        };
+        if found.iter().any(|it| it.is_alive()) {
+            found.retain(|it| it.is_alive());
+        }
+        found
+    }
+}
+
+impl Client {
+    /// Needs `node:read`, and is silently empty without it.
+    pub async fn members(&self) -> Result<Members, Error> {
+        let (members, _) = self.read::<Option<Vec<Member>>>(Call::get("/v1/agent/members")).await?;
+        Ok(members.into_iter().flatten().collect())
+    }
+}

@@ -1,0 +1,87 @@
+//! Consul's API: typed calls, wire types, and what each reply means in each
+//! version. Nothing here knows why it is asked.
+
+mod acl;
+mod agent;
+mod catalog;
+mod client;
+mod cluster;
+mod escape;
+mod gojson;
+mod members;
+mod reply;
+mod request;
+mod token;
+mod txn;
+mod wire;
+pub mod write;
+
+use std::time::Duration;
+
+pub use acl::{Access, Grants, Resource};
+pub use agent::Identity;
+pub use client::Client;
+pub use cluster::Cluster;
+pub use members::{Member, Members};
+pub use reply::{Reply, Verdict};
+pub use request::{is_endless, is_parked, scope_of, token_of};
+pub use token::Token;
+pub use txn::{MAX_TXN_OPERATIONS, Removal};
+pub use wire::{Check, Listing, Node, NodeState, Row};
+
+use crate::upstream;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Transport(#[from] upstream::Error),
+    #[error("Consul did not answer within {0:?}")]
+    Timeout(Duration),
+    #[error("Consul answered {0}")]
+    Refused(Box<Reply>),
+    #[error("Consul's reply is unusable: {0}")]
+    Unusable(String),
+    #[error("Consul's API cannot address this ID")]
+    Unaddressable,
+}
+
+impl Error {
+    /// Whether the same call could succeed later.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Transport(_) | Self::Timeout(_) => true,
+            Self::Refused(reply) => reply.verdict() == Verdict::Trouble,
+            Self::Unusable(_) | Self::Unaddressable => false,
+        }
+    }
+
+    /// Whether the agent itself could not be reached, or fell silent.
+    pub fn is_unreachable(&self) -> bool {
+        match self {
+            Self::Transport(error) => !matches!(error, upstream::Error::Full { .. }),
+            Self::Timeout(_) => true,
+            Self::Refused(_) | Self::Unusable(_) | Self::Unaddressable => false,
+        }
+    }
+
+    /// Whether the call may have taken effect although it failed.
+    pub fn may_have_arrived(&self) -> bool {
+        use upstream::Error::Broken;
+        matches!(self, Self::Timeout(_) | Self::Unusable(_) | Self::Transport(Broken { .. }))
+    }
+
+    /// Whether Consul objected to the token.
+    pub fn is_denial(&self) -> bool {
+        matches!(self, Self::Refused(reply)
+            if matches!(reply.verdict(), Verdict::DeadToken | Verdict::Denied))
+    }
+}
+
+impl From<Reply> for Error {
+    fn from(reply: Reply) -> Self {
+        match reply.verdict() {
+            Verdict::Redirect => Self::Unaddressable,
+            _ => Self::Refused(Box::new(reply)),
+        }
+    }
+}

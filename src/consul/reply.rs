@@ -1,0 +1,100 @@
+//! A whole reply from Consul, and what it means.
+
+use std::fmt;
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+
+const RPC_PREFIX: &str = "rpc error making call: ";
+/// Compared whole, because an unknown ID that contains the phrase is echoed in a 403 too.
+const DEAD_TOKEN: [&str; 2] = [
+    "ACL not found",
+    "ACL system must be bootstrapped before making any requests that require authorization: ACL not found",
+];
+/// How much of a reply goes into a log line or an error.
+const QUOTED_CHARACTERS: usize = 200;
+
+#[derive(Clone, Debug)]
+pub struct Reply(pub Response<Bytes>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Up to 1.10 with ACLs off, this is also the answer for an unknown ID.
+    Accepted,
+    /// No such service or check.
+    Unknown,
+    /// The token has expired, was deleted, or never existed.
+    DeadToken,
+    /// A valid token without the right, or a blocked endpoint or address.
+    Denied,
+    /// The ID made an unclean path. The redirect names another ID, so it is never followed.
+    Redirect,
+    /// Overload or no leader.
+    Trouble,
+    Rejected,
+}
+
+impl Reply {
+    pub fn verdict(&self) -> Verdict {
+        let status = self.0.status();
+        if status == StatusCode::OK {
+            return Verdict::Accepted;
+        }
+        let body = String::from_utf8_lossy(self.0.body());
+        let message = body.trim_end().trim_start_matches(RPC_PREFIX);
+        let unknown = message.starts_with("Unknown service") || message.starts_with("Unknown check");
+        match status.as_u16() {
+            403 | 404 | 500 if unknown => Verdict::Unknown,
+            403 if DEAD_TOKEN.contains(&message) => Verdict::DeadToken,
+            403 => Verdict::Denied,
+            300..400 => Verdict::Redirect,
+            429 | 500.. => Verdict::Trouble,
+            _ => Verdict::Rejected,
+        }
+    }
+
+    /// Whether Consul says that ACLs hid part of a list. Only 1.11 and later can.
+    pub(super) fn is_filtered(&self) -> bool {
+        let header = self.0.headers().get("x-consul-results-filtered-by-acls");
+        header.is_some_and(|value| value == "true")
+    }
+}
+
+impl fmt::Display for Reply {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let body = String::from_utf8_lossy(self.0.body());
+        let start: String = body.trim().chars().take(QUOTED_CHARACTERS).collect();
+        write!(out, "{} {start:?}", self.0.status().as_u16())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Verdict::*, *};
+
+    #[test]
+    fn replies_of_every_version_are_understood() {
+        for (status, body, expected) in [
+            (200, "", Accepted),
+            (500, r#"Unknown service {"a" {}}"#, Unknown),
+            (500, "rpc error making call: Unknown service 'a'", Unknown),
+            (404, r#"Unknown service ID "a". Ensure that the service ID is passed"#, Unknown),
+            (404, r#"Unknown check ID "a""#, Unknown),
+            (403, r#"Unknown service "ACL not found""#, Unknown),
+            (403, "ACL not found", DeadToken),
+            (403, "rpc error making call: rpc error making call: ACL not found\n", DeadToken),
+            (403, DEAD_TOKEN[1], DeadToken),
+            (403, "Permission denied: lacks 'service:write' on \"ACL not found", Denied),
+            (403, "Access is restricted", Denied),
+            (500, "ACL not found", Trouble),
+            (500, "No cluster leader", Trouble),
+            (429, "", Trouble),
+            (301, "", Redirect),
+            (404, "404 page not found", Rejected),
+            (400, "Unknown service", Rejected),
+        ] {
+            let reply = Reply(Response::builder().status(status).body(body.into()).unwrap());
+            assert_eq!(reply.verdict(), expected, "{status} {body}");
+        }
+    }
+}

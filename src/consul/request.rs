@@ -1,0 +1,104 @@
+//! Reads a caller's request the way Consul will.
+
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use http::{HeaderValue, Uri};
+
+use super::{Token, escape};
+use crate::model::Scope;
+
+pub(super) const TOKEN_HEADER: &str = "x-consul-token";
+
+/// The token that Consul will use: the query's, then its own header's, then a bearer's.
+pub fn token_of(head: &Parts) -> Option<Token> {
+    let header = |name: &str| head.headers.get(name).map(HeaderValue::as_bytes);
+    let bearer = || {
+        let (scheme, token) = header(AUTHORIZATION.as_str())?.split_at_checked("bearer ".len())?;
+        let token = scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)?;
+        Token::new(token.trim_ascii())
+    };
+    parameter(&head.uri, "token")
+        .and_then(|token| Token::new(&token))
+        .or_else(|| Token::new(header(TOKEN_HEADER)?))
+        .or_else(bearer)
+}
+
+/// The namespace and partition that the caller stated. Writes ignore `?dc=`.
+pub fn scope_of(head: &Parts) -> Scope {
+    let stated = |name: &str, header: &str| -> Option<Arc<str>> {
+        let value = parameter(&head.uri, name)
+            .filter(|value| !value.is_empty())
+            .or_else(|| Some(head.headers.get(header)?.as_bytes().to_vec()))?;
+        (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into())
+    };
+    Scope {
+        datacenter: None,
+        partition: stated("partition", "x-consul-partition"),
+        namespace: stated("ns", "x-consul-namespace"),
+    }
+}
+
+/// Whether Consul may hold this read for minutes.
+pub fn is_parked(uri: &Uri) -> bool {
+    let blocks = |pair: &str| match pair.split_once('=') {
+        Some(("index", value)) => !matches!(value, "" | "0"),
+        Some(("hash", value)) => !value.is_empty(),
+        _ => false,
+    };
+    uri.query().is_some_and(|query| query.split('&').any(blocks)) || is_endless(uri)
+}
+
+pub fn is_endless(uri: &Uri) -> bool {
+    matches!(uri.path(), "/v1/agent/monitor" | "/v1/agent/metrics/stream")
+}
+
+/// The first value of a query parameter. Like Go, it passes over malformed pairs.
+fn parameter(uri: &Uri, wanted: &str) -> Option<Vec<u8>> {
+    let decode = |text: &str| Some(escape::decode(text.replace('+', " ").as_bytes())?.into_owned());
+    uri.query()?.split('&').find_map(|pair| {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        (decode(name)? == wanted.as_bytes()).then(|| decode(value))?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn head(uri: &str, headers: &[(&str, &str)]) -> Parts {
+        let request = headers.iter().fold(http::Request::put(uri), |it, (k, v)| it.header(*k, *v));
+        request.body(()).unwrap().into_parts().0
+    }
+
+    fn token(uri: &str, headers: &[(&str, &str)]) -> Option<String> {
+        token_of(&head(uri, headers)).map(|it| String::from_utf8_lossy(it.expose()).into())
+    }
+
+    #[test]
+    fn the_query_beats_the_header_which_beats_the_bearer() {
+        let both = [("X-Consul-Token", "h"), ("Authorization", "Bearer b")];
+        assert_eq!(token("/?%74oken=q+%21&token=z", &both).unwrap(), "q !");
+        assert_eq!(token("/?token=&token=z", &both).unwrap(), "h");
+        assert_eq!(token("/?token=%zz", &both).unwrap(), "h");
+        let bearer = [("X-Consul-Token", ""), ("Authorization", "bEARER  b")];
+        assert_eq!(token("/", &bearer).unwrap(), "b");
+        assert_eq!(token("/?xtoken=a", &[("Authorization", "Basic abcdefg")]), None);
+    }
+
+    #[test]
+    fn the_scope_is_only_what_the_caller_stated() {
+        assert_eq!(scope_of(&head("/?dc=other&ns=", &[])), Scope::default());
+        let headers = [("X-Consul-Namespace", "b"), ("X-Consul-Partition", "p")];
+        let scope = scope_of(&head("/?ns=a", &headers));
+        assert_eq!((scope.namespace, scope.partition), (Some("a".into()), Some("p".into())));
+    }
+
+    #[test]
+    fn only_reads_that_can_block_count_as_parked() {
+        let parked = |uri: &str| is_parked(&uri.parse().unwrap());
+        assert!(parked("/v1/kv/a?wait=1m&index=7") && parked("/a?hash=f") && parked("/v1/agent/monitor"));
+        assert!(!parked("/v1/kv/a?index=0&wait=1m") && !parked("/v1/kv/index=7"));
+    }
+}

@@ -1,0 +1,72 @@
+//! Check-and-set removals, which leave alone whatever changed since it was read.
+
+use http::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::client::{Call, parse};
+use super::{Client, Error, Node, Row};
+use crate::model::NodeName;
+
+/// The limit before 1.14.
+pub const MAX_TXN_OPERATIONS: usize = 64;
+
+pub enum Removal<'a> {
+    Row(&'a NodeName, &'a Row),
+    /// The node must come from [`Client::catalog_node`], which gives its index.
+    Node(&'a Node),
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Conflict {
+    #[serde(rename = "OpIndex")]
+    pub position: usize,
+    #[serde(rename = "What")]
+    pub reason: String,
+}
+
+#[derive(Deserialize)]
+struct Rollback {
+    #[serde(rename = "Errors")]
+    conflicts: Vec<Conflict>,
+}
+
+impl Conflict {
+    /// The row has changed or gone, as opposed to being refused.
+    pub fn is_stale(&self) -> bool {
+        self.reason.ends_with("index is stale") || self.reason.starts_with("Unknown service")
+    }
+}
+
+impl Removal<'_> {
+    fn operation(&self) -> Value {
+        match self {
+            Self::Row(node, Row { instance, modify_index, .. }) => json!({ "Service": {
+                "Verb": "delete-cas",
+                "Node": node,
+                "Service": { "ID": instance.id, "Service": instance.name, "ModifyIndex": modify_index },
+            }}),
+            Self::Node(node) => json!({ "Node": {
+                "Verb": "delete-cas",
+                "Node": { "Node": node.name, "ModifyIndex": node.modify_index },
+            }}),
+        }
+    }
+}
+
+impl Client {
+    /// Removes all of them, or none and says which stood in the way.
+    pub async fn remove_unchanged(&self, removals: &[Removal<'_>]) -> Result<Vec<Conflict>, Error> {
+        let operations = removals.iter().map(Removal::operation).collect();
+        let reply = self.call(Call::new(Method::PUT, "/v1/txn").json(&operations)).await?;
+        match reply.0.status() {
+            StatusCode::OK => Ok(Vec::new()),
+            StatusCode::CONFLICT => {
+                let Rollback { conflicts } = parse(reply.0.body().clone()).await?;
+                let names_one = conflicts.iter().any(|it| it.position < removals.len());
+                if names_one { Ok(conflicts) } else { Err(reply.into()) }
+            }
+            _ => Err(reply.into()),
+        }
+    }
+}

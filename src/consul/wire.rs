@@ -1,0 +1,209 @@
+//! The parts of Consul's replies that the shim reads.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer};
+
+use crate::model::{Destination, Id, Instance, NodeName, SERF_HEALTH};
+
+/// A list that may not be the whole picture.
+#[derive(Clone, Debug)]
+pub struct Listing<T> {
+    pub items: Vec<T>,
+    /// Consul said that ACLs hid part of it.
+    pub partial: bool,
+}
+
+impl<T> Listing<T> {
+    pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Listing<U> {
+        Listing { items: self.items.into_iter().map(convert).collect(), partial: self.partial }
+    }
+}
+
+impl Listing<Instance> {
+    pub fn find(&self, id: &Id) -> Option<&Instance> {
+        self.items.iter().find(|it| it.id == *id)
+    }
+}
+
+/// An instance with what only the operator commands need.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Service")]
+pub struct Row {
+    pub instance: Instance,
+    pub tags: Vec<String>,
+    pub modify_index: u64,
+    pub(super) imported: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Service {
+    #[serde(rename = "ID")]
+    id: Id,
+    service: String,
+    #[serde(default)]
+    kind: String,
+    #[serde(default)]
+    address: String,
+    #[serde(default)]
+    port: i64,
+    #[serde(default, deserialize_with = "or_default")]
+    proxy: Proxy,
+    #[serde(default, deserialize_with = "or_default")]
+    tags: Vec<String>,
+    #[serde(default)]
+    modify_index: u64,
+    #[serde(default)]
+    peer_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Proxy {
+    #[serde(rename = "DestinationServiceID")]
+    id: String,
+    #[serde(rename = "DestinationServiceName")]
+    name: String,
+}
+
+/// A plain service has a `Proxy` object too, so the kind decides.
+pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destination> {
+    let id = Id::new(id).filter(|_| kind == "connect-proxy")?;
+    Some(Destination { id, name })
+}
+
+impl From<Service> for Row {
+    fn from(wire: Service) -> Self {
+        Self {
+            instance: Instance {
+                destination: destination(&wire.kind, &wire.proxy.id, wire.proxy.name),
+                id: wire.id,
+                name: wire.service,
+                address: wire.address,
+                port: wire.port,
+            },
+            tags: wire.tags,
+            modify_index: wire.modify_index,
+            imported: !wire.peer_name.is_empty(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Check {
+    pub node: NodeName,
+    #[serde(rename = "CheckID")]
+    pub id: String,
+    #[serde(rename = "ServiceID")]
+    pub service_id: String,
+    pub service_name: String,
+    pub status: String,
+    pub output: String,
+    #[serde(rename = "Type")]
+    pub kind: String,
+}
+
+impl Check {
+    pub fn is_critical(&self) -> bool {
+        self.status == "critical"
+    }
+
+    pub fn is_ttl(&self) -> bool {
+        self.kind == "ttl"
+    }
+
+    /// Whether the agent runs it, as opposed to mirroring other checks or a maintenance flag.
+    pub fn is_active(&self) -> bool {
+        !matches!(self.kind.as_str(), "alias" | "maintenance") && !self.id.starts_with("_service_maintenance:")
+    }
+
+    /// Whether its status is a result, and not the state that it started in.
+    pub fn has_run(&self) -> bool {
+        if self.is_ttl() { self.output.starts_with("TTL expired") } else { !self.output.is_empty() }
+    }
+
+    pub fn as_instance(&self) -> Option<Instance> {
+        Some(Instance::named(Id::new(&self.id)?, &self.service_name))
+    }
+}
+
+/// A catalog node with as many of its rows and checks as were asked for.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "Node")]
+    pub name: NodeName,
+    #[serde(deserialize_with = "or_default")]
+    pub meta: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
+    pub services: Vec<Row>,
+    #[serde(deserialize_with = "or_default")]
+    pub checks: Vec<Check>,
+    pub(super) modify_index: u64,
+    pub(super) peer_name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeState {
+    Live,
+    Dead,
+    Agentless,
+}
+
+impl Node {
+    pub fn row(&self, id: &Id) -> Option<&Row> {
+        self.services.iter().find(|row| row.instance.id == *id)
+    }
+
+    pub fn instances(&self) -> Vec<Instance> {
+        self.services.iter().map(|row| row.instance.clone()).collect()
+    }
+}
+
+impl NodeState {
+    /// `member_alive` is `None` for a node that is not in the member list. An
+    /// agent that has just joined has rows before it has a `serfHealth` check.
+    pub fn of(checks: &[Check], member_alive: Option<bool>) -> Self {
+        let serf = checks.iter().find(|check| check.id == SERF_HEALTH);
+        match (serf.map(Check::is_critical), member_alive) {
+            (Some(true), _) | (_, Some(false)) => Self::Dead,
+            (None, None) => Self::Agentless,
+            _ => Self::Live,
+        }
+    }
+}
+
+/// Go writes an empty list or map as `null`.
+pub(super) fn or_default<'de, D, T>(input: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    Ok(Option::deserialize(input)?.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::build::service;
+
+    #[test]
+    fn nulls_omissions_and_a_plain_services_proxy_object_are_read() {
+        let json = r#"{"Node":"n","Meta":null,"Checks":null,"Services":[
+            {"ID":"a","Service":"web","Tags":null,"Proxy":{"DestinationServiceID":"b"}}]}"#;
+        let node: Node = serde_json::from_str(json).unwrap();
+        assert_eq!(node.instances(), [service("a", "web")]);
+    }
+
+    #[test]
+    fn either_the_catalog_or_gossip_can_call_a_node_dead() {
+        let serf = |status: &str| [Check { id: SERF_HEALTH.into(), status: status.into(), ..Check::default() }];
+        assert_eq!(NodeState::of(&serf("passing"), None), NodeState::Live);
+        assert_eq!(NodeState::of(&serf("passing"), Some(false)), NodeState::Dead);
+        assert_eq!(NodeState::of(&serf("critical"), Some(true)), NodeState::Dead);
+        assert_eq!(NodeState::of(&[], Some(true)), NodeState::Live);
+        assert_eq!(NodeState::of(&[], None), NodeState::Agentless);
+    }
+}

@@ -1,0 +1,243 @@
+//! What a caller's register or deregister says. Bodies are only read, and are
+//! forwarded as they came.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use serde_json::Value;
+
+use super::gojson::{Object, Unreadable, text_of};
+use super::{Token, escape, wire};
+use crate::model::{Id, Instance, Kind, NodeName, Scope};
+
+/// What an agent allows a check that states no timeout.
+const DEFAULT_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The calls that the shim takes part in, by path. All are PUTs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    RegisterService,
+    RegisterCheck,
+    RegisterInCatalog,
+    Deregister(Kind, Id),
+    DeregisterInCatalog,
+}
+
+impl Route {
+    /// Consul routes on the decoded path, and the ID is all the rest of it.
+    pub fn of(raw_path: &str) -> Option<Self> {
+        let path = escape::decode(raw_path.as_bytes())?;
+        let path = str::from_utf8(&path).ok()?.strip_prefix("/v1/")?;
+        let deregister = |prefix: &str, kind: Kind| Some(Self::Deregister(kind, Id::new(path.strip_prefix(prefix)?)?));
+        match path {
+            "agent/service/register" => Some(Self::RegisterService),
+            "agent/check/register" => Some(Self::RegisterCheck),
+            "catalog/register" => Some(Self::RegisterInCatalog),
+            "catalog/deregister" => Some(Self::DeregisterInCatalog),
+            _ => deregister("agent/service/deregister/", Kind::Service)
+                .or_else(|| deregister("agent/check/deregister/", Kind::Check)),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Registration {
+    /// What the body states, which beats what the request's head does.
+    pub scope: Scope,
+    /// Set for a catalog register.
+    pub node: Option<NodeName>,
+    /// A nested sidecar comes after its parent.
+    pub services: Vec<NewService>,
+    pub checks: Vec<NewCheck>,
+}
+
+#[derive(Debug)]
+pub struct NewService {
+    pub instance: Instance,
+    /// A nested sidecar's own token.
+    pub token: Option<Token>,
+    /// By check ID, how long after a restart each check needs to reach its true state.
+    pub turns: BTreeMap<String, Duration>,
+}
+
+#[derive(Debug)]
+pub struct NewCheck {
+    pub id: Id,
+    pub service_id: Option<Id>,
+    pub turn: Option<Duration>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct CatalogDeregistration {
+    pub scope: Scope,
+    pub node: NodeName,
+    /// `None` removes the whole node.
+    pub subject: Option<(Kind, Id)>,
+}
+
+impl Registration {
+    pub fn read(route: &Route, body: &[u8]) -> Option<Self> {
+        let text = text_of(body);
+        let body = Object::parse(&text).ok()?;
+        match route {
+            Route::RegisterService => agent_service(&body).ok(),
+            Route::RegisterCheck => agent_check(&body).ok(),
+            Route::RegisterInCatalog => catalog_entry(&body).ok(),
+            Route::Deregister(..) | Route::DeregisterInCatalog => None,
+        }
+    }
+}
+
+impl CatalogDeregistration {
+    pub fn read(body: &[u8]) -> Option<Self> {
+        let text = text_of(body);
+        let body = Object::parse(&text).ok()?;
+        let id = |field: &str| Some(Id::new(&body.value::<String>(field).ok()?));
+        let (service, check) = (id("ServiceID")?, id("CheckID")?);
+        Some(Self {
+            scope: catalog_scope(&body).ok()?,
+            node: catalog_node(&body).ok()?,
+            subject: service.map(|id| (Kind::Service, id)).or(check.map(|id| (Kind::Check, id))),
+        })
+    }
+}
+
+fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
+    let parent = instance(body, "Name")?;
+    let connect = body.object("Connect")?.unwrap_or_default();
+    let sidecar = connect.object(connect.spelling("SidecarService", "sidecar_service")?)?;
+    let sidecar = sidecar.map(|it| nested_sidecar(&it, &parent)).transpose()?;
+    let parent = NewService { turns: turns(body, &parent.id)?, instance: parent, token: None };
+    Ok(Registration {
+        scope: scope(body)?,
+        services: [parent].into_iter().chain(sidecar).collect(),
+        ..Registration::default()
+    })
+}
+
+/// Fills in what the agent does, but for the port, which it picks by itself.
+fn nested_sidecar(body: &Object, parent: &Instance) -> Result<NewService, Unreadable> {
+    let or = |stated: String, default: &str| if stated.is_empty() { default.to_owned() } else { stated };
+    let (destination_id, destination_name) = destination(body)?;
+    let id = parent.id.nested_sidecar();
+    Ok(NewService {
+        turns: turns(body, &id)?,
+        token: Token::new(body.value::<String>("Token")?.as_bytes()),
+        instance: Instance {
+            id,
+            name: or(body.value("Name")?, &format!("{}-sidecar-proxy", parent.name)),
+            address: or(body.value("Address")?, &parent.address),
+            port: body.value("Port")?,
+            destination: wire::destination(
+                &or(body.value("Kind")?, "connect-proxy"),
+                &or(destination_id, parent.id.as_str()),
+                or(destination_name, &parent.name),
+            ),
+        },
+    })
+}
+
+fn agent_check(body: &Object) -> Result<Registration, Unreadable> {
+    let check = NewCheck {
+        id: Id::new(&body.string_or("ID", "Name")?).ok_or(Unreadable)?,
+        service_id: Id::new(&body.value::<String>(body.spelling("ServiceID", "service_id")?)?),
+        turn: turn(body),
+    };
+    Ok(Registration { scope: scope(body)?, checks: vec![check], ..Registration::default() })
+}
+
+fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
+    let mut entry =
+        Registration { scope: catalog_scope(body)?, node: Some(catalog_node(body)?), ..Registration::default() };
+    if let Some(service) = body.object("Service")? {
+        entry.scope = scope(&service)?.over(entry.scope);
+        let instance = instance(&service, "Service")?;
+        entry.services.push(NewService { instance, token: None, turns: BTreeMap::new() });
+    }
+    for check in body.list("Checks")?.into_iter().chain(body.object("Check")?) {
+        entry.checks.push(NewCheck {
+            id: Id::new(&check.string_or("CheckID", "Name")?).ok_or(Unreadable)?,
+            service_id: Id::new(&check.value::<String>("ServiceID")?),
+            turn: None,
+        });
+    }
+    Ok(entry)
+}
+
+fn instance(body: &Object, name_field: &str) -> Result<Instance, Unreadable> {
+    let (destination_id, destination_name) = destination(body)?;
+    Ok(Instance {
+        id: Id::new(&body.string_or("ID", name_field)?).ok_or(Unreadable)?,
+        name: body.value(name_field)?,
+        address: body.value("Address")?,
+        port: body.value("Port")?,
+        destination: wire::destination(&body.value::<String>("Kind")?, &destination_id, destination_name),
+    })
+}
+
+fn destination(service: &Object) -> Result<(String, String), Unreadable> {
+    let proxy = service.object("Proxy")?.unwrap_or_default();
+    Ok((
+        proxy.value(proxy.spelling("DestinationServiceID", "destination_service_id")?)?,
+        proxy.value(proxy.spelling("DestinationServiceName", "destination_service_name")?)?,
+    ))
+}
+
+/// Names a service's checks as the agent does.
+fn turns(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unreadable> {
+    let mut checks = service.list("Checks")?;
+    checks.splice(0..0, Some(service.inline("Check")?).filter(|it| !it.is_empty()));
+    let mut turns = BTreeMap::new();
+    for (number, check) in (1..).zip(&checks) {
+        let name = match check.value::<String>("CheckID")? {
+            stated if !stated.is_empty() => stated,
+            _ if checks.len() == 1 => format!("service:{}", id.as_str()),
+            _ => format!("service:{}:{number}", id.as_str()),
+        };
+        turns.extend(turn(check).map(|turn| (name, turn)));
+    }
+    Ok(turns)
+}
+
+/// A TTL, or as many intervals as it takes to change the status plus one timeout.
+fn turn(check: &Object) -> Option<Duration> {
+    let duration = |field: &str| {
+        let duration = match check.value(field).ok()? {
+            Value::String(text) => text.parse::<SignedDuration>().ok()?.try_into().ok()?,
+            nanoseconds => Duration::from_nanos(nanoseconds.as_u64()?),
+        };
+        Some(duration).filter(|it: &Duration| !it.is_zero())
+    };
+    let Some(interval) = duration("Interval") else { return duration("TTL") };
+    let thresholds =
+        ["SuccessBeforePassing", "success_before_passing", "FailuresBeforeCritical", "failures_before_critical"];
+    let runs = thresholds.iter().filter_map(|field| check.value::<u32>(field).ok()).fold(1, u32::max);
+    let timeout = duration("Timeout").unwrap_or(interval.min(DEFAULT_CHECK_TIMEOUT));
+    Some(interval.saturating_mul(runs).saturating_add(timeout))
+}
+
+fn stated(body: &Object, field: &str) -> Result<Option<Arc<str>>, Unreadable> {
+    let text: String = body.value(field)?;
+    Ok((!text.is_empty()).then(|| text.into()))
+}
+
+fn scope(body: &Object) -> Result<Scope, Unreadable> {
+    Ok(Scope { datacenter: None, partition: stated(body, "Partition")?, namespace: stated(body, "Namespace")? })
+}
+
+fn catalog_scope(body: &Object) -> Result<Scope, Unreadable> {
+    Ok(Scope { datacenter: stated(body, "Datacenter")?, ..scope(body)? })
+}
+
+/// A peer cluster's node is none of the shim's business.
+fn catalog_node(body: &Object) -> Result<NodeName, Unreadable> {
+    match (stated(body, "Node")?, stated(body, "PeerName")?) {
+        (Some(node), None) => Ok(node.as_ref().into()),
+        _ => Err(Unreadable),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,253 @@
+//! The nouns that every other module shares.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// A service or check ID. It is never empty, because a catalog deregister
+/// with an empty ID removes the whole node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Id(Arc<str>);
+
+impl Id {
+    pub fn new(text: &str) -> Option<Self> {
+        (!text.is_empty()).then(|| Self(text.into()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The ID that Consul gives this service's nested sidecar.
+    pub fn nested_sidecar(&self) -> Self {
+        Self(format!("{}-sidecar-proxy", self.0).into())
+    }
+
+    /// The ID as the catalog sees it, which ignores letter case.
+    pub fn folded(&self) -> Self {
+        Self(fold(&self.0).collect::<String>().into())
+    }
+}
+
+impl TryFrom<String> for Id {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::new(&text).ok_or("an ID cannot be empty")
+    }
+}
+
+/// A node name. Like the catalog, it compares without regard to letter case.
+/// The empty name stands for the upstream's node while its name is unknown.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NodeName(Arc<str>);
+
+impl NodeName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn is_known(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn folded(&self) -> Self {
+        Self(fold(&self.0).collect::<String>().into())
+    }
+}
+
+impl From<&str> for NodeName {
+    fn from(name: &str) -> Self {
+        Self(name.into())
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+impl Ord for NodeName {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if self.0 == other.0 {
+            return Ordering::Equal;
+        }
+        fold(&self.0).cmp(fold(&other.0))
+    }
+}
+
+impl PartialOrd for NodeName {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for NodeName {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for NodeName {}
+
+impl Hash for NodeName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        fold(&self.0).for_each(|letter| letter.hash(state));
+    }
+}
+
+/// Lower-cases as Go does: one letter for each letter.
+fn fold(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter_map(|letter| letter.to_lowercase().next())
+}
+
+/// Where a call applies. `None` means "not stated", and is never filled in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Scope {
+    /// `None` is the upstream's own datacenter.
+    pub datacenter: Option<Arc<str>>,
+    pub partition: Option<Arc<str>>,
+    pub namespace: Option<Arc<str>>,
+}
+
+impl Scope {
+    /// This scope, with what it leaves open taken from `other`.
+    pub fn over(self, other: Self) -> Self {
+        Self {
+            datacenter: self.datacenter.or(other.datacenter),
+            partition: self.partition.or(other.partition),
+            namespace: self.namespace.or(other.namespace),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Service,
+    Check,
+}
+
+/// Names one instance or check. The field order keeps namesakes on different
+/// nodes next to each other in a sorted map.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub scope: Scope,
+    pub kind: Kind,
+    pub id: Id,
+    pub node: NodeName,
+}
+
+impl Key {
+    pub fn new(scope: &Scope, node: &NodeName, kind: Kind, id: &Id) -> Self {
+        Self { scope: scope.clone(), kind, id: id.clone(), node: node.clone() }
+    }
+
+    /// The service with another ID on the same node.
+    pub fn neighbour(&self, id: &Id) -> Self {
+        Self::new(&self.scope, &self.node, Kind::Service, id)
+    }
+
+    pub fn on(&self, node: &NodeName) -> Self {
+        Self::new(&self.scope, node, self.kind, &self.id)
+    }
+
+    pub fn folded(&self) -> Self {
+        Self::new(&self.scope, &self.node, self.kind, &self.id.folded())
+    }
+}
+
+/// What tells an instance from a later one that reuses its ID. For a check,
+/// `name` is the name of its service, which is what ACLs judge it by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    pub id: Id,
+    pub name: String,
+    pub address: String,
+    pub port: i64,
+    /// Set for a `connect-proxy` that names a destination ID.
+    pub destination: Option<Destination>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    pub id: Id,
+    pub name: String,
+}
+
+impl Instance {
+    pub fn named(id: Id, name: &str) -> Self {
+        Self { id, name: name.to_owned(), address: String::new(), port: 0, destination: None }
+    }
+
+    /// Consul's own `consul` service and `serfHealth` check.
+    pub fn is_consuls_own(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Service => self.name == "consul" || self.id.as_str() == "consul",
+            Kind::Check => self.id.as_str().eq_ignore_ascii_case(SERF_HEALTH),
+        }
+    }
+
+    /// Whether `found` is the instance that was recorded as `self`. The agent
+    /// picks a nested sidecar's port, so its register may not have stated one.
+    pub fn describes(&self, found: &Self) -> bool {
+        let port_left_open = self.port == 0 && self.destination.is_some();
+        (&self.id, &self.name, &self.address) == (&found.id, &found.name, &found.address)
+            && self.destination == found.destination
+            && (self.port == found.port || port_left_open)
+    }
+
+    /// The ID that this instance and everything linked to it have in common.
+    pub fn family_id(&self) -> &Id {
+        self.destination.as_ref().map_or(&self.id, |it| &it.id)
+    }
+}
+
+pub const SERF_HEALTH: &str = "serfHealth";
+
+#[cfg(test)]
+pub mod build {
+    use super::*;
+
+    pub fn id(text: &str) -> Id {
+        Id::new(text).unwrap()
+    }
+
+    pub fn key(node: &str, text: &str) -> Key {
+        Key::new(&Scope::default(), &node.into(), Kind::Service, &id(text))
+    }
+
+    pub fn service(text: &str, name: &str) -> Instance {
+        Instance::named(id(text), name)
+    }
+
+    pub fn proxy(text: &str, destination_id: &str, destination_name: &str) -> Instance {
+        Instance {
+            destination: Some(Destination { id: id(destination_id), name: destination_name.into() }),
+            ..service(text, "proxy")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{build::key, *};
+
+    #[test]
+    fn an_id_cannot_be_empty_however_it_is_made() {
+        assert_eq!(Id::new(""), None);
+        assert!(serde_json::from_str::<Id>(r#""""#).is_err());
+    }
+
+    #[test]
+    fn node_names_ignore_case_and_ids_do_not() {
+        assert_eq!(key("Worker-É", "web"), key("worker-é", "web"));
+        assert_ne!(key("n", "WEB"), key("n", "web"));
+        assert_eq!(key("n", "WEB").folded(), key("n", "web"));
+    }
+}

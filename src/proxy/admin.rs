@@ -1,0 +1,74 @@
+//! The shim's own endpoints.
+
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use serde_json::{Value, json};
+
+use super::Proxy;
+use super::connection::Peer;
+use super::respond::{JSON, Refusal, Response, respond};
+use crate::repair::age;
+use crate::telemetry::Levels;
+
+pub(super) const PREFIX: &str = "/_shim/";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Within the second that a Kubernetes probe allows.
+const READY_TIMEOUT: Duration = Duration::from_millis(900);
+
+pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<Response, Refusal> {
+    let proxy = &peer.proxy;
+    let json = |status: StatusCode, body: Value| Ok(respond(status, JSON, format!("{body:#}\n")));
+    let store_failure = proxy.repairer.store.failure();
+    let store = store_failure.as_deref().unwrap_or("ok");
+    match path.strip_prefix(PREFIX).unwrap_or_default() {
+        _ if !matches!(*method, Method::GET | Method::HEAD) => Err(Refusal::ReadOnly),
+        // Restarting would not mend a disk, so the status stays 200.
+        "health" => json(
+            StatusCode::OK,
+            json!({ "status": if store_failure.is_none() { "ok" } else { "degraded" }, "store": store }),
+        ),
+        "ready" => {
+            let failure = proxy.repairer.cluster.agent.clone().within(READY_TIMEOUT).ping().await.err();
+            let ready = failure.is_none() && store_failure.is_none();
+            let agent = failure.map_or("ok".to_owned(), |error| error.to_string());
+            let status = if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+            json(status, json!({ "ready": ready, "agent": agent, "store": store }))
+        }
+        "metrics" => Ok(respond(StatusCode::OK, OPEN_METRICS, proxy.metrics.render(&levels(proxy)))),
+        // It names nodes and instances, which other callers may have no right to read.
+        "status" if peer.ends.is_some_and(|ends| !ends.client.ip().to_canonical().is_loopback()) => {
+            Err(Refusal::Forbidden("/_shim/status is only for loopback and unix-socket callers".to_owned()))
+        }
+        "status" => {
+            let (stuck, pending): (Vec<_>, Vec<_>) =
+                proxy.replay.pending().into_iter().partition(|it| it.error.is_some());
+            let status = json!({
+                "version": env!("CARGO_PKG_VERSION"),
+                "dry_run": proxy.repairer.policy.dry_run,
+                "store": store,
+                "pending": pending,
+                "stuck": stuck,
+                "recent": proxy.journal.recent(),
+            });
+            json(StatusCode::OK, status)
+        }
+        _ => Err(Refusal::NoSuchEndpoint),
+    }
+}
+
+fn levels(proxy: &Proxy) -> Levels {
+    let (store, pending) = (&proxy.repairer.store, proxy.replay.pending());
+    let (upstream_busy, upstream_idle) = proxy.upstream().usage();
+    Levels {
+        client_connections: proxy.options.max_connections - proxy.connections.available_permits(),
+        upstream_busy,
+        upstream_idle,
+        upstream_limit: proxy.upstream().limit(),
+        pending: pending.len(),
+        stuck: pending.iter().filter(|it| it.error.is_some()).count(),
+        oldest_pending_seconds: pending.first().map_or(0, |it| age(it.recorded_at).as_secs()),
+        ledger_entries: store.ledger.len(),
+        store_ok: store.failure().is_none(),
+    }
+}

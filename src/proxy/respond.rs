@@ -1,0 +1,117 @@
+//! The responses that the shim makes itself.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ALLOW, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either, Full};
+
+use crate::consul;
+use crate::telemetry::Metrics;
+use crate::upstream::{self, BodyError, ResponseBody};
+
+pub type Body = Either<ResponseBody, UnsyncBoxBody<Bytes, hyper::Error>>;
+pub type Response = http::Response<Body>;
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json";
+
+pub fn whole(bytes: impl Into<Bytes>) -> Body {
+    Either::Right(Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(whole(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// Every way in which the shim, rather than Consul, turns a request down.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Agent(Box<consul::Error>),
+    #[error("a register or deregister body may be at most 1 MiB")]
+    TooLarge,
+    #[error("too many registers and deregisters are in progress")]
+    TooManyWrites,
+    #[error("earlier calls about the same instance have not finished")]
+    Busy,
+    #[error("shutting down; try again")]
+    ShuttingDown,
+    #[error("Access is restricted by --allow-write-from")]
+    WriteRestricted,
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("that member is dead")]
+    MemberDead,
+    #[error("another caller registered that, and --protect-owners keeps it for {} s more", .0.as_secs() + 1)]
+    Protected(Duration),
+    #[error("no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics or /_shim/status")]
+    NoSuchEndpoint,
+    #[error("this endpoint takes only GET and HEAD")]
+    ReadOnly,
+}
+
+impl From<consul::Error> for Refusal {
+    fn from(error: consul::Error) -> Self {
+        Self::Agent(Box::new(error))
+    }
+}
+
+impl From<upstream::Error> for Refusal {
+    fn from(error: upstream::Error) -> Self {
+        consul::Error::from(error).into()
+    }
+}
+
+impl Refusal {
+    pub fn into_response(self, metrics: &Metrics) -> Response {
+        let status = match &self {
+            Self::Agent(error) => {
+                let (status, cause) = agent_failure(error);
+                cause.into_iter().for_each(|cause| metrics.count_upstream_error(cause));
+                status
+            }
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::TooManyWrites | Self::Busy | Self::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Self::WriteRestricted | Self::Forbidden(_) => StatusCode::FORBIDDEN,
+            Self::MemberDead => StatusCode::BAD_GATEWAY,
+            Self::Protected(_) => StatusCode::CONFLICT,
+            Self::NoSuchEndpoint => StatusCode::NOT_FOUND,
+            Self::ReadOnly => StatusCode::METHOD_NOT_ALLOWED,
+        };
+        let advice = match status {
+            StatusCode::TOO_MANY_REQUESTS => {
+                "; all callers of the shim share the agent's limits.http_max_conns_per_client, \
+                 so raise that (and set --upstream-max-conns if the shim may not read it)"
+            }
+            _ => "",
+        };
+        let mut response = respond(status, TEXT, format!("consul-shim: {self}{advice}\n"));
+        let (name, value) = match status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
+            StatusCode::METHOD_NOT_ALLOWED => (ALLOW, "GET, HEAD"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}
+
+/// The status, and the metric's label if the agent's side is to blame.
+fn agent_failure(error: &consul::Error) -> (StatusCode, Option<&'static str>) {
+    use consul::Error::{Timeout, Transport};
+    match error {
+        Transport(upstream::Error::Body(BodyError::Stalled)) => (StatusCode::REQUEST_TIMEOUT, None),
+        Transport(upstream::Error::Body(BodyError::Malformed)) => (StatusCode::BAD_REQUEST, None),
+        Transport(upstream::Error::Full { .. }) => (StatusCode::TOO_MANY_REQUESTS, Some("limit")),
+        Transport(upstream::Error::Connect { .. }) => (StatusCode::BAD_GATEWAY, Some("connect")),
+        Transport(upstream::Error::Tls { .. }) => (StatusCode::BAD_GATEWAY, Some("tls")),
+        Timeout(_) => (StatusCode::BAD_GATEWAY, Some("timeout")),
+        _ => (StatusCode::BAD_GATEWAY, Some("broken")),
+    }
+}

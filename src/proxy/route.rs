@@ -1,0 +1,83 @@
+//! Decides where each request goes.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::header::CONNECTION;
+use http::{HeaderValue, Method, Request, Version};
+use hyper::body::Incoming;
+
+use super::connection::Peer;
+use super::respond::{Refusal, Response};
+use super::target::{self, Target};
+use super::{admin, pass, write};
+use crate::consul::write::Route;
+use crate::telemetry::Traffic;
+
+/// Everything but the pass-through is boxed, so that it does not swell every connection.
+pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Response {
+    let proxy = &peer.proxy;
+    peer.has_asked.store(true, Relaxed);
+    let is_http2 = request.version() == Version::HTTP_2;
+    let (traffic, outcome) = if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some()
+    {
+        Box::pin(forward(&peer, request)).await
+    } else if is_plain_read(&request) {
+        (Traffic::Pass, pass::pass(proxy, proxy.upstream(), request).await)
+    } else {
+        Box::pin(dispatch(&peer, Target::Upstream, request)).await
+    };
+    let mut response = outcome.unwrap_or_else(|refusal| refusal.into_response(&proxy.metrics));
+    if !is_http2 && proxy.is_stopping.load(Relaxed) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    proxy.metrics.count_request(traffic, response.status());
+    response
+}
+
+fn is_plain_read(request: &Request<Incoming>) -> bool {
+    request.method() == Method::GET && !request.uri().path().starts_with(admin::PREFIX)
+}
+
+async fn forward(peer: &Peer, request: Request<Incoming>) -> (Traffic, Result<Response, Refusal>) {
+    match target::resolve(peer, request.method(), request.uri()).await {
+        Ok(target) => dispatch(peer, target, request).await,
+        Err(refusal) => (Traffic::Pass, Err(refusal)),
+    }
+}
+
+async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (Traffic, Result<Response, Refusal>) {
+    let proxy = &peer.proxy;
+    let members = match target {
+        Target::Allowed(pool) => return (Traffic::Pass, pass::pass(proxy, &pool, request).await),
+        Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
+            return (Traffic::Shim, admin::answer(peer, request.method(), request.uri().path()).await);
+        }
+        Target::Upstream => Vec::new(),
+        Target::Members(members) => members,
+    };
+    let route = (request.method() == Method::PUT).then(|| Route::of(request.uri().path())).flatten();
+    let traffic = match route {
+        None => Traffic::Pass,
+        Some(Route::Deregister(..) | Route::DeregisterInCatalog) => Traffic::Deregister,
+        Some(_) => Traffic::Register,
+    };
+    let outcome = match (route, members.first()) {
+        _ if !may_send(peer, request.method()) => Err(Refusal::WriteRestricted),
+        (Some(route), _) => write::handle(peer, route, members, request).await,
+        (None, None) => pass::pass(proxy, proxy.upstream(), request).await,
+        (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
+        (None, Some(member)) => pass::pass(proxy, proxy.repairer.cluster.agent_of(member).pool(), request).await,
+    };
+    (traffic, outcome)
+}
+
+/// Consul's rule for `allow_write_http_from`. File permissions guard a unix socket.
+fn may_send(peer: &Peer, method: &Method) -> bool {
+    let allowed = &peer.proxy.options.allow_write_from;
+    let is_allowed = |ip: IpAddr| allowed.iter().any(|network| network.contains(&ip));
+    allowed.is_empty()
+        || matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS)
+        || peer.ends.is_none_or(|ends| is_allowed(ends.client.ip().to_canonical()))
+}

@@ -1,0 +1,70 @@
+//! Where an absolute-form request may go. Only addresses from the member list
+//! or from `--forward-allow` are ever dialled, so the shim is never an open proxy.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use http::uri::Scheme;
+use http::{Method, Uri};
+
+use super::connection::Peer;
+use super::respond::Refusal;
+use crate::consul::Member;
+use crate::upstream::{Address, Pool};
+
+pub(super) enum Target {
+    Upstream,
+    /// One that is alive, or all the dead ones that have had the address.
+    Members(Vec<Member>),
+    Allowed(Arc<Pool>),
+}
+
+/// The host and port of a plain `http://` target.
+pub fn host_and_port(uri: &Uri) -> Option<(String, u16)> {
+    let authority = uri.authority().filter(|_| uri.scheme() == Some(&Scheme::HTTP))?;
+    match Address::from_authority(authority, false, 80)? {
+        Address::Tcp { host, port, .. } => Some((host, port)),
+        Address::Unix(_) => None,
+    }
+}
+
+pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<Target, Refusal> {
+    let (options, cluster) = (&peer.proxy.options, &peer.proxy.repairer.cluster);
+    let refuse = |why: &str| {
+        // Without the credentials that the authority may hold.
+        let port = uri.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
+        Err(Refusal::Forbidden(format!("refusing to reach {}{port}: {why}", uri.host().unwrap_or_default())))
+    };
+    let Some((host, port)) = host_and_port(uri).filter(|_| method != Method::CONNECT) else {
+        return refuse("only plain http:// requests are forwarded, and never CONNECT");
+    };
+    let is_at =
+        |address: &Address| matches!(address, Address::Tcp { host: h, port: p, .. } if (h, *p) == (&host, port));
+    if is_at(peer.proxy.upstream().address()) || peer.ends.is_some_and(|ends| names(&host, port, ends.local)) {
+        return Ok(Target::Upstream);
+    }
+    if !options.forward_proxy {
+        return refuse("it is another host, and --forward-proxy is off");
+    }
+    let allowed = options.allowed_targets.iter().find(|pool| is_at(pool.address())).cloned().map(Target::Allowed);
+    if port != cluster.agent_port {
+        return allowed
+            .map_or_else(|| refuse("the port is not --agent-port, and --forward-allow does not list it"), Ok);
+    }
+    let members = cluster.members().await?;
+    match (&members.at(&host)[..], allowed) {
+        ([], Some(allowed)) => Ok(allowed),
+        ([], None) if !cluster.sees_all() => {
+            refuse("no such member is visible; with ACLs on, --forward-proxy needs a fallback token")
+        }
+        ([], None) => refuse("it is not a cluster member, and --forward-allow does not list it"),
+        ([first, _, ..], _) if first.is_alive() => refuse("several live members share that address"),
+        (found, _) => Ok(Target::Members(found.iter().copied().cloned().collect())),
+    }
+}
+
+fn names(host: &str, port: u16, local: SocketAddr) -> bool {
+    let own = local.ip().to_canonical();
+    port == local.port()
+        && host.parse().map_or(host == "localhost" && own.is_loopback(), |ip: IpAddr| ip.to_canonical() == own)
+}

@@ -1,0 +1,108 @@
+//! Hands a register or deregister to `repair`, and its outcome back to the caller.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, EXPECT, TRANSFER_ENCODING};
+use http::{HeaderValue, Request, StatusCode};
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::sync::oneshot;
+
+use super::connection::Peer;
+use super::headers;
+use super::respond::{JSON, Refusal, Response, respond, whole};
+use crate::consul::write::Route;
+use crate::consul::{self, Member};
+use crate::repair::{Answer, Call, Outcome};
+use crate::upstream::{self, RequestBody};
+
+const MAX_BODY: usize = 1024 * 1024;
+/// An oversized body is read this far, so that its sender gets the 413 and not a reset.
+const MAX_DISCARDED: usize = 16 * MAX_BODY;
+pub(super) const MAX_BYTES_IN_FLIGHT: usize = 64 * MAX_BODY;
+/// What a call counts as at the least, which allows 4,096 at once.
+const LEAST_BYTES: usize = 16 * 1024;
+const SUMMARY_HEADER: &str = "x-consul-shim";
+
+pub(super) async fn handle(
+    peer: &Peer,
+    route: Route,
+    members: Vec<Member>,
+    mut request: Request<Incoming>,
+) -> Result<Response, Refusal> {
+    let proxy = &peer.proxy;
+    headers::prepare(&mut request);
+    let (mut head, body) = request.into_parts();
+    if head.headers.contains_key(EXPECT) && body.size_hint().lower() > MAX_BODY as u64 {
+        return Err(Refusal::TooLarge);
+    }
+    let body = read_body(RequestBody::streamed(body, proxy.options.stall_timeout)).await?;
+    let bytes = body.len().max(LEAST_BYTES) as u32;
+    let room = proxy.write_room.clone().try_acquire_many_owned(bytes).map_err(|_| Refusal::TooManyWrites)?;
+    head.headers.remove(TRANSFER_ENCODING);
+    if matches!(route, Route::Deregister(..) | Route::DeregisterInCatalog) {
+        // The reply has to be read, and Consul would compress even an error.
+        head.headers.remove(ACCEPT_ENCODING);
+    }
+    let is_catalog = route == Route::DeregisterInCatalog;
+    let call = Call {
+        route,
+        token: consul::token_of(&head),
+        scope: consul::scope_of(&head),
+        origin: origin_of(peer),
+        members,
+        request: Request::from_parts(head, body),
+    };
+
+    // In a task of its own, so that it finishes even if the caller hangs up.
+    let (responder, answered) = oneshot::channel();
+    let repairer = proxy.repairer.clone();
+    proxy.tasks.spawn(Box::pin(async move {
+        repairer.handle(call, responder).await;
+        drop(room);
+    }));
+    let Outcome { answer, summary } = answered.await.map_err(|_| Refusal::ShuttingDown)?;
+    let mut response = to_response(answer, is_catalog).unwrap_or_else(|it| it.into_response(&proxy.metrics));
+    if let (false, Ok(summary)) = (summary.is_empty(), HeaderValue::try_from(summary)) {
+        response.headers_mut().insert(SUMMARY_HEADER, summary);
+    }
+    Ok(response)
+}
+
+async fn read_body(body: RequestBody) -> Result<Bytes, Refusal> {
+    let (mut body, mut bytes, mut length) = (pin!(body), Vec::new(), 0);
+    while let Some(frame) = body.frame().await.filter(|_| length <= MAX_DISCARDED) {
+        let data = match frame {
+            Err(_) if length > MAX_BODY => break,
+            frame => frame.map_err(upstream::Error::Body)?.into_data().unwrap_or_default(),
+        };
+        length += data.len();
+        if length <= MAX_BODY {
+            bytes.extend_from_slice(&data);
+        }
+    }
+    if length > MAX_BODY { Err(Refusal::TooLarge) } else { Ok(bytes.into()) }
+}
+
+fn origin_of(peer: &Peer) -> Vec<u8> {
+    let address = peer.ends.map(|ends| ends.client.ip().to_canonical());
+    format!("{address:?} {:?}", peer.certificate.map(|it| it.to_hex())).into_bytes()
+}
+
+fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {
+    match answer {
+        Answer::Consul(reply) => {
+            let mut response = reply.0.map(whole);
+            headers::strip_hop_by_hop(response.headers_mut());
+            Ok(response)
+        }
+        Answer::Gone if is_catalog => Ok(respond(StatusCode::OK, JSON, "true")),
+        Answer::Gone => Ok(Response::new(whole(""))),
+        Answer::Failed(error) => Err(error.into()),
+        Answer::MemberDead => Err(Refusal::MemberDead),
+        Answer::Protected(remaining) => Err(Refusal::Protected(remaining)),
+        Answer::Busy => Err(Refusal::Busy),
+    }
+}

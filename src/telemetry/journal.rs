@@ -1,0 +1,92 @@
+//! Where a finished repair is logged, counted and kept for `/_shim/status`.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::Metrics;
+
+const REPAIRS_KEPT: usize = 100;
+const WARN_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Repair {
+    pub at: Timestamp,
+    pub kind: &'static str,
+    pub outcome: &'static str,
+    pub node: String,
+    pub id: String,
+    pub datacenter: Option<Arc<str>>,
+    pub partition: Option<Arc<str>>,
+    pub namespace: Option<Arc<str>>,
+    pub actions: Vec<&'static str>,
+    pub skipped: Vec<&'static str>,
+    pub removed: Vec<String>,
+    pub remedy: Option<&'static str>,
+    pub error: Option<String>,
+    pub seconds: f64,
+}
+
+pub struct Journal {
+    metrics: Arc<Metrics>,
+    recent: Mutex<VecDeque<Repair>>,
+    warned_at: Mutex<HashMap<&'static str, Instant>>,
+}
+
+impl Journal {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        Self { metrics, recent: Mutex::default(), warned_at: Mutex::default() }
+    }
+
+    pub fn record(&self, repair: Repair) {
+        self.metrics.count_repair(repair.kind, repair.outcome, repair.seconds);
+        // Text fields are logged as strings, which escapes what callers put in them.
+        macro_rules! log {
+            ($level:ident, $message:literal) => {
+                tracing::$level!(
+                    kind = repair.kind,
+                    outcome = repair.outcome,
+                    node = repair.node,
+                    id = repair.id,
+                    datacenter = repair.datacenter.as_deref(),
+                    partition = repair.partition.as_deref(),
+                    namespace = repair.namespace.as_deref(),
+                    actions = repair.actions.join(","),
+                    skipped = repair.skipped.join(","),
+                    removed = ?repair.removed,
+                    remedy = repair.remedy,
+                    error = repair.error,
+                    seconds = repair.seconds,
+                    $message
+                )
+            };
+        }
+        match repair.outcome {
+            "unneeded" => return log!(debug, "nothing to repair"),
+            _ if repair.skipped.contains(&"expired") => log!(warn, "a pending removal expired undelivered"),
+            "partial" => log!(warn, "repair"),
+            _ => log!(info, "repair"),
+        }
+        let mut recent = self.recent.lock();
+        recent.push_front(repair);
+        recent.truncate(REPAIRS_KEPT);
+    }
+
+    /// Newest first.
+    pub fn recent(&self) -> Vec<Repair> {
+        self.recent.lock().iter().cloned().collect()
+    }
+
+    pub fn table_is_full(&self, table: &'static str, setting: &'static str) {
+        self.metrics.count_overflow(table);
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.get(table).is_none_or(|at| at.elapsed() > WARN_EVERY) {
+            warned_at.insert(table, Instant::now());
+            tracing::warn!(table, "a table of the store is full; raise {setting}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Prometheus metrics. Every label value is a constant, so their number is bounded.
+
+use http::StatusCode;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
+
+const ROUTES: [&str; 4] = ["pass", "register", "deregister", "shim"];
+const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
+const REPAIR_BUCKETS: [f64; 10] = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5, 10.0, 60.0];
+
+/// In the order of `ROUTES`.
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    Pass,
+    Register,
+    Deregister,
+    Shim,
+}
+
+/// What is measured at the moment of a scrape.
+pub struct Levels {
+    pub client_connections: usize,
+    pub upstream_busy: usize,
+    pub upstream_idle: usize,
+    pub upstream_limit: usize,
+    pub pending: usize,
+    pub stuck: usize,
+    pub oldest_pending_seconds: u64,
+    pub ledger_entries: usize,
+    pub store_ok: bool,
+}
+
+pub struct Metrics {
+    registry: Registry,
+    /// Looked up once, so that counting a request is one atomic add.
+    requests: [[Counter; CODES.len()]; ROUTES.len()],
+    upstream_errors: Labelled<1, Counter>,
+    refused_connections: Counter,
+    repairs: Labelled<2, Counter>,
+    repair_seconds: Labelled<1, Histogram>,
+    overflows: Labelled<1, Counter>,
+    reloads: Labelled<2, Counter>,
+    client_connections: Gauge,
+    upstream_connections: Labelled<1, Gauge>,
+    upstream_limit: Gauge,
+    pending: Gauge,
+    stuck: Gauge,
+    oldest_pending: Gauge,
+    ledger_entries: Gauge,
+    store_ok: Gauge,
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("consul_shim");
+        let r = &mut registry;
+        let requests: Labelled<2, Counter> = add(r, "requests", "Requests answered");
+        let repair_seconds: Labelled<1, Histogram> = Family::new_with_constructor(|| Histogram::new(REPAIR_BUCKETS));
+        r.register("repair_duration_seconds", "Time from the start of a repair to its end", repair_seconds.clone());
+        Self {
+            requests: ROUTES
+                .map(|route| CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))),
+            upstream_errors: add(r, "upstream_errors", "Callers' requests that got no reply from an agent"),
+            refused_connections: add(r, "refused_connections", "Connections refused at the connection limit"),
+            repairs: add(r, "repairs", "Deregisters and background removals"),
+            repair_seconds,
+            overflows: add(r, "store_overflows", "Times that a table of the store was full"),
+            reloads: add(r, "reloads", "Reloads of certificates and the fallback token"),
+            client_connections: add(r, "client_connections", "Open client connections"),
+            upstream_connections: add(r, "upstream_connections", "Connections to the upstream"),
+            upstream_limit: add(r, "upstream_connection_limit", "Connections that the upstream is taken to allow"),
+            pending: add(r, "pending_removals", "Recorded removals not yet delivered"),
+            stuck: add(r, "stuck_removals", "Pending removals whose last attempt failed"),
+            oldest_pending: add(r, "oldest_pending_removal_age_seconds", "Age of the oldest pending removal"),
+            ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
+            store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
+            registry,
+        }
+    }
+
+    pub fn count_request(&self, traffic: Traffic, status: StatusCode) {
+        let class = usize::from(status.as_u16() / 100).clamp(2, 5) - 2;
+        self.requests[traffic as usize][class].inc();
+    }
+
+    pub fn count_upstream_error(&self, cause: &'static str) {
+        self.upstream_errors.get_or_create(&[("cause", cause)]).inc();
+    }
+
+    pub fn count_refused_connection(&self) {
+        self.refused_connections.inc();
+    }
+
+    pub fn count_reload(&self, what: &'static str, succeeded: bool) {
+        let outcome = if succeeded { "ok" } else { "failed" };
+        self.reloads.get_or_create(&[("what", what), ("outcome", outcome)]).inc();
+    }
+
+    pub(super) fn count_repair(&self, kind: &'static str, outcome: &'static str, seconds: f64) {
+        self.repairs.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
+        self.repair_seconds.get_or_create(&[("kind", kind)]).observe(seconds);
+    }
+
+    pub(super) fn count_overflow(&self, table: &'static str) {
+        self.overflows.get_or_create(&[("table", table)]).inc();
+    }
+
+    pub fn render(&self, levels: &Levels) -> String {
+        let set = |gauge: &Gauge, level: usize| gauge.set(level.try_into().unwrap_or(i64::MAX));
+        set(&self.client_connections, levels.client_connections);
+        for (state, level) in [("busy", levels.upstream_busy), ("idle", levels.upstream_idle)] {
+            set(&self.upstream_connections.get_or_create(&[("state", state)]), level);
+        }
+        set(&self.upstream_limit, levels.upstream_limit);
+        set(&self.pending, levels.pending);
+        set(&self.stuck, levels.stuck);
+        set(&self.oldest_pending, levels.oldest_pending_seconds.try_into().unwrap_or(usize::MAX));
+        set(&self.ledger_entries, levels.ledger_entries);
+        set(&self.store_ok, levels.store_ok.into());
+        let mut text = String::new();
+        let _infallible = encode(&mut text, &self.registry);
+        text
+    }
+}

@@ -1,0 +1,9 @@
+//! Logs, metrics and the journal of recent repairs.
+
+mod journal;
+mod logs;
+mod metrics;
+
+pub use journal::{Journal, Repair};
+pub use logs::{LogFormat, init_logs};
+pub use metrics::{Levels, Metrics, Traffic};

@@ -1,0 +1,72 @@
+//! One HTTP/1.1 connection, driven by whichever task is using it.
+//!
+//! hyper usually gives each connection a task of its own. Polling it from the
+//! caller's task saves the wake-ups between the two, and a caller that hangs
+//! up closes its upstream connection by being dropped.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1};
+use hyper_util::rt::TokioIo;
+
+use super::{Io, RequestBody};
+
+/// Caps what one streaming response may hold in memory.
+const MAX_BUFFER: usize = 128 * 1024;
+
+pub(super) struct Connection {
+    sender: http1::SendRequest<RequestBody>,
+    /// `None` once the connection has ended.
+    driver: Option<http1::Connection<TokioIo<Box<dyn Io>>, RequestBody>>,
+}
+
+impl Connection {
+    pub async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
+        let (sender, driver) = http1::Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
+        let driver = Some(driver);
+        Ok(Box::new(Self { sender, driver }))
+    }
+
+    pub fn exchange(
+        &mut self,
+        request: Request<RequestBody>,
+    ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>> {
+        let response = self.sender.try_send_request(request);
+        async move {
+            let mut response = pin!(response);
+            poll_fn(|cx| self.poll_with(cx, |cx| response.as_mut().poll(cx))).await
+        }
+    }
+
+    /// Moves bytes, then polls something that only this connection can make
+    /// ready. That needs no waker, which would only wake this task again.
+    pub fn poll_with<T>(&mut self, cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+        self.drive(cx);
+        let outcome = poll(&mut Context::from_waker(Waker::noop()));
+        if outcome.is_pending() && self.driver.is_none() {
+            // Only tokio's cooperative budget can hold back the result of an
+            // ended connection, and no socket is left to wake us.
+            cx.waker().wake_by_ref();
+        }
+        outcome
+    }
+
+    /// Whether another request can be sent. Also lets go of the last user's waker.
+    pub fn is_reusable(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.driver.is_some() && self.sender.is_ready()
+    }
+
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        // A failure reaches the user through the response or its body.
+        if let Some(driver) = &mut self.driver
+            && Pin::new(driver).poll(cx).is_ready()
+        {
+            self.driver = None;
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Connections to agents: dialling, pooling, limits and safe retry.
+//! Nothing here knows Consul's API.
+
+mod address;
+mod body;
+mod connect;
+mod connection;
+mod pool;
+mod resend;
+mod slots;
+
+use std::io;
+
+pub use address::Address;
+pub use body::{BodyError, RequestBody, ResponseBody};
+pub use connect::{Connector, Io, Tls, tune_socket};
+pub use pool::Pool;
+pub use slots::Class;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot connect to {address}: {cause}")]
+    Connect { address: Address, cause: io::Error },
+    #[error("TLS handshake with {address} failed: {cause}")]
+    Tls { address: Address, cause: io::Error },
+    #[error("the connection to {address} broke: {cause}")]
+    Broken { address: Address, cause: String },
+    #[error("all {allowed} connections that such requests may hold to {address} are in use")]
+    Full { address: Address, allowed: usize },
+    #[error(transparent)]
+    Body(BodyError),
+}
+
+impl Error {
+    /// Tells a fault of the caller's body from a fault of the agent.
+    pub fn during_exchange(address: &Address, error: &hyper::Error) -> Self {
+        let mut root: &dyn std::error::Error = error;
+        while let Some(cause) = root.source() {
+            if let Some(body) = cause.downcast_ref::<BodyError>() {
+                return Self::Body(*body);
+            }
+            root = cause;
+        }
+        Self::Broken { address: address.clone(), cause: root.to_string() }
+    }
+}
