@@ -1,0 +1,64 @@
+# Prometheus rules. Scrape /_shim/metrics with the job name consul-shim.
+groups:
+  - name: consul-shim
+    rules:
+      - alert: ConsulShimDown
+        expr: up{job="consul-shim"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Clients on {{ $labels.instance }} cannot reach Consul.
+
+      - alert: ConsulShimCannotReachAgent
+        expr: rate(consul_shim_upstream_errors_total{cause!="limit"}[2m]) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Requests on {{ $labels.instance }} get 502 ({{ $labels.cause }}). Run consul-shim doctor.
+
+      - alert: ConsulShimNearConnectionLimit
+        expr: >
+          consul_shim_upstream_connections{state="busy"}
+          > ignoring(state) 0.7 * consul_shim_upstream_connection_limit
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Blocking queries will soon get 429. Raise the agent's limits.http_max_conns_per_client.
+
+      - alert: ConsulShimRefusesConnections
+        expr: increase(consul_shim_refused_connections_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Raise --max-connections or the file descriptor limit.
+
+      - alert: ConsulShimStoreFailing
+        expr: consul_shim_store_ok == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The state directory takes no writes, so no removal can be queued.
+
+      - alert: ConsulShimStoreFull
+        expr: increase(consul_shim_store_overflows_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.table }} table is full. The log names the setting to raise.
+
+      - alert: ConsulShimRemovalStuck
+        expr: consul_shim_stuck_removals > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A dead instance may be taking traffic. Run consul-shim status.
+
+      - alert: ConsulShimRemovalAboutToExpire
+        expr: consul_shim_oldest_pending_removal_age_seconds > 66 * 3600
+        labels: { severity: info }
+        annotations:
+          summary: An agent has been away for nearly 72 hours, and will restore its services if it returns later.
+
+      - alert: ConsulShimReloadFailed
+        expr: increase(consul_shim_reloads_total{outcome="failed"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A new {{ $labels.what }} file is unusable, and the last good one is still in use.

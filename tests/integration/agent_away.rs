@@ -1,0 +1,70 @@
+//! A client deregisters once, while its own agent is restarting.
+
+use crate::support::*;
+
+#[test]
+fn the_removal_is_delivered_when_the_agent_is_back() {
+    for mut consul in [Consul::start(), Consul::with_acls()] {
+        let mut shim = consul.shim("");
+        let token = if consul.has_acls() { consul.token_for("").secret } else { String::new() };
+        let registrator = shim.token(&token);
+        registrator.register(pair("web").into_iter().chain([service("alone", "web"), service("wanted", "web")]));
+        shim.saves("wanted");
+        consul.server.kill();
+        assert!(consul.try_send(&consul.deregistration("alone")).is_err());
+
+        registrator.deregister("web").is(502).says("cannot connect").did("queued");
+        // It knows its agent's name, and the ledger, from the state directory alone.
+        shim.crash_and_restart();
+        registrator.deregister("wanted").is(502).did("queued");
+        registrator.put("/v1/agent/service/register", service("wanted", "web")).is(502);
+        shim.crash_and_restart();
+        assert_eq!(shim.metric("pending_removals"), 1.0);
+
+        consul.server.start();
+        consul.comes_to_have(["alone", "wanted"]);
+        shim.reaches("pending_removals", 0);
+    }
+}
+
+#[test]
+fn nothing_is_queued_or_cancelled_without_proof_of_the_right() {
+    let mut consul = Consul::with_acls();
+    let shim = consul.shim("--fallback-trust any");
+    let owner = shim.token(consul.token_for("web"));
+    owner.register([service("kept", "web"), service("doomed", "web")]);
+    let stranger = shim.token(consul.token_for("api"));
+    consul.server.kill();
+
+    for caller in [&stranger, &shim.token("made-up"), &shim.anonymous()] {
+        caller.deregister("kept").is(502).did("skipped=no-proof");
+    }
+    owner.deregister("doomed").is(502).did("queued");
+    stranger.put("/v1/agent/service/register", service("doomed", "web")).is(502);
+    consul.server.start();
+    consul.comes_to_have(["kept"]);
+}
+
+#[test]
+fn a_row_is_cleared_later_if_the_servers_were_down() {
+    let mut consul = Consul::with_acls();
+    let worker = consul.join("worker", 2);
+    let relay = Relay::to(&consul.net, worker.address);
+    let mut shim = consul.shim_for(relay.address, "");
+    let token = consul.token_for("web");
+    shim.token(&token).register([service("web", "web")]);
+    consul.revoke(&token);
+    relay.script(|it| match it.request.target().starts_with("/v1/catalog/") {
+        true => Reaction::Answer(Message::response(500, "No cluster leader")),
+        false => it.pass(),
+    });
+    shim.token(ROOT).deregister("web").ok().did("queued, partial");
+    shim.kill();
+    consul.server.kill();
+
+    relay.heal();
+    shim.start();
+    consul.server.start();
+    worker.comes_to_have([]);
+    shim.reaches("pending_removals", 0);
+}

@@ -1,0 +1,50 @@
+//! `consul-shim doctor`.
+
+use crate::support::*;
+
+/// The statuses of one check's findings, after asserting that each problem has a fix.
+fn statuses(shim: &Shim, check: &str) -> Vec<String> {
+    let output = run(shim.command("doctor").arg("--json"));
+    let report = output.json();
+    let findings = report["checks"].as_array().unwrap();
+    assert!(findings.iter().all(|it| (it["status"] == "ok") == it["fix"].is_null()), "{report}");
+    let failed = findings.iter().any(|it| it["status"] == "fail");
+    assert_eq!((output.code, &report["ok"]), (i32::from(failed), &json!(!failed)));
+    findings.iter().filter(|it| it["check"] == check).map(|it| it["status"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn a_sound_set_up_passes_and_nothing_is_changed() {
+    let consul = Consul::with_acls();
+    let shim = Shim::new(&consul.net, consul.address, "")
+        .variable("CONSUL_SHIM_FALLBACK_TOKEN", consul.fallback_token().secret);
+    let report = run(&mut shim.command("doctor")).exits(0);
+    let report = report.says("is node server in dc1").says(&format!("Consul 1.{}.", Consul::minor_version()));
+    report.says("it does not expire").says("share 200 connections").says("catalog-fallback").says("token-rescue");
+    assert!(!shim.path("state").exists());
+    assert_eq!(statuses(&shim.started(), "state-dir"), ["warn"]);
+}
+
+#[test]
+fn each_fault_is_named_with_its_fix() {
+    let consul = Consul::with_acls();
+    let policy = include_str!("../../config/fallback-policy.hcl");
+    let with_token = |token: &str, flags: &str| {
+        Shim::new(&consul.net, consul.address, flags).variable("CONSUL_SHIM_FALLBACK_TOKEN", token)
+    };
+    let expiring = consul.issue(consul.policy(policy).and(json!({ "ExpirationTTL": "1h" })));
+    std::fs::write(consul.path("file"), "").unwrap();
+    for (shim, check, expected) in [
+        (Shim::new(&consul.net, consul.net.unused_address(), ""), "agent", "fail"),
+        (Shim::new(&consul.net, format!("https://{}", consul.address), ""), "tls", "fail"),
+        (with_token("", ""), "fallback-token", "warn"),
+        (with_token("", "--forward-proxy"), "fallback-token", "fail"),
+        (with_token("made-up", ""), "fallback-token", "fail"),
+        (with_token(&consul.token_for("").secret, ""), "fallback-token", "fail"),
+        (with_token(&expiring.secret, ""), "token-expiry", "warn"),
+        (with_token(ROOT, "--upstream-max-conns 1000"), "connection-limit", "fail"),
+        (with_token(ROOT, &format!("--state-dir {}", consul.path("file/state").display())), "state-dir", "fail"),
+    ] {
+        assert_eq!(statuses(&shim, check), [expected], "{check} {:?}", shim.arguments);
+    }
+}

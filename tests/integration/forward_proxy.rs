@@ -1,0 +1,221 @@
+//! mesos-consul and marathon-consul, which dial each worker's agent through `HTTP_PROXY`.
+
+use std::net::SocketAddr;
+
+use crate::support::*;
+
+fn task(worker: &Agent, port: u16) -> (String, Value) {
+    let ip = worker.address.ip();
+    let id = format!("mesos-consul:{ip}:web:{ip}:{port}");
+    let body = service(&id, "web").and(json!({ "Address": ip, "Port": port }));
+    (id, body)
+}
+
+#[test]
+fn registers_land_on_their_workers_and_the_mesos_poll_passes() {
+    let consul = Consul::with_acls();
+    let workers = [consul.join("worker-1", 2), consul.join("worker-2", 3)];
+    let master = Relay::origin(&consul.net, |_| Reaction::Answer(Message::response(200, r#"{"frameworks":[]}"#)));
+    let shim = consul.shim(&format!("--forward-proxy --forward-allow {}", master.address));
+    let token = consul.token_for("web");
+
+    shim.proxying_to(master.address).get("/master/state.json").ok().says("frameworks");
+    assert_eq!(master.seen("/")[0].first_line, "GET /master/state.json HTTP/1.1");
+    assert_eq!(master.seen("/")[0].header("X-Consul-Token"), None);
+    for worker in &workers {
+        // As older builds send the token.
+        let (id, body) = task(worker, 31000);
+        shim.proxying_to(worker.address).put(&format!("/v1/agent/service/register?token={}", token.secret), body).ok();
+        worker.has([&id]);
+    }
+    consul.has([]);
+
+    // The member is the own node: its instance is rescued there, and no other node is searched.
+    consul.revoke(&token);
+    consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
+    let first = shim.proxying_to(workers[0].address);
+    first.token(&token).deregister(&task(&workers[0], 31000).0).ok().mentions("fallback-token");
+    first.token(ROOT).deregister("synced").did("skipped=not-found");
+    workers[0].has([]);
+    assert_eq!((workers[1].services().len(), consul.rows("k8s-sync").len()), (1, 1));
+}
+
+#[test]
+fn a_worker_that_is_switched_off_loses_its_tasks_for_good() {
+    let consul = Consul::with_acls();
+    let mut worker = consul.join("worker", 2);
+    let mut shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address).token(consul.token_for("web"));
+    let (ids, bodies): (Vec<_>, Vec<_>) = (31000..31020).map(|port| task(&worker, port)).unzip();
+    mesos.register(bodies);
+    consul.crash(&mut worker);
+    assert!(worker.try_send(&worker.deregistration(&ids[0])).is_err());
+    assert_eq!(consul.rows("worker"), ids);
+
+    let switched_off = Blackhole::at(worker.address);
+    for id in &ids {
+        mesos.deregister(id).ok().did("catalog, queued");
+    }
+    assert_eq!(consul.rows("worker"), NOTHING);
+    mesos.deregister(&ids[0]).ok().did("already-removed");
+    mesos.put("/v1/agent/service/register", service("new", "web")).is(502).says("that member is dead");
+    assert_eq!(shim.status()["pending"][0]["state"], "waiting");
+
+    drop(switched_off);
+    shim.kill();
+    worker.start();
+    eventually("alone, the worker restores them", || consul.rows("worker") == ids);
+    shim.start();
+    worker.comes_to_have([]);
+    shim.reaches("pending_removals", 0);
+}
+
+#[test]
+fn a_worker_that_left_cleanly_does_not_bring_its_tasks_back() {
+    let consul = Consul::with_acls();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address).token(consul.token_for("web"));
+    mesos.register(pair("web"));
+    worker.register([service("unproven", "web")]);
+    consul.shut_down(&mut worker);
+
+    eventually("the shim sees that it left", || mesos.get("/v1/agent/self").text().contains("that member is dead"));
+    let switched_off = Blackhole::at(worker.address);
+    mesos.deregister("web").ok().did("queued");
+    mesos.deregister("unproven").is(502).did("skipped=no-proof");
+    drop(switched_off);
+    worker.start();
+    worker.comes_to_have(["unproven"]);
+}
+
+#[test]
+fn a_deregister_sent_before_gossip_notices_the_crash_is_not_lost() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address);
+    mesos.register([service("web", "web")]);
+    worker.kill();
+    let _switched_off = Blackhole::at(worker.address);
+    eventually("a retry succeeds", || mesos.deregister("web").status() == 200);
+    assert_eq!(consul.rows("worker"), NOTHING);
+}
+
+#[test]
+fn what_was_registered_again_or_is_healthy_stays_when_the_worker_returns() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let mut shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address);
+    let listening = std::net::TcpListener::bind(consul.net.unused_address()).unwrap();
+    let checked =
+        |id: &str, at: SocketAddr| service(id, "web").and(json!({ "Check": { "TCP": at, "Interval": "2s" } }));
+    mesos.register([
+        checked("healthy", listening.local_addr().unwrap()),
+        checked("failing", consul.net.unused_address()),
+        service("ttl", "web").and(ttl_check("4s", "passing")),
+        service("moved", "web"),
+        service("reused", "web"),
+    ]);
+    consul.crash(&mut worker);
+    for id in ["healthy", "failing", "ttl", "moved", "reused"] {
+        eventually("it is accepted", || mesos.deregister(id).status() == 200);
+    }
+    mesos.put("/v1/agent/service/register", service("reused", "web")).is(502);
+
+    shim.kill();
+    worker.start();
+    worker.register([service("moved", "web").and(json!({ "Port": 9 }))]);
+    shim.start();
+    shim.reaches("pending_removals", 0);
+    worker.comes_to_have(["healthy", "moved", "reused"]);
+}
+
+#[test]
+fn a_namesake_on_a_new_machine_at_the_same_address_stays() {
+    let consul = Consul::start();
+    let mut old = consul.join("old", 2);
+    let shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(old.address);
+    mesos.register([service("web", "web")]);
+    consul.crash(&mut old);
+    eventually("it is accepted", || mesos.deregister("web").status() == 200);
+
+    let new = consul.join("new", 2);
+    new.register([service("web", "web")]);
+    eventually("the alive member wins", || mesos.try_get("/v1/agent/service/web").is_some());
+    stays(secs(4), "the namesake stays", || new.services() == ["web"]);
+    assert_eq!(shim.status()["pending"][0]["node"], "old");
+}
+
+#[test]
+fn an_agent_that_cannot_be_reached_is_stuck_and_delays_no_other() {
+    let consul = Consul::start();
+    let (mut walled, mut open) = (consul.join("walled", 2), consul.join("open", 3));
+    let at_other_port = |agent: &Agent| SocketAddr::new(agent.address.ip(), HTTP_PORT + 1);
+    let shim =
+        Shim::new(&consul.net, consul.address, &format!("--forward-proxy --agent-port {}", HTTP_PORT + 1)).started();
+    let wall = Blackhole::at(at_other_port(&walled));
+    let _door = Relay::at(at_other_port(&open), open.address);
+    for (worker, count) in [(&mut walled, 30), (&mut open, 1)] {
+        worker.register((0..count).map(|n| service(&n.to_string(), "web")));
+        consul.crash(worker);
+        let mesos = shim.proxying_to(at_other_port(worker));
+        (0..count).for_each(|n| eventually("it is accepted", || mesos.deregister(&n.to_string()).status() == 200));
+        worker.start();
+    }
+    open.comes_to_have([]);
+    shim.reaches("stuck_removals", 30);
+    run(&mut shim.command("status")).exits(0).says("30 stuck").says("no answer within");
+
+    drop(wall);
+    let _door = Relay::at(at_other_port(&walled), walled.address);
+    walled.comes_to_have([]);
+}
+
+#[test]
+fn the_consul_command_reaches_a_member_by_name() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim("--forward-proxy");
+    let command = |line: &str| {
+        let mut command = consul_command();
+        command
+            .env("HTTP_PROXY", format!("http://{}", shim.address))
+            .env("CONSUL_HTTP_ADDR", format!("worker:{HTTP_PORT}"));
+        run(command.args(line.split(' ')))
+    };
+    command("services register -name=web").exits(0);
+    worker.has(["web"]);
+    consul.crash(&mut worker);
+    command("services deregister -id=web").exits(0);
+    assert_eq!(consul.rows("worker"), NOTHING);
+}
+
+#[test]
+fn it_is_never_an_open_proxy() {
+    let consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    let outsider = Relay::at(SocketAddr::new(consul.net.host(9), HTTP_PORT), consul.address);
+    let other_port = Relay::at(SocketAddr::new(worker.address.ip(), HTTP_PORT + 1), consul.address);
+    let shim = consul.shim("--forward-proxy");
+    for target in [
+        outsider.address.to_string(),
+        other_port.address.to_string(),
+        format!("localhost:{HTTP_PORT}"),
+        format!("{}@{}", worker.address, outsider.address),
+    ] {
+        shim.proxying_to(&target).get("/v1/agent/self").is(403).says("refusing to reach");
+    }
+    shim.send(&Message::request("CONNECT", &worker.address.to_string())).is(403);
+    shim.send(&Message::request("GET", &format!("https://{}/v1/agent/self", worker.address))).is(403);
+    assert_eq!([outsider.seen(""), other_port.seen("")].concat(), []);
+
+    let without_the_flag = consul.shim("");
+    let register =
+        without_the_flag.proxying_to(worker.address).put("/v1/agent/service/register", service("web", "web"));
+    register.is(403).says(&worker.address.to_string()).says("--forward-proxy");
+    without_the_flag.proxying_to(without_the_flag.address).get("/v1/agent/self").ok();
+    consul.has([]);
+}

@@ -1,0 +1,29 @@
+//! The built binary against real Consul agents. Run these with `scripts/test`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+#[macro_use]
+mod stage;
+
+mod adoption;
+mod agent_away;
+mod catalog_fallback;
+mod doctor;
+mod fan_out;
+mod forward_proxy;
+mod limits;
+mod odd_input;
+mod other_nodes;
+mod owners;
+mod pass_through;
+mod purge;
+mod scripts;
+mod settings;
+mod shutdown;
+mod state;
+mod sweep;
+mod tls;
+mod token_rescue;
+mod watcher;

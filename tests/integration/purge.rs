@@ -1,0 +1,102 @@
+//! `consul-shim purge`.
+
+use crate::support::*;
+use crate::sweep::{listed, operator};
+
+#[test]
+fn it_clears_up_after_an_uninstalled_syncer() {
+    let consul = Consul::start();
+    consul.register([service("local", "web")]);
+    for node in ["k8s-east", "k8s-west"] {
+        consul.register_in_catalog(node, (0..70).map(|n| service(&format!("pod-{n}"), "web")));
+    }
+    run(&mut operator(&consul, "purge --apply")).exits(1).says("needs a selector");
+    run(&mut operator(&consul, "purge --apply --node=")).exits(1).says("not empty");
+    run(&mut operator(&consul, "purge --node k8s-east")).exits(0).says("71 planned");
+    assert_eq!(consul.rows("k8s-east").len(), 70);
+
+    run(&mut operator(&consul, "purge --node k8s-east --apply")).exits(0).says("71 removed");
+    assert_eq!(consul.nodes(), ["k8s-west", "server"]);
+    run(&mut operator(&consul, "purge --node-meta external-source=kubernetes --service web --apply")).exits(0);
+    assert_eq!(consul.nodes(), ["k8s-west", "server"], "more than nodes was selected");
+    run(&mut operator(&consul, "purge --node-meta external-source=kubernetes --apply")).exits(0);
+    assert_eq!(consul.nodes(), ["server"]);
+    consul.has(["local"]);
+}
+
+#[test]
+fn a_live_nodes_instances_go_at_its_agent_with_their_links() {
+    let consul = Consul::with_acls();
+    let worker = consul.join("worker", 2);
+    let token = consul.token_for("web");
+    worker.token(&token).register([with_sidecar("web", "web"), proxy("separate", "web", "web")]);
+    worker.register([service("api", "api")]);
+    consul.revoke(&token);
+
+    let purged = run(&mut operator(&consul, "purge --id web --apply --json")).exits(0);
+    assert_eq!(
+        listed(&purged, "reason"),
+        ["worker/separate linked", "worker/web selected", "worker/web-sidecar-proxy linked"]
+    );
+    worker.has(["api"]);
+    run(&mut operator(&consul, "purge --node worker --node server --apply")).exits(0).says("1 removed");
+    assert_eq!(consul.nodes(), ["server", "worker"]);
+    assert_eq!(consul.get("/v1/catalog/services").json(), json!({ "consul": [] }));
+}
+
+#[test]
+fn it_goes_on_past_failures_and_reports_each() {
+    let consul = Consul::with_acls();
+    let worker = consul.join("worker", 2);
+    consul.register([service("a//b", "web"), service("a/b", "other"), service("z", "web")]);
+    consul.register_in_catalog("k8s-sync", [service("denied", "db"), service("z", "web")]);
+    let rules = r#"node_prefix "" { policy = "read" } service_prefix "" { policy = "read" } service "web" { policy = "write" }"#;
+    let token = consul.issue(consul.policy(&format!(r#"agent_prefix "" {{ policy = "read" }} {rules}"#)));
+
+    let mut purge = operator(&consul, "purge --id a//b --id denied --id z --id typo --apply --json");
+    let report =
+        run(purge.env("CONSUL_HTTP_TOKEN", token.secret)).exits(1).says(r#"no selected instance has the ID \"typo\""#);
+    let expected = ["k8s-sync/denied failed", "k8s-sync/z removed", "server/a//b unaddressable", "server/z removed"];
+    assert_eq!(listed(&report, "result"), expected);
+    consul.has(["a//b", "a/b"]);
+
+    worker.register([service("far", "web")]);
+    run(&mut operator(&consul, &format!("purge --id far --apply --agent-port {}", HTTP_PORT + 1)))
+        .exits(1)
+        .says("--agent-port");
+    worker.has(["far"]);
+}
+
+#[test]
+fn an_instance_that_changed_since_the_plan_is_left_with_its_node() {
+    let consul = Consul::start();
+    consul.register_in_catalog("k8s-sync", [service("changes", "web"), service("same", "web")]);
+    let relay = Relay::to(&consul.net, consul.address);
+    relay.script(|it| {
+        if it.is("PUT", "/v1/txn") {
+            it.agent.register_in_catalog("k8s-sync", [service("changes", "web").and(json!({ "Port": 9 }))]);
+        }
+        it.pass()
+    });
+    let upstream = relay.address.to_string();
+    let report =
+        run(shim_command().args(["purge", "--node=k8s-sync", "--apply", "--json", "--upstream", &upstream])).exits(0);
+    assert_eq!(listed(&report, "result"), ["k8s-sync/changes changed", "k8s-sync/same removed"]);
+    assert_eq!(consul.rows("k8s-sync"), ["changes"]);
+}
+
+#[test]
+fn it_keeps_to_its_rate_and_can_be_interrupted_and_run_again() {
+    let consul = Consul::start();
+    consul.register_in_catalog("k8s-sync", (0..100).map(|n| service(&n.to_string(), "web")));
+    let mut slow =
+        Process::spawn(&mut operator(&consul, "purge --node k8s-sync --apply --rate 2"), &consul.path("purge.log"));
+    eventually("it has begun", || consul.rows("k8s-sync").len() < 99);
+    slow.signal(Signal::INT);
+    assert_eq!(slow.wait().code(), Some(1));
+    let left = consul.rows("k8s-sync").len();
+    assert!(slow.log().contains(&format!("{} removed, {} interrupted", 100 - left, left + 1)), "{}", slow.log());
+
+    run(&mut operator(&consul, "purge --node k8s-sync --apply")).exits(0).says(&format!("{} removed", left + 1));
+    assert_eq!(consul.nodes(), ["server"]);
+}

@@ -1,0 +1,89 @@
+//! SIGTERM, and restarts under systemd.
+
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use crate::support::*;
+
+#[test]
+fn sigterm_finishes_writes_ends_parked_queries_and_flushes_the_store() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let mut shim = consul.shim_for(relay.address, "");
+    shim.register(pair("web"));
+    let gate = Gate::default();
+    relay.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
+    let mut idle = shim.begin("GET", "/v1/status/leader");
+    idle.read().unwrap().ok();
+    let mut parked = shim.begin("GET", "/v1/kv/key?index=99999&wait=10m");
+    let mut write = shim.begin("PUT", "/v1/agent/service/deregister/web");
+    gate.wait_for_arrival();
+    eventually("the query is parked", || relay.seen("index=").len() == 1);
+    shim.register([service("last-moment", "api")]);
+
+    shim.process().signal(Signal::TERM);
+    assert_eq!(parked.read().unwrap().is(503).header("Retry-After"), Some("1"));
+    eventually("it stops accepting", || shim.connect().is_err());
+    gate.open();
+    write.read().unwrap().ok().mentions("linked");
+    shim.wait_for_exit();
+    assert!(idle.gets_closed() && !shim.log().contains("unfinished"));
+    consul.has(["last-moment"]);
+    shim.start();
+    assert_eq!(shim.metric("ledger_entries"), 1.0);
+}
+
+#[test]
+fn neither_an_endless_stream_nor_a_silent_agent_keeps_it_from_exiting() {
+    let consul = Consul::start();
+    let mut shim = consul.shim("");
+    let mut monitor = shim.begin("GET", "/v1/agent/monitor");
+    monitor.read_head().unwrap().ok();
+    shim.stop();
+    assert!(!shim.log().contains("unfinished"));
+
+    let silent = Relay::origin(&consul.net, |_| Reaction::Stall);
+    let mut shim = Shim::new(&consul.net, silent.address, "").started();
+    let _write = shim.begin("PUT", "/v1/kv/key");
+    eventually("the write is sent", || silent.seen("PUT ").len() == 1);
+    shim.stop();
+    assert!(shim.log().contains("unfinished"));
+}
+
+#[test]
+fn with_socket_activation_a_restart_refuses_no_connection() {
+    let consul = Consul::start();
+    let notifications = UnixDatagram::bind(consul.path("notify")).unwrap();
+    notifications.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut shim = Shim::new(&consul.net, consul.address, "").variable("NOTIFY_SOCKET", consul.path("notify"));
+    let socket = TcpListener::bind(shim.address).unwrap();
+    let (caller, done) = (shim.anonymous(), AtomicBool::new(false));
+    let notified = |state: &str| {
+        let mut buffer = [0; 64];
+        let length = notifications.recv(&mut buffer).unwrap();
+        assert_eq!(String::from_utf8_lossy(&buffer[..length]).trim(), state);
+    };
+    thread::scope(|scope| {
+        let traffic = scope.spawn(|| {
+            while !done.load(Relaxed) {
+                caller.put("/v1/kv/key", "value").ok();
+            }
+        });
+        for restarts_left in (0..4).rev() {
+            // As systemd does: the socket is descriptor 3, and stays open between runs.
+            let mut command = shim.command_after("exec 3<&0; export LISTEN_FDS=1 LISTEN_PID=$$");
+            shim.start_as(command.stdin(OwnedFd::from(socket.try_clone().unwrap())));
+            notified("READY=1");
+            eventually("it is serving", || shim.metric(r#"requests_total{route="pass",code="2xx"}"#) > 5.0);
+            if restarts_left > 0 {
+                shim.stop();
+                notified("STOPPING=1");
+            }
+        }
+        done.store(true, Relaxed);
+        traffic.join().unwrap();
+    });
+}

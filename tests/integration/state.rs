@@ -1,0 +1,141 @@
+//! The state directory: its bounds, and what happens when it is damaged or the disk fails.
+
+use std::fs;
+use std::thread;
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::support::*;
+
+#[test]
+fn a_full_ledger_keeps_registers_flowing_and_vouches_for_no_more() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("--max-ledger 2");
+    let token = consul.token_for("web");
+    shim.token(&token).register(["a", "b", "c"].map(|id| service(id, "web")));
+    shim.logs("raise --max-ledger");
+    assert_eq!(shim.metric(r#"store_overflows_total{table="ledger"}"#), 1.0);
+    consul.revoke(&token);
+    shim.token(&token).deregister("a").ok();
+    shim.token(&token).deregister("c").is(403);
+    consul.has(["b", "c"]);
+
+    // An entry goes when its instance does, however it went.
+    consul.deregister("b").ok();
+    consul.deregister_in_catalog("server", "b").ok();
+    shim.reaches("ledger_entries", 0);
+}
+
+#[test]
+fn a_full_queue_says_so_and_keeps_what_it_has() {
+    let mut consul = Consul::start();
+    let shim = consul.shim("--max-pending 1");
+    shim.register(["a", "b"].map(|id| service(id, "web")));
+    consul.server.kill();
+    shim.deregister("a").is(502).did("queued");
+    shim.deregister("b").is(502).did("skipped=queue-full");
+    consul.server.start();
+    consul.comes_to_have(["b"]);
+}
+
+#[test]
+fn a_full_memory_of_removals_forgets_the_oldest() {
+    let consul = Consul::start();
+    let shim = consul.shim("--max-recent 2");
+    for id in ["a", "b", "c"] {
+        shim.register([service(id, "web")]);
+        shim.deregister(id).ok();
+    }
+    shim.deregister("a").did("skipped=not-found");
+    shim.deregister("b").did("already-removed");
+    shim.deregister("c").did("already-removed");
+}
+
+#[test]
+fn a_locked_corrupt_or_newer_directory_is_refused_and_left_as_it_is() {
+    let net = Net::new();
+    let mut shim = Shim::new(&net, net.unused_address(), "").started();
+    run(&mut shim.command("serve")).exits(1).says("another consul-shim is using").says("--state-dir");
+    shim.stop();
+
+    let file = shim.path("state/state.redb");
+    let whole = fs::read(&file).unwrap();
+    {
+        let database = redb::Database::open(&file).unwrap();
+        let transaction = database.begin_write().unwrap();
+        let meta = redb::TableDefinition::<&[u8], &[u8]>::new("meta");
+        transaction.open_table(meta).unwrap().insert(&b"format"[..], &b"2"[..]).unwrap();
+        transaction.commit().unwrap();
+    }
+    let newer = fs::read(&file).unwrap();
+    let mut flipped = whole.clone();
+    let places: Vec<usize> = (0..whole.len()).filter(|at| whole[*at..].starts_with(b"hash-key")).collect();
+    places.into_iter().for_each(|at| flipped[at + 12] ^= 1);
+    for (contents, advice) in [
+        (newer, "upgrade consul-shim"),
+        (flipped, "move it away"),
+        (whole[..whole.len() / 2].to_vec(), "move it away"),
+        (b"not a database".to_vec(), "move it away"),
+        (Vec::new(), "move it away"),
+    ] {
+        fs::write(&file, &contents).unwrap();
+        run(&mut shim.command("serve")).exits(1).says("state.redb").says(advice);
+        run(&mut shim.command("doctor")).exits(1).says(advice);
+        assert!(fs::read(&file).unwrap() == contents);
+    }
+}
+
+/// A limit on file size fails every write as a full disk does, and takes no privileges.
+#[test]
+fn a_full_disk_stops_no_traffic_and_leaves_the_store_readable() {
+    let mut consul = Consul::start();
+    let mut shim = Shim::new(&consul.net, consul.address, "");
+    shim.start_as(&mut shim.command_after("trap '' XFSZ"));
+    let limit_files = |shim: &Shim, current| {
+        prlimit(Pid::from_raw(shim.process().id() as i32), Resource::Fsize, Rlimit { current, maximum: None }).unwrap()
+    };
+    shim.register([service("before", "web")]);
+    shim.saves("before");
+
+    limit_files(&shim, Some(4096));
+    shim.register([service("during", "web"), service("refused", "web")]);
+    shim.reaches("store_ok", 0);
+    assert_eq!(shim.get("/_shim/health").ok().json()["status"], "degraded");
+    shim.get("/_shim/ready").is(503);
+    shim.register(pair("web"));
+    shim.deregister("web").ok().mentions("linked");
+    consul.server.kill();
+    shim.deregister("refused").is(502).did("skipped=store-failed");
+
+    limit_files(&shim, None);
+    shim.reaches("store_ok", 1);
+    shim.deregister("during").is(502).did("queued");
+    limit_files(&shim, Some(4096));
+    shim.deregister("before").is(502).did("skipped=store-failed");
+    shim.crash_and_restart();
+    assert_eq!((shim.metric("ledger_entries"), shim.metric("pending_removals")), (3.0, 1.0));
+    consul.server.start();
+    consul.comes_to_have(["before", "refused"]);
+}
+
+#[test]
+fn a_kill_in_the_middle_of_writes_loses_nothing_that_was_acknowledged() {
+    let mut consul = Consul::start();
+    let mut shim = consul.shim("--max-pending 1000000");
+    shim.saves("last-agent");
+    consul.server.kill();
+    let mut acknowledged = 0;
+    for round in 0..12 {
+        let api = shim.keep_alive();
+        let writer = thread::spawn(move || {
+            let replies = (0..).map_while(|n| api.try_send(&api.deregistration(&format!("{round}-{n}"))).ok());
+            replies.filter(|it| it.summary() == "queued").count()
+        });
+        // Each of these calls is a commit, so the kill mostly lands inside one.
+        eventually("it is writing", || shim.metric("pending_removals") > (acknowledged + 5) as f64);
+        shim.kill();
+        acknowledged += writer.join().unwrap();
+        shim.start();
+        assert!(shim.metric("pending_removals") >= acknowledged as f64);
+    }
+}

@@ -1,0 +1,117 @@
+//! One side of a link disappears with no HTTP call through the shim.
+
+use crate::support::*;
+
+const SHORT_GRACE: &str = "--orphan-grace 1s";
+/// Two of the watcher's looks, the grace, and some to spare.
+const WATCHED: std::time::Duration = secs(6);
+
+#[test]
+fn the_destination_of_a_sidecar_that_the_agent_reaps_goes() {
+    let consul = Consul::with_acls();
+    let alone = consul.join("alone", 2);
+    let shim = consul.shim(SHORT_GRACE);
+    let check = json!({ "Check": { "TTL": "1s", "DeregisterCriticalServiceAfter": "1m" } });
+    let pod = || [with_sidecar("web", "web").and(json!({ "Connect": { "SidecarService": check } }))];
+    alone.register(pod());
+    shim.token(consul.token_for("web")).register(pod());
+
+    eventually_within(secs(180), "the reaper runs", || alone.services() == ["web"] && consul.services().len() < 2);
+    consul.comes_to_have([]);
+    alone.comes_to_have(["web"]);
+    shim.logs(r#"kind="orphan" outcome="repaired""#);
+}
+
+#[test]
+fn either_side_goes_after_the_other_unless_it_is_healthy_or_needed() {
+    let consul = Consul::start();
+    consul.register(
+        [pair("reaped-proxy"), pair("reaped-service"), pair("shared"), pair("healthy"), pair("sick")].concat(),
+    );
+    consul.register([
+        service("healthy", "healthy").and(ttl_check("1h", "passing")),
+        service("sick", "sick").and(ttl_check("1h", "critical")),
+        proxy("second", "shared", "shared"),
+        proxy("never-whole", "absent", "absent"),
+    ]);
+    let shim = consul.shim(SHORT_GRACE);
+    shim.saves("second");
+    for id in ["reaped-proxy-proxy", "reaped-service", "shared-proxy", "healthy-proxy", "sick-proxy"] {
+        consul.deregister(id).ok();
+    }
+    consul.comes_to_have(["healthy", "never-whole", "second", "shared"]);
+    shim.logs(r#"id="healthy" actions="" skipped="healthy""#);
+    stays(WATCHED, "the rest stay", || consul.services().len() == 4);
+}
+
+#[test]
+fn a_link_that_breaks_while_the_shim_is_down_is_finished() {
+    let consul = Consul::start();
+    let mut shim = consul.shim(SHORT_GRACE);
+    consul.register([with_sidecar("web", "web")]);
+    shim.saves("web-sidecar-proxy");
+    shim.kill();
+    consul.deregister("web-sidecar-proxy").ok();
+    shim.start();
+    consul.comes_to_have([]);
+}
+
+#[test]
+fn nothing_goes_within_the_grace_or_with_fan_out_off() {
+    let consul = Consul::start();
+    consul.register(pair("web"));
+    let (patient, _off) = (consul.shim("--orphan-grace 1h"), consul.shim("--orphan-grace 1ms --fan-out off"));
+    patient.saves("web-proxy");
+    consul.deregister("web-proxy").ok();
+    stays(WATCHED, "the destination stays", || consul.services() == ["web"]);
+}
+
+#[test]
+fn registering_the_remaining_side_again_ends_the_link() {
+    let consul = Consul::start();
+    consul.register([pair("renewed"), pair("control")].concat());
+    let shim = consul.shim("--orphan-grace 3s");
+    shim.saves("renewed-proxy");
+    consul.deregister("renewed-proxy").ok();
+    shim.register([service("renewed", "renewed")]);
+    consul.deregister("control-proxy").ok();
+    consul.comes_to_have(["renewed"]);
+    stays(secs(3), "it stays", || consul.services() == ["renewed"]);
+}
+
+#[test]
+fn without_a_leader_nothing_is_removed() {
+    let mut consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    worker.register(pair("web"));
+    let shim = consul.shim_for(worker.address, SHORT_GRACE);
+    shim.saves("web-proxy");
+    consul.server.kill();
+    worker.deregister("web-proxy").ok();
+    shim.logs("a removal is stuck");
+    assert_eq!(worker.services(), ["web"]);
+    consul.server.start();
+    eventually("it goes once there is a leader", || worker.services().is_empty());
+}
+
+#[test]
+fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, SHORT_GRACE);
+    shim.register(pair("web"));
+    shim.saves("destination\":{\"id\":\"web\",\"name\":\"web\",\"address");
+    for hidden in [&["web-proxy"][..], &["web"], &["web", "web-proxy"]] {
+        relay.script(move |it| {
+            let response = it.forward().unwrap();
+            if !it.is("GET", "/v1/agent/services") {
+                return Reaction::Answer(response);
+            }
+            let mut services = response.json();
+            services.as_object_mut().unwrap().retain(|id, _| !hidden.contains(&id.as_str()));
+            Reaction::Answer(response.with_body(services.to_string()))
+        });
+        stays(WATCHED, "both stay", || consul.services().len() == 2);
+    }
+    assert_eq!(shim.metric("ledger_entries"), 2.0);
+}

@@ -1,0 +1,245 @@
+//! Real Consul agents.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use super::{Api, HTTP_PORT, Merge, Net, Process, Signal, Value, eventually, json, run};
+
+/// The management token, where ACLs are on.
+pub const ROOT: &str = "root-secret";
+const GOSSIP_PORT: u16 = 18301;
+
+static MINOR_VERSION: LazyLock<u32> =
+    LazyLock::new(|| run(consul_command().arg("version")).stdout.split('.').nth(1).unwrap().parse().unwrap());
+
+pub fn consul_command() -> Command {
+    let binary = std::env::var_os("CONSUL_BIN").expect("CONSUL_BIN is not set; use scripts/test, which finds Consul");
+    let mut command = Command::new(binary);
+    command.env_clear().env("CHECKPOINT_DISABLE", "1");
+    command
+}
+
+/// Dereferences to a client that holds the management token.
+pub struct Agent {
+    process: Option<Process>,
+    pub name: String,
+    pub address: SocketAddr,
+    api: Api,
+    config: Value,
+    dir: TempDir,
+}
+
+/// A cluster, which dereferences to its one server. That node is named `server`.
+pub struct Consul {
+    pub server: Agent,
+    pub net: Net,
+    shared: Value,
+}
+
+#[derive(Clone)]
+pub struct Token {
+    accessor: String,
+    pub secret: String,
+}
+
+impl AsRef<str> for Token {
+    fn as_ref(&self) -> &str {
+        &self.secret
+    }
+}
+
+impl Consul {
+    pub fn start() -> Self {
+        Self::with(json!({}))
+    }
+
+    pub fn with_acls() -> Self {
+        Self::with(Self::acls())
+    }
+
+    pub fn acls() -> Value {
+        // Without a cache, a client agent notices at once that a token was deleted.
+        json!({ "acl": {
+            "enabled": true, "default_policy": "deny", "token_ttl": "1ms",
+            "tokens": { "master": ROOT, "agent": ROOT },
+        }})
+    }
+
+    /// `shared` is configuration for every agent.
+    pub fn with(shared: Value) -> Self {
+        Self::on(Net::new(), shared)
+    }
+
+    pub fn on(net: Net, shared: Value) -> Self {
+        let config = json!({ "server": true, "bootstrap_expect": 1 }).and(shared.clone());
+        Self { server: Agent::launch(&net, "server", 1, config), net, shared }
+    }
+
+    /// Joins a client agent at `net.host(host)`.
+    pub fn join(&self, name: &str, host: u8) -> Agent {
+        let server = format!("{}:{GOSSIP_PORT}", self.net.host(1));
+        Agent::launch(
+            &self.net,
+            name,
+            host,
+            json!({ "retry_join": [server], "retry_interval": "1s" }).and(self.shared.clone()),
+        )
+    }
+
+    pub fn has_acls(&self) -> bool {
+        self.shared.get("acl").is_some()
+    }
+
+    pub fn minor_version() -> u32 {
+        *MINOR_VERSION
+    }
+
+    pub fn policy(&self, rules: &str) -> Value {
+        let policy = json!({ "Name": format!("policy-{}", fastrand::u64(..)), "Rules": rules });
+        json!({ "Policies": [{ "ID": self.put("/v1/acl/policy", policy).ok().json()["ID"] }] })
+    }
+
+    pub fn issue(&self, request: Value) -> Token {
+        let token = self.put("/v1/acl/token", request).ok().json();
+        let field = |name: &str| token[name].as_str().unwrap().to_owned();
+        Token { accessor: field("AccessorID"), secret: field("SecretID") }
+    }
+
+    /// A workload's token: it may write the services whose names start with `prefix`, and read nothing else.
+    pub fn token_for(&self, prefix: &str) -> Token {
+        self.issue(self.policy(&format!(r#"service_prefix "{prefix}" {{ policy = "write" }}"#)))
+    }
+
+    pub fn fallback_token(&self) -> Token {
+        self.issue(self.policy(include_str!("../../config/fallback-policy.hcl")))
+    }
+
+    pub fn revoke(&self, token: &Token) {
+        self.send(&self.request("DELETE", &format!("/v1/acl/token/{}", token.accessor))).ok();
+    }
+
+    /// The status of a node's `serfHealth` check.
+    pub fn health_of(&self, node: &str) -> Option<String> {
+        let checks = self.try_get(&format!("/v1/health/node/{node}"))?.json();
+        Some(checks.as_array()?.iter().find(|it| it["CheckID"] == "serfHealth")?["Status"].as_str()?.into())
+    }
+
+    /// Kills an agent, and waits for the cluster to notice.
+    pub fn crash(&self, agent: &mut Agent) {
+        agent.kill();
+        eventually("the node is dead", || self.health_of(&agent.name).as_deref() == Some("critical"));
+    }
+
+    /// Stops a client agent cleanly, which makes it leave the cluster.
+    pub fn shut_down(&self, agent: &mut Agent) {
+        agent.signal(Signal::TERM);
+        agent.process.take().unwrap().wait();
+        eventually("the node has left", || !self.nodes().contains(&agent.name));
+    }
+}
+
+impl Agent {
+    fn launch(net: &Net, name: &str, host: u8, extra: Value) -> Self {
+        let (dir, address) = (TempDir::new().unwrap(), SocketAddr::new(net.host(host), HTTP_PORT));
+        let mut config = json!({
+            "node_name": name,
+            "data_dir": dir.path().join("data"),
+            "bind_addr": address.ip(),
+            "client_addr": address.ip(),
+            "ports": { "http": HTTP_PORT, "serf_lan": GOSSIP_PORT, "server": 18300, "serf_wan": -1, "dns": -1 },
+            "primary_datacenter": "dc1",
+            "disable_update_check": true,
+            "disable_host_node_id": true,
+            "performance": { "raft_multiplier": 1 },
+            // A killed agent is dead in about 2 s, and a busy one is not taken for dead.
+            "gossip_lan": { "probe_interval": "400ms", "probe_timeout": "300ms", "suspicion_mult": 4 },
+        });
+        if *MINOR_VERSION >= 14 {
+            config["ports"]["grpc_tls"] = json!(-1);
+        }
+        let api = if extra.get("acl").is_some() { Api::at(address).token(ROOT) } else { Api::at(address) };
+        let mut agent = Self { process: None, name: name.into(), address, api, config: config.and(extra), dir };
+        agent.start();
+        agent
+    }
+
+    /// Starts it with the data that it had, and waits until it is part of the cluster.
+    pub fn start(&mut self) {
+        self.spawn();
+        let is_ready = |agent: &Self| {
+            let health = agent.try_get(&format!("/v1/health/node/{}?consistent", agent.name))?.json();
+            health.as_array()?.iter().find(|it| it["CheckID"] == "serfHealth" && it["Status"] == "passing")?;
+            // The node gets its tagged addresses from the agent's first sync.
+            let node = agent.try_get(&format!("/v1/catalog/node/{}", agent.name))?.json();
+            node["Node"]["TaggedAddresses"].as_object()?;
+            agent.config.get("acl").map_or(Some(()), |_| agent.try_get("/v1/acl/token/self").map(drop))
+        };
+        eventually("the agent is ready", || {
+            assert!(self.process.as_mut().unwrap().is_running(), "the agent exited");
+            is_ready(self).is_some()
+        });
+    }
+
+    pub fn spawn(&mut self) {
+        let file = self.path("agent.json");
+        fs::write(&file, self.config.to_string()).unwrap();
+        let log = self.path(format!("{}.log", self.name));
+        self.process = Some(Process::spawn(consul_command().arg("agent").arg("-config-file").arg(file), &log));
+    }
+
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process().signal(signal);
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().unwrap()
+    }
+
+    /// Puts rows on its node that it does not know. Its next full sync, a minute away, would remove them.
+    pub fn plant_rows(&self, services: impl IntoIterator<Item = Value>) {
+        self.register_in_catalog(&self.name, services);
+    }
+
+    /// A place for a test's own files.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Asserts exactly what the agent has, and that the catalog agrees.
+    #[track_caller]
+    pub fn has<const N: usize>(&self, ids: [&str; N]) {
+        assert_eq!(self.services(), ids, "on the agent");
+        assert_eq!(self.rows(&self.name), ids, "in the catalog");
+    }
+
+    #[track_caller]
+    pub fn comes_to_have<const N: usize>(&self, ids: [&str; N]) {
+        eventually(&format!("{} has {ids:?}", self.name), || self.services() == ids && self.rows(&self.name) == ids);
+    }
+}
+
+impl Deref for Agent {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+impl Deref for Consul {
+    type Target = Agent;
+
+    fn deref(&self) -> &Agent {
+        &self.server
+    }
+}

@@ -1,0 +1,29 @@
+//! Real agents, the built shim, and a plain client: shared by the tests and the benchmarks.
+
+// Each program that includes this uses a part of it, and a failed step should panic.
+#![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used)]
+
+mod api;
+mod bodies;
+mod consul;
+mod net;
+mod newer;
+mod pki;
+mod process;
+mod relay;
+mod shim;
+mod wait;
+mod wire;
+
+pub use api::{Api, escape};
+pub use bodies::*;
+pub use consul::{Agent, Consul, ROOT, Token, consul_command};
+pub use net::{Blackhole, HTTP_PORT, Net};
+pub use newer::newer_consul;
+pub use pki::Authority;
+pub use process::{Output, Process, Signal, run};
+pub use relay::{Exchange, Gate, Reaction, Relay};
+pub use serde_json::{Value, json};
+pub use shim::{Shim, shim_command};
+pub use wait::{PATIENCE, eventually, eventually_within, secs, stays};
+pub use wire::{Connection, Message};

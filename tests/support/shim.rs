@@ -1,0 +1,175 @@
+//! The built `consul-shim`.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Api, Consul, HTTP_PORT, Net, Process, Signal, Value, eventually};
+
+pub fn shim_command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_consul-shim"));
+    command.env_clear();
+    command
+}
+
+/// Dereferences to a client with no token.
+pub struct Shim {
+    process: Option<Process>,
+    pub address: SocketAddr,
+    pub arguments: Vec<String>,
+    pub variables: Vec<(String, String)>,
+    api: Api,
+    dir: TempDir,
+    _net: Net,
+}
+
+impl Consul {
+    /// A shim in front of the server.
+    pub fn shim(&self, flags: &str) -> Shim {
+        self.shim_for(self.address, flags)
+    }
+
+    /// Where ACLs are on, it has a fallback token with the documented policy.
+    pub fn shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
+        let mut shim = Shim::new(&self.net, upstream, &format!("--agent-port {HTTP_PORT} {flags}"));
+        if self.has_acls() {
+            fs::write(shim.path("token"), self.fallback_token().secret + "\n").unwrap();
+            shim.arguments.push(format!("--fallback-token-file={}", shim.path("token").display()));
+        }
+        shim.started()
+    }
+}
+
+impl Shim {
+    /// Not yet started.
+    pub fn new(net: &Net, upstream: impl ToString, flags: &str) -> Self {
+        let (address, dir) = (net.unused_address(), TempDir::new().unwrap());
+        let own = [format!("--listen={address}"), format!("--upstream={}", upstream.to_string())];
+        Self {
+            process: None,
+            address,
+            arguments: own.into_iter().chain(flags.split_whitespace().map(String::from)).collect(),
+            variables: vec![("CONSUL_SHIM_STATE_DIR".into(), dir.path().join("state").display().to_string())],
+            api: Api::at(address),
+            dir,
+            _net: net.clone(),
+        }
+    }
+
+    pub fn variable(mut self, name: &str, value: impl AsRef<Path>) -> Self {
+        self.variables.push((name.into(), value.as_ref().display().to_string()));
+        self
+    }
+
+    pub fn started(mut self) -> Self {
+        self.start();
+        self
+    }
+
+    /// A subcommand with this shim's settings.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = shim_command();
+        command.arg(subcommand).args(&self.arguments).envs(self.variables.clone());
+        command
+    }
+
+    /// `serve`, from a shell that runs `setup` first.
+    pub fn command_after(&self, setup: &str) -> Command {
+        let serve = self.command("serve");
+        let mut shell = Command::new("/bin/sh");
+        shell.env_clear().envs(self.variables.clone());
+        shell.arg("-c").arg(format!(r#"{setup}; exec "$0" "$@""#)).arg(serve.get_program()).args(serve.get_args());
+        shell
+    }
+
+    pub fn start(&mut self) {
+        self.start_as(&mut self.command("serve"));
+    }
+
+    pub fn start_as(&mut self, command: &mut Command) {
+        let starts = |shim: &Self| shim.log().matches("state_dir").count();
+        let before = starts(self);
+        self.process = Some(Process::spawn(command, &self.path("shim.log")));
+        eventually("the shim is ready", || {
+            assert!(self.process.as_mut().unwrap().is_running(), "the shim exited");
+            starts(self) > before
+        });
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub fn crash_and_restart(&mut self) {
+        self.kill();
+        self.start();
+    }
+
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.process().signal(Signal::TERM);
+        self.wait_for_exit();
+    }
+
+    #[track_caller]
+    pub fn wait_for_exit(&mut self) {
+        assert_eq!(self.process.take().unwrap().wait().code(), Some(0), "{}", self.log());
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().unwrap()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("shim.log")).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn logs(&self, text: &str) {
+        eventually(&format!("the shim logs {text:?}"), || self.log().contains(text));
+    }
+
+    pub fn status(&self) -> Value {
+        self.get("/_shim/status").ok().json()
+    }
+
+    /// A sample's value, by its name and labels without the prefix. Zero if it is absent.
+    pub fn metric(&self, sample: &str) -> f64 {
+        let (text, prefix) = (self.get("/_shim/metrics").ok().text(), format!("consul_shim_{sample} "));
+        text.lines().find_map(|line| line.strip_prefix(&prefix)).map_or(0.0, |value| value.parse().unwrap())
+    }
+
+    #[track_caller]
+    pub fn reaches(&self, sample: &str, value: usize) {
+        eventually(&format!("{sample} is {value}"), || self.metric(sample) == value as f64);
+    }
+
+    /// Waits until the state file mentions `text`.
+    #[track_caller]
+    pub fn saves(&self, text: &str) {
+        eventually(&format!("{text} is on disk"), || self.state().contains(text));
+        // The page may be written and its transaction not yet committed.
+        std::thread::sleep(super::secs(1));
+    }
+
+    pub fn state(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("state/state.redb")).unwrap()).into()
+    }
+}
+
+impl Deref for Shim {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
