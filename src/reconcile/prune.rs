@@ -86,7 +86,7 @@ async fn prune_node(repairer: &Repairer, scope: &Scope, node: &NodeName, entries
         }
         let unconfirmed_since = exists.is_none().then(|| entry.unconfirmed_since.unwrap_or_else(Timestamp::now));
         if exists == Some(false) || unconfirmed_since.is_some_and(|since| age(since) > RETENTION) {
-            store.ledger.remove(&key);
+            repairer.drop_entry(&key);
         } else {
             let _replaces = store.ledger.insert(key, Entry { unconfirmed_since, ..entry });
         }

@@ -1,11 +1,12 @@
 //! `PUT /v1/catalog/deregister`.
 
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::job::{Job, Site};
+use super::look::{LOOK_TIMEOUT, look_within};
 use super::remove::Removal;
 use super::report::{Action, Answer, Outcome, Reason};
-use super::{Call, LOOK_TIMEOUT, Repairer, Responder, answer};
+use super::{Call, Repairer, Responder, answer};
 use crate::consul::write::CatalogDeregistration;
 use crate::consul::{Client, Error, NodeState, Verdict};
 use crate::model::{Instance, Key, Kind, SERF_HEALTH};
@@ -43,18 +44,31 @@ pub(super) async fn deregister(
     }
 
     let site = Site { is_own: scope.datacenter.is_none() && said.node == own.node, node: said.node, ..Site::default() };
-    let before = timeout(LOOK_TIMEOUT, job.catalog_row(&site.node, kind, &id)).await;
-    let before = before.unwrap_or(Err(Error::Timeout(LOOK_TIMEOUT)));
+    let before = look_within(LOOK_TIMEOUT, || job.catalog_row(&site.node, kind, &id)).await;
     let held_up = arrived.elapsed();
     let reply = repairer.writer(&agent).relay(call.request).await;
     let verdict = reply.as_ref().map(|it| it.verdict()).ok();
-    if reply.as_ref().is_err_and(Error::may_have_arrived) && !matches!(before, Ok(None)) {
-        repairer.note_removal_under_way(&job.subject);
-    }
-    job.conclude(reply.into(), held_up, responder, job.follow_up_in_catalog(&site, verdict, before)).await;
+    let is_in_doubt = reply.as_ref().is_err_and(Error::may_have_arrived) && !matches!(before, Ok(None));
+    let work = async {
+        match is_in_doubt {
+            true => job.follow_up_lost_reply(&site, before).await,
+            false => job.follow_up_in_catalog(&site, verdict, before).await,
+        }
+    };
+    job.conclude(reply.into(), held_up, responder, work).await;
 }
 
 impl Job<'_> {
+    /// If the row went, the caller's retry will be a mere repeat, so its links must go now.
+    async fn follow_up_lost_reply(&self, site: &Site, before: Result<Option<Instance>, Error>) -> Result<(), Error> {
+        self.repairer.note_removal_under_way(&self.subject);
+        let (Ok(Some(row)), kind) = (before, self.subject.kind) else { return Ok(()) };
+        if self.persist(|| self.catalog_row(&site.node, kind, &row.id)).await?.is_some() {
+            return Ok(());
+        }
+        self.settle_row(site, &row).await
+    }
+
     async fn follow_up_in_catalog(
         &self,
         site: &Site,
@@ -85,11 +99,15 @@ impl Job<'_> {
         } else if !self.remove_subject(Removal::in_catalog(site, *kind, &row), true).await?.is_gone() {
             return Ok(());
         }
+        self.settle_row(site, &row).await
+    }
+
+    async fn settle_row(&self, site: &Site, row: &Instance) -> Result<(), Error> {
         // A live agent restores the row, so its links are still needed.
-        if *kind == Kind::Service && !self.persist(|| self.is_live(site)).await? {
-            return self.settle_in_catalog(site, &row, false).await;
+        if self.subject.kind == Kind::Service && !self.persist(|| self.is_live(site)).await? {
+            return self.settle_in_catalog(site, row, false).await;
         }
-        self.forget(site, *kind, &row);
+        self.forget(site, self.subject.kind, row);
         Ok(())
     }
 

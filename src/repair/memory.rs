@@ -90,7 +90,22 @@ impl Repairer {
 
     pub(super) fn removed_from(&self, key: &Key) -> Vec<NodeName> {
         let records = self.store.recent.namesakes(key).into_iter();
-        records.filter(|(_, it)| age(it.removed_at) < RECENT).map(|(node, _)| node).collect()
+        let recorded = records.filter(|(_, it)| age(it.removed_at) < RECENT).map(|(node, _)| node);
+        let entries = self.store.ledger.namesakes(key).into_iter();
+        recorded.chain(entries.filter(|(_, it)| self.may_have_left_unrecorded(it)).map(|(node, _)| node)).collect()
+    }
+
+    /// A crash loses the last moment's removals, and those are the ones that
+    /// clients repeat. Such an instance's entry is still there, and stands in.
+    fn may_have_left_unrecorded(&self, entry: &Entry) -> bool {
+        entry.at_agent && entry.registered_at < self.started_at && age(self.started_at) < RECENT
+    }
+
+    /// Drops the entry of an instance that has gone without the shim seeing it go.
+    pub fn drop_entry(&self, key: &Key) {
+        if self.store.ledger.remove(key).is_some_and(|it| self.may_have_left_unrecorded(&it)) {
+            self.note_removal_under_way(key);
+        }
     }
 
     pub(super) fn left_its_agent(&self, key: &Key) -> bool {

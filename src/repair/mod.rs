@@ -13,6 +13,7 @@ mod elsewhere;
 mod health;
 mod job;
 pub mod links;
+mod look;
 mod memory;
 mod order;
 mod owners;
@@ -34,11 +35,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Request;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, oneshot};
 
 pub use background::Progress;
 pub use job::Site;
+use look::LOOK_TIMEOUT;
 pub use memory::{Snapshot, age};
 use order::Order;
 pub use order::Witness;
@@ -53,8 +56,6 @@ use crate::telemetry::Journal;
 
 /// How many repairs may go on after their caller has been answered.
 const MAX_LINGERING: usize = 1024;
-/// What a caller's own call may be held up for the sake of looking first.
-const LOOK_TIMEOUT: Duration = Duration::from_millis(800);
 
 pub struct Policy {
     pub fan_out: links::FanOut,
@@ -77,6 +78,7 @@ pub struct Repairer {
     journal: Arc<Journal>,
     snapshot: Mutex<Snapshot>,
     lingering: Semaphore,
+    started_at: Timestamp,
 }
 
 /// A register or deregister, as the caller sent it.
@@ -105,6 +107,7 @@ impl Repairer {
             journal,
             snapshot: Mutex::default(),
             lingering: Semaphore::new(MAX_LINGERING),
+            started_at: Timestamp::now(),
         }
     }
 

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 
 use super::job::Site;
 use super::links::is_link;
+use super::look::LOOK_TIMEOUT;
 use super::report::Answer;
-use super::{Call, LOOK_TIMEOUT, Repairer};
+use super::{Call, Repairer};
 use crate::consul::write::{NewCheck, Registration};
 use crate::consul::{Token, Verdict};
 use crate::model::{Instance, Key, Kind};
@@ -26,10 +27,10 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
     };
 
     // Even an attempt that fails shows that the client wants the ID again.
-    let mut cancelled = false;
+    let mut must_flush = false;
     let others = call.members.iter().skip(1).flat_map(|it| services.iter().map(|key| key.on(&it.name)));
     for key in services.iter().cloned().chain(others) {
-        cancelled |= repairer.cancel_pending(&key, Some(actor.fingerprint));
+        must_flush |= repairer.cancel_pending(&key, Some(actor.fingerprint));
     }
     let answer = repairer.forward(&site, call.request).await;
     let accepted = matches!(&answer, Answer::Consul(reply) if reply.verdict() == Verdict::Accepted);
@@ -37,6 +38,7 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
         hold.mark_registered();
     }
     if accepted {
+        let is_comeback = matches!(&services[..], [only] if repairer.left_its_agent(only));
         let entry = |instance: Instance, token: Option<Fingerprint>, turns| Entry {
             instance,
             token,
@@ -46,7 +48,7 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
             unconfirmed_since: None,
         };
         for (key, new) in services.iter().zip(&said.services) {
-            cancelled |= repairer.cancel_pending(key, None);
+            must_flush |= repairer.cancel_pending(key, None);
             let token = repairer.fingerprint(new.token.as_ref()).or(actor.fingerprint);
             repairer.note_registered(key, entry(new.instance.clone(), token, new.turns.clone()));
             if let (Some(_), Some(owner)) = (&said.node, actor.owner) {
@@ -65,9 +67,11 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
         }
         if said.node.is_none() && repairer.is_local(node) {
             repairer.note_links(&services, &said);
+            // After a crash, its old link would make one side that came back alone look like an orphan.
+            must_flush |= is_comeback && repairer.store.links.may_have_unwritten_removals();
         }
     }
-    if cancelled {
+    if must_flush {
         repairer.store.flush().await;
     }
     answer

@@ -1,16 +1,15 @@
 //! `PUT /v1/agent/service/deregister/<id>`.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use http::Request;
 use tokio::time::{Instant, timeout};
 
 use super::job::{Job, Site};
+use super::look::{LOOK_TIMEOUT, look_within};
 use super::order::Hold;
 use super::remove::Removal;
 use super::report::{Answer, Reason};
-use super::{Call, LOOK_TIMEOUT, Repairer, Responder, answer};
+use super::{Call, Repairer, Responder, answer};
 use crate::consul::{Client, Error, Listing, Verdict};
 use crate::model::{Id, Instance, Key, Kind};
 use crate::store::Work;
@@ -97,7 +96,7 @@ impl Job<'_> {
         let mut budget = LOOK_TIMEOUT;
         loop {
             let (witness, started) = (repairer.order.witness(), Instant::now());
-            let before = self.look_within(agent, budget).await;
+            let before = look_within(budget, || self.look_at(agent, &self.subject.id)).await;
             budget = budget.saturating_sub(started.elapsed());
             let family: Vec<Key> = match &before {
                 Ok((instance, family)) => {
@@ -114,19 +113,6 @@ impl Job<'_> {
                 return Some((hold, before));
             }
         }
-    }
-
-    /// Tries twice, since what follows is far less sure without it.
-    async fn look_within(&self, agent: &Client, budget: Duration) -> Before {
-        let look = async {
-            match self.look_at(agent, &self.subject.id).await {
-                Err(error) if error.is_passing() && (error.may_have_arrived() || !error.is_unreachable()) => {
-                    self.look_at(agent, &self.subject.id).await
-                }
-                before => before,
-            }
-        };
-        timeout(budget, look).await.unwrap_or(Err(Error::Timeout(LOOK_TIMEOUT)))
     }
 
     async fn follow_up(&self, site: &Site, agent: &Client, verdict: Verdict, before: Before) -> Result<(), Error> {

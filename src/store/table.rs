@@ -1,12 +1,14 @@
 //! A bounded map in memory that remembers what the disk has yet to learn.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::disk::Change;
+use super::writer::WRITTEN_WITHIN;
 use crate::model::{Key, NodeName};
 
 pub struct Table<V> {
@@ -21,6 +23,7 @@ struct Inner<V> {
     /// that comes and goes unwritten leaves nothing here, which bounds this
     /// map while the disk is failing.
     changed: HashMap<Key, bool>,
+    last_removal: Option<Instant>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,7 +31,7 @@ pub struct Full;
 
 impl<V: Clone + PartialEq> Table<V> {
     pub(super) fn new(name: &'static str, limit: usize) -> Self {
-        let inner = Mutex::new(Inner { rows: BTreeMap::new(), changed: HashMap::new() });
+        let inner = Mutex::new(Inner { rows: BTreeMap::new(), changed: HashMap::new(), last_removal: None });
         Self { name, limit, inner }
     }
 
@@ -62,8 +65,14 @@ impl<V: Clone + PartialEq> Table<V> {
         let value = inner.rows.remove(key)?;
         if inner.changed.remove(key) != Some(false) {
             inner.changed.insert(key.clone(), true);
+            inner.last_removal = Some(Instant::now());
         }
         Some(value)
+    }
+
+    /// Whether a crash now could bring a removed row back.
+    pub fn may_have_unwritten_removals(&self) -> bool {
+        self.inner.lock().last_removal.is_some_and(|at| at.elapsed() < WRITTEN_WITHIN)
     }
 
     /// Removes the rows that match, and returns them.
@@ -111,7 +120,7 @@ impl<V: Clone + Serialize + DeserializeOwned> Stored for Table<V> {
     fn take_changes(&self) -> serde_json::Result<Vec<Change>> {
         // Encoding happens outside the lock, which the worker thread needs.
         let changed: Vec<(Key, Option<V>)> = {
-            let Inner { rows, changed } = &mut *self.inner.lock();
+            let Inner { rows, changed, .. } = &mut *self.inner.lock();
             let with_value = |key: Key| (key.clone(), rows.get(&key).cloned());
             std::mem::take(changed).into_keys().map(with_value).collect()
         };

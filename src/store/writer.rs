@@ -9,7 +9,8 @@ use tokio::sync::oneshot;
 use super::Store;
 use super::disk::{Change, Disk};
 
-/// Leaves most of the promised second for the write itself.
+pub(super) const WRITTEN_WITHIN: Duration = Duration::from_secs(1);
+/// Leaves most of that for the write itself.
 const WRITE_EVERY: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 

@@ -12,6 +12,11 @@ type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
 
 const ROUTES: [&str; 4] = ["pass", "register", "deregister", "shim"];
 const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
+const UPSTREAM_CAUSES: [&str; 5] = ["connect", "tls", "broken", "timeout", "limit"];
+const REPAIR_KINDS: [&str; 5] = ["service", "check", "catalog", "replay", "orphan"];
+const REPAIR_OUTCOMES: [&str; 6] = ["repaired", "queued", "partial", "skipped", "unneeded", "dry-run"];
+const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
+const RELOADED: [&str; 3] = ["tls", "upstream-tls", "fallback-token"];
 const REPAIR_BUCKETS: [f64; 10] = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5, 10.0, 60.0];
 
 /// In the order of `ROUTES`.
@@ -69,7 +74,7 @@ impl Metrics {
         let requests: Labelled<2, Counter> = add(r, "requests", "Requests answered");
         let repair_seconds: Labelled<1, Histogram> = Family::new_with_constructor(|| Histogram::new(REPAIR_BUCKETS));
         r.register("repair_duration_seconds", "Time from the start of a repair to its end", repair_seconds.clone());
-        Self {
+        let metrics = Self {
             requests: ROUTES
                 .map(|route| CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))),
             upstream_errors: add(r, "upstream_errors", "Callers' requests that got no reply from an agent"),
@@ -87,6 +92,24 @@ impl Metrics {
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
             registry,
+        };
+        metrics.start_at_zero();
+        metrics
+    }
+
+    /// Prometheus's `increase` misses the event that creates a series.
+    fn start_at_zero(&self) {
+        for cause in UPSTREAM_CAUSES {
+            self.upstream_errors.get_or_create_owned(&[("cause", cause)]);
+        }
+        for table in TABLES {
+            self.overflows.get_or_create_owned(&[("table", table)]);
+        }
+        for (kind, outcome) in REPAIR_KINDS.iter().flat_map(|kind| REPAIR_OUTCOMES.map(|outcome| (*kind, outcome))) {
+            self.repairs.get_or_create_owned(&[("kind", kind), ("outcome", outcome)]);
+        }
+        for (what, outcome) in RELOADED.iter().flat_map(|what| [(*what, "ok"), (*what, "failed")]) {
+            self.reloads.get_or_create_owned(&[("what", what), ("outcome", outcome)]);
         }
     }
 

@@ -1,7 +1,7 @@
 //! Addresses in the forms that Consul's own clients take.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -48,7 +48,10 @@ impl Address {
             "" => default_port,
             rest => rest.strip_prefix(':')?.parse().ok()?,
         };
-        let host = authority.host().trim_matches(['[', ']']);
+        let host = match authority.host().strip_prefix('[') {
+            Some(bracketed) => bracketed.strip_suffix(']').filter(|it| it.parse::<Ipv6Addr>().is_ok())?,
+            None => authority.host(),
+        };
         (!host.is_empty() && port != 0 && !authority.as_str().contains('@')).then(|| Self::Tcp {
             host: host.to_ascii_lowercase(),
             port,
@@ -103,7 +106,7 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused() {
-        for text in ["", "ftp://a", "http://a/v1", "a:99999", "a:0", "a:x", "http://u:p@a", "unix://"] {
+        for text in ["", "ftp://a", "http://a/v1", "a:99999", "a:0", "a:x", "[a]:1", "http://u:p@a", "unix://"] {
             assert_eq!(text.parse::<Address>(), Err(EXPECTED), "{text}");
         }
     }

@@ -104,6 +104,22 @@ fn a_checks_row_is_cleared_on_the_own_node(stage: Stage) {
 }
 
 #[test]
+fn a_repeat_reaches_no_namesake_although_a_crash_lost_the_record_of_the_removal() {
+    let consul = Consul::start();
+    let mut shim = consul.shim("");
+    shim.register([service("replica", "web")]);
+    consul.register_in_catalog("k8s-sync", [service("replica", "web")]);
+    shim.saves("replica");
+    shim.kill();
+    consul.deregister("replica").ok();
+    shim.start();
+    shim.deregister("replica").ok().did("already-removed");
+    shim.reaches("ledger_entries", 0);
+    shim.deregister("replica").ok().did("already-removed");
+    assert_eq!(consul.rows("k8s-sync"), ["replica"]);
+}
+
+#[test]
 fn consuls_refusal_of_the_catalog_removal_is_the_answer() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("k8s-sync", [service("web", "web")]);

@@ -80,6 +80,18 @@ fn registering_the_remaining_side_again_ends_the_link() {
 }
 
 #[test]
+fn a_side_that_comes_back_alone_is_no_orphan_after_a_crash() {
+    let consul = Consul::start();
+    consul.register(pair("web"));
+    let mut shim = consul.shim(SHORT_GRACE);
+    shim.saves("web-proxy");
+    shim.deregister("web").ok();
+    shim.register([service("web", "web")]);
+    shim.crash_and_restart();
+    stays(WATCHED, "it stays", || consul.services() == ["web"]);
+}
+
+#[test]
 fn without_a_leader_nothing_is_removed() {
     let mut consul = Consul::start();
     let worker = consul.join("worker", 2);
