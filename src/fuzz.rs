@@ -103,8 +103,8 @@ mod tests {
 
     #[test]
     fn every_parser_holds_on_its_samples_and_on_mutations_of_them() {
-        let parsers: [(&str, fn(&[u8])); 5] = [
-            ("route", super::route),
+        let parsers = [
+            ("route", super::route as fn(&[u8])),
             ("token", super::token),
             ("body", super::body),
             ("reply", super::reply),

@@ -14,7 +14,8 @@ const FORMAT_1: &[u8] = include_bytes!("../../tests/fixtures/format-1.redb");
 /// One of everything, as the fixture has it.
 fn fill(store: &Store) {
     let at = "2026-01-02T03:04:05Z".parse().unwrap();
-    let token = Some(store.fingerprint(&[b"token"]));
+    let fingerprint = store.fingerprint(&[b"token"]);
+    let token = Some(fingerprint);
     let turns = BTreeMap::from([("service:web".to_owned(), Duration::from_millis(1500))]);
     let entry = Entry {
         instance: service("web", "web"),
@@ -39,7 +40,7 @@ fn fill(store: &Store) {
     let link = Link { proxy: proxy("p", "web", "web"), destination: service("web", "web") };
     store.links.insert(key("Node", "p"), link).unwrap();
     store.recent.insert(key("Node", "é/x"), Recent { removed_at: at, at_agent: true }).unwrap();
-    store.leases.insert(key("Node", "web"), Lease { owners: vec![(token.unwrap(), at)] }).unwrap();
+    store.leases.insert(key("Node", "web"), Lease { owners: vec![(fingerprint, at)] }).unwrap();
     let (node, node_id, datacenter) = ("Node".into(), "id".into(), "dc1".into());
     store.set_last_agent(Some(LastAgent { node, node_id, datacenter, enterprise: false, acls: true }));
 }

@@ -128,3 +128,14 @@ fn holding_a_client_certificate_beyond_loopback_is_warned_of() {
     assert!(doctor("--listen 0.0.0.0:8550").contains("listens beyond loopback and holds a client certificate"));
     assert!(!doctor("").contains("beyond loopback"));
 }
+
+#[test]
+fn the_packaged_manual_and_completions_are_current() {
+    for (extension, line) in
+        [("1", "manual"), ("bash", "completions bash"), ("zsh", "completions zsh"), ("fish", "completions fish")]
+    {
+        let packaged =
+            fs::read_to_string(format!("{}/config/generated/consul-shim.{extension}", env!("CARGO_MANIFEST_DIR")));
+        assert!(run(shim_command().args(line.split(' '))).exits(0).stdout == packaged.unwrap(), "run scripts/generate");
+    }
+}

@@ -1,0 +1,38 @@
+//! Benchmarks. `scripts/bench` runs them, and `docs/performance.md` has the method and the figures.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+mod catalog;
+mod deadlines;
+mod figures;
+mod pass_through;
+mod proxies;
+mod soak;
+mod writes;
+
+const BENCHMARKS: [(&str, fn()); 8] = [
+    ("cpu", pass_through::cpu),
+    ("counts", pass_through::counts),
+    ("latency", pass_through::latency),
+    ("memory", pass_through::memory),
+    ("writes", writes::run),
+    ("catalog", catalog::run),
+    ("deadlines", deadlines::run),
+    ("soak", soak::run),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let names = BENCHMARKS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|it| names.contains(&it.as_str())), "expected some of {names:?}");
+    for (name, benchmark) in BENCHMARKS {
+        // The soak takes ten minutes, so it runs only when it is named.
+        if wanted.iter().any(|it| it == name) || wanted.is_empty() && name != "soak" {
+            println!("\n## {name}");
+            benchmark();
+        }
+    }
+}

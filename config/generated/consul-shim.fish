@@ -1,0 +1,218 @@
+# Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
+function __fish_consul_shim_global_optspecs
+    string join \n h/help V/version
+end
+
+function __fish_consul_shim_needs_command
+    # Figure out if the current invocation already has a command.
+    set -l cmd (commandline -opc)
+    set -e cmd[1]
+    argparse -s (__fish_consul_shim_global_optspecs) -- $cmd 2>/dev/null
+    or return
+    if set -q argv[1]
+        # Also print the command, so this can be used to figure out what it is.
+        echo $argv[1]
+        return 1
+    end
+    return 0
+end
+
+function __fish_consul_shim_using_subcommand
+    set -l cmd (__fish_consul_shim_needs_command)
+    test -z "$cmd"
+    and return 1
+    contains -- $cmd[1] $argv
+end
+
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -s V -l version -d 'Print version'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "serve" -d 'Run the proxy'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "completions" -d 'Print completions for a shell'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "manual" -d 'Print the manual page'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-cert -d 'A certificate chain, which makes every TCP listener HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node -d 'Only on this node. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l service -d 'Only this service. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l tag -d 'Only with this tag. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l rate -d 'The most instances to remove in a second' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical -d 'Also list instances on live nodes that have a critical check'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l check -d 'Exit 2 if anything is stale'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l force -d 'Apply even if more than half of the members look dead'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l apply -d 'Remove what is listed'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l json -d 'Print JSON'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l id -d 'Only the instance with this ID. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node -d 'Only on this node. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l service -d 'Only this service. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l tag -d 'Only with this tag. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l rate -d 'The most instances to remove in a second' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l apply -d 'Remove what is listed'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l json -d 'Print JSON'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-cert -d 'A certificate chain, which makes every TCP listener HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l json -d 'Print JSON'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-cert -d 'A certificate chain, which makes every TCP listener HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l json -d 'Print JSON'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand completions" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand manual" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "serve" -d 'Run the proxy'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "completions" -d 'Print completions for a shell'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "manual" -d 'Print the manual page'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

@@ -1,0 +1,399 @@
+#compdef consul-shim
+
+autoload -U is-at-least
+
+_consul-shim() {
+    typeset -A opt_args
+    typeset -a _arguments_options
+    local ret=1
+
+    if is-at-least 5.2; then
+        _arguments_options=(-s -S -C)
+    else
+        _arguments_options=(-s -C)
+    fi
+
+    local context curcontext="$curcontext" state line
+    _arguments "${_arguments_options[@]}" : \
+'-h[Print help]' \
+'--help[Print help]' \
+'-V[Print version]' \
+'--version[Print version]' \
+":: :_consul-shim_commands" \
+"*::: :->consul-shim" \
+&& ret=0
+    case $state in
+    (consul-shim)
+        words=($line[1] "${words[@]}")
+        (( CURRENT += 1 ))
+        curcontext="${curcontext%:*:*}:consul-shim-command-$line[1]:"
+        case $line[1] in
+            (serve)
+_arguments "${_arguments_options[@]}" : \
+'*--listen=[Where to listen\: HOST\:PORT or unix\:///PATH. Repeatable]:ADDRESS:_default' \
+'--tls-cert=[A certificate chain, which makes every TCP listener HTTPS]:FILE:_files' \
+'--tls-key=[Its private key]:FILE:_files' \
+'--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
+'*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
+'--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
+'--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
+'--upstream-max-conns=[The agent'\''s limits.http_max_conns_per_client, or 0 for none \[default\: learned from the agent, else 200\]]:COUNT:_default' \
+'--upstream-ca-file=[CA certificates to verify agents with (or CONSUL_CACERT) \[default\: the system'\''s\]]:FILE:_files' \
+'--upstream-ca-path=[A directory of CA certificates (or CONSUL_CAPATH)]:DIR:_files' \
+'--upstream-cert=[A client certificate to show to agents (or CONSUL_CLIENT_CERT)]:FILE:_files' \
+'--upstream-key=[Its private key (or CONSUL_CLIENT_KEY)]:FILE:_files' \
+'--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
+'--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
+'--state-dir=[Where the ledger and pending removals are kept \[default\: \$STATE_DIRECTORY, else \$XDG_STATE_HOME/consul-shim\]]:DIR:_files' \
+'--fallback-token-file=[A file with the shim'\''s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)]:FILE:_files' \
+'--fallback-trust=[When a dead token'\''s deregister is retried with the fallback token]:RULE:((registrant\:"Only for an instance that the same token registered through the shim"
+any\:"For any instance on the agent'\''s own node, and so for any made-up token"))' \
+'*--fallback-service=[Limit that to service names that match. Repeatable]:GLOB:_default' \
+'--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
+proxies\:"Only a destination takes its proxies"
+off\:"Nothing takes anything with it"))' \
+'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
+'--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
+'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
+'--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
+'--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-pending=[Pending removals]:COUNT:_default' \
+'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--log-format=[How log lines are written]:FORMAT:(text json)' \
+'--log-level=[error, warn, info or debug]:LEVEL:_default' \
+'--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
+'-h[Print help (see more with '\''--help'\'')]' \
+'--help[Print help (see more with '\''--help'\'')]' \
+&& ret=0
+;;
+(sweep)
+_arguments "${_arguments_options[@]}" : \
+'*--node=[Only on this node. Repeatable]:NAME:_default' \
+'*--service=[Only this service. Repeatable]:NAME:_default' \
+'*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
+'*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--rate=[The most instances to remove in a second]:COUNT:_default' \
+'--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
+'--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
+'--upstream-max-conns=[The agent'\''s limits.http_max_conns_per_client, or 0 for none \[default\: learned from the agent, else 200\]]:COUNT:_default' \
+'--upstream-ca-file=[CA certificates to verify agents with (or CONSUL_CACERT) \[default\: the system'\''s\]]:FILE:_files' \
+'--upstream-ca-path=[A directory of CA certificates (or CONSUL_CAPATH)]:DIR:_files' \
+'--upstream-cert=[A client certificate to show to agents (or CONSUL_CLIENT_CERT)]:FILE:_files' \
+'--upstream-key=[Its private key (or CONSUL_CLIENT_KEY)]:FILE:_files' \
+'--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
+'--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
+'--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
+'--critical[Also list instances on live nodes that have a critical check]' \
+'(--apply)--check[Exit 2 if anything is stale]' \
+'--force[Apply even if more than half of the members look dead]' \
+'--apply[Remove what is listed]' \
+'--json[Print JSON]' \
+'-h[Print help]' \
+'--help[Print help]' \
+&& ret=0
+;;
+(purge)
+_arguments "${_arguments_options[@]}" : \
+'*--id=[Only the instance with this ID. Repeatable]:ID:_default' \
+'--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
+proxies\:"Only a destination takes its proxies"
+off\:"Nothing takes anything with it"))' \
+'*--node=[Only on this node. Repeatable]:NAME:_default' \
+'*--service=[Only this service. Repeatable]:NAME:_default' \
+'*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
+'*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--rate=[The most instances to remove in a second]:COUNT:_default' \
+'--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
+'--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
+'--upstream-max-conns=[The agent'\''s limits.http_max_conns_per_client, or 0 for none \[default\: learned from the agent, else 200\]]:COUNT:_default' \
+'--upstream-ca-file=[CA certificates to verify agents with (or CONSUL_CACERT) \[default\: the system'\''s\]]:FILE:_files' \
+'--upstream-ca-path=[A directory of CA certificates (or CONSUL_CAPATH)]:DIR:_files' \
+'--upstream-cert=[A client certificate to show to agents (or CONSUL_CLIENT_CERT)]:FILE:_files' \
+'--upstream-key=[Its private key (or CONSUL_CLIENT_KEY)]:FILE:_files' \
+'--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
+'--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
+'--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
+'--apply[Remove what is listed]' \
+'--json[Print JSON]' \
+'-h[Print help (see more with '\''--help'\'')]' \
+'--help[Print help (see more with '\''--help'\'')]' \
+&& ret=0
+;;
+(doctor)
+_arguments "${_arguments_options[@]}" : \
+'*--listen=[Where to listen\: HOST\:PORT or unix\:///PATH. Repeatable]:ADDRESS:_default' \
+'--tls-cert=[A certificate chain, which makes every TCP listener HTTPS]:FILE:_files' \
+'--tls-key=[Its private key]:FILE:_files' \
+'--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
+'*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
+'--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
+'--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
+'--upstream-max-conns=[The agent'\''s limits.http_max_conns_per_client, or 0 for none \[default\: learned from the agent, else 200\]]:COUNT:_default' \
+'--upstream-ca-file=[CA certificates to verify agents with (or CONSUL_CACERT) \[default\: the system'\''s\]]:FILE:_files' \
+'--upstream-ca-path=[A directory of CA certificates (or CONSUL_CAPATH)]:DIR:_files' \
+'--upstream-cert=[A client certificate to show to agents (or CONSUL_CLIENT_CERT)]:FILE:_files' \
+'--upstream-key=[Its private key (or CONSUL_CLIENT_KEY)]:FILE:_files' \
+'--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
+'--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
+'--state-dir=[Where the ledger and pending removals are kept \[default\: \$STATE_DIRECTORY, else \$XDG_STATE_HOME/consul-shim\]]:DIR:_files' \
+'--fallback-token-file=[A file with the shim'\''s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)]:FILE:_files' \
+'--fallback-trust=[When a dead token'\''s deregister is retried with the fallback token]:RULE:((registrant\:"Only for an instance that the same token registered through the shim"
+any\:"For any instance on the agent'\''s own node, and so for any made-up token"))' \
+'*--fallback-service=[Limit that to service names that match. Repeatable]:GLOB:_default' \
+'--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
+proxies\:"Only a destination takes its proxies"
+off\:"Nothing takes anything with it"))' \
+'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
+'--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
+'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
+'--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
+'--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-pending=[Pending removals]:COUNT:_default' \
+'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--log-format=[How log lines are written]:FORMAT:(text json)' \
+'--log-level=[error, warn, info or debug]:LEVEL:_default' \
+'--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
+'--json[Print JSON]' \
+'-h[Print help (see more with '\''--help'\'')]' \
+'--help[Print help (see more with '\''--help'\'')]' \
+&& ret=0
+;;
+(status)
+_arguments "${_arguments_options[@]}" : \
+'--address=[The shim to ask \[default\: from --listen, preferring a unix socket\]]:ADDRESS:_default' \
+'*--listen=[Where to listen\: HOST\:PORT or unix\:///PATH. Repeatable]:ADDRESS:_default' \
+'--tls-cert=[A certificate chain, which makes every TCP listener HTTPS]:FILE:_files' \
+'--tls-key=[Its private key]:FILE:_files' \
+'--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
+'*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
+'--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
+'--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
+'--upstream-max-conns=[The agent'\''s limits.http_max_conns_per_client, or 0 for none \[default\: learned from the agent, else 200\]]:COUNT:_default' \
+'--upstream-ca-file=[CA certificates to verify agents with (or CONSUL_CACERT) \[default\: the system'\''s\]]:FILE:_files' \
+'--upstream-ca-path=[A directory of CA certificates (or CONSUL_CAPATH)]:DIR:_files' \
+'--upstream-cert=[A client certificate to show to agents (or CONSUL_CLIENT_CERT)]:FILE:_files' \
+'--upstream-key=[Its private key (or CONSUL_CLIENT_KEY)]:FILE:_files' \
+'--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
+'--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
+'--state-dir=[Where the ledger and pending removals are kept \[default\: \$STATE_DIRECTORY, else \$XDG_STATE_HOME/consul-shim\]]:DIR:_files' \
+'--fallback-token-file=[A file with the shim'\''s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)]:FILE:_files' \
+'--fallback-trust=[When a dead token'\''s deregister is retried with the fallback token]:RULE:((registrant\:"Only for an instance that the same token registered through the shim"
+any\:"For any instance on the agent'\''s own node, and so for any made-up token"))' \
+'*--fallback-service=[Limit that to service names that match. Repeatable]:GLOB:_default' \
+'--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
+proxies\:"Only a destination takes its proxies"
+off\:"Nothing takes anything with it"))' \
+'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
+'--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
+'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
+'--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
+'--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-pending=[Pending removals]:COUNT:_default' \
+'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--log-format=[How log lines are written]:FORMAT:(text json)' \
+'--log-level=[error, warn, info or debug]:LEVEL:_default' \
+'--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
+'--json[Print JSON]' \
+'-h[Print help]' \
+'--help[Print help]' \
+&& ret=0
+;;
+(completions)
+_arguments "${_arguments_options[@]}" : \
+'-h[Print help]' \
+'--help[Print help]' \
+':shell:(bash elvish fish powershell zsh)' \
+&& ret=0
+;;
+(manual)
+_arguments "${_arguments_options[@]}" : \
+'-h[Print help]' \
+'--help[Print help]' \
+&& ret=0
+;;
+(help)
+_arguments "${_arguments_options[@]}" : \
+":: :_consul-shim__subcmd__help_commands" \
+"*::: :->help" \
+&& ret=0
+
+    case $state in
+    (help)
+        words=($line[1] "${words[@]}")
+        (( CURRENT += 1 ))
+        curcontext="${curcontext%:*:*}:consul-shim-help-command-$line[1]:"
+        case $line[1] in
+            (serve)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(sweep)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(purge)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(doctor)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(status)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(completions)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(manual)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(help)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+        esac
+    ;;
+esac
+;;
+        esac
+    ;;
+esac
+}
+
+(( $+functions[_consul-shim_commands] )) ||
+_consul-shim_commands() {
+    local commands; commands=(
+'serve:Run the proxy' \
+'sweep:List stale instances across the datacenter, and with --apply remove them' \
+'purge:List the instances that match, stale or not, and with --apply remove them' \
+'doctor:Check a set-up before it takes traffic, from the same settings as serve' \
+'status:Show a running shim'\''s pending, stuck and recent repairs' \
+'completions:Print completions for a shell' \
+'manual:Print the manual page' \
+'help:Print this message or the help of the given subcommand(s)' \
+    )
+    _describe -t commands 'consul-shim commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__completions_commands] )) ||
+_consul-shim__subcmd__completions_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim completions commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__doctor_commands] )) ||
+_consul-shim__subcmd__doctor_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim doctor commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help_commands] )) ||
+_consul-shim__subcmd__help_commands() {
+    local commands; commands=(
+'serve:Run the proxy' \
+'sweep:List stale instances across the datacenter, and with --apply remove them' \
+'purge:List the instances that match, stale or not, and with --apply remove them' \
+'doctor:Check a set-up before it takes traffic, from the same settings as serve' \
+'status:Show a running shim'\''s pending, stuck and recent repairs' \
+'completions:Print completions for a shell' \
+'manual:Print the manual page' \
+'help:Print this message or the help of the given subcommand(s)' \
+    )
+    _describe -t commands 'consul-shim help commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__completions_commands] )) ||
+_consul-shim__subcmd__help__subcmd__completions_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help completions commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__doctor_commands] )) ||
+_consul-shim__subcmd__help__subcmd__doctor_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help doctor commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__help_commands] )) ||
+_consul-shim__subcmd__help__subcmd__help_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help help commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__manual_commands] )) ||
+_consul-shim__subcmd__help__subcmd__manual_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help manual commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__purge_commands] )) ||
+_consul-shim__subcmd__help__subcmd__purge_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help purge commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__serve_commands] )) ||
+_consul-shim__subcmd__help__subcmd__serve_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help serve commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__status_commands] )) ||
+_consul-shim__subcmd__help__subcmd__status_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help status commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__help__subcmd__sweep_commands] )) ||
+_consul-shim__subcmd__help__subcmd__sweep_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim help sweep commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__manual_commands] )) ||
+_consul-shim__subcmd__manual_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim manual commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__purge_commands] )) ||
+_consul-shim__subcmd__purge_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim purge commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__serve_commands] )) ||
+_consul-shim__subcmd__serve_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim serve commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__status_commands] )) ||
+_consul-shim__subcmd__status_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim status commands' commands "$@"
+}
+(( $+functions[_consul-shim__subcmd__sweep_commands] )) ||
+_consul-shim__subcmd__sweep_commands() {
+    local commands; commands=()
+    _describe -t commands 'consul-shim sweep commands' commands "$@"
+}
+
+if [ "$funcstack[1]" = "_consul-shim" ]; then
+    _consul-shim "$@"
+else
+    compdef _consul-shim consul-shim
+fi

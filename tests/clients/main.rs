@@ -1,0 +1,101 @@
+//! Real Nomad and real py-consul through the shim. Run these with `scripts/test-clients`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use support::*;
+
+fn installed(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; use scripts/test-clients"))
+}
+
+fn start_nomad(consul: &Consul, shim: &Shim, token: &Token) -> (Process, Api) {
+    let ip = consul.net.host(1);
+    let config = json!({
+        "data_dir": consul.path("nomad"),
+        "bind_addr": ip,
+        "ports": { "http": 14646, "rpc": 14647, "serf": 14648 },
+        "advertise": { "http": ip, "rpc": ip, "serf": ip },
+        "disable_update_check": true,
+        "server": { "enabled": true, "bootstrap_expect": 1 },
+        "client": {
+            "enabled": true,
+            "network_interface": "lo",
+            "cpu_total_compute": 1000,
+            "options": {
+                // Without this, Nomad dials the clouds' metadata addresses.
+                "fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean",
+                "driver.allowlist": "raw_exec",
+                "driver.raw_exec.enable": "1",
+                "driver.raw_exec.no_cgroups": "true",
+            },
+        },
+        "consul": { "auto_advertise": false, "server_auto_join": false, "client_auto_join": false },
+    });
+    std::fs::write(consul.path("nomad.json"), config.to_string()).unwrap();
+    let mut command = Command::new(installed("NOMAD_BIN"));
+    command.env_clear().env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin");
+    command.env("CONSUL_HTTP_ADDR", shim.address.to_string()).env("CONSUL_HTTP_TOKEN", &token.secret);
+    let process =
+        Process::spawn(command.arg("agent").arg("-config").arg(consul.path("nomad.json")), &consul.path("nomad.log"));
+    let api = Api::at(SocketAddr::new(ip, 14646));
+    eventually("Nomad's client is ready", || {
+        api.try_get("/v1/nodes").is_some_and(|it| it.json()[0]["Status"] == "ready")
+    });
+    (process, api)
+}
+
+#[test]
+fn nomad_registers_jobs_and_deregisters_them_with_their_links() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    let token = consul.fallback_token();
+    let (_process, nomad) = start_nomad(&consul, &shim, &token);
+    for name in ["first", "second"] {
+        let task =
+            json!({ "Name": "sleep", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["90"] } });
+        let group = json!({ "Name": name, "Tasks": [task], "Services": [{ "Name": name }] });
+        nomad.put("/v1/jobs", json!({ "Job": { "ID": name, "Datacenters": ["dc1"], "TaskGroups": [group] } })).ok();
+    }
+    eventually("both jobs are registered", || consul.rows("server").len() == 2);
+    let id_of = |name: &str| consul.services().into_iter().find(|id| id.contains(name));
+    consul.register([proxy("gateway", &id_of("first").unwrap(), "first")]);
+
+    nomad.send(&nomad.request("DELETE", "/v1/job/first")).ok();
+    eventually("the service goes, with its proxy", || consul.rows("server").len() == 1);
+
+    nomad.send(&nomad.request("DELETE", "/v1/job/second")).ok();
+    consul.comes_to_have([]);
+    shim.logs(r#"actions="linked""#);
+}
+
+#[test]
+fn py_consul_gets_all_three_repairs() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    let python = |token: &str, statements: &str| {
+        let mut command = Command::new("python3");
+        command.env("PYTHONPATH", installed("PY_CONSUL")).env("NO_PROXY", "*");
+        command.env("CONSUL_HTTP_ADDR", shim.address.to_string()).env("CONSUL_HTTP_TOKEN", token);
+        run(command.args(["-c", &format!("import consul\nservice = consul.Consul().agent.service\n{statements}")]))
+            .exits(0)
+    };
+    let token = consul.token_for("web");
+    python(
+        &token.secret,
+        "assert service.register('web', service_id='cluster/node1', port=80, connect={'SidecarService': {}})",
+    );
+    consul.has(["cluster/node1", "cluster/node1-sidecar-proxy"]);
+    consul.revoke(&token);
+    python(&token.secret, "assert service.deregister('cluster/node1-sidecar-proxy')");
+    consul.has([]);
+
+    consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
+    python(ROOT, "assert service.deregister('synced')");
+    assert_eq!(consul.rows("k8s-sync"), NOTHING);
+}
