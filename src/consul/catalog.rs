@@ -143,7 +143,7 @@ impl Client {
         })
     }
 
-    async fn list<T>(&self, call: Call) -> Result<Listing<T>, Error>
+    pub(super) async fn list<T>(&self, call: Call) -> Result<Listing<T>, Error>
     where
         T: for<'de> Deserialize<'de> + Send + 'static,
     {

@@ -96,6 +96,18 @@ impl Cluster {
         members.unwrap_or(Err(Error::Timeout(MEMBERS_TIMEOUT)))
     }
 
+    /// The members that a host name or address can mean. An agent that has
+    /// restarted never hears of those that failed before, so the catalog stands in.
+    pub async fn members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
+        let known: Vec<Member> = self.members().await?.at(host).into_iter().cloned().collect();
+        if !known.is_empty() {
+            return Ok(known);
+        }
+        let catalog = self.agent.with_any_token(self.fallback_token()).within(MEMBERS_TIMEOUT);
+        // If the catalog cannot say, the host is no member, which is the safe answer.
+        Ok(catalog.failed_members_at(host).await.unwrap_or_default())
+    }
+
     async fn read_members(&self) -> Result<Arc<Members>, Error> {
         let mut cache = self.members.lock().await;
         if let Some((members, read_at)) = &*cache

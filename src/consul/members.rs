@@ -7,11 +7,14 @@ use serde::Deserialize;
 
 use super::client::Call;
 use super::wire::or_default;
-use super::{Client, Error, Node, NodeState};
-use crate::model::NodeName;
+use super::{Client, Error, Node, NodeState, escape};
+use crate::model::{NodeName, SERF_HEALTH};
 
 const ALIVE: u8 = 1;
 const LEFT: u8 = 3;
+const FAILED: u8 = 4;
+/// Syncers give many agentless nodes one address, and each costs a call.
+const MAX_NODES_AT_HOST: usize = 16;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -79,10 +82,33 @@ impl Members {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct CatalogNode {
+    node: NodeName,
+    #[serde(rename = "ID", default)]
+    id: String,
+    address: String,
+}
+
 impl Client {
     /// Needs `node:read`, and is silently empty without it.
     pub async fn members(&self) -> Result<Members, Error> {
         let (members, _) = self.read::<Option<Vec<Member>>>(Call::get("/v1/agent/members")).await?;
         Ok(members.into_iter().flatten().collect())
+    }
+
+    /// The dead nodes with this name or address, going by the catalog. None is alive, so none is ever dialled.
+    pub(super) async fn failed_members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
+        let host = escape::literal(host);
+        let call = Call::get("/v1/catalog/nodes").with("filter", Some(&format!("Address=={host} or Node=={host}")));
+        let mut failed = Vec::new();
+        for CatalogNode { node, id, address } in self.list(call).await?.items.into_iter().take(MAX_NODES_AT_HOST) {
+            let serf = self.catalog_checks(&node, Some(SERF_HEALTH)).await?;
+            if let (NodeState::Dead, Ok(addr)) = (NodeState::of(&serf, None), address.parse()) {
+                failed.push(Member { name: node, addr, status: FAILED, tags: Tags { id } });
+            }
+        }
+        Ok(failed)
     }
 }

@@ -49,6 +49,7 @@ async fn forward(peer: &Peer, request: Request<Incoming>) -> (Traffic, Result<Re
 
 async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (Traffic, Result<Response, Refusal>) {
     let proxy = &peer.proxy;
+    let is_forwarded = matches!(target, Target::Members(_));
     let members = match target {
         Target::Allowed(pool) => return (Traffic::Pass, pass::pass(proxy, &pool, request).await),
         Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
@@ -65,7 +66,7 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
     };
     let outcome = match (route, members.first()) {
         _ if !may_send(peer, request.method()) => Err(Refusal::WriteRestricted),
-        (Some(route), _) => write::handle(peer, route, members, request).await,
+        (Some(route), _) => write::handle(peer, route, is_forwarded, members, request).await,
         (None, None) => pass::pass(proxy, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
         (None, Some(member)) => pass::pass(proxy, proxy.repairer.cluster.agent_of(member).pool(), request).await,

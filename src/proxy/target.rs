@@ -14,7 +14,7 @@ use crate::upstream::{Address, Pool};
 
 pub(super) enum Target {
     Upstream,
-    /// One that is alive, or all the dead ones that have had the address.
+    /// One that is alive, or all the dead ones that have had the address. None is the upstream's agent.
     Members(Vec<Member>),
     Allowed(Arc<Pool>),
 }
@@ -40,8 +40,11 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
     };
     let is_at =
         |address: &Address| matches!(address, Address::Tcp { host: h, port: p, .. } if (h, *p) == (&host, port));
-    if is_at(peer.proxy.upstream().address()) || peer.ends.is_some_and(|ends| names(&host, port, ends.local)) {
+    if peer.ends.is_some_and(|ends| names(&host, port, ends.local)) {
         return Ok(Target::Upstream);
+    }
+    if is_at(peer.proxy.upstream().address()) {
+        return Ok(Target::Members(Vec::new()));
     }
     if !options.forward_proxy {
         return refuse("it is another host, and --forward-proxy is off");
@@ -51,15 +54,15 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
         return allowed
             .map_or_else(|| refuse("the port is not --agent-port, and --forward-allow does not list it"), Ok);
     }
-    let members = cluster.members().await?;
-    match (&members.at(&host)[..], allowed) {
+    let members = cluster.members_at(&host).await?;
+    match (&members[..], allowed) {
         ([], Some(allowed)) => Ok(allowed),
         ([], None) if !cluster.sees_all() => {
             refuse("no such member is visible; with ACLs on, --forward-proxy needs a fallback token")
         }
         ([], None) => refuse("it is not a cluster member, and --forward-allow does not list it"),
         ([first, _, ..], _) if first.is_alive() => refuse("several live members share that address"),
-        (found, _) => Ok(Target::Members(found.iter().copied().cloned().collect())),
+        _ => Ok(Target::Members(members)),
     }
 }
 

@@ -29,6 +29,7 @@ const SUMMARY_HEADER: &str = "x-consul-shim";
 pub(super) async fn handle(
     peer: &Peer,
     route: Route,
+    is_forwarded: bool,
     members: Vec<Member>,
     mut request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
@@ -52,6 +53,7 @@ pub(super) async fn handle(
         token: consul::token_of(&head),
         scope: consul::scope_of(&head),
         origin: origin_of(peer),
+        is_forwarded,
         members,
         request: Request::from_parts(head, body),
     };

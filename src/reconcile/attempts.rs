@@ -1,6 +1,7 @@
 //! Schedules attempts by key: never two at once, and later after each failure.
 
 use std::collections::HashMap;
+use std::ops::RangeFrom;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use crate::consul::Error;
-use crate::model::Key;
+use crate::model::{Key, NodeName};
 use crate::repair::Progress;
 
 /// The most attempts that one call to [`Attempts::start_due`] begins.
@@ -51,8 +52,9 @@ impl Default for Attempt {
 }
 
 impl Attempts {
-    /// Starts the longest overdue of `wanted`, each in a task of its own so that
-    /// none delays another, and forgets every other key. `attempt` is told how
+    /// Starts those of `wanted` that are due, each in a task of its own, and
+    /// forgets every other key. Nodes take turns, and on each what has not failed
+    /// goes first, so that stuck removals delay no others. `attempt` is told how
     /// long the agent has been answering.
     pub fn start_due<T, F>(&self, wanted: HashMap<Key, T>, tasks: &TaskTracker, attempt: impl Fn(Key, T, Duration) -> F)
     where
@@ -65,8 +67,14 @@ impl Attempts {
             .filter_map(|(key, facts)| Some((attempts.entry(key.clone()).or_default().due?, key, facts)))
             .filter(|(due, ..)| *due <= Instant::now())
             .collect();
-        due.sort_by_key(|(due, ..)| *due);
-        for (_, key, facts) in due.into_iter().take(STARTS_PER_ROUND) {
+        due.sort_by_cached_key(|(due, key, _)| (attempts.get(key).is_some_and(|it| it.failure.is_some()), *due));
+        let mut ahead: HashMap<NodeName, RangeFrom<usize>> = HashMap::new();
+        let mut in_turn: Vec<(Option<usize>, Key, T)> = due
+            .into_iter()
+            .map(|(_, key, facts)| (ahead.entry(key.node.clone()).or_insert(0..).next(), key, facts))
+            .collect();
+        in_turn.sort_by_key(|(place, ..)| *place);
+        for (_, key, facts) in in_turn.into_iter().take(STARTS_PER_ROUND) {
             let state = attempts.entry(key.clone()).or_default();
             state.due = None;
             let running = attempt(key.clone(), facts, state.watched_since.get_or_insert_with(Instant::now).elapsed());
@@ -124,6 +132,20 @@ mod tests {
         let late = &delays[7..];
         assert!(late.iter().all(|it| (14.0..=30.0).contains(it)), "{delays:?}");
         assert!(late.iter().any(|it| (it - late[0]).abs() > 0.01), "{delays:?}");
+    }
+
+    #[tokio::test]
+    async fn a_backlog_of_stuck_removals_delays_neither_another_node_nor_a_new_removal() {
+        let (attempts, tasks) = (Attempts::default(), TaskTracker::new());
+        let stuck = (0..500).map(|n| key("walled", &n.to_string())).chain([key("back", "retry")]);
+        for key in stuck.clone() {
+            attempts.0.lock().insert(key, Attempt { failure: Some("no".into()), ..Attempt::default() });
+        }
+        let wanted = stuck.chain([key("walled", "new")]).map(|key| (key, ())).collect();
+        attempts.start_due(wanted, &tasks, |_, (), _| std::future::pending());
+        for key in [key("back", "retry"), key("walled", "new")] {
+            assert_eq!(attempts.0.lock()[&key].due, None, "{key:?}");
+        }
     }
 
     #[tokio::test]

@@ -86,6 +86,9 @@ impl Job<'_> {
         if identity.node != site.node {
             return Ok(Progress::Stuck(format!("the agent at that address is {:?}", identity.node.as_str())));
         }
+        if let Some(progress) = self.wait_for_leader(agent, pending).await? {
+            return Ok(progress);
+        }
         let (found, family) = self.look_at(agent, &self.subject.id).await?;
         let is_new_machine = !pending.node_id.is_empty() && identity.node_id != pending.node_id;
         if let Some(found) = &found {
@@ -112,13 +115,24 @@ impl Job<'_> {
                 Removed::Refused(refusal) => return Ok(Progress::Stuck(Error::from(*refusal).to_string())),
                 Removed::Protected(_) | Removed::Left => return Ok(Progress::Done),
             },
-            None => self.repairer.note_removed(&self.subject, true),
+            None if pending.instance.is_some() => self.repairer.note_removed(&self.subject, true),
+            // It may never have been here, and then the caller's retry has to find it elsewhere.
+            None => {}
         }
         if is_wanted() {
             // From here on, an instance with this ID is a new one.
             let _replaces = table.insert(self.subject.clone(), Pending { work: Work::Row, ..pending.clone() });
         }
         self.clear_row_of(site, &self.subject.id, instance).await
+    }
+
+    /// `None` unless the record is a link's, and what it follows has not gone.
+    async fn wait_for_leader(&self, agent: &Client, pending: &Pending) -> Result<Option<Progress>, Error> {
+        let Some(leader) = pending.follows.as_ref().filter(|_| pending.work != Work::Row) else { return Ok(None) };
+        if self.repairer.store.pending.get(&self.subject.neighbour(leader)).is_some_and(|it| it.work != Work::Row) {
+            return Ok(Some(Progress::Watching));
+        }
+        Ok(self.reader(agent).has_service(leader).await?.then(|| self.done(Reason::Changed)))
     }
 
     /// Whether `proxy` is staying, and so needs its destination.
@@ -148,7 +162,7 @@ impl Job<'_> {
             let proof = self.proof_for(Removal::at_agent(site, Kind::Service, &link).following(instance));
             match proof.filter(|_| !is_newer) {
                 _ if store.pending.get(&key).is_some() => {}
-                Some(proof) => drop(self.queue(site, Some(&link), Work::Instance, proof).await),
+                Some(proof) => self.queue_link(site, &link, instance, proof).await,
                 None => self.skip(if is_newer { Reason::Changed } else { Reason::NoProof }),
             }
         }

@@ -7,7 +7,7 @@ use super::report::{Action, Answer, Reason};
 use super::{Call, Repairer, Responder, answer};
 use crate::consul::Error;
 use crate::model::{Key, Kind};
-use crate::store::Work;
+use crate::store::{Pending, Work};
 
 pub(super) async fn deregister(repairer: &Repairer, call: Call, subject: Key, responder: Responder) {
     let sites: Vec<Site> = call.members.iter().map(|it| repairer.site_at(it, true)).collect();
@@ -39,13 +39,22 @@ impl Job<'_> {
     async fn promise_removal(&self, sites: &[Site]) {
         let store = &self.repairer.store;
         let key_on = |site: &Site| self.subject.on(&site.node);
-        let stays_gone = |key: Key| store.pending.get(&key).is_some() || self.repairer.left_its_agent(&key);
-        if sites.iter().map(key_on).any(stays_gone) {
+        let records: Vec<Pending> = sites.iter().filter_map(|site| store.pending.get(&key_on(site))).collect();
+        let is_repeat = !records.is_empty() || sites.iter().any(|site| self.repairer.left_its_agent(&key_on(site)));
+        if is_repeat {
             self.did(Action::AlreadyRemoved);
-            return self.tell(Answer::Gone);
+            self.tell(Answer::Gone);
         }
+        if records.iter().any(|it| it.follows.is_none() && it.work != Work::Row) {
+            return;
+        }
+        // Even a repeat is recorded if it can be: it may have been only a link, or registered again unseen.
         for site in sites {
-            let instance = self.repairer.remembered(&key_on(site));
+            let recorded = store.pending.get(&key_on(site)).and_then(|it| it.instance);
+            let instance = recorded.or_else(|| self.repairer.remembered(&key_on(site)));
+            if is_repeat && self.proof_for_subject(site, instance.as_ref()).is_none() {
+                continue;
+            }
             if self.queue_with_proof(site, instance.as_ref(), Work::InstanceAndLinks).await {
                 self.repairer.note_removed(&key_on(site), false);
                 self.tell(Answer::Gone);

@@ -31,7 +31,7 @@ impl Job<'_> {
             own_node: own.node.clone(),
             sightings: found.nodes.items.iter().map(sighting).collect(),
             partial_view: found.nodes.partial,
-            removed_from,
+            removed_from: removed_from.clone(),
             route_to_owner: self.repairer.policy.route_to_owner,
         });
         let row_on = |name: &NodeName| {
@@ -45,10 +45,8 @@ impl Job<'_> {
         };
         match step {
             Step::Leave(reason) => self.skip(reason),
-            Step::Repeat => {
-                self.did(Action::AlreadyRemoved);
-                self.tell(Answer::Gone);
-            }
+            Step::Repeat if removed_here => self.did(Action::AlreadyRemoved),
+            Step::Repeat => self.repeat(&removed_from, found.nodes.items.is_empty()).await?,
             Step::RemoveRow { node, record } => {
                 let site = site_of(&node);
                 let site = Site { agent: site.agent.filter(|_| site.is_own), ..site };
@@ -56,6 +54,29 @@ impl Job<'_> {
             }
             Step::RemoveAtAgent(node) => self.route_to_owner(&site_of(&node), &row_on(&node)?).await?,
         }
+        Ok(())
+    }
+
+    /// A row that was removed from a live node's catalog alone is still on its agent.
+    async fn repeat(&self, removed_from: &[NodeName], has_no_namesake: bool) -> Result<(), Error> {
+        let (repairer, catalog) = (self.repairer, self.catalog());
+        for node in removed_from.iter().filter(|node| !repairer.left_its_agent(&self.subject.on(node))) {
+            let member = self.persist(|| self.member_named(&catalog, node)).await?;
+            let site = member.map(|it| repairer.site_at(&it, false)).unwrap_or_default();
+            let Some(agent) = &site.agent else { continue };
+            if !repairer.policy.route_to_owner {
+                self.skip(Reason::LiveNode);
+                return Ok(());
+            }
+            match self.persist(|| self.look_at(agent, &self.subject.id)).await?.0 {
+                None => continue,
+                Some(instance) if has_no_namesake => self.route_to_owner(&site, &instance).await?,
+                Some(_) => self.skip(Reason::Ambiguous),
+            }
+            return Ok(());
+        }
+        self.did(Action::AlreadyRemoved);
+        self.tell(Answer::Gone);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::consul::Check;
 
-/// How long a check of unknown interval or TTL is given to report.
+/// How long a check is given to report.
 pub const LONGEST_TURN: Duration = Duration::from_secs(10 * 60);
 /// The agent starts its timers a little after it starts answering.
 const MARGIN: Duration = Duration::from_millis(500);
@@ -27,11 +27,13 @@ pub fn is_healthy<'a>(checks: impl IntoIterator<Item = &'a Check>) -> bool {
 
 /// For an agent that came back `watched` ago. Its checks restart critical, or
 /// with a saved status, whatever the instance is doing. `turns` has the time
-/// that each needs, where that is known; any other must be seen to have run.
+/// that each needs, where that is known. A probe can outlast its interval, so
+/// all but a known TTL must also be seen to have run.
 pub fn after_restart(checks: &[Check], turns: &BTreeMap<String, Duration>, watched: Duration) -> Health {
+    let has_reported = |check: &Check| check.has_run() || watched >= LONGEST_TURN;
     let had_turn = |check: &Check| match turns.get(&check.id) {
-        Some(turn) => watched >= turn.saturating_add(MARGIN),
-        None => check.has_run() || watched >= LONGEST_TURN,
+        Some(turn) => watched >= turn.saturating_add(MARGIN) && (check.is_ttl() || has_reported(check)),
+        None => has_reported(check),
     };
     if !checks.iter().filter(|it| it.is_active()).all(had_turn) {
         Health::Undecided
@@ -80,6 +82,12 @@ mod tests {
             assert_eq!(judge(&check("ttl", status, "saved"), Some(30), 30), Undecided);
             assert_eq!(judge(&check("ttl", status, "saved"), Some(30), 31), in_the_end);
         }
+    }
+
+    #[test]
+    fn a_probe_that_outlasts_its_interval_is_waited_for() {
+        assert_eq!(judge(&check("http", "critical", ""), Some(1), 9), Undecided);
+        assert_eq!(judge(&check("http", "passing", "200 OK"), Some(1), 9), Healthy);
     }
 
     #[test]

@@ -87,7 +87,7 @@ impl Repairer {
 impl<'r> Job<'r> {
     pub(super) fn new(repairer: &'r Repairer, kind: &'static str, call: &Call, subject: Key) -> Self {
         Self {
-            is_forwarded: !call.members.is_empty(),
+            is_forwarded: call.is_forwarded,
             patient: AtomicBool::new(false),
             ..Self::in_background(repairer, kind, repairer.actor(call), subject)
         }

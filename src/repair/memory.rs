@@ -91,8 +91,8 @@ impl Repairer {
     pub(super) fn removed_from(&self, key: &Key) -> Vec<NodeName> {
         let records = self.store.recent.namesakes(key).into_iter();
         let recorded = records.filter(|(_, it)| age(it.removed_at) < RECENT).map(|(node, _)| node);
-        let entries = self.store.ledger.namesakes(key).into_iter();
-        recorded.chain(entries.filter(|(_, it)| self.may_have_left_unrecorded(it)).map(|(node, _)| node)).collect()
+        let unrecorded = self.store.ledger.get(key).filter(|it| self.may_have_left_unrecorded(it));
+        recorded.chain(unrecorded.map(|_| key.node.clone())).collect()
     }
 
     /// A crash loses the last moment's removals, and those are the ones that

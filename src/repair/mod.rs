@@ -89,7 +89,9 @@ pub struct Call {
     pub scope: Scope,
     /// The client's address and certificate, which with the token tell owners apart.
     pub origin: Vec<u8>,
-    /// In forward-proxy mode, the members at the address that the call is for.
+    /// It came in forward-proxy mode, and so is about one node only.
+    pub is_forwarded: bool,
+    /// The members at the address that it is for, unless that is the upstream's.
     /// Several can only all be dead.
     pub members: Vec<Member>,
 }

@@ -17,23 +17,36 @@ impl Job<'_> {
         self.repairer.policy.rescue.proves_right(&self.claim(removal)).then_some(Proof::Ledger)
     }
 
-    /// Records a removal that Consul has not seen. Says whether it is on disk.
-    pub(super) async fn queue_with_proof(&self, site: &Site, instance: Option<&Instance>, work: Work) -> bool {
-        let proof = match instance {
+    /// The same for the subject, of which nothing may be known.
+    pub(super) fn proof_for_subject(&self, site: &Site, instance: Option<&Instance>) -> Option<Proof> {
+        match instance {
             Some(instance) => self.proof_for(Removal::in_catalog(site, Kind::Service, instance)),
             None => self.repairer.cluster.acls_are_off().then_some(Proof::AclsOff),
-        };
-        let Some(proof) = proof else {
+        }
+    }
+
+    /// Records a removal that Consul has not seen. Says whether it is on disk.
+    pub(super) async fn queue_with_proof(&self, site: &Site, instance: Option<&Instance>, work: Work) -> bool {
+        let Some(proof) = self.proof_for_subject(site, instance) else {
             self.skip(Reason::NoProof);
             return false;
         };
-        self.queue(site, instance, work, proof).await
+        self.queue(site, self.pending(site, instance, work, proof)).await
     }
 
     /// Records a removal that Consul has accepted from this caller.
     pub(super) async fn queue_accepted(&self, site: &Site, instance: &Instance, work: Work) -> bool {
-        let proof = if self.repairer.cluster.acls_are_off() { Proof::AclsOff } else { Proof::Accepted };
-        self.queue(site, Some(instance), work, proof).await
+        self.queue(site, self.pending(site, Some(instance), work, self.proof_of_acceptance())).await
+    }
+
+    /// Records the removal of a link, which only happens if its leader goes.
+    pub(super) async fn queue_link(&self, site: &Site, link: &Instance, leader: &Instance, proof: Proof) {
+        let pending = self.pending(site, Some(link), Work::Instance, proof);
+        self.queue(site, Pending { follows: Some(leader.id.clone()), ..pending }).await;
+    }
+
+    pub(super) fn proof_of_acceptance(&self) -> Proof {
+        if self.repairer.cluster.acls_are_off() { Proof::AclsOff } else { Proof::Accepted }
     }
 
     /// Makes sure that rows are cleared even if this process does not live to do it.
@@ -43,17 +56,21 @@ impl Job<'_> {
         futures_util::future::join_all(known.map(|(site, it)| self.queue_accepted(site, it, Work::Row))).await;
     }
 
-    pub async fn queue(&self, site: &Site, instance: Option<&Instance>, work: Work, proof: Proof) -> bool {
-        let id = instance.map_or(&self.subject.id, |it| &it.id);
-        let key = Key::new(&self.subject.scope, &site.node, Kind::Service, id);
-        let pending = Pending {
+    fn pending(&self, site: &Site, instance: Option<&Instance>, work: Work, proof: Proof) -> Pending {
+        Pending {
             instance: instance.cloned(),
             node_id: site.node_id.clone(),
             work,
+            follows: None,
             proof,
             token: self.actor.fingerprint,
             recorded_at: Timestamp::now(),
-        };
+        }
+    }
+
+    async fn queue(&self, site: &Site, pending: Pending) -> bool {
+        let id = pending.instance.as_ref().map_or(&self.subject.id, |it| &it.id);
+        let key = Key::new(&self.subject.scope, &site.node, Kind::Service, id);
         let recorded = self.record(key, pending).await;
         match recorded {
             Ok(()) => self.did(Action::Queued),

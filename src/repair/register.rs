@@ -12,7 +12,7 @@ use super::{Call, Repairer};
 use crate::consul::write::{NewCheck, Registration};
 use crate::consul::{Token, Verdict};
 use crate::model::{Instance, Key, Kind};
-use crate::store::{Entry, Fingerprint, Link, Proof};
+use crate::store::{Entry, Fingerprint, Link, Pending, Work};
 
 pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: Registration) -> Answer {
     let scope = repairer.scope_of(said.scope.clone(), &call);
@@ -37,11 +37,17 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
     if accepted || matches!(&answer, Answer::Failed(error) if error.may_have_arrived()) {
         hold.mark_registered();
     }
-    if accepted {
+    if !accepted {
+        for key in &services {
+            must_flush |= repairer.spare_destination(key, actor.fingerprint);
+        }
+    } else {
+        // With ACLs off Consul has judged no token, so the entry must vouch for none once they are on.
+        let is_judged = !repairer.cluster.acls_are_off();
         let is_comeback = matches!(&services[..], [only] if repairer.left_its_agent(only));
         let entry = |instance: Instance, token: Option<Fingerprint>, turns| Entry {
             instance,
-            token,
+            token: token.filter(|_| is_judged),
             at_agent: said.node.is_none(),
             turns,
             registered_at: Timestamp::now(),
@@ -80,14 +86,27 @@ pub(super) async fn register(repairer: &Repairer, call: Call, site: Site, said: 
 impl Repairer {
     /// With `only_of`, cancels just a removal that the same token asked for.
     fn cancel_pending(&self, key: &Key, only_of: Option<Option<Fingerprint>>) -> bool {
-        let applies = self.store.pending.get(key).is_some_and(|pending| {
-            only_of.is_none_or(|token| token == pending.token || pending.proof == Proof::AclsOff)
-        });
+        let applies = self.store.pending.get(key).is_some_and(|it| only_of.is_none_or(|token| it.is_asked_by(token)));
         if applies {
             self.store.pending.remove(key);
             tracing::info!(node = key.node.as_str(), id = key.id.as_str(), "a register cancelled a pending removal");
         }
         applies
+    }
+
+    /// Keeps a proxy's removal that the same token asked for from taking this destination along.
+    fn spare_destination(&self, key: &Key, token: Option<Fingerprint>) -> bool {
+        let threats = self.store.pending.collect(|other, pending| {
+            let names_it = pending.instance.as_ref()?.destination.as_ref()?.id == key.id;
+            let is_threat = names_it && pending.work == Work::InstanceAndLinks && other.neighbour(&key.id) == *key;
+            (is_threat && pending.is_asked_by(token)).then(|| (other.clone(), pending.clone()))
+        });
+        for (proxy, pending) in threats.iter().cloned() {
+            // The new time tells a delivery under way that this is another record.
+            let alone = Pending { work: Work::Instance, recorded_at: Timestamp::now(), ..pending };
+            let _replaces = self.store.pending.insert(proxy, alone);
+        }
+        !threats.is_empty()
     }
 
     /// The name that ACLs judge a check by: its service's, or none for a node's check.

@@ -9,7 +9,6 @@ use super::remove::{Removal, Removed};
 use super::report::{Action, Reason};
 use crate::consul::{Client, Error, Listing};
 use crate::model::{Id, Instance, Kind, NodeName};
-use crate::store::Work;
 
 const CONCURRENT_LINKS: usize = 8;
 
@@ -200,7 +199,7 @@ impl Job<'_> {
         match self.remove(Removal::in_catalog(site, Kind::Service, &link).following(removed)).await? {
             Removed::Yes => {
                 if progress.lock().record {
-                    self.queue_accepted(site, &link, Work::Instance).await;
+                    self.queue_link(site, &link, removed, self.proof_of_acceptance()).await;
                 }
                 progress.lock().rows_removed.push(link);
             }

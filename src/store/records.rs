@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Instance, NodeName};
+use crate::model::{Id, Instance, NodeName};
 
 /// A keyed hash that stands in for a token or a caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,9 +34,19 @@ pub struct Pending {
     pub instance: Option<Instance>,
     pub node_id: String,
     pub work: Work,
+    /// The instance that takes this one along, and without which it stays.
+    #[serde(default)]
+    pub follows: Option<Id>,
     pub proof: Proof,
     pub token: Option<Fingerprint>,
     pub recorded_at: Timestamp,
+}
+
+impl Pending {
+    /// With ACLs off, all callers are one.
+    pub fn is_asked_by(&self, token: Option<Fingerprint>) -> bool {
+        self.token == token || self.proof == Proof::AclsOff
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -33,8 +33,15 @@ fn fill(store: &Store) {
         ("b", Work::Instance, Proof::Ledger),
         ("c", Work::InstanceAndLinks, Proof::AclsOff),
     ] {
-        let pending =
-            Pending { instance: Some(service(id, "web")), node_id: "id".into(), work, proof, token, recorded_at: at };
+        let pending = Pending {
+            instance: Some(service(id, "web")),
+            node_id: "id".into(),
+            work,
+            follows: None,
+            proof,
+            token,
+            recorded_at: at,
+        };
         store.pending.insert(key("Node", id), pending).unwrap();
     }
     let link = Link { proxy: proxy("p", "web", "web"), destination: service("web", "web") };

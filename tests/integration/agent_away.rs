@@ -68,3 +68,29 @@ fn a_row_is_cleared_later_if_the_servers_were_down() {
     worker.comes_to_have([]);
     shim.reaches("pending_removals", 0);
 }
+
+#[test]
+fn a_delivery_that_finds_nothing_leaves_the_retry_to_search_the_catalog() {
+    let mut consul = Consul::start();
+    let shim = consul.shim("");
+    consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
+    consul.server.kill();
+    shim.deregister("synced").is(502).did("queued");
+    consul.server.start();
+    shim.reaches("pending_removals", 0);
+    shim.deregister("synced").ok().did("catalog");
+    assert_eq!(consul.rows("k8s-sync"), NOTHING);
+}
+
+#[test]
+fn a_destination_that_its_client_tried_to_register_again_outlives_its_proxy() {
+    let mut consul = Consul::start();
+    let shim = consul.shim("");
+    shim.register(pair("web"));
+    consul.server.kill();
+    shim.deregister("web-proxy").is(502).did("queued");
+    shim.put("/v1/agent/service/register", service("web", "web")).is(502);
+    consul.server.start();
+    shim.reaches("pending_removals", 0);
+    consul.comes_to_have(["web"]);
+}

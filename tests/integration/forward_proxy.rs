@@ -36,6 +36,7 @@ fn registers_land_on_their_workers_and_the_mesos_poll_passes() {
     let first = shim.proxying_to(workers[0].address);
     first.token(&token).deregister(&task(&workers[0], 31000).0).ok().mentions("fallback-token");
     first.token(ROOT).deregister("synced").did("skipped=not-found");
+    shim.proxying_to(consul.address).token(ROOT).deregister("synced").did("skipped=not-found");
     workers[0].has([]);
     assert_eq!((workers[1].services().len(), consul.rows("k8s-sync").len()), (1, 1));
 }
@@ -103,75 +104,18 @@ fn a_deregister_sent_before_gossip_notices_the_crash_is_not_lost() {
 }
 
 #[test]
-fn what_was_registered_again_or_is_healthy_stays_when_the_worker_returns() {
-    let consul = Consul::start();
+fn a_worker_that_failed_before_the_upstream_started_is_found_in_the_catalog() {
+    let consul = Consul::with_acls();
     let mut worker = consul.join("worker", 2);
-    let mut shim = consul.shim("--forward-proxy");
-    let mesos = shim.proxying_to(worker.address);
-    let listening = std::net::TcpListener::bind(consul.net.unused_address()).unwrap();
-    let checked =
-        |id: &str, at: SocketAddr| service(id, "web").and(json!({ "Check": { "TCP": at, "Interval": "2s" } }));
-    mesos.register([
-        checked("healthy", listening.local_addr().unwrap()),
-        checked("failing", consul.net.unused_address()),
-        service("ttl", "web").and(ttl_check("4s", "passing")),
-        service("moved", "web"),
-        service("reused", "web"),
-    ]);
+    worker.register([service("web", "web")]);
     consul.crash(&mut worker);
-    for id in ["healthy", "failing", "ttl", "moved", "reused"] {
-        eventually("it is accepted", || mesos.deregister(id).status() == 200);
-    }
-    mesos.put("/v1/agent/service/register", service("reused", "web")).is(502);
+    let upstream = consul.join("upstream", 3);
+    assert!(!upstream.get("/v1/agent/members").text().contains("worker"));
 
-    shim.kill();
+    let shim = consul.shim_for(upstream.address, "--forward-proxy");
+    shim.proxying_to(worker.address).token(ROOT).deregister("web").ok().did("catalog, queued");
     worker.start();
-    worker.register([service("moved", "web").and(json!({ "Port": 9 }))]);
-    shim.start();
-    shim.reaches("pending_removals", 0);
-    worker.comes_to_have(["healthy", "moved", "reused"]);
-}
-
-#[test]
-fn a_namesake_on_a_new_machine_at_the_same_address_stays() {
-    let consul = Consul::start();
-    let mut old = consul.join("old", 2);
-    let shim = consul.shim("--forward-proxy");
-    let mesos = shim.proxying_to(old.address);
-    mesos.register([service("web", "web")]);
-    consul.crash(&mut old);
-    eventually("it is accepted", || mesos.deregister("web").status() == 200);
-
-    let new = consul.join("new", 2);
-    new.register([service("web", "web")]);
-    eventually("the alive member wins", || mesos.try_get("/v1/agent/service/web").is_some());
-    stays(secs(4), "the namesake stays", || new.services() == ["web"]);
-    assert_eq!(shim.status()["pending"][0]["node"], "old");
-}
-
-#[test]
-fn an_agent_that_cannot_be_reached_is_stuck_and_delays_no_other() {
-    let consul = Consul::start();
-    let (mut walled, mut open) = (consul.join("walled", 2), consul.join("open", 3));
-    let at_other_port = |agent: &Agent| SocketAddr::new(agent.address.ip(), HTTP_PORT + 1);
-    let shim =
-        Shim::new(&consul.net, consul.address, &format!("--forward-proxy --agent-port {}", HTTP_PORT + 1)).started();
-    let wall = Blackhole::at(at_other_port(&walled));
-    let _door = Relay::at(at_other_port(&open), open.address);
-    for (worker, count) in [(&mut walled, 30), (&mut open, 1)] {
-        worker.register((0..count).map(|n| service(&n.to_string(), "web")));
-        consul.crash(worker);
-        let mesos = shim.proxying_to(at_other_port(worker));
-        (0..count).for_each(|n| eventually("it is accepted", || mesos.deregister(&n.to_string()).status() == 200));
-        worker.start();
-    }
-    open.comes_to_have([]);
-    shim.reaches("stuck_removals", 30);
-    run(&mut shim.command("status")).exits(0).says("30 stuck").says("no answer within");
-
-    drop(wall);
-    let _door = Relay::at(at_other_port(&walled), walled.address);
-    walled.comes_to_have([]);
+    worker.comes_to_have([]);
 }
 
 #[test]

@@ -29,3 +29,4 @@ mod sweep;
 mod tls;
 mod token_rescue;
 mod watcher;
+mod worker_returns;

@@ -69,3 +69,17 @@ fn a_catalog_deregister_is_repaired_in_its_bodys_datacenter() {
     here.shim("").put("/v1/catalog/deregister?dc=dc1", body).ok().mentions("linked");
     assert_eq!((here.rows("k8s-sync").len(), there.rows("k8s-sync").len()), (2, 0));
 }
+
+#[test]
+fn removing_only_a_live_nodes_row_does_not_make_the_deregister_a_repeat() {
+    let consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    let (plain, routing) = (consul.shim(""), consul.shim("--route-to-owner"));
+    worker.register([service("api", "api"), service("web", "web")]);
+    plain.deregister_in_catalog("worker", "api").ok();
+    plain.deregister("api").did("skipped=live-node");
+    routing.deregister_in_catalog("worker", "web").ok();
+    routing.deregister("web").ok().mentions("routed");
+    assert_eq!(worker.services(), ["api"]);
+    routing.deregister("web").ok().did("already-removed");
+}

@@ -139,3 +139,41 @@ fn a_kill_in_the_middle_of_writes_loses_nothing_that_was_acknowledged() {
         assert!(shim.metric("pending_removals") >= acknowledged as f64);
     }
 }
+
+#[test]
+fn what_is_kept_for_a_dead_member_expires_after_72_hours() {
+    use redb::{Database, ReadableTable, TableDefinition};
+
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let mut shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address);
+    let hours = [71, 73];
+    mesos.register(hours.map(|it| service(&format!("task-{it}"), "web")));
+    consul.crash(&mut worker);
+    for hours in hours {
+        eventually("it is accepted", || mesos.deregister(&format!("task-{hours}")).status() == 200);
+    }
+    shim.stop();
+
+    let database = Database::open(shim.path("state/state.redb")).unwrap();
+    let transaction = database.begin_write().unwrap();
+    for (name, fields) in [("pending", &["recorded_at"][..]), ("ledger", &["registered_at", "unconfirmed_since"])] {
+        let mut table = transaction.open_table(TableDefinition::<&[u8], &[u8]>::new(name)).unwrap();
+        let rows = table.iter().unwrap().flatten().map(|(key, row)| (key.value().to_vec(), row.value().to_vec()));
+        for ((key, row), hours) in Vec::from_iter(rows).into_iter().zip(hours) {
+            let mut row: Value = serde_json::from_slice(&row).unwrap();
+            fields.iter().for_each(|field| row[1][field] = json!(jiff::Timestamp::now() - secs(hours * 3600)));
+            table.insert(&key[..], row.to_string().as_bytes()).unwrap();
+        }
+    }
+    transaction.commit().unwrap();
+    drop(database);
+
+    shim.start();
+    shim.logs("expired");
+    assert_eq!(shim.metric("pending_removals"), 1.0);
+    assert_eq!(shim.status()["pending"][0]["id"], "task-71");
+    // Other nodes' entries are looked at once a minute.
+    eventually_within(PATIENCE * 2, "one entry is left", || shim.metric("ledger_entries") == 1.0);
+}

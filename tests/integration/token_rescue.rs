@@ -190,3 +190,13 @@ fn a_valid_token_that_an_agent_misjudges_is_not_rescued() {
     shim.token(valid).deregister("web").is(403);
     consul.has(["web"]);
 }
+
+#[test]
+fn a_token_that_registered_while_acls_were_off_is_not_rescued() {
+    let mut consul = Consul::start();
+    let shim = Shim::new(&consul.net, consul.address, "").variable("CONSUL_SHIM_FALLBACK_TOKEN", ROOT).started();
+    shim.token("made-up").register([service("web", "web")]);
+    consul.server.reconfigure(Consul::acls());
+    shim.token("made-up").deregister("web").is(403).did("skipped=fallback-trust");
+    assert_eq!(consul.services(), ["web"]);
+}

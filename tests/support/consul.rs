@@ -193,6 +193,16 @@ impl Agent {
         self.process = Some(Process::spawn(consul_command().arg("agent").arg("-config-file").arg(file), &log));
     }
 
+    /// Restarts it with more configuration.
+    pub fn reconfigure(&mut self, more: Value) {
+        self.kill();
+        if more.get("acl").is_some() {
+            self.api = self.api.token(ROOT);
+        }
+        self.config = self.config.take().and(more);
+        self.start();
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }

@@ -12,9 +12,6 @@ use super::gojson::{Object, Unreadable, text_of};
 use super::{Token, escape, wire};
 use crate::model::{Id, Instance, Kind, NodeName, Scope};
 
-/// What an agent allows a check that states no timeout.
-const DEFAULT_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
-
 /// The calls that the shim takes part in, by path. All are PUTs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -201,7 +198,7 @@ fn turns(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unread
     Ok(turns)
 }
 
-/// A TTL, or as many intervals as it takes to change the status plus one timeout.
+/// A TTL, or as many intervals as it takes to change the status plus any stated timeout.
 fn turn(check: &Object) -> Option<Duration> {
     let duration = |field: &str| {
         let duration = match check.value(field).ok()? {
@@ -214,8 +211,7 @@ fn turn(check: &Object) -> Option<Duration> {
     let thresholds =
         ["SuccessBeforePassing", "success_before_passing", "FailuresBeforeCritical", "failures_before_critical"];
     let runs = thresholds.iter().filter_map(|field| check.value::<u32>(field).ok()).fold(1, u32::max);
-    let timeout = duration("Timeout").unwrap_or(interval.min(DEFAULT_CHECK_TIMEOUT));
-    Some(interval.saturating_mul(runs).saturating_add(timeout))
+    Some(interval.saturating_mul(runs).saturating_add(duration("Timeout").unwrap_or_default()))
 }
 
 fn stated(body: &Object, field: &str) -> Result<Option<Arc<str>>, Unreadable> {

@@ -58,7 +58,7 @@ fn each_check_gets_the_time_it_needs_to_show_its_true_state() {
         {"Interval":"1.5s"},{"CheckID":"c","Interval":2000000000,"Timeout":"500ms","SuccessBeforePassing":3}]}"#;
     let turns = Registration::read(&Route::RegisterService, body).unwrap().services.remove(0).turns;
     let millis: Vec<_> = turns.iter().map(|(id, turn)| (id.as_str(), turn.as_millis())).collect();
-    assert_eq!(millis, [("c", 6500), ("service:w:1", 90_000), ("service:w:2", 3000)]);
+    assert_eq!(millis, [("c", 6500), ("service:w:1", 90_000), ("service:w:2", 1500)]);
 }
 
 #[test]
