@@ -1,5 +1,7 @@
 //! `doctor`: checks a set-up, and changes nothing.
 
+use std::io::ErrorKind;
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -61,6 +63,7 @@ impl Doctor {
     pub(super) async fn run(self) -> Finished {
         let (settings, mut found) = (&self.settings, Findings::default());
         check_settings(settings, &mut found);
+        settings.listen.iter().for_each(|address| check_listener(address, &mut found));
         check_consul(settings, &mut found).await;
         check_state_dir(settings, &mut found);
         let passed = found.0.iter().all(|it| it.status != Status::Fail);
@@ -95,8 +98,29 @@ fn check_settings(settings: &ServeSettings, found: &mut Findings) {
     }
 }
 
+fn check_listener(address: &Listen, found: &mut Findings) {
+    let usable = match address {
+        Listen::Tcp(address) => TcpListener::bind(address).map(drop),
+        // Binding would replace the file.
+        Listen::Unix(path) => {
+            let dir = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+            rustix::fs::access(dir, Access::WRITE_OK).map_err(Into::into)
+        }
+    };
+    match usable {
+        Ok(()) => found.ok("listen", format!("{address} can be listened on")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => found.flag(
+            Status::Warn,
+            "listen",
+            format!("{address} is in use"),
+            "change --listen, unless that is the shim or its systemd socket",
+        ),
+        Err(error) => found.flag(Status::Fail, "listen", format!("{address}: {error}"), "change --listen"),
+    }
+}
+
 async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
-    const TLS_FIX: &str = "check CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
+    const TLS_FIX: &str = "check that this is the agent's HTTPS port, and CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
     let address = &settings.consul.upstream;
     let agent = match connect::client(address, &settings.consul, &mut Reloader::default()) {
         Ok(agent) => agent,

@@ -4,12 +4,16 @@
 //! and no setting can exist in one place and be missing from another.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgAction, Args, Command, Parser, value_parser};
 
+use super::settings::FALLBACK_TOKEN_VARIABLE;
 use super::{Error, ServeSettings, file, values};
 
+const PREFIX: &str = "CONSUL_SHIM_";
 /// Consul's own variables, which apply when the shim's are not set.
 const CONSUL_VARIABLES: [(&str, &str); 6] = [
     ("upstream-ca-file", "CONSUL_CACERT"),
@@ -22,7 +26,7 @@ const CONSUL_VARIABLES: [(&str, &str); 6] = [
 
 pub fn parse<P: Parser>() -> Result<P, Error> {
     let command = map_settings(describe::<P>(), from_environment);
-    let first_look = command.clone().try_get_matches()?;
+    let first_look = command.clone().try_get_matches().map_err(|error| explain(error, &command))?;
     let path = first_look.subcommand().and_then(|(_, given)| given.try_get_one::<PathBuf>("config").ok()?);
     let Some(path) = path else { return Ok(P::from_arg_matches(&first_look)?) };
     let in_file = file::read(path, &settings())?;
@@ -31,6 +35,33 @@ pub fn parse<P: Parser>() -> Result<P, Error> {
         _ => arg,
     });
     Ok(P::from_arg_matches(&command.try_get_matches()?)?)
+}
+
+/// The `CONSUL_SHIM_` variables that are set and that nothing reads.
+pub fn unknown_variables() -> Vec<String> {
+    let settings = settings();
+    let is_known = |name: &str| {
+        [FALLBACK_TOKEN_VARIABLE, "CONSUL_SHIM_CONFIG"].contains(&name)
+            || settings.get_arguments().any(|arg| arg.get_env().is_some_and(|it| it == name))
+    };
+    let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+    names.filter(|name| name.starts_with(PREFIX) && !is_known(name)).collect()
+}
+
+/// Names the variable that a bad value came from, and hides a value that may hold a password.
+fn explain(mut error: clap::Error, command: &Command) -> clap::Error {
+    let context = |kind: ContextKind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
+    let name = flag.trim_start_matches('-').split([' ', '[', '=']).next();
+    let arg = command.get_subcommands().flat_map(Command::get_arguments).find(|arg| arg.get_long() == name);
+    let is_source = |variable: &&OsStr| !value.is_empty() && env::var(variable).is_ok_and(|it| it.contains(&value));
+    if let Some(variable) = arg.and_then(Arg::get_env).filter(is_source) {
+        error.insert(ContextKind::InvalidArg, ContextValue::String(variable.to_string_lossy().into_owned()));
+    }
+    if let Some((_, host)) = value.rsplit_once('@') {
+        error.insert(ContextKind::InvalidValue, ContextValue::String(format!("***@{host}")));
+    }
+    error
 }
 
 /// The whole command line, as help and manuals show it.
@@ -59,10 +90,11 @@ fn map_settings(command: Command, change: impl Fn(Arg) -> Arg) -> Command {
 
 /// Names the variable, and lets a higher layer turn a switch off again.
 fn shape(arg: Arg) -> Arg {
-    let variable = format!("CONSUL_SHIM_{}", arg.get_id().as_str().to_uppercase());
+    let variable = format!("{PREFIX}{}", arg.get_id().as_str().to_uppercase());
     let arg = arg.env(variable).hide_env_values(true);
     match arg.get_action() {
-        ArgAction::Append => arg.value_delimiter(','),
+        // A glob has commas of its own, and its parser tells them apart.
+        ArgAction::Append if arg.get_id() != "fallback_service" => arg.value_delimiter(','),
         ArgAction::SetTrue => {
             let has_default = !arg.get_default_values().is_empty();
             let arg = arg.action(ArgAction::Set).value_parser(values::switch).value_name("BOOL");

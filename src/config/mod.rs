@@ -7,6 +7,7 @@ mod settings;
 mod text;
 pub mod tls;
 mod values;
+mod verifier;
 
 use std::path::PathBuf;
 

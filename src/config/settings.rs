@@ -11,7 +11,7 @@ use rustls::pki_types::ServerName;
 use tracing::Level;
 
 use super::values::{self, Listen};
-use super::{Error, text};
+use super::{Error, layers, text};
 use crate::consul::Token;
 use crate::repair::Trust;
 use crate::repair::links::FanOut;
@@ -171,8 +171,8 @@ impl ServeSettings {
         }
     }
 
-    /// Settings that are allowed, and widen who can do what.
-    pub fn risks(&self, listens_beyond_loopback: bool) -> Vec<&'static str> {
+    /// Settings that are allowed and widen who can do what, and variables that look misspelled.
+    pub fn risks(&self, listens_beyond_loopback: bool) -> Vec<String> {
         let lends_certificate = listens_beyond_loopback && self.consul.upstream_cert.is_some();
         let risks = [
             (
@@ -185,7 +185,9 @@ impl ServeSettings {
             ),
             (self.consul.upstream.is_tls() && !self.consul.upstream_verify, "the agent's certificate is not verified"),
         ];
-        risks.into_iter().filter_map(|(applies, risk)| applies.then_some(risk)).collect()
+        let unknown =
+            layers::unknown_variables().into_iter().map(|name| format!("{name:?} is no setting, and is ignored"));
+        risks.into_iter().filter(|(applies, _)| *applies).map(|(_, risk)| risk.to_owned()).chain(unknown).collect()
     }
 
     pub fn refuse_loop<'a>(&self, listeners: impl IntoIterator<Item = &'a Listen>) -> Result<(), Error> {

@@ -32,6 +32,11 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
 }
 
 pub fn read_token(path: &Path) -> Result<Token, Error> {
+    let is_uuid = |text: &str| text.len() == 36 && text.chars().all(|it| it.is_ascii_hexdigit() || it == '-');
+    if path.to_str().is_some_and(is_uuid) && !path.exists() {
+        // Any other error would quote it.
+        return Err(Error::Invalid("expected the path of a token's file, and this looks like a token".to_owned()));
+    }
     Token::from_text(&read_text(path)?).map_err(|problem| Error::file(path, problem))
 }
 

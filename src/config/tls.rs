@@ -4,14 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
 use super::text::read_text;
+use super::verifier::AgentVerifier;
 use super::{Error, UpstreamSettings};
 
 /// For the listeners. Offers HTTP/2, as Consul does.
@@ -21,12 +22,11 @@ pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<S
     let builder = match client_ca {
         None => builder.with_no_client_auth(),
         Some(ca) => {
-            let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots(ca)?), provider).build();
+            let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots(ca)?), provider.clone()).build();
             builder.with_client_cert_verifier(verifier.map_err(|error| Error::file(ca, error))?)
         }
     };
-    let config = builder.with_single_cert(certificates(cert)?, private_key(key)?);
-    let mut config = config.map_err(|error| mismatch(cert, key, &error))?;
+    let mut config = builder.with_cert_resolver(own_certificate(cert, key, &provider)?);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config))
 }
@@ -35,18 +35,12 @@ pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<S
 pub fn client(settings: &UpstreamSettings) -> Result<Arc<ClientConfig>, Error> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let builder = if settings.upstream_verify {
-        builder.with_root_certificates(client_roots(settings)?)
-    } else {
-        let algorithms = provider.signature_verification_algorithms;
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
-    };
+    let trusted = settings.upstream_verify.then(|| client_roots(settings)).transpose()?;
+    let verifier = AgentVerifier::new(trusted, provider.signature_verification_algorithms);
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     Ok(Arc::new(match (&settings.upstream_cert, &settings.upstream_key) {
         (None, None) => builder.with_no_client_auth(),
-        (Some(cert), Some(key)) => {
-            let config = builder.with_client_auth_cert(certificates(cert)?, private_key(key)?);
-            config.map_err(|error| mismatch(cert, key, &error))?
-        }
+        (Some(cert), Some(key)) => builder.with_client_cert_resolver(own_certificate(cert, key, &provider)?),
         _ => {
             let problem =
                 "--upstream-cert and --upstream-key (CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY) must be set together";
@@ -69,18 +63,14 @@ pub(super) fn files_at(path: &Path) -> Vec<PathBuf> {
 }
 
 /// As in Consul's client, the file wins over the directory.
-fn client_roots(settings: &UpstreamSettings) -> Result<RootCertStore, Error> {
+fn client_roots(settings: &UpstreamSettings) -> Result<Vec<CertificateDer<'static>>, Error> {
     if let Some(file) = &settings.upstream_ca_file {
-        return roots(file);
+        return roots(file).and_then(|_| certificates(file));
     }
-    let mut store = RootCertStore::empty();
-    let Some(dir) = &settings.upstream_ca_path else {
-        store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        return Ok(store);
-    };
+    let Some(dir) = &settings.upstream_ca_path else { return Ok(rustls_native_certs::load_native_certs().certs) };
     // Such a directory often holds keys and notes too.
-    store.add_parsable_certificates(files_at(dir).iter().flat_map(|file| certificates(file).unwrap_or_default()));
-    if store.is_empty() { Err(Error::file(dir, "expected a directory with PEM certificates")) } else { Ok(store) }
+    let found: Vec<_> = files_at(dir).iter().flat_map(|file| certificates(file).unwrap_or_default()).collect();
+    if found.is_empty() { Err(Error::file(dir, "expected a directory with PEM certificates")) } else { Ok(found) }
 }
 
 fn roots(file: &Path) -> Result<RootCertStore, Error> {
@@ -89,6 +79,17 @@ fn roots(file: &Path) -> Result<RootCertStore, Error> {
         store.add(certificate).map_err(|error| Error::file(file, error))?;
     }
     Ok(store)
+}
+
+/// Only the peer has to make sense of the certificate, and Consul takes the
+/// X.509 version 1 that `openssl x509 -req` writes.
+fn own_certificate(cert: &Path, key: &Path, provider: &CryptoProvider) -> Result<Arc<SingleCertAndKey>, Error> {
+    let (chain, signer) = (certificates(cert)?, provider.key_provider.load_private_key(private_key(key)?));
+    let pair = CertifiedKey::new(chain, signer.map_err(|error| Error::file(key, error))?);
+    match pair.keys_match() {
+        Err(rustls::Error::InvalidCertificate(CertificateError::Other(_))) | Ok(()) => Ok(Arc::new(pair.into())),
+        Err(error) => Err(Error::file(cert, format!("it cannot be used with the key in {key:?}: {error}"))),
+    }
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
@@ -101,45 +102,21 @@ fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
     key.map_err(|_| Error::file(path, "expected a PEM private key without a passphrase"))
 }
 
-fn mismatch(cert: &Path, key: &Path, error: &rustls::Error) -> Error {
-    Error::file(cert, format!("it cannot be used with the key in {key:?}: {error}"))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// What `CONSUL_HTTP_SSL_VERIFY=false` asks for.
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, cert, signed, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, cert, signed, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+    #[test]
+    fn a_version_1_certificate_can_be_shown() {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        // The version field, in base 64.
+        let (version_3, version_1) = ("gAwIBAgI", "gAwIBAAI");
+        let pem = made.cert.pem();
+        assert!(pem.contains(version_3), "{pem}");
+        let dir = tempfile::tempdir().unwrap();
+        let (cert, key) = (dir.path().join("cert"), dir.path().join("key"));
+        fs::write(&cert, pem.replacen(version_3, version_1, 1)).unwrap();
+        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+        own_certificate(&cert, &key, &aws_lc_rs::default_provider()).unwrap();
     }
 }

@@ -123,8 +123,11 @@ pub fn server_name(text: &str) -> Parsed<ServerName<'static>> {
     ServerName::try_from(name.to_owned()).map_err(|_| "expected a host name or an IP address")
 }
 
+/// A comma-separated list becomes one glob with alternatives.
 pub fn glob(text: &str) -> Parsed<Glob> {
-    Glob::new(text.trim()).ok().filter(|it| !it.glob().is_empty()).ok_or("expected a pattern such as web-*")
+    let parts: Vec<&str> = text.split(',').map(str::trim).collect();
+    let glob = Glob::new(&format!("{{{}}}", parts.join(","))).ok();
+    glob.filter(|_| !parts.contains(&"")).ok_or("expected a pattern such as web-*")
 }
 
 pub fn level(text: &str) -> Parsed<Level> {
@@ -134,4 +137,22 @@ pub fn level(text: &str) -> Parsed<Level> {
 /// An empty selector is usually a shell variable that was never set.
 pub fn non_empty(text: &str) -> Parsed<String> {
     (!text.is_empty()).then(|| text.to_owned()).ok_or("expected a value that is not empty")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_separates_globs_unless_it_is_inside_one() {
+        for text in ["{web,api}-*", "web-*, api-*", "db,{web,api}-?"] {
+            let matcher = glob(text).unwrap().compile_matcher();
+            assert_eq!(
+                ["web-1", "api-1", "web", ""].map(|it| matcher.is_match(it)),
+                [true, true, false, false],
+                "{text}"
+            );
+        }
+        assert!(["", "a,", "{a", "[a"].iter().all(|it| glob(it).is_err()));
+    }
 }

@@ -82,9 +82,12 @@ impl Client {
 
     /// All the agent's services, or the one with this ID and the proxies that name it.
     pub async fn agent_services(&self, family: Option<&Id>) -> Result<Listing<Instance>, Error> {
-        let filter = family.map(family_filter);
-        let listing = self.agent_map::<Row>("/v1/agent/services", filter).await?;
-        Ok(listing.map(|row| row.instance))
+        Ok(self.agent_rows(family).await?.map(|row| row.instance))
+    }
+
+    /// The same, with their tags.
+    pub async fn agent_rows(&self, family: Option<&Id>) -> Result<Listing<Row>, Error> {
+        self.agent_map("/v1/agent/services", family.map(family_filter)).await
     }
 
     /// The checks of one service.

@@ -116,7 +116,11 @@ impl Check {
 
     /// Whether the agent runs it, as opposed to mirroring other checks or a maintenance flag.
     pub fn is_active(&self) -> bool {
-        !matches!(self.kind.as_str(), "alias" | "maintenance") && !self.id.starts_with("_service_maintenance:")
+        self.kind != "alias" && !self.is_maintenance()
+    }
+
+    pub fn is_maintenance(&self) -> bool {
+        self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:")
     }
 
     /// Whether its status is a result, and not the state that it started in.

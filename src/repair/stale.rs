@@ -62,6 +62,11 @@ pub fn stale<'n>(node: &'n Node, state: NodeState, agent_lacks: &HashSet<Id>, cr
         checks.entry(&check.service_id).or_default().push(check);
     }
     let checks_of = |id: &Id| checks.get(id.as_str()).into_iter().flatten().copied();
+    // Maintenance makes checks critical on purpose, a sidecar's alias check among them.
+    let is_in_maintenance = |instance: &Instance| {
+        let of_node = checks.get("").into_iter().flatten().copied();
+        of_node.chain(checks_of(&instance.id)).chain(checks_of(instance.family_id())).any(Check::is_maintenance)
+    };
     let why = |instance: &Instance| {
         let orphaned = instance.destination.as_ref().is_some_and(|it| !present.contains(&it.id.folded()));
         // An agent takes a nested sidecar along with its parent.
@@ -74,6 +79,7 @@ pub fn stale<'n>(node: &'n Node, state: NodeState, agent_lacks: &HashSet<Id>, cr
             NodeState::Live if agent_lacks.contains(&instance.id) => Some(Why::NotOnAgent),
             NodeState::Live if healthy() => None,
             NodeState::Live if orphaned => Some(Why::OrphanedProxy),
+            NodeState::Live if is_in_maintenance(instance) => None,
             NodeState::Live => (critical && checks_of(&instance.id).any(Check::is_critical)).then_some(Why::Critical),
         }
     };
@@ -84,7 +90,7 @@ pub fn stale<'n>(node: &'n Node, state: NodeState, agent_lacks: &HashSet<Id>, cr
 pub fn is_still_stale(why: Why, checks: &[Check]) -> bool {
     match why {
         Why::Selected | Why::Linked => true,
-        Why::Critical => checks.iter().any(Check::is_critical),
+        Why::Critical => checks.iter().any(Check::is_critical) && !checks.iter().any(Check::is_maintenance),
         Why::OrphanedProxy => !is_healthy(checks),
         Why::DeadNode | Why::NotOnAgent => false,
     }

@@ -37,6 +37,9 @@ fn each_fault_is_named_with_its_fix() {
     for (shim, check, expected) in [
         (Shim::new(&consul.net, consul.net.unused_address(), ""), "agent", "fail"),
         (Shim::new(&consul.net, format!("https://{}", consul.address), ""), "tls", "fail"),
+        (with_token("", "").variable("CONSUL_SHIM_FANOUT", "off"), "settings", "ok warn"),
+        (with_token("", &format!("--listen {}", consul.address)), "listen", "ok warn"),
+        (with_token("", &format!("--listen unix://{}", consul.path("no/socket").display())), "listen", "ok fail"),
         (with_token("", ""), "fallback-token", "warn"),
         (with_token("", "--forward-proxy"), "fallback-token", "fail"),
         (with_token("made-up", ""), "fallback-token", "fail"),
@@ -45,6 +48,6 @@ fn each_fault_is_named_with_its_fix() {
         (with_token(ROOT, "--upstream-max-conns 1000"), "connection-limit", "fail"),
         (with_token(ROOT, &format!("--state-dir {}", consul.path("file/state").display())), "state-dir", "fail"),
     ] {
-        assert_eq!(statuses(&shim, check), [expected], "{check} {:?}", shim.arguments);
+        assert_eq!(statuses(&shim, check).join(" "), expected, "{check} {:?}", shim.arguments);
     }
 }

@@ -100,3 +100,35 @@ fn it_keeps_to_its_rate_and_can_be_interrupted_and_run_again() {
     run(&mut operator(&consul, "purge --node k8s-sync --apply")).exits(0).says(&format!("{} removed", left + 1));
     assert_eq!(consul.nodes(), ["server"]);
 }
+
+#[test]
+fn a_link_stays_when_what_was_selected_stays() {
+    let consul = Consul::start();
+    let canary = |tag: &str| service("web", "web").and(json!({ "Tags": [tag] }));
+    consul.register([canary("canary"), proxy("a-proxy", "web", "web")]);
+    consul.register_in_catalog("k8s-sync", [canary("canary"), proxy("a-proxy", "web", "web")]);
+    let relay = Relay::to(&consul.net, consul.address);
+    // The member list is the last thing that the plan reads.
+    relay.script(move |it| {
+        if it.is("GET", "/v1/agent/members") {
+            it.agent.register([canary("stable")]);
+            it.agent.register_in_catalog("k8s-sync", [canary("stable")]);
+        }
+        it.pass()
+    });
+    let upstream = relay.address.to_string();
+    let report = run(shim_command().args(["purge", "--tag=canary", "--apply", "--json", "--upstream", &upstream]));
+    assert_eq!(report.exits(0).json()["summary"]["changed"], 4);
+    consul.has(["a-proxy", "web"]);
+    assert_eq!(consul.rows("k8s-sync"), ["a-proxy", "web"]);
+
+    run(&mut operator(&consul, "purge --tag stable --apply")).exits(0).says("4 removed");
+}
+
+#[test]
+fn the_plan_warns_of_what_it_cannot_list() {
+    let consul = Consul::start();
+    consul.register([with_sidecar("web", "web")]);
+    run(&mut operator(&consul, "purge --id web --fan-out off")).exits(0).says("nested sidecar with its parent; 1 such");
+    run(&mut operator(&consul, "purge --node typo")).exits(0).says(r#"no node has the name "typo""#);
+}

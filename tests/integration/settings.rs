@@ -139,3 +139,15 @@ fn the_packaged_manual_and_completions_are_current() {
         assert!(run(shim_command().args(line.split(' '))).exits(0).stdout == packaged.unwrap(), "run scripts/generate");
     }
 }
+
+#[test]
+fn an_error_names_its_variable_and_quotes_no_secret() {
+    run(shim_command().arg("serve").env("CONSUL_HTTP_SSL_VERIFY", "perhaps")).exits(1).says("CONSUL_HTTP_SSL_VERIFY");
+    let refused = run(shim_command().args(["serve", "--upstream=http://user:hunter2@localhost"])).exits(1);
+    assert!(!refused.says("--upstream").stderr.contains("hunter2"));
+
+    let (net, token) = (Net::new(), "0b5e7c3a-1111-2222-3333-444455556666");
+    let shim = Shim::new(&net, net.unused_address(), &format!("--fallback-token-file {token}")).started();
+    shim.logs("looks like a token");
+    assert!(!shim.log().contains(token));
+}

@@ -84,7 +84,22 @@ fn a_destination_that_acls_hide_is_not_taken_for_absent() {
     let sweep = run(operator(&consul, "sweep --apply").env("CONSUL_HTTP_TOKEN_FILE", consul.path("token")));
     sweep.exits(0).says("Nothing to remove").says("ACLs may have hidden part of the catalog");
     run(operator(&consul, "sweep").env("CONSUL_HTTP_TOKEN", "made-up")).exits(1).says("CONSUL_HTTP_TOKEN");
+    run(operator(&consul, "sweep --check").env_remove("CONSUL_HTTP_TOKEN")).exits(1).says("hide every node");
+    let rules = include_str!("../../config/fallback-policy.hcl").to_owned() + r#"service "web" { policy = "deny" }"#;
+    let denied = consul.issue(consul.policy(&rules));
+    run(operator(&consul, "sweep --apply").env("CONSUL_HTTP_TOKEN", denied.secret)).exits(0).says("Nothing to remove");
     assert_eq!(consul.rows("k8s-sync"), ["web", "web-proxy"]);
+}
+
+#[test]
+fn maintenance_mode_is_not_taken_for_a_critical_check() {
+    let consul = Consul::start();
+    consul.register([with_sidecar("web", "web"), service("sick", "api").and(ttl_check("1h", "critical"))]);
+    let sweep = || listed(&run(&mut operator(&consul, "sweep --critical --json")).exits(0), "reason");
+    consul.put("/v1/agent/service/maintenance/web?enable=true", "").ok();
+    assert_eq!(sweep(), ["server/sick critical"]);
+    consul.put("/v1/agent/maintenance?enable=true", "").ok();
+    assert_eq!(sweep(), NOTHING);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Carries a plan out: at agents, then in the catalog, then a look at the result.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroU32;
@@ -13,10 +13,11 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::plan::{Fate, Item, Place, Plan};
+use super::recheck;
 use super::survey::Survey;
-use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Node, NodeState, Removal, Row, Verdict};
-use crate::model::{Id, Kind, NodeName, SERF_HEALTH};
-use crate::repair::stale::{Why, is_still_stale};
+use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Node, Removal, Row};
+use crate::model::{Id, NodeName, SERF_HEALTH};
+use crate::repair::stale::Why;
 
 const CONCURRENT_NODES: usize = 16;
 
@@ -26,8 +27,7 @@ struct Run<'s> {
     next_turn: Cell<Instant>,
     interrupted: CancellationToken,
     progress: ProgressBar,
-    /// Dead nodes as they were last read, and when.
-    rechecked: RefCell<HashMap<NodeName, (bool, Instant)>>,
+    catalog: recheck::Catalog,
 }
 
 pub async fn apply(survey: &Survey, plan: &mut Plan<'_>, rate: NonZeroU32) -> io::Result<()> {
@@ -39,14 +39,20 @@ pub async fn apply(survey: &Survey, plan: &mut Plan<'_>, rate: NonZeroU32) -> io
         next_turn: Cell::new(Instant::now()),
         interrupted: on_interrupt()?,
         progress: ProgressBar::new(plan.fates().count() as u64).with_style(style),
-        rechecked: RefCell::default(),
+        catalog: recheck::Catalog::new(survey.consul()),
     };
     let (mut at_agents, mut in_catalog): (Vec<_>, Vec<_>) =
         plan.items.iter_mut().partition(|it| it.place() == Place::Agent);
+    for items in [&mut at_agents, &mut in_catalog] {
+        items.sort_by_cached_key(|it| (it.family(), it.why == Why::Linked));
+    }
     let by_node = at_agents.chunk_by_mut(|a, b| a.node.name == b.node.name);
     stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_at_agent(items)).await;
-    for batch in in_catalog.chunks_mut(run.batch_size()) {
+    let mut rest = &mut in_catalog[..];
+    while !rest.is_empty() {
+        let (batch, later) = rest.split_at_mut(run.next_batch_size(rest));
         run.remove_in_catalog(batch).await;
+        rest = later;
     }
     run.verify(&mut plan.items).await;
     let nodes = stream::iter(&mut plan.nodes);
@@ -80,9 +86,11 @@ fn on_interrupt() -> io::Result<CancellationToken> {
 }
 
 impl Run<'_> {
-    /// At most a fifth of a second's worth, so that a low rate is smooth.
-    fn batch_size(&self) -> usize {
-        (self.rate.get() as usize / 5).clamp(1, MAX_TXN_OPERATIONS)
+    /// About a fifth of a second's worth, so that a low rate is smooth. A family
+    /// takes its turn whole: once a part of it has gone, a second run may not find the rest.
+    fn next_batch_size(&self, items: &[&mut Item<'_>]) -> usize {
+        let least = (self.rate.get() as usize / 5).clamp(1, MAX_TXN_OPERATIONS);
+        (least..items.len()).find(|&next| items[next].family() != items[next - 1].family()).unwrap_or(items.len())
     }
 
     /// Waits until the rate allows this many more. False if interrupted.
@@ -97,21 +105,22 @@ impl Run<'_> {
     /// `items` are all on one live node.
     async fn remove_at_agent(&self, items: &mut [&mut Item<'_>]) {
         let mut agent = self.reach(&items[0].node.name).await;
-        for item in items {
-            item.fate = match &agent {
-                Err(fate) => fate.clone(),
-                Ok(_) if !self.take_turn(1).await => Fate::Interrupted,
-                Ok((client, confirmed)) => match deregister(client, *confirmed, item).await {
-                    Ok(fate) => fate,
-                    Err(error) if error.is_unreachable() => {
-                        // The rest would each wait for the same timeout.
-                        let fate = Fate::from(error);
-                        agent = Err(fate.clone());
-                        fate
-                    }
-                    Err(error) => error.into(),
-                },
-            };
+        for family in items.chunk_by_mut(|a, b| a.family() == b.family()) {
+            if agent.is_ok() && !self.take_turn(family.len()).await {
+                agent = Err(Fate::Interrupted);
+            }
+            for item in family {
+                let outcome = match &agent {
+                    Ok((client, confirmed)) => recheck::deregister(client, *confirmed, item).await,
+                    Err(fate) => Ok(fate.clone()),
+                };
+                let is_unreachable = outcome.as_ref().is_err_and(Error::is_unreachable);
+                item.fate = outcome.unwrap_or_else(Fate::from);
+                if is_unreachable {
+                    // The rest would each wait for the same timeout.
+                    agent = Err(item.fate.clone());
+                }
+            }
         }
     }
 
@@ -135,46 +144,27 @@ impl Run<'_> {
     }
 
     async fn remove_in_catalog(&self, batch: &mut [&mut Item<'_>]) {
-        let is_due = self.take_turn(batch.len()).await;
-        let mut ready = Vec::new();
-        for item in batch {
-            match if is_due { self.reason_to_leave(item).await } else { Ok(Some(Fate::Interrupted)) } {
-                Ok(None) => ready.push(((&item.node.name, item.row), &mut item.fate)),
-                Ok(Some(fate)) => item.fate = fate,
-                Err(error) => item.fate = error.into(),
-            }
+        if !self.take_turn(batch.len()).await {
+            return batch.iter_mut().for_each(|it| it.fate = Fate::Interrupted);
         }
-        self.remove_unchanged(ready).await;
+        let (links, chosen): (Vec<_>, Vec<_>) = batch.iter_mut().partition(|it| it.why == Why::Linked);
+        for wave in [chosen, links] {
+            let mut ready = Vec::new();
+            for item in wave {
+                match self.catalog.reason_to_leave(item).await {
+                    Ok(None) => ready.push(((&item.node.name, item.row), &mut item.fate)),
+                    Ok(Some(fate)) => item.fate = fate,
+                    Err(error) => item.fate = error.into(),
+                }
+            }
+            self.remove_rows(ready).await;
+        }
     }
 
-    /// What check-and-set cannot see: a row's index does not move when its agent comes back.
-    async fn reason_to_leave(&self, item: &Item<'_>) -> Result<Option<Fate>, Error> {
-        let consul = self.survey.consul();
-        let changed = match (item.why, &item.row.instance.destination) {
-            _ if item.state == NodeState::Dead => {
-                (!self.is_still_dead(item.node).await?).then_some("its node is alive again")
-            }
-            (Why::NotOnAgent, _) => {
-                consul.has_service(&item.row.instance.id).await?.then_some("the agent has it again")
-            }
-            (Why::OrphanedProxy, Some(destination)) => {
-                let node = consul.catalog_node(&item.node.name, Some(&destination.id)).await?.items.pop();
-                node.is_some_and(|it| it.row(&destination.id).is_some()).then_some("its destination is back")
-            }
-            _ => None,
-        };
-        Ok(changed.map(Fate::Changed))
-    }
-
-    async fn is_still_dead(&self, node: &Node) -> Result<bool, Error> {
-        let known = self.rechecked.borrow().get(&node.name).copied();
-        if let Some((is_dead, _)) = known.filter(|(_, at)| at.elapsed() < Duration::from_millis(200)) {
-            return Ok(is_dead);
+    async fn remove_rows(&self, mut rows: Vec<((&NodeName, &Row), &mut Fate)>) {
+        while !rows.is_empty() {
+            self.remove_unchanged(rows.split_off(rows.len().saturating_sub(MAX_TXN_OPERATIONS))).await;
         }
-        let serf = self.survey.consul().catalog_checks(&node.name, Some(SERF_HEALTH)).await?;
-        let is_dead = NodeState::of(&serf, None) != NodeState::Live;
-        self.rechecked.borrow_mut().insert(node.name.clone(), (is_dead, Instant::now()));
-        Ok(is_dead)
     }
 
     /// A transaction is all or nothing, so whatever stands in its way is taken out and the rest sent again.
@@ -234,10 +224,7 @@ impl Run<'_> {
                 _ => {}
             }
         }
-        while !left_behind.is_empty() {
-            let batch = left_behind.split_off(left_behind.len().saturating_sub(MAX_TXN_OPERATIONS));
-            self.remove_unchanged(batch).await;
-        }
+        self.remove_rows(left_behind).await;
     }
 
     async fn agent_has(&self, node: &NodeName, id: &Id) -> Result<bool, Error> {
@@ -264,34 +251,5 @@ impl Run<'_> {
             Some(conflict) if conflict.is_stale() => Fate::Changed("it was registered again"),
             Some(conflict) => Fate::Failed(conflict.reason),
         })
-    }
-}
-
-/// The agent has no check-and-set, so the instance is looked at once more first.
-async fn deregister(agent: &Client, is_confirmed: bool, item: &Item<'_>) -> Result<Fate, Error> {
-    let planned = &item.row.instance;
-    let family = agent.agent_services(Some(planned.family_id())).await?;
-    let Some(found) = family.find(&planned.id) else {
-        return Ok(match agent.has_service(&planned.id).await? {
-            true => Fate::Changed("it was registered again"),
-            // It went with its parent, or only the catalog had it. Verification clears the row.
-            false if is_confirmed || planned.destination.is_some() && item.why != Why::OrphanedProxy => Fate::Removed,
-            false => Fate::Failed(
-                "the agent does not have it, and confirming which agent that is takes agent:read".to_owned(),
-            ),
-        });
-    };
-    if found != planned {
-        return Ok(Fate::Changed("it was registered again"));
-    }
-    let has_recovered = matches!(item.why, Why::Critical | Why::OrphanedProxy)
-        && !is_still_stale(item.why, &agent.service_checks(&planned.id).await?);
-    if has_recovered || item.why == Why::OrphanedProxy && agent.has_service(planned.family_id()).await? {
-        return Ok(Fate::Changed("it is no longer stale"));
-    }
-    let reply = agent.deregister_at_agent(Kind::Service, &planned.id).await?;
-    match reply.verdict() {
-        Verdict::Accepted | Verdict::Unknown => Ok(Fate::Removed),
-        _ => Err(reply.into()),
     }
 }

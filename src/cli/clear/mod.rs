@@ -2,6 +2,7 @@
 
 mod apply;
 mod plan;
+mod recheck;
 mod report;
 mod survey;
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::survey::Survey;
 use crate::consul::{self, Node, NodeState, Row};
-use crate::model::Kind;
+use crate::model::{Id, Kind, NodeName};
 use crate::repair::links::FanOut;
 use crate::repair::stale::{self, Selector, Why};
 
@@ -46,7 +46,12 @@ pub struct Item<'s> {
     pub fate: Fate,
 }
 
-impl Item<'_> {
+impl<'s> Item<'s> {
+    /// The same for an instance and everything linked to it.
+    pub fn family(&self) -> (&'s NodeName, &'s Id) {
+        (&self.node.name, self.row.instance.family_id())
+    }
+
     pub fn place(&self) -> Place {
         if self.state == NodeState::Live && self.why != Why::NotOnAgent { Place::Agent } else { Place::Catalog }
     }
@@ -132,12 +137,27 @@ impl<'s> Plan<'s> {
                 fate: Fate::Planned,
             }));
         }
+        let unknown =
+            selector.nodes.iter().filter(|name| survey.nodes.iter().all(|it| it.name != name.as_str().into()));
+        self.warnings.extend(unknown.map(|name| format!("no node has the name {name:?}")));
         self.items.sort_by(|a, b| (&a.node.name, &a.row.instance.id).cmp(&(&b.node.name, &b.row.instance.id)));
     }
 
     fn with_warnings(mut self, survey: &Survey) -> Self {
         if self.items.iter().any(|it| it.state == NodeState::Dead) {
             self.warnings.push("a dead agent restores its services if it returns; wipe its data directory first, or run this again then".to_owned());
+        }
+        let listed: HashSet<(&NodeName, &Id)> =
+            self.items.iter().map(|it| (&it.node.name, &it.row.instance.id)).collect();
+        let has_unlisted_sidecar = |item: &&Item<'_>| {
+            let sidecar = item.row.instance.id.nested_sidecar();
+            item.place() == Place::Agent
+                && item.node.row(&sidecar).is_some()
+                && !listed.contains(&(&item.node.name, &sidecar))
+        };
+        if let count @ 1.. = self.items.iter().filter(has_unlisted_sidecar).count() {
+            self.warnings
+                .push(format!("an agent removes a nested sidecar with its parent; {count} such are not listed"));
         }
         if survey.partial {
             self.warnings.push(

@@ -13,6 +13,7 @@ use crate::model::Id;
 
 /// A whole catalog can take a while.
 const TIMEOUT: Duration = Duration::from_secs(60);
+const TOKEN_ADVICE: &str = "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE";
 
 pub struct Survey {
     cluster: Cluster,
@@ -35,6 +36,9 @@ impl Survey {
         let consul = cluster.agent.with_token(token.clone()).within(TIMEOUT);
         let sees_all = cluster.acls_are_off() || consul.grants("").await.map_err(explain)?.sees_all();
         let listing = consul.all_nodes().await.map_err(explain)?;
+        if listing.items.is_empty() && !sees_all {
+            return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
+        }
         let members = consul.members().await?;
         Ok(Self { cluster, token, nodes: listing.items, members, partial: listing.partial || !sees_all })
     }
@@ -77,7 +81,8 @@ impl Survey {
 
     /// Those of these service names that the token may not read.
     pub async fn hidden_among<'a>(&self, names: HashSet<&'a str>) -> Result<HashSet<&'a str>, consul::Error> {
-        if !self.partial {
+        // A `deny` rule can hide a name from a token that reads all others, and before 1.11 silently.
+        if self.cluster.acls_are_off() {
             return Ok(HashSet::new());
         }
         let questions: Vec<_> = names.into_iter().map(|name| (Resource::Service, name, Access::Read)).collect();
@@ -87,6 +92,6 @@ impl Survey {
 }
 
 fn explain(error: consul::Error) -> String {
-    let advice = if error.is_denial() { "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE" } else { "" };
+    let advice = if error.is_denial() { TOKEN_ADVICE } else { "" };
     format!("{error}{advice}")
 }
