@@ -105,7 +105,7 @@ impl Client {
             let (head, body) = self.pool.send(request, Class::Repair).await?.into_parts();
             let body = Limited::new(body, MAX_REPLY).collect().await;
             let body = body.map_err(|error| match error.downcast_ref() {
-                Some(error) => upstream::Error::during_exchange(self.pool.address(), error).into(),
+                Some(error) => upstream::Error::during_exchange(self.pool.address(), error, false).into(),
                 None => Error::Unusable(format!("it is larger than {MAX_REPLY} bytes")),
             })?;
             Ok(Reply(Response::from_parts(head, body.to_bytes())))

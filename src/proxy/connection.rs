@@ -1,9 +1,11 @@
 //! Serves one client connection, from its handshake to its close.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,7 +13,7 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::client_stream::ClientStream;
@@ -28,6 +30,8 @@ const MAX_STREAMS: u32 = 250;
 /// At shutdown, a client that is about to send gets its answer, marked as the
 /// last, rather than a connection closed under its request.
 const LAST_REQUEST_GRACE: Duration = Duration::from_millis(500);
+/// A client that has closed its side may still be reading, and its write must reach Consul either way.
+const HANG_UP_GRACE: Duration = Duration::from_secs(5);
 
 /// The client at the other end of a connection.
 pub struct Peer {
@@ -36,11 +40,15 @@ pub struct Peer {
     pub ends: Option<Ends>,
     pub certificate: Option<blake3::Hash>,
     pub has_asked: AtomicBool,
+    /// Whether its latest request is one that Consul may hold for minutes.
+    pub is_parked: AtomicBool,
+    /// Whether it has closed its side of an HTTP/1 connection.
+    pub has_hung_up: AtomicBool,
 }
 
 pub(super) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Io>, ends: Option<Ends>, _room: OwnedSemaphorePermit) {
-    let stream: Box<dyn Io> = Box::new(ClientStream::new(stream, proxy.options.stall_timeout));
-    let mut peer = Peer { proxy, ends, certificate: None, has_asked: AtomicBool::new(false) };
+    let [has_asked, is_parked, has_hung_up] = Default::default();
+    let mut peer = Peer { proxy, ends, certificate: None, has_asked, is_parked, has_hung_up };
     // Boxed, so that a plain connection does not carry the room for TLS and HTTP/2.
     match peer.proxy.options.tls.as_ref().filter(|_| ends.is_some()) {
         None => serve_http1(Arc::new(peer), stream).await,
@@ -83,7 +91,7 @@ async fn serve_http1(peer: Arc<Peer>, stream: Box<dyn Io>) {
         // Go writes header names this way, and scripts search Consul's replies for them.
         .title_case_headers(true)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service!(peer));
+        .serve_connection(TokioIo::new(ClientStream::http1(stream, &peer)), service!(peer));
     drive(&peer, pin!(connection), http1::Connection::graceful_shutdown).await;
 }
 
@@ -96,27 +104,46 @@ async fn serve_http2(peer: Arc<Peer>, stream: Box<dyn Io>) {
         .max_concurrent_streams(MAX_STREAMS)
         .max_send_buf_size(MAX_BUFFER)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service!(peer));
+        .serve_connection(TokioIo::new(ClientStream::http2(stream, &peer)), service!(peer));
     drive(&peer, pin!(connection), http2::Connection::graceful_shutdown).await;
+}
+
+async fn drive<C: Future>(peer: &Peer, mut connection: Pin<&mut C>, close: fn(Pin<&mut C>)) {
+    let proxy = &peer.proxy;
+    let mut served = timeout(proxy.options.header_timeout, until_stopped(peer, connection.as_mut())).await;
+    if served.is_err() && peer.has_asked.load(Relaxed) {
+        served = Ok(until_stopped(peer, connection.as_mut()).await);
+    }
+    let ended = match served {
+        Err(_) => return,
+        Ok(Some(ended)) => Ok(ended),
+        Ok(None) => timeout(LAST_REQUEST_GRACE, until_ended(peer, connection.as_mut())).await,
+    };
+    if ended == Ok(Ended::Connection) || !peer.has_asked.load(Relaxed) {
+        return;
+    }
+    close(connection.as_mut());
+    if until_ended(peer, connection.as_mut()).await == Ended::Client && !peer.is_parked.load(Relaxed) {
+        let _or_dropped = timeout(HANG_UP_GRACE, connection).await;
+    }
+}
+
+#[derive(PartialEq, Eq)]
+enum Ended {
+    Connection,
+    Client,
+}
+
+async fn until_stopped<C: Future>(peer: &Peer, connection: Pin<&mut C>) -> Option<Ended> {
+    peer.proxy.stop.run_until_cancelled(until_ended(peer, connection)).await
 }
 
 /// A connection's errors are its client's: a reset, a timeout, or a request
 /// that hyper has already refused. None is worth a log line.
-async fn drive<C: Future>(peer: &Peer, mut connection: Pin<&mut C>, close: fn(Pin<&mut C>)) {
-    let proxy = &peer.proxy;
-    let first_request = timeout(proxy.options.header_timeout, proxy.stop.run_until_cancelled(connection.as_mut()));
-    let is_open = match first_request.await {
-        Ok(ended) => ended.is_none(),
-        Err(_) => peer.has_asked.load(Relaxed) && proxy.stop.run_until_cancelled(connection.as_mut()).await.is_none(),
-    };
-    if !is_open {
-        return;
-    }
-    tokio::select! {
-        _ = connection.as_mut() => return,
-        () = sleep(LAST_REQUEST_GRACE) => close(connection.as_mut()),
-    }
-    if peer.has_asked.load(Relaxed) {
-        connection.await;
-    }
+fn until_ended<C: Future>(peer: &Peer, mut connection: Pin<&mut C>) -> impl Future<Output = Ended> {
+    poll_fn(move |cx| match connection.as_mut().poll(cx) {
+        Poll::Ready(_) => Poll::Ready(Ended::Connection),
+        Poll::Pending if peer.has_hung_up.load(Relaxed) => Poll::Ready(Ended::Client),
+        Poll::Pending => Poll::Pending,
+    })
 }

@@ -3,12 +3,14 @@
 mod admin;
 mod client_stream;
 mod connection;
+mod first_line;
 mod headers;
 mod listener;
 mod pass;
 mod respond;
 mod route;
 pub mod target;
+mod upload;
 mod write;
 
 use std::sync::Arc;
@@ -53,6 +55,7 @@ pub struct Proxy {
     /// The same fact as `stop`, without a lock, for every response to read.
     is_stopping: AtomicBool,
     connections: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
     write_room: Arc<Semaphore>,
 }
 
@@ -67,6 +70,7 @@ impl Proxy {
     ) -> Arc<Self> {
         Arc::new(Self {
             connections: Arc::new(Semaphore::new(options.max_connections)),
+            uploads: Arc::new(Semaphore::new(upload::MAX_UPLOADS)),
             write_room: Arc::new(Semaphore::new(write::MAX_BYTES_IN_FLIGHT)),
             stop: CancellationToken::new(),
             is_stopping: AtomicBool::new(false),

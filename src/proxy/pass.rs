@@ -2,25 +2,36 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request};
+use futures_util::stream;
+use http::{Method, Request, Version};
 use http_body::{Body, Frame, SizeHint};
-use http_body_util::{BodyExt, Either};
+use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::Incoming;
+use tokio::sync::mpsc;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use super::respond::{Refusal, Response};
-use super::{Proxy, headers};
+use super::connection::Peer;
+use super::respond::{self, Refusal, Response, boxed};
+use super::{headers, upload};
 use crate::consul;
 use crate::upstream::{Class, Pool, RequestBody, ResponseBody};
 
-pub(super) async fn pass(proxy: &Proxy, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
+pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
+    let proxy = &peer.proxy;
     let is_parked = request.method() == Method::GET && consul::is_parked(request.uri());
     let is_endless = is_parked && consul::is_endless(request.uri());
+    let is_http2 = request.version() == Version::HTTP_2;
+    peer.is_parked.store(is_parked, Relaxed);
     headers::prepare(&mut request);
-    let request = request.map(|body| RequestBody::streamed(body, proxy.options.stall_timeout));
+    let request = match request.body().is_end_stream() {
+        true => request.map(|_| RequestBody::Whole(Bytes::new())),
+        false => Box::pin(upload::admit(proxy, request)).await?,
+    };
     let class = if is_parked { Class::Parked } else { Class::Ordinary };
     let mut response = tokio::select! {
         biased;
@@ -28,12 +39,33 @@ pub(super) async fn pass(proxy: &Proxy, pool: &Arc<Pool>, mut request: Request<I
         () = proxy.stop.cancelled(), if is_parked => return Err(Refusal::ShuttingDown),
     };
     headers::strip_hop_by_hop(response.headers_mut());
-    Ok(response.map(|body| match is_endless {
-        true => {
-            Either::Right(UntilStopped { body, stop: Box::pin(proxy.stop.clone().cancelled_owned()) }.boxed_unsync())
-        }
-        false => Either::Left(body),
+    Ok(response.map(|body| {
+        let body = match is_endless {
+            true => boxed(UntilStopped { body, stop: Box::pin(proxy.stop.clone().cancelled_owned()) }),
+            false => Either::Left(body),
+        };
+        if is_http2 && !body.is_end_stream() { pumped(body, proxy.options.stall_timeout) } else { body }
     }))
+}
+
+/// hyper does not poll the body of an HTTP/2 stream that its client is not reading.
+/// A task of its own does, and so can let go of the upstream connection.
+fn pumped(mut body: respond::Body, stall_timeout: Duration) -> respond::Body {
+    let (sender, mut receiver) = mpsc::channel(1);
+    tokio::spawn(async move {
+        loop {
+            let frame = tokio::select! {
+                frame = body.frame() => frame,
+                () = sender.closed() => return,
+            };
+            let is_last = frame.is_none();
+            if sender.send_timeout(frame, stall_timeout).await.is_err() || is_last {
+                return;
+            }
+        }
+    });
+    let abandoned = || Some(Err("the client stopped reading".into()));
+    boxed(StreamBody::new(stream::poll_fn(move |cx| receiver.poll_recv(cx).map(|it| it.unwrap_or_else(abandoned)))))
 }
 
 /// A stream that has no end of its own, and would otherwise hold up shutdown.

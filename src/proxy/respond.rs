@@ -1,5 +1,6 @@
 //! The responses that the shim makes itself.
 
+use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -7,19 +8,24 @@ use http::header::{ALLOW, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, Full};
+use tower::BoxError;
 
 use crate::consul;
 use crate::telemetry::Metrics;
 use crate::upstream::{self, BodyError, ResponseBody};
 
-pub type Body = Either<ResponseBody, UnsyncBoxBody<Bytes, hyper::Error>>;
+pub type Body = Either<ResponseBody, UnsyncBoxBody<Bytes, io::Error>>;
 pub type Response = http::Response<Body>;
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
-    Either::Right(Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+    boxed(Full::new(bytes.into()))
+}
+
+pub fn boxed(body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Body {
+    Either::Right(body.map_err(io::Error::other).boxed_unsync())
 }
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
@@ -38,6 +44,8 @@ pub enum Refusal {
     TooLarge,
     #[error("too many registers and deregisters are in progress")]
     TooManyWrites,
+    #[error("too many request bodies are arriving at once")]
+    TooManyUploads,
     #[error("earlier calls about the same instance have not finished")]
     Busy,
     #[error("shutting down; try again")]
@@ -77,7 +85,9 @@ impl Refusal {
                 status
             }
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::TooManyWrites | Self::Busy | Self::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Self::TooManyWrites | Self::TooManyUploads | Self::Busy | Self::ShuttingDown => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Self::WriteRestricted | Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::MemberDead => StatusCode::BAD_GATEWAY,
             Self::Protected(_) => StatusCode::CONFLICT,
@@ -88,6 +98,10 @@ impl Refusal {
             StatusCode::TOO_MANY_REQUESTS => {
                 "; all callers of the shim share the agent's limits.http_max_conns_per_client, \
                  so raise that (and set --upstream-max-conns if the shim may not read it)"
+            }
+            _ if matches!(&self, Self::Agent(error) if is_turned_away(error)) => {
+                "; an agent does that beyond its limits.http_max_conns_per_client, \
+                 and an old one counts abandoned blocking queries until they end"
             }
             _ => "",
         };
@@ -100,6 +114,10 @@ impl Refusal {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
         response
     }
+}
+
+fn is_turned_away(error: &consul::Error) -> bool {
+    matches!(error, consul::Error::Transport(upstream::Error::Broken { was_new: true, .. }))
 }
 
 /// The status, and the metric's label if the agent's side is to blame.

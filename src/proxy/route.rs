@@ -19,12 +19,13 @@ use crate::telemetry::Traffic;
 pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Response {
     let proxy = &peer.proxy;
     peer.has_asked.store(true, Relaxed);
+    peer.is_parked.store(false, Relaxed);
     let is_http2 = request.version() == Version::HTTP_2;
     let (traffic, outcome) = if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some()
     {
         Box::pin(forward(&peer, request)).await
     } else if is_plain_read(&request) {
-        (Traffic::Pass, pass::pass(proxy, proxy.upstream(), request).await)
+        (Traffic::Pass, pass::pass(&peer, proxy.upstream(), request).await)
     } else {
         Box::pin(dispatch(&peer, Target::Upstream, request)).await
     };
@@ -51,7 +52,7 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
     let proxy = &peer.proxy;
     let is_forwarded = matches!(target, Target::Members(_));
     let members = match target {
-        Target::Allowed(pool) => return (Traffic::Pass, pass::pass(proxy, &pool, request).await),
+        Target::Allowed(pool) => return (Traffic::Pass, pass::pass(peer, &pool, request).await),
         Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
             return (Traffic::Shim, admin::answer(peer, request.method(), request.uri().path()).await);
         }
@@ -67,9 +68,9 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
     let outcome = match (route, members.first()) {
         _ if !may_send(peer, request.method()) => Err(Refusal::WriteRestricted),
         (Some(route), _) => write::handle(peer, route, is_forwarded, members, request).await,
-        (None, None) => pass::pass(proxy, proxy.upstream(), request).await,
+        (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
-        (None, Some(member)) => pass::pass(proxy, proxy.repairer.cluster.agent_of(member).pool(), request).await,
+        (None, Some(member)) => pass::pass(peer, proxy.repairer.cluster.agent_of(member).pool(), request).await,
     };
     (traffic, outcome)
 }

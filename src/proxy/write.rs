@@ -16,7 +16,7 @@ use super::respond::{JSON, Refusal, Response, respond, whole};
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::repair::{Answer, Call, Outcome};
-use crate::upstream::{self, RequestBody};
+use crate::upstream::{self, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
 /// An oversized body is read this far, so that its sender gets the 413 and not a reset.
@@ -39,7 +39,7 @@ pub(super) async fn handle(
     if head.headers.contains_key(EXPECT) && body.size_hint().lower() > MAX_BODY as u64 {
         return Err(Refusal::TooLarge);
     }
-    let body = read_body(RequestBody::streamed(body, proxy.options.stall_timeout)).await?;
+    let body = read_body(Upload::new(body, proxy.options.stall_timeout)).await?;
     let bytes = body.len().max(LEAST_BYTES) as u32;
     let room = proxy.write_room.clone().try_acquire_many_owned(bytes).map_err(|_| Refusal::TooManyWrites)?;
     head.headers.remove(TRANSFER_ENCODING);
@@ -73,7 +73,7 @@ pub(super) async fn handle(
     Ok(response)
 }
 
-async fn read_body(body: RequestBody) -> Result<Bytes, Refusal> {
+async fn read_body(body: Upload) -> Result<Bytes, Refusal> {
     let (mut body, mut bytes, mut length) = (pin!(body), Vec::new(), 0);
     while let Some(frame) = body.frame().await.filter(|_| length <= MAX_DISCARDED) {
         let data = match frame {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::pool::Lease;
 use crate::stall::Stall;
@@ -21,14 +22,7 @@ pub enum BodyError {
 
 pub enum RequestBody {
     Whole(Bytes),
-    Streamed { body: Incoming, stall: Stall },
-}
-
-impl RequestBody {
-    pub fn streamed(body: Incoming, stall_timeout: Duration) -> Self {
-        let stall = Stall::new(stall_timeout);
-        Self::Streamed { body, stall }
-    }
+    Streamed(Box<Upload>),
 }
 
 impl Body for RequestBody {
@@ -39,26 +33,63 @@ impl Body for RequestBody {
         match self.get_mut() {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
-            Self::Streamed { body, stall } => {
-                let frame = Pin::new(body).poll_frame(cx);
-                let frame = frame.map_err(|_| BodyError::Malformed);
-                stall.guard(cx, frame, || Some(Err(BodyError::Stalled)))
-            }
+            Self::Streamed(upload) => Pin::new(upload).poll_frame(cx),
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Whole(bytes) => bytes.is_empty(),
-            Self::Streamed { body, .. } => body.is_end_stream(),
+            Self::Streamed(upload) => upload.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Streamed { body, .. } => body.size_hint(),
+            Self::Streamed(upload) => upload.size_hint(),
         }
+    }
+}
+
+/// A caller's body as it arrives, which fails if it stops arriving.
+pub struct Upload {
+    already_read: Bytes,
+    rest: Incoming,
+    stall: Stall,
+    /// Given back when the last byte has been sent, not when the reply comes.
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, stall_timeout: Duration) -> Self {
+        Self { already_read: Bytes::new(), rest: body, stall: Stall::new(stall_timeout), _turn: None }
+    }
+
+    pub fn resume(self, already_read: Bytes, turn: OwnedSemaphorePermit) -> Self {
+        Self { already_read, _turn: Some(turn), ..self }
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let Self { already_read, rest, stall, .. } = self.get_mut();
+        if !already_read.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(already_read)))));
+        }
+        let frame = Pin::new(rest).poll_frame(cx).map_err(|_| BodyError::Malformed);
+        stall.guard(cx, frame, || Some(Err(BodyError::Stalled)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.already_read.is_empty() && self.rest.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.rest.size_hint() + SizeHint::with_exact(self.already_read.len() as u64)
     }
 }
 

@@ -12,7 +12,7 @@ mod slots;
 use std::io;
 
 pub use address::Address;
-pub use body::{BodyError, RequestBody, ResponseBody};
+pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use connect::{Connector, Io, Tls, tune_socket};
 pub use pool::Pool;
 pub use slots::Class;
@@ -24,7 +24,12 @@ pub enum Error {
     #[error("TLS handshake with {address} failed: {cause}")]
     Tls { address: Address, cause: io::Error },
     #[error("the connection to {address} broke: {cause}")]
-    Broken { address: Address, cause: String },
+    Broken {
+        address: Address,
+        cause: String,
+        /// It had never carried a reply.
+        was_new: bool,
+    },
     #[error("all {allowed} connections that such requests may hold to {address} are in use")]
     Full { address: Address, allowed: usize },
     #[error(transparent)]
@@ -33,7 +38,7 @@ pub enum Error {
 
 impl Error {
     /// Tells a fault of the caller's body from a fault of the agent.
-    pub fn during_exchange(address: &Address, error: &hyper::Error) -> Self {
+    pub fn during_exchange(address: &Address, error: &hyper::Error, was_new: bool) -> Self {
         let mut root: &dyn std::error::Error = error;
         while let Some(cause) = root.source() {
             if let Some(body) = cause.downcast_ref::<BodyError>() {
@@ -41,6 +46,6 @@ impl Error {
             }
             root = cause;
         }
-        Self::Broken { address: address.clone(), cause: root.to_string() }
+        Self::Broken { address: address.clone(), cause: root.to_string(), was_new }
     }
 }

@@ -23,6 +23,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Idle connections count against the agent's limit, so all but a few go sooner.
 const SURPLUS_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_KEPT: usize = 8;
+/// An old agent counts an abandoned query until it ends, and may so take no new
+/// connection for minutes. Repairs then still have these.
+const KEPT_FROM_PARKED: usize = 2;
 
 pub struct Pool {
     address: Address,
@@ -118,7 +121,7 @@ impl Pool {
                     let unsent = failure.take_message().filter(|_| reused);
                     request = unsent
                         .or_else(|| resend?.into_request())
-                        .ok_or_else(|| Error::during_exchange(&self.address, failure.error()))?;
+                        .ok_or_else(|| Error::during_exchange(&self.address, failure.error(), !reused))?;
                 }
             }
         }
@@ -127,15 +130,16 @@ impl Pool {
     async fn open(&self) -> Result<Box<Connection>, Error> {
         let stream = self.connector.connect(&self.address).await?;
         let connection = Connection::over(stream).await;
-        connection.map_err(|error| Error::during_exchange(&self.address, &error))
+        connection.map_err(|error| Error::during_exchange(&self.address, &error, true))
     }
 
     fn try_lease(self: &Arc<Self>, class: Class) -> Option<Lease> {
         let mut state = self.state.lock();
+        let may_reuse = class != Class::Parked || state.idle.len() > KEPT_FROM_PARKED;
         state.slots.take(class).then(|| Lease {
             pool: self.clone(),
             class,
-            connection: state.idle.pop().map(|(connection, _)| connection),
+            connection: state.idle.pop_if(|_| may_reuse).map(|(connection, _)| connection),
         })
     }
 

@@ -156,3 +156,63 @@ fn running_out_of_descriptors_disturbs_no_established_caller() {
         eventually("newcomers are served again", || shim.try_get("/v1/status/leader").is_some());
     }
 }
+
+#[test]
+fn abandoned_blocking_queries_cannot_lock_out_a_deregister() {
+    let consul = Consul::with(json!({ "limits": { "http_max_conns_per_client": 40 } }));
+    let (established, shim) = (consul.keep_alive(), consul.shim(""));
+    established.register(pair("web"));
+    eventually("an agent that counts them is full", || {
+        let callers = park(&shim, 25);
+        let latecomer = shim.get("/v1/kv/key?index=99999&wait=100ms");
+        drop(callers);
+        shim.reaches(BUSY, 0);
+        Consul::minor_version() > 7
+            || latecomer.status() == 502 && latecomer.text().contains("http_max_conns_per_client")
+    });
+    eventually("a deregister passes", || shim.deregister("web").status() == 200);
+    assert_eq!(established.services(), NOTHING);
+}
+
+#[test]
+fn stalled_bodies_hold_up_neither_reads_nor_other_writes() {
+    let consul = Consul::start();
+    let shim = consul.shim("");
+    let begin = |key: usize, length: usize| {
+        let mut connection = shim.connect().unwrap();
+        let head = Message::request("PUT", &format!("/v1/kv/{key}")).with("Content-Length", &length.to_string());
+        connection.write([head.to_bytes(), vec![b'x'; length - 1]].concat()).unwrap();
+        connection
+    };
+    let mut stalled: Vec<_> = (0..200).map(|key| begin(key, 10)).collect();
+    shim.reaches(BUSY, 8);
+    shim.put("/v1/kv/small", "value").ok();
+    shim.get("/v1/kv/small?raw").ok().says("value");
+
+    // A large one waits for a turn, and then arrives whole.
+    stalled.push(begin(999, 100_000));
+    stalled.iter_mut().for_each(|it| it.write("y").unwrap());
+    stalled.iter_mut().for_each(|it| drop(it.read().unwrap().ok()));
+    assert_eq!(consul.get("/v1/kv/999?raw").text(), "x".repeat(99_999) + "y");
+}
+
+#[test]
+fn an_http2_stream_that_is_not_read_lets_go_of_its_upstream_connection() {
+    let (net, authority) = (Net::new(), Authority::new());
+    let origin = Relay::origin(&net, |it| {
+        let length = if it.is("GET", "/large") { 32 << 20 } else { 0 };
+        Reaction::Answer(Message::response(200, "").with_body(vec![b' '; length]))
+    });
+    let (cert, key) = authority.issue();
+    let flags = format!("--stall-timeout 1s --tls-cert {} --tls-key {}", cert.display(), key.display());
+    let shim = Shim::new(&net, origin.address, &flags).started();
+    let mut config = authority.client(None);
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    let mut client = shim.tls(config).connect().unwrap();
+    // The preface, empty settings, and `GET https://x/large`. It never opens its window.
+    client.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+    client.write(b"\0\0\x0d\x01\x05\0\0\0\x01\x82\x87\x04\x06/large\x01\x01x").unwrap();
+    eventually("the request arrives", || !origin.seen("/large").is_empty());
+    let metrics = shim.tls(authority.client(None));
+    eventually("the connection is free", || metrics.get("/_shim/metrics").text().contains(&format!("{BUSY} 0")));
+}

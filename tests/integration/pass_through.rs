@@ -149,6 +149,33 @@ fn a_caller_that_hangs_up_frees_its_upstream_connection() {
 }
 
 #[test]
+fn a_request_that_arrived_whole_is_carried_out_although_its_sender_has_closed() {
+    let consul = Consul::start();
+    let shim = consul.shim("");
+    let send = |request: Message| {
+        let mut stream = std::net::TcpStream::connect(shim.address).unwrap();
+        std::io::Write::write_all(&mut stream, &request.to_bytes()).unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        Connection::over(stream)
+    };
+    for id in (0..10).map(|n| n.to_string()) {
+        consul.register([service(&id, "web")]);
+        drop(send(shim.deregistration(&id)));
+        send(shim.request("PUT", "/v1/kv/key").with_body(id.clone())).read().unwrap().ok();
+        assert_eq!(send(shim.request("GET", "/v1/kv/key?raw")).read().unwrap().text(), id);
+    }
+    consul.comes_to_have([]);
+}
+
+#[test]
+fn a_filter_with_raw_quotes_passes_as_curl_sends_it() {
+    let consul = Consul::start();
+    consul.register([service("web", "web"), service("api", "api")]);
+    let target = r#"/v1/agent/services?filter=Service=="web""#;
+    assert_eq!(consul.shim("").get(target).ok().text(), consul.get(target).ok().text());
+}
+
+#[test]
 fn it_starts_and_stays_up_while_the_agent_is_down() {
     let mut consul = Consul::start();
     consul.server.kill();
