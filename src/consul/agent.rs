@@ -59,6 +59,14 @@ pub(super) fn family_filter(id: &Id) -> String {
     format!(r#"ID=={id} or (Kind=="connect-proxy" and Proxy.DestinationServiceID=={id})"#)
 }
 
+/// Whether `/v1/agent/service/<id>` would be another endpoint.
+fn is_another_route(id: &Id) -> bool {
+    let id = id.as_str();
+    matches!(id, "register" | "deregister" | "maintenance")
+        || id.starts_with("deregister/")
+        || id.starts_with("maintenance/")
+}
+
 impl Client {
     /// Needs `agent:read`.
     pub async fn identity(&self) -> Result<Identity, Error> {
@@ -104,13 +112,19 @@ impl Client {
         Ok(checks.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
     }
 
+    /// One service, at a cost that does not grow with the others. `None` proves nothing.
+    pub async fn agent_service(&self, id: &Id) -> Result<Option<Instance>, Error> {
+        if is_another_route(id) {
+            return Ok(None);
+        }
+        let (row, _) = self.read::<Row>(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
+        Ok(Some(row.instance).filter(|it| it.id == *id))
+    }
+
     /// Whether the agent has this service. Lists are filtered silently, so
     /// only the 404 of this call proves absence.
     pub async fn has_service(&self, id: &Id) -> Result<bool, Error> {
-        let text = id.as_str();
-        let collides = matches!(text, "register" | "deregister" | "maintenance")
-            || text.starts_with("deregister/")
-            || text.starts_with("maintenance/");
+        let collides = is_another_route(id);
         let route = if collides { "/v1/agent/health/service/id/" } else { "/v1/agent/service/" };
         let reply = self.call(Call::get(self.path_to(route, id).await?)).await?;
         // The health route answers 429 and 503 for a service that is warning or critical.

@@ -116,6 +116,15 @@ impl<'r> Job<'r> {
         *self.hold.get_mut() = Some(Arc::new(hold));
     }
 
+    /// Adds keys to the job's hold, if it still has one, ahead of calls that came after it.
+    pub(super) async fn widen(&self, keys: impl IntoIterator<Item = Key>) {
+        let Some(mut hold) = self.hold.lock().take().and_then(Arc::into_inner) else { return };
+        hold.extend(keys).await;
+        if !self.patient.load(Relaxed) {
+            *self.hold.lock() = Some(Arc::new(hold));
+        }
+    }
+
     pub fn did(&self, action: Action) {
         self.report.lock().actions.insert(action);
     }

@@ -13,6 +13,7 @@ mod elsewhere;
 mod health;
 mod job;
 pub mod links;
+mod loner;
 mod look;
 mod memory;
 mod order;

@@ -5,6 +5,7 @@ use http::Request;
 use tokio::time::{Instant, timeout};
 
 use super::job::{Job, Site};
+use super::loner::Loner;
 use super::look::{LOOK_TIMEOUT, look_within};
 use super::order::Hold;
 use super::remove::Removal;
@@ -28,7 +29,7 @@ pub(super) async fn deregister(
     let arrived = Instant::now();
     let mut job = Job::new(repairer, "service", &call, subject);
     job.read_id_as_agent_does(&agent, &mut call.request).await;
-    let Some((hold, before)) = job.hold_and_look(&agent).await else {
+    let Some((hold, before, loner)) = job.hold_and_look(&site, &agent).await else {
         return answer(responder, Answer::Busy);
     };
     job.begin(hold);
@@ -47,7 +48,7 @@ pub(super) async fn deregister(
     match own {
         Ok(reply) => {
             let verdict = reply.verdict();
-            let work = job.follow_up(&site, &agent, verdict, before);
+            let work = job.follow_up(&site, &agent, verdict, before, loner);
             job.conclude(reply.into(), held_up, responder, work).await;
         }
         Err(error) => {
@@ -90,10 +91,15 @@ impl Job<'_> {
     }
 
     /// Holds the subject and everything linked to it, and returns what the agent has.
-    async fn hold_and_look(&self, agent: &Client) -> Option<(Hold, Before)> {
+    async fn hold_and_look(&self, site: &Site, agent: &Client) -> Option<(Hold, Before, Option<Loner>)> {
         let repairer = self.repairer;
         let mut hold = repairer.hold([self.subject.clone()]).await?;
-        let mut budget = LOOK_TIMEOUT;
+        let started = Instant::now();
+        if let Some(loner) = self.find_loner(site, agent).await {
+            let before = (Some(loner.instance.clone()), Listing { items: Vec::new(), partial: false });
+            return Some((hold, Ok(before), Some(loner)));
+        }
+        let mut budget = LOOK_TIMEOUT.saturating_sub(started.elapsed());
         loop {
             let (witness, started) = (repairer.order.witness(), Instant::now());
             let before = look_within(budget, || self.look_at(agent, &self.subject.id)).await;
@@ -106,16 +112,23 @@ impl Job<'_> {
                 Err(_) => Vec::new(),
             };
             if family.iter().all(|key| hold.covers(key)) {
-                return Some((hold, before));
+                return Some((hold, before, None));
             }
             timeout(repairer.policy.write_timeout, hold.extend(family.clone())).await.ok()?;
             if !family.iter().chain([&self.subject]).any(|key| witness.saw_change(key)) {
-                return Some((hold, before));
+                return Some((hold, before, None));
             }
         }
     }
 
-    async fn follow_up(&self, site: &Site, agent: &Client, verdict: Verdict, before: Before) -> Result<(), Error> {
+    async fn follow_up(
+        &self,
+        site: &Site,
+        agent: &Client,
+        verdict: Verdict,
+        before: Before,
+        loner: Option<Loner>,
+    ) -> Result<(), Error> {
         let before = match (verdict, before) {
             (Verdict::Redirect, _) => return Err(Error::Unaddressable),
             (Verdict::Denied | Verdict::Trouble | Verdict::Rejected, _) => return Ok(()),
@@ -135,7 +148,10 @@ impl Job<'_> {
         } else if !self.remove_subject(Removal::at_agent(site, Kind::Service, &instance), true).await?.is_gone() {
             return Ok(());
         }
-        self.settle_at_agent(site, &instance, Some(family)).await
+        match loner {
+            Some(loner) => self.settle_loner(site, loner).await,
+            None => self.settle_at_agent(site, &instance, Some(family)).await,
+        }
     }
 
     /// The agent said 200, but the look before it failed. Old agents say 200

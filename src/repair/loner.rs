@@ -1,0 +1,56 @@
+//! The short way for the usual deregister: a plain service with no link in sight.
+//!
+//! On a busy agent, listing its services and the node's rows each cost more than
+//! the deregister. Only a nested sidecar vanishes with its parent, so without one
+//! the agent's list need not come first, and is read beside the other two calls.
+
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::job::{Job, Site};
+use crate::consul::{Client, Error, Listing};
+use crate::model::{Instance, Key};
+
+/// An agent that is syncing with a stalled server lists its services, but does not answer for one.
+const GLANCE_TIMEOUT: Duration = Duration::from_millis(100);
+
+pub(super) struct Loner {
+    pub instance: Instance,
+    family: JoinHandle<Result<Listing<Instance>, Error>>,
+}
+
+impl Job<'_> {
+    /// `None` in any doubt, which the full look then settles.
+    pub(super) async fn find_loner(&self, site: &Site, agent: &Client) -> Option<Loner> {
+        let (repairer, id) = (self.repairer, self.subject.id.clone());
+        if !site.node.is_known() || !repairer.cluster.sees_all() {
+            return None;
+        }
+        let (reader, sidecar) = (self.reader(agent), id.nested_sidecar());
+        let glance = async { tokio::try_join!(reader.agent_service(&id), reader.has_service(&sidecar)) };
+        let (Some(instance), false) = timeout(GLANCE_TIMEOUT, glance).await.ok()?.ok()? else { return None };
+        if instance.destination.is_some() || !repairer.seen_family(&self.subject, &instance).is_empty() {
+            return None;
+        }
+        Some(Loner { instance, family: tokio::spawn(async move { reader.agent_services(Some(&id)).await }) })
+    }
+
+    /// Follows up an accepted removal, in full if either list has anything left to do.
+    pub(super) async fn settle_loner(&self, site: &Site, Loner { instance, family }: Loner) -> Result<(), Error> {
+        self.unverified.lock().push((site.clone(), instance.clone()));
+        let catalog = self.catalog();
+        let (family, node) = tokio::join!(family, catalog.catalog_node(&site.node, Some(&instance.id)));
+        let family = family.ok().and_then(Result::ok);
+        let keys: Vec<Key> = family.iter().flat_map(|it| &it.items).map(|it| self.subject.neighbour(&it.id)).collect();
+        self.widen(keys).await;
+        self.unverified.lock().pop();
+        let had_no_proxy = family.as_ref().is_some_and(|it| it.items.iter().all(|it| it.id == instance.id));
+        if had_no_proxy && node.is_ok_and(|it| matches!(&it.items[..], [node] if node.services.is_empty())) {
+            self.forget(site, self.subject.kind, &instance);
+            return Ok(());
+        }
+        self.settle_at_agent(site, &instance, family).await
+    }
+}
