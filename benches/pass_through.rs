@@ -4,12 +4,11 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::figures::{median, milliseconds, quantile, ratios, report};
+use crate::figures::{milliseconds, quantile, ratios, report};
 use crate::proxies::{KINDS, Kind, LOAD_CORE, Server, pin, pinned};
 use crate::support::*;
 
 const READ: &str = "/v1/health/service/web?passing=1";
-const ROUNDS: usize = 9;
 
 /// Loads a server over 64 connections, with the Go client's headers. Returns how many requests it answered.
 fn load(server: &Server, seconds: u32) -> f64 {
@@ -28,6 +27,7 @@ fn load(server: &Server, seconds: u32) -> f64 {
 }
 
 pub fn cpu() {
+    const ROUNDS: usize = 41;
     let net = Net::new();
     let origin = Server::static_origin(&net);
     let proxies = KINDS.map(|kind| Server::proxy(kind, &net, origin.address));
@@ -35,15 +35,15 @@ pub fn cpu() {
     for round in 0..=ROUNDS {
         for turn in (0..KINDS.len()).map(|it| (it + round) % KINDS.len()) {
             let before = proxies[turn].cpu_time();
-            let requests = load(&proxies[turn], 2);
+            let requests = load(&proxies[turn], 1);
             // The first round warms up.
             costs[turn].extend((round > 0).then(|| (proxies[turn].cpu_time() - before) / requests));
         }
     }
     KINDS.iter().zip(&costs).for_each(|(kind, cost)| report(&format!("CPU per request, {kind:?}"), "µs", cost));
     let [_, haproxy, nginx, shim] = &costs;
-    let better = if median(haproxy) < median(nginx) { haproxy } else { nginx };
-    report("The shim over the better of HAProxy and nginx", "×", &ratios(shim, better));
+    report("The shim over HAProxy", "×", &ratios(shim, haproxy));
+    report("The shim over nginx", "×", &ratios(shim, nginx));
 }
 
 /// Each count is the difference between a long and a short run, which leaves out the start.
@@ -76,6 +76,7 @@ pub fn counts() {
 
 /// Every path gets 400 requests a second, in turns, so that they all meet the same noise.
 pub fn latency() {
+    const ROUNDS: usize = 15;
     const PER_ROUND: usize = 2000;
     const GAP: Duration = Duration::from_micros(500);
     let consul = Consul::start();

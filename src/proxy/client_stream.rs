@@ -14,6 +14,10 @@ use super::first_line::FirstLine;
 use crate::stall::Stall;
 use crate::upstream::Io;
 
+/// Copying a small reply for `send` is cheaper than `writev`. hyper's own
+/// setting for that would leave each connection a buffer as large as its largest reply.
+const MAX_JOINED: usize = 2048;
+
 pub struct ClientStream {
     inner: Box<dyn Io>,
     stall: Stall,
@@ -63,6 +67,14 @@ impl AsyncWrite for ClientStream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if let [head, body] = slices
+            && let length @ ..=MAX_JOINED = head.len() + body.len()
+        {
+            let mut joined = [0; MAX_JOINED];
+            joined[..head.len()].copy_from_slice(head);
+            joined[head.len()..length].copy_from_slice(body);
+            return self.poll_write(cx, &joined[..length]);
+        }
         let poll = Pin::new(&mut self.inner).poll_write_vectored(cx, slices);
         self.guard(cx, poll)
     }

@@ -26,7 +26,9 @@ pub(super) struct Connection {
 
 impl Connection {
     pub async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
-        let (sender, driver) = http1::Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
+        // `send` is cheaper than `writev`, which passes through the kernel's file layer.
+        let (sender, driver) =
+            http1::Builder::new().writev(false).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
         let driver = Some(driver);
         Ok(Box::new(Self { sender, driver }))
     }
