@@ -9,16 +9,15 @@ const PER_NODE: usize = 10;
 
 /// Every instance is an orphaned proxy, so that a sweep has to list them all.
 fn fill(consul: &Consul, instances: usize) {
-    for number in 0..instances / PER_NODE {
-        let node = format!("node-{number}");
-        let set_node = json!({ "Node": { "Verb": "set", "Node": { "Node": node, "Address": "127.0.0.1", "Meta": { "bench": "yes" } } } });
-        let set_service = |n: usize| {
-            let entry =
-                catalog_entry(&node, proxy(&format!("pod-{number}-{n}"), "gone", &format!("web-{}", number % 500)));
-            json!({ "Service": { "Verb": "set", "Node": node, "Service": entry["Service"] } })
-        };
-        consul.put("/v1/txn", Value::from_iter([set_node].into_iter().chain((0..PER_NODE).map(set_service)))).ok();
-    }
+    const WRITERS: usize = 16;
+    let write = |first: usize| {
+        let api = consul.keep_alive();
+        for node in (first..instances / PER_NODE).step_by(WRITERS) {
+            let pod = |n: usize| proxy(&format!("pod-{node}-{n}"), "gone", &format!("web-{}", node % 500));
+            api.register_in_catalog(&format!("node-{node}"), (0..PER_NODE).map(pod));
+        }
+    };
+    std::thread::scope(|scope| (0..WRITERS).for_each(|first| drop(scope.spawn(move || write(first)))));
 }
 
 /// A command's seconds and peak MiB, after checking how many instances it listed.
@@ -55,7 +54,8 @@ pub fn run() {
 
         for (rate, flag) in [("the default rate", ""), ("no rate limit", " --rate 1000000")] {
             fill(&consul, instances);
-            let (seconds, _) = measure(&consul, &format!("purge --node-meta bench=yes --apply{flag}"), instances);
+            let (seconds, _) =
+                measure(&consul, &format!("purge --node-meta external-source=kubernetes --apply{flag}"), instances);
             assert_eq!(consul.nodes(), ["server"]);
             println!("purge --apply, {instances} instances, {rate}: {seconds:.2} s");
         }

@@ -111,6 +111,8 @@ pub fn latency() {
         report(&format!("Added p50 latency, {kind:?}"), "µs", p50);
         report(&format!("Added p99 latency, {kind:?}"), "µs", p99);
     }
+    let [_, [_, haproxy], _, [_, shim]] = &added;
+    report("The shim's p99 less HAProxy's", "µs", &Vec::from_iter(shim.iter().zip(haproxy).map(|(a, b)| a - b)));
 }
 
 pub fn memory() {

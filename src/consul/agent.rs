@@ -52,11 +52,14 @@ struct DebugConfig {
     edition: String,
 }
 
-/// Selects the service with this ID and every proxy that names it. The test of
-/// `Kind` must come first, or the agent drops the connection.
+/// Selects the service with this ID and every proxy that names it.
 pub(super) fn family_filter(id: &Id) -> String {
-    let id = escape::literal(id.as_str());
-    format!(r#"ID=={id} or (Kind=="connect-proxy" and Proxy.DestinationServiceID=={id})"#)
+    format!("ID=={} or ({})", escape::literal(id.as_str()), proxy_filter(id))
+}
+
+/// The test of `Kind` must come first, or the agent drops the connection.
+fn proxy_filter(destination: &Id) -> String {
+    format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID=={}"#, escape::literal(destination.as_str()))
 }
 
 /// Whether `/v1/agent/service/<id>` would be another endpoint.
@@ -96,6 +99,12 @@ impl Client {
     /// The same, with their tags.
     pub async fn agent_rows(&self, family: Option<&Id>) -> Result<Listing<Row>, Error> {
         self.agent_map("/v1/agent/services", family.map(family_filter)).await
+    }
+
+    /// The proxies that name this ID. Each term of a filter costs the agent a test of every service.
+    pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Instance>, Error> {
+        let listing = self.agent_map::<Row>("/v1/agent/services", Some(proxy_filter(destination))).await?;
+        Ok(listing.map(|row| row.instance))
     }
 
     /// The checks of one service.

@@ -18,7 +18,7 @@ const GLANCE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Loner {
     pub instance: Instance,
-    family: JoinHandle<Result<Listing<Instance>, Error>>,
+    proxies: JoinHandle<Result<Listing<Instance>, Error>>,
 }
 
 impl Job<'_> {
@@ -34,23 +34,23 @@ impl Job<'_> {
         if instance.destination.is_some() || !repairer.seen_family(&self.subject, &instance).is_empty() {
             return None;
         }
-        Some(Loner { instance, family: tokio::spawn(async move { reader.agent_services(Some(&id)).await }) })
+        Some(Loner { instance, proxies: tokio::spawn(async move { reader.agent_proxies(&id).await }) })
     }
 
     /// Follows up an accepted removal, in full if either list has anything left to do.
-    pub(super) async fn settle_loner(&self, site: &Site, Loner { instance, family }: Loner) -> Result<(), Error> {
+    pub(super) async fn settle_loner(&self, site: &Site, Loner { instance, proxies }: Loner) -> Result<(), Error> {
         self.unverified.lock().push((site.clone(), instance.clone()));
         let catalog = self.catalog();
-        let (family, node) = tokio::join!(family, catalog.catalog_node(&site.node, Some(&instance.id)));
-        let family = family.ok().and_then(Result::ok);
-        let keys: Vec<Key> = family.iter().flat_map(|it| &it.items).map(|it| self.subject.neighbour(&it.id)).collect();
+        let (proxies, node) = tokio::join!(proxies, catalog.catalog_node(&site.node, Some(&instance.id)));
+        let proxies = proxies.ok().and_then(Result::ok);
+        let keys: Vec<Key> = proxies.iter().flat_map(|it| &it.items).map(|it| self.subject.neighbour(&it.id)).collect();
         self.widen(keys).await;
         self.unverified.lock().pop();
-        let had_no_proxy = family.as_ref().is_some_and(|it| it.items.iter().all(|it| it.id == instance.id));
+        let had_no_proxy = proxies.as_ref().is_some_and(|it| it.items.is_empty());
         if had_no_proxy && node.is_ok_and(|it| matches!(&it.items[..], [node] if node.services.is_empty())) {
             self.forget(site, self.subject.kind, &instance);
             return Ok(());
         }
-        self.settle_at_agent(site, &instance, family).await
+        self.settle_at_agent(site, &instance, proxies).await
     }
 }
