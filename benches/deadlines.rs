@@ -4,7 +4,7 @@ use crate::figures::{milliseconds, report};
 use crate::support::*;
 
 pub fn run() {
-    let consul = Consul::with_acls();
+    let consul = Consul::with(Consul::acls().and(json!({ "limits": { "http_max_conns_per_client": 1000 } })));
     let mut worker = consul.join("worker", 2);
     let mut shim = consul.shim("--forward-proxy --orphan-grace 1ms");
     let mesos = shim.proxying_to(worker.address).token(consul.token_for("web"));

@@ -30,7 +30,7 @@ impl Client {
     /// A node with all its rows, or one family's. The list is empty for a node
     /// that is absent or hidden.
     pub async fn catalog_node(&self, name: &NodeName, family: Option<&Id>) -> Result<Listing<Node>, Error> {
-        let Some(path) = node_path("/v1/catalog/node-services/", name) else {
+        let Some(path) = path_with_name("/v1/catalog/node-services/", name.as_str()) else {
             return self.dump_node(name).await;
         };
         let call = Call::get(path).with("filter", family.map(family_filter).as_deref());
@@ -43,7 +43,7 @@ impl Client {
 
     /// A node's checks, or the one with this ID.
     pub async fn catalog_checks(&self, name: &NodeName, id: Option<&str>) -> Result<Vec<Check>, Error> {
-        let mut checks = match node_path("/v1/health/node/", name) {
+        let mut checks = match path_with_name("/v1/health/node/", name.as_str()) {
             Some(path) => {
                 let filter = id.map(|id| format!("CheckID=={}", escape::literal(id)));
                 self.list(Call::get(path).with("filter", filter.as_deref())).await?.items
@@ -63,6 +63,13 @@ impl Client {
         };
         found.items.retain(|node| node.row(id).is_some());
         Ok(found)
+    }
+
+    /// Whether the node has no proxy for a service of this name. False proves nothing.
+    pub async fn lacks_proxies(&self, node: &NodeName, service: &str) -> Result<bool, Error> {
+        let Some(path) = path_with_name("/v1/catalog/connect/", service) else { return Ok(false) };
+        let call = Call::get(path).with("filter", Some(&format!("Node=={}", escape::literal(node.as_str()))));
+        Ok(self.list::<IgnoredAny>(call).await?.items.is_empty())
     }
 
     /// The whole datacenter.
@@ -154,8 +161,7 @@ impl Client {
 }
 
 /// `None` for a name that some version would read as another in a path.
-fn node_path(route: &str, name: &NodeName) -> Option<String> {
-    let name = name.as_str();
+fn path_with_name(route: &str, name: &str) -> Option<String> {
     let odd = name.contains(['%', '/']) || name.contains(char::is_control) || matches!(name, "" | "." | "..");
     (!odd).then(|| format!("{route}{}", escape::url(name)))
 }

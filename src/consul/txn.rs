@@ -1,4 +1,5 @@
-//! Check-and-set removals, which leave alone whatever changed since it was read.
+//! Transactions: check-and-set removals, which leave alone whatever changed
+//! since it was read, and the only read of one row that scans no others.
 
 use http::{Method, StatusCode};
 use serde::Deserialize;
@@ -6,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::client::{Call, parse};
 use super::{Client, Error, Node, Row};
-use crate::model::NodeName;
+use crate::model::{Instance, NodeName};
 
 /// The limit before 1.14.
 pub const MAX_TXN_OPERATIONS: usize = 64;
@@ -55,6 +56,18 @@ impl Removal<'_> {
 }
 
 impl Client {
+    /// Whether the leader says that the node has no row with this instance's ID. False proves nothing.
+    pub async fn lacks_row(&self, node: &NodeName, instance: &Instance) -> Result<bool, Error> {
+        let get = json!({ "Verb": "get", "Node": node, "Service": { "ID": instance.id, "Service": instance.name } });
+        let reply =
+            self.call(Call::new(Method::PUT, "/v1/txn").json(&json!([{ "Service": get }])).consistent()).await?;
+        if reply.0.status() != StatusCode::CONFLICT {
+            return Ok(false);
+        }
+        let Rollback { conflicts } = parse(reply.0.into_body()).await?;
+        Ok(matches!(&conflicts[..], [only] if only.reason.ends_with("doesn't exist")))
+    }
+
     /// Removes all of them, or none and says which stood in the way.
     pub async fn remove_unchanged(&self, removals: &[Removal<'_>]) -> Result<Vec<Conflict>, Error> {
         let operations = removals.iter().map(Removal::operation).collect();

@@ -15,6 +15,8 @@ use crate::model::{Instance, Key};
 
 /// An agent that is syncing with a stalled server lists its services, but does not answer for one.
 const GLANCE_TIMEOUT: Duration = Duration::from_millis(100);
+/// With more services than this, two indexed reads cost less than one scan of the node's rows.
+const CROWDED: usize = 200;
 
 pub(super) struct Loner {
     pub instance: Instance,
@@ -40,17 +42,28 @@ impl Job<'_> {
     /// Follows up an accepted removal, in full if either list has anything left to do.
     pub(super) async fn settle_loner(&self, site: &Site, Loner { instance, proxies }: Loner) -> Result<(), Error> {
         self.unverified.lock().push((site.clone(), instance.clone()));
-        let catalog = self.catalog();
-        let (proxies, node) = tokio::join!(proxies, catalog.catalog_node(&site.node, Some(&instance.id)));
+        let (proxies, is_clear) = tokio::join!(proxies, self.is_catalog_clear(site, &instance));
         let proxies = proxies.ok().and_then(Result::ok);
         let keys: Vec<Key> = proxies.iter().flat_map(|it| &it.items).map(|it| self.subject.neighbour(&it.id)).collect();
         self.widen(keys).await;
         self.unverified.lock().pop();
         let had_no_proxy = proxies.as_ref().is_some_and(|it| it.items.is_empty());
-        if had_no_proxy && node.is_ok_and(|it| matches!(&it.items[..], [node] if node.services.is_empty())) {
+        if had_no_proxy && is_clear.unwrap_or(false) {
             self.forget(site, self.subject.kind, &instance);
             return Ok(());
         }
         self.settle_at_agent(site, &instance, proxies).await
+    }
+
+    /// Whether the node has neither the instance's row nor a proxy's for it.
+    async fn is_catalog_clear(&self, site: &Site, instance: &Instance) -> Result<bool, Error> {
+        let (catalog, node) = (self.catalog(), &site.node);
+        if self.repairer.is_watched(&self.subject) && self.repairer.snapshot_size() > CROWDED {
+            let lacks =
+                tokio::try_join!(catalog.lacks_row(node, instance), catalog.lacks_proxies(node, &instance.name))?;
+            return Ok(lacks == (true, true));
+        }
+        let listing = catalog.catalog_node(node, Some(&instance.id)).await?;
+        Ok(matches!(&listing.items[..], [node] if node.services.is_empty()))
     }
 }

@@ -30,6 +30,11 @@ impl Repairer {
         *self.snapshot.lock() = snapshot;
     }
 
+    /// How many services the upstream had when it was last listed.
+    pub(super) fn snapshot_size(&self) -> usize {
+        self.snapshot.lock().instances.len()
+    }
+
     pub fn is_in_snapshot(&self, key: &Key, instance: &Instance) -> bool {
         self.is_watched(key) && self.snapshot.lock().instances.get(&key.id).is_some_and(|it| instance.describes(it))
     }

@@ -200,3 +200,29 @@ fn a_token_that_registered_while_acls_were_off_is_not_rescued() {
     shim.token("made-up").deregister("web").is(403).did("skipped=fallback-trust");
     assert_eq!(consul.services(), ["web"]);
 }
+
+#[test]
+fn a_crowded_node_is_verified_without_a_scan_and_still_loses_what_was_left() {
+    let consul = Consul::with_acls();
+    let token = consul.token_for("web");
+    consul.keep_alive().register((0..200).map(|n| service(&format!("resident-{n}"), "other")));
+    consul.token(&token).register([service("left", "web")]);
+    consul.register([service("clean", "web"), service("linked", "api")]);
+    consul.revoke(&token);
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, "");
+    eventually("the watcher has a list", || relay.seen("/v1/agent/services ").len() > 1);
+
+    let is_quick = || {
+        consul.register([service("clean", "web")]);
+        relay.forget();
+        shim.token(ROOT).deregister("clean").ok().did("");
+        relay.seen("/v1/catalog/node-services/").is_empty()
+    };
+    // On a busy machine the first glance can time out.
+    eventually("a deregister needs no scan", is_quick);
+    shim.token(ROOT).deregister("left").ok();
+    consul.plant_rows([proxy("ghost", "linked", "api")]);
+    shim.token(ROOT).deregister("linked").ok();
+    assert_eq!(consul.rows("server").len(), 200);
+}
