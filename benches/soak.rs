@@ -32,7 +32,8 @@ fn live_once(consul: &Consul, shim: &Shim, policy: &Value, id: &str) {
 
 pub fn run() {
     let consul = Consul::with_acls();
-    let shim = consul.shim("");
+    // Removals are remembered for ten minutes, so at the default bound they would still be growing.
+    let shim = consul.shim("--max-recent 1000");
     let policy = consul.policy(r#"service_prefix "" { policy = "write" } node "k8s-sync" { policy = "write" }"#);
     let end = Instant::now() + secs(60 * MINUTES);
     let mut samples = Vec::new();
