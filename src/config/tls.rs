@@ -22,7 +22,8 @@ pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<S
     let builder = match client_ca {
         None => builder.with_no_client_auth(),
         Some(ca) => {
-            let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots(ca)?), provider.clone()).build();
+            let roots = Arc::new(roots(ca, &certificates(ca)?)?);
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build();
             builder.with_client_cert_verifier(verifier.map_err(|error| Error::file(ca, error))?)
         }
     };
@@ -65,7 +66,8 @@ pub(super) fn files_at(path: &Path) -> Vec<PathBuf> {
 /// As in Consul's client, the file wins over the directory.
 fn client_roots(settings: &UpstreamSettings) -> Result<Vec<CertificateDer<'static>>, Error> {
     if let Some(file) = &settings.upstream_ca_file {
-        return roots(file).and_then(|_| certificates(file));
+        let found = certificates(file)?;
+        return roots(file, &found).map(|_| found);
     }
     let Some(dir) = &settings.upstream_ca_path else { return Ok(rustls_native_certs::load_native_certs().certs) };
     // Such a directory often holds keys and notes too.
@@ -73,10 +75,11 @@ fn client_roots(settings: &UpstreamSettings) -> Result<Vec<CertificateDer<'stati
     if found.is_empty() { Err(Error::file(dir, "expected a directory with PEM certificates")) } else { Ok(found) }
 }
 
-fn roots(file: &Path) -> Result<RootCertStore, Error> {
+/// Fails, naming `file`, unless each of its certificates can be a root.
+fn roots(file: &Path, found: &[CertificateDer<'static>]) -> Result<RootCertStore, Error> {
     let mut store = RootCertStore::empty();
-    for certificate in certificates(file)? {
-        store.add(certificate).map_err(|error| Error::file(file, error))?;
+    for certificate in found {
+        store.add(certificate.clone()).map_err(|error| Error::file(file, error))?;
     }
     Ok(store)
 }

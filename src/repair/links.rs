@@ -21,6 +21,11 @@ pub fn is_link(proxy: &Instance, service: &Instance) -> bool {
         && !proxy.is_consuls_own(Kind::Service)
 }
 
+/// Whether either is the other's proxy.
+pub fn are_linked(one: &Instance, other: &Instance) -> bool {
+    is_link(one, other) || is_link(other, one)
+}
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Followers {
     pub take: Vec<Instance>,

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use super::job::{Job, Site};
-use super::links::{fan_out, is_link};
+use super::links::{are_linked, fan_out, is_link};
 use super::remove::{Removal, Removed};
 use super::report::{Action, Reason};
 use crate::consul::{Client, Error, Listing};
@@ -246,7 +246,7 @@ impl Job<'_> {
     /// shown no right to them. If nothing is removed, the watcher sees them again.
     pub async fn end_unproven_links(&self, site: &Site, subject: &Instance, family: &[Instance]) {
         let unproven = |other: &&Instance| {
-            (is_link(subject, other) || is_link(other, subject))
+            are_linked(subject, other)
                 && self.proof_for(Removal::at_agent(site, Kind::Service, other).following(subject)).is_none()
         };
         let mut ended = false;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::plan::{Fate, Item};
 use crate::consul::{Client, Error, Node, NodeState, Row, Verdict};
 use crate::model::{Kind, NodeName, SERF_HEALTH};
-use crate::repair::links::is_link;
+use crate::repair::links::are_linked;
 use crate::repair::stale::{Why, is_still_stale};
 
 const NODE_STATE_MAX_AGE: Duration = Duration::from_millis(200);
@@ -89,6 +89,5 @@ pub async fn deregister(agent: &Client, is_confirmed: bool, item: &Item<'_>) -> 
 
 /// A link goes only once what takes it along has gone, and no new proxy needs it.
 fn is_still_linked(item: &Item<'_>, family: &[Row]) -> bool {
-    let link = &item.row.instance;
-    family.iter().any(|row| is_link(link, &row.instance) || is_link(&row.instance, link))
+    family.iter().any(|row| are_linked(&item.row.instance, &row.instance))
 }
