@@ -67,7 +67,7 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
         tracing::warn!("{risk}");
     }
     let addresses: Vec<String> = listeners.iter().map(|it| it.address.to_string()).collect();
-    listeners.into_iter().for_each(|listener| proxy.serve(listener));
+    listeners.into_iter().for_each(|listener| listener.serve(&proxy));
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         listen = addresses.join(","),

@@ -8,9 +8,9 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command};
 use toml::de::{DeTable, DeValue};
 
-use super::Error;
-use super::settings::FALLBACK_TOKEN_VARIABLE;
+use super::error::Error;
 use super::text::read_text;
+use super::tokens::FALLBACK_TOKEN_VARIABLE;
 
 /// Values by flag name, as they would be typed.
 pub(super) type Values = HashMap<String, Vec<String>>;

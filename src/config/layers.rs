@@ -10,8 +10,10 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgAction, Args, Command, Parser, value_parser};
 
-use super::settings::FALLBACK_TOKEN_VARIABLE;
-use super::{Error, ServeSettings, file, values};
+use super::error::Error;
+use super::settings::ServeSettings;
+use super::tokens::FALLBACK_TOKEN_VARIABLE;
+use super::{file, values};
 
 const PREFIX: &str = "CONSUL_SHIM_";
 /// Consul's own variables, which apply when the shim's are not set.

@@ -11,7 +11,7 @@ use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::Error;
+use super::error::Error;
 use super::text::read_text;
 use super::tls::files_at;
 use crate::telemetry::Metrics;

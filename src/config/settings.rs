@@ -10,15 +10,14 @@ use ipnet::IpNet;
 use rustls::pki_types::ServerName;
 use tracing::Level;
 
+use super::error::Error;
+use super::tokens::{self, FALLBACK_TOKEN_VARIABLE};
 use super::values::{self, Listen};
-use super::{Error, layers, text};
 use crate::consul::Token;
 use crate::repair::Trust;
 use crate::repair::links::FanOut;
 use crate::telemetry::LogFormat;
 use crate::upstream::Address;
-
-pub(super) const FALLBACK_TOKEN_VARIABLE: &str = "CONSUL_SHIM_FALLBACK_TOKEN";
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Consul")]
@@ -166,28 +165,9 @@ impl ServeSettings {
     /// The file wins over the variable.
     pub fn fallback_token(&self) -> Result<Option<Token>, Error> {
         match &self.fallback_token_file {
-            Some(path) => text::read_token(path).map(Some),
-            None => text::token_in_variable(FALLBACK_TOKEN_VARIABLE),
+            Some(path) => tokens::read_token(path).map(Some),
+            None => tokens::token_in_variable(FALLBACK_TOKEN_VARIABLE),
         }
-    }
-
-    /// Settings that are allowed and widen who can do what, and variables that look misspelled.
-    pub fn risks(&self, listens_beyond_loopback: bool) -> Vec<String> {
-        let lends_certificate = listens_beyond_loopback && self.consul.upstream_cert.is_some();
-        let risks = [
-            (
-                lends_certificate,
-                "the shim listens beyond loopback and holds a client certificate, so Consul trusts its callers as it trusts the shim; see --tls-client-ca",
-            ),
-            (
-                self.fallback_trust == Trust::Any,
-                "with --fallback-trust any, a made-up token can deregister any instance on the agent; see --fallback-service",
-            ),
-            (self.consul.upstream.is_tls() && !self.consul.upstream_verify, "the agent's certificate is not verified"),
-        ];
-        let unknown =
-            layers::unknown_variables().into_iter().map(|name| format!("{name:?} is no setting, and is ignored"));
-        risks.into_iter().filter(|(applies, _)| *applies).map(|(_, risk)| risk.to_owned()).chain(unknown).collect()
     }
 
     pub fn refuse_loop<'a>(&self, listeners: impl IntoIterator<Item = &'a Listen>) -> Result<(), Error> {

@@ -11,9 +11,10 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
+use super::error::Error;
+use super::settings::UpstreamSettings;
 use super::text::read_text;
 use super::verifier::AgentVerifier;
-use super::{Error, UpstreamSettings};
 
 /// For the listeners. Offers HTTP/2, as Consul does.
 pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<ServerConfig>, Error> {

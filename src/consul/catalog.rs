@@ -58,7 +58,7 @@ impl Client {
     pub async fn nodes_with(&self, id: &Id) -> Result<Listing<Node>, Error> {
         let filter = format!("Services.ID=={}", escape::literal(id.as_str()));
         let mut found = match self.dump(Some(&filter)).await {
-            Err(error) if !error.is_passing() => self.search_by_name(id).await?,
+            Err(error) if !error.is_transient() => self.search_by_name(id).await?,
             found => found?,
         };
         found.items.retain(|node| node.row(id).is_some());
@@ -75,7 +75,7 @@ impl Client {
     /// The whole datacenter.
     pub async fn all_nodes(&self) -> Result<Listing<Node>, Error> {
         match self.dump(None).await {
-            Err(error) if !error.is_passing() => {
+            Err(error) if !error.is_transient() => {
                 let nodes = self.list::<Node>(Call::get("/v1/catalog/nodes")).await?;
                 self.read_each(nodes.map(|node| node.name), None).await
             }

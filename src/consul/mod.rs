@@ -47,7 +47,7 @@ pub enum Error {
 
 impl Error {
     /// Whether the same call could succeed later.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Transport(_) | Self::Timeout(_) => true,
             Self::Refused(reply) => reply.verdict() == Verdict::Trouble,

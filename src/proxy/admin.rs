@@ -5,9 +5,9 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::Proxy;
-use super::connection::Peer;
+use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond};
+use super::state::Proxy;
 use crate::repair::age;
 use crate::telemetry::Levels;
 

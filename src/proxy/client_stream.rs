@@ -9,8 +9,8 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::connection::Peer;
 use super::first_line::FirstLine;
+use super::peer::Peer;
 use crate::stall::Stall;
 use crate::upstream::Io;
 

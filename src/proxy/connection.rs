@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -17,8 +17,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::client_stream::ClientStream;
-use super::listener::Ends;
-use super::{Proxy, route};
+use super::peer::{Ends, Peer};
+use super::route;
+use super::state::Proxy;
 use crate::upstream::Io;
 
 /// The request line and headers. Long filters make long request lines.
@@ -32,19 +33,6 @@ const MAX_STREAMS: u32 = 250;
 const LAST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 /// A client that has closed its side may still be reading, and its write must reach Consul either way.
 const HANG_UP_GRACE: Duration = Duration::from_secs(5);
-
-/// The client at the other end of a connection.
-pub struct Peer {
-    pub proxy: Arc<Proxy>,
-    /// `None` on a unix socket.
-    pub ends: Option<Ends>,
-    pub certificate: Option<blake3::Hash>,
-    pub has_asked: AtomicBool,
-    /// Whether its latest request is one that Consul may hold for minutes.
-    pub is_parked: AtomicBool,
-    /// Whether it has closed its side of an HTTP/1 connection.
-    pub has_hung_up: AtomicBool,
-}
 
 pub(super) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Io>, ends: Option<Ends>, _room: OwnedSemaphorePermit) {
     let [has_asked, is_parked, has_hung_up] = Default::default();

@@ -1,7 +1,6 @@
 //! Binds sockets and accepts connections.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +12,9 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::{Proxy, connection};
+use super::connection;
+use super::peer::Ends;
+use super::state::Proxy;
 use crate::config::Listen;
 use crate::upstream::{Io, tune_socket};
 
@@ -34,13 +35,6 @@ pub struct Listener {
 enum Socket {
     Tcp(TcpListener),
     Unix(UnixListener),
-}
-
-/// The two ends of a TCP connection.
-#[derive(Clone, Copy)]
-pub struct Ends {
-    pub client: SocketAddr,
-    pub local: SocketAddr,
 }
 
 impl Listener {
@@ -83,8 +77,12 @@ impl Listener {
         Ok(Self { address, socket, owns_file })
     }
 
+    pub fn serve(self, proxy: &Arc<Proxy>) {
+        proxy.tasks.spawn(self.accept_until_stopped(proxy.clone()));
+    }
+
     /// No error ends this: running out of descriptors passes as connections close.
-    pub(super) async fn accept_until_stopped(self, proxy: Arc<Proxy>) {
+    async fn accept_until_stopped(self, proxy: Arc<Proxy>) {
         let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
         let mut is_failing = false;
         while let Some(accepted) = proxy.stop.run_until_cancelled(self.accept()).await {

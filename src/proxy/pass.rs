@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use tokio::sync::mpsc;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use super::connection::Peer;
+use super::peer::Peer;
 use super::respond::{self, Refusal, Response, boxed};
 use super::{headers, upload};
 use crate::consul;

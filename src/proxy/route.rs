@@ -8,7 +8,7 @@ use http::header::CONNECTION;
 use http::{HeaderValue, Method, Request, Version};
 use hyper::body::Incoming;
 
-use super::connection::Peer;
+use super::peer::Peer;
 use super::respond::{Refusal, Response};
 use super::target::{self, Target};
 use super::{admin, pass, write};

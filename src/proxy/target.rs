@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::uri::Scheme;
 use http::{Method, Uri};
 
-use super::connection::Peer;
+use super::peer::Peer;
 use super::respond::Refusal;
 use crate::consul::Member;
 use crate::upstream::{Address, Pool};

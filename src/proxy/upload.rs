@@ -9,12 +9,10 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::Proxy;
 use super::respond::Refusal;
+use super::state::Proxy;
 use crate::upstream::{self, RequestBody, Upload};
 
-/// Fewer than the 20 connections that blocking queries leave on a default agent.
-pub(super) const MAX_UPLOADS: usize = 8;
 const MAX_READ_AHEAD: usize = 64 * 1024;
 
 /// A body streams if it gets a turn. While it waits for one it is read, and a small one then needs none.

@@ -10,8 +10,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
 
-use super::connection::Peer;
 use super::headers;
+use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond, whole};
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
@@ -21,7 +21,6 @@ use crate::upstream::{self, Upload};
 const MAX_BODY: usize = 1024 * 1024;
 /// An oversized body is read this far, so that its sender gets the 413 and not a reset.
 const MAX_DISCARDED: usize = 16 * MAX_BODY;
-pub(super) const MAX_BYTES_IN_FLIGHT: usize = 64 * MAX_BODY;
 /// What a call counts as at the least, which allows 4,096 at once.
 const LEAST_BYTES: usize = 16 * 1024;
 const SUMMARY_HEADER: &str = "x-consul-shim";

@@ -94,7 +94,7 @@ impl Monitor {
         let token = self.cluster.fallback_token();
         let client = self.cluster.agent.with_token(token.clone()).within(TIMEOUT);
         let grants = client.grants(self.cluster.own_node().as_str()).await;
-        if !grants.as_ref().is_err_and(|error| error.is_passing()) {
+        if !grants.as_ref().is_err_and(|error| error.is_transient()) {
             self.cluster.set_fallback_grants(grants.as_ref().ok().copied());
         }
         let problem = match grants {

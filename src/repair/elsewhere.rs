@@ -144,7 +144,7 @@ impl Job<'_> {
             Ok((Some(true), (None, _))) => self.remove_row(site, row, false).await?,
             Ok((Some(true), _)) => self.skip(Reason::Changed),
             Ok(_) => self.skip(Reason::WrongAgent),
-            Err(error) if error.is_passing() => {
+            Err(error) if error.is_transient() => {
                 self.tell(Answer::Failed(error));
                 self.queue_with_proof(site, Some(row), Work::InstanceAndLinks).await;
             }

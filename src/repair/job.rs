@@ -201,7 +201,7 @@ impl<'r> Job<'r> {
             self.report.lock().error = Some(error.to_string());
             self.let_others_go();
         };
-        step.retry(BACKOFF).when(Error::is_passing).notify(step_back).await
+        step.retry(BACKOFF).when(Error::is_transient).notify(step_back).await
     }
 
     /// Holds `keys` until [`Self::let_others_go`]. False if one was registered since the job began.

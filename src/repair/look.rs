@@ -16,7 +16,7 @@ where
     F: Future<Output = Result<T, Error>>,
 {
     let is_worth_repeating =
-        |error: &Error| error.is_passing() && (error.may_have_arrived() || !error.is_unreachable());
+        |error: &Error| error.is_transient() && (error.may_have_arrived() || !error.is_unreachable());
     let twice = async {
         let mut first = pin!(look());
         match timeout(budget / 2, &mut first).await {

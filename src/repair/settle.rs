@@ -214,7 +214,7 @@ impl Job<'_> {
         let Some(agent) = &site.agent else { return Ok(true) };
         match self.reader(agent).has_service(id).await {
             // It is hidden or unaddressable, and no retry will change that.
-            Err(error) if !error.is_passing() => Ok(false),
+            Err(error) if !error.is_transient() => Ok(false),
             has => Ok(!has?),
         }
     }

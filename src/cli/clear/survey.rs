@@ -72,7 +72,7 @@ impl Survey {
         for id in own.services.iter().map(|row| &row.instance.id).filter(|id| !listed.contains(&id.folded())) {
             match consul.has_service(id).await {
                 Ok(false) => drop(missing.insert(id.clone())),
-                Err(error) if error.is_passing() => return Err(error),
+                Err(error) if error.is_transient() => return Err(error),
                 _ => {}
             }
         }

@@ -1,0 +1,85 @@
+//! What all connections share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rustls::ServerConfig;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::reconcile::Replay;
+use crate::repair::Repairer;
+use crate::telemetry::{Journal, Metrics};
+use crate::upstream::Pool;
+
+/// Fewer than the 20 connections that blocking queries leave on a default agent.
+const MAX_UPLOADS: usize = 8;
+/// The bodies of all registers and deregisters in progress.
+const MAX_WRITE_BYTES: usize = 64 * 1024 * 1024;
+
+pub struct Options {
+    pub tls: Option<watch::Receiver<Arc<ServerConfig>>>,
+    /// Empty allows every address.
+    pub allow_write_from: Vec<IpNet>,
+    pub forward_proxy: bool,
+    /// The targets of `--forward-allow`.
+    pub allowed_targets: Vec<Arc<Pool>>,
+    pub header_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub max_connections: usize,
+}
+
+pub struct Proxy {
+    pub(super) options: Options,
+    pub(super) repairer: Arc<Repairer>,
+    pub(super) replay: Arc<Replay>,
+    pub(super) journal: Arc<Journal>,
+    pub(super) metrics: Arc<Metrics>,
+    /// Connections and repairs, which shutdown waits for.
+    pub(super) tasks: TaskTracker,
+    pub(super) stop: CancellationToken,
+    /// The same fact as `stop`, without a lock, for every response to read.
+    pub(super) is_stopping: AtomicBool,
+    pub(super) connections: Arc<Semaphore>,
+    pub(super) uploads: Arc<Semaphore>,
+    pub(super) write_room: Arc<Semaphore>,
+}
+
+impl Proxy {
+    pub fn new(
+        options: Options,
+        repairer: Arc<Repairer>,
+        replay: Arc<Replay>,
+        journal: Arc<Journal>,
+        metrics: Arc<Metrics>,
+        tasks: TaskTracker,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            connections: Arc::new(Semaphore::new(options.max_connections)),
+            uploads: Arc::new(Semaphore::new(MAX_UPLOADS)),
+            write_room: Arc::new(Semaphore::new(MAX_WRITE_BYTES)),
+            stop: CancellationToken::new(),
+            is_stopping: AtomicBool::new(false),
+            options,
+            repairer,
+            replay,
+            journal,
+            metrics,
+            tasks,
+        })
+    }
+
+    /// Stops accepting, ends parked queries, and closes each connection after its current request.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Relaxed);
+        self.stop.cancel();
+    }
+
+    pub(super) fn upstream(&self) -> &Arc<Pool> {
+        self.repairer.cluster.agent.pool()
+    }
+}
