@@ -3,18 +3,25 @@
 //! The interface is the `consul-shim` command; `docs/architecture.md` maps the modules.
 
 mod cli;
+mod clock;
+mod cluster;
 mod config;
 mod consul;
+mod engine;
 mod model;
 mod proxy;
-mod reconcile;
-mod repair;
+mod rules;
 mod stall;
 mod store;
 mod telemetry;
+mod triggers;
 mod upstream;
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+
+#[cfg(test)]
+#[path = "../tests/simulator/mod.rs"]
+mod simulator;
 
 pub use cli::run;

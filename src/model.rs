@@ -4,7 +4,9 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// A service or check ID. It is never empty, because a catalog deregister
@@ -22,9 +24,18 @@ impl Id {
         &self.0
     }
 
+    pub fn serf_health() -> Self {
+        Self(SERF_HEALTH.into())
+    }
+
     /// The ID that Consul gives this service's nested sidecar.
     pub fn nested_sidecar(&self) -> Self {
-        Self(format!("{}-sidecar-proxy", self.0).into())
+        Self(format!("{}{SIDECAR_SUFFIX}", self.0).into())
+    }
+
+    /// The ID whose nested sidecar would have this one.
+    pub fn parent_of_sidecar(&self) -> Option<Self> {
+        Self::new(self.0.strip_suffix(SIDECAR_SUFFIX)?)
     }
 
     /// The ID as the catalog sees it, which ignores letter case.
@@ -42,17 +53,12 @@ impl TryFrom<String> for Id {
 }
 
 /// A node name. Like the catalog, it compares without regard to letter case.
-/// The empty name stands for the upstream's node while its name is unknown.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeName(Arc<str>);
 
 impl NodeName {
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-
-    pub fn is_known(&self) -> bool {
-        !self.0.is_empty()
     }
 
     pub fn folded(&self) -> Self {
@@ -106,6 +112,15 @@ fn fold(text: &str) -> impl Iterator<Item = char> {
     text.chars().filter_map(|letter| letter.to_lowercase().next())
 }
 
+/// The node that an instance is on. The upstream's is a key of its own, because
+/// its name may be unknown at first, and may change.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Home {
+    ThisAgent,
+    Node(NodeName),
+}
+
 /// Where a call applies. `None` means "not stated", and is never filled in.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Scope {
@@ -126,45 +141,56 @@ impl Scope {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Service,
     Check,
 }
 
-/// Names one instance or check. The field order keeps namesakes on different
-/// nodes next to each other in a sorted map.
+/// Names one instance or check. The field order keeps the same ID on different
+/// nodes together in a sorted map.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub scope: Scope,
     pub kind: Kind,
     pub id: Id,
-    pub node: NodeName,
+    #[serde(rename = "node")]
+    pub home: Home,
 }
 
 impl Key {
-    pub fn new(scope: &Scope, node: &NodeName, kind: Kind, id: &Id) -> Self {
-        Self { scope: scope.clone(), kind, id: id.clone(), node: node.clone() }
+    pub fn new(scope: &Scope, home: &Home, kind: Kind, id: &Id) -> Self {
+        Self { scope: scope.clone(), kind, id: id.clone(), home: home.clone() }
+    }
+
+    /// A service that the watcher would see: on this agent, with no scope stated.
+    pub fn watched(id: &Id) -> Self {
+        Self::new(&Scope::default(), &Home::ThisAgent, Kind::Service, id)
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.home == Home::ThisAgent && self.kind == Kind::Service && self.scope == Scope::default()
     }
 
     /// The service with another ID on the same node.
     pub fn neighbour(&self, id: &Id) -> Self {
-        Self::new(&self.scope, &self.node, Kind::Service, id)
+        Self::new(&self.scope, &self.home, Kind::Service, id)
     }
 
-    pub fn on(&self, node: &NodeName) -> Self {
-        Self::new(&self.scope, node, self.kind, &self.id)
+    pub fn on(&self, home: &Home) -> Self {
+        Self::new(&self.scope, home, self.kind, &self.id)
     }
 
     pub fn folded(&self) -> Self {
-        Self::new(&self.scope, &self.node, self.kind, &self.id.folded())
+        Self::new(&self.scope, &self.home, self.kind, &self.id.folded())
     }
 }
 
 /// What tells an instance from a later one that reuses its ID. For a check,
 /// `name` is the name of its service, which is what ACLs judge it by.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Instance {
     pub id: Id,
     pub name: String,
@@ -174,7 +200,7 @@ pub struct Instance {
     pub destination: Option<Destination>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Destination {
     pub id: Id,
     pub name: String,
@@ -208,7 +234,13 @@ impl Instance {
     }
 }
 
+const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 pub const SERF_HEALTH: &str = "serfHealth";
+
+/// Zero if the clock has been set back past `then`.
+pub fn age(then: Timestamp, now: Timestamp) -> Duration {
+    now.duration_since(then).try_into().unwrap_or_default()
+}
 
 #[cfg(test)]
 pub mod build {
@@ -219,7 +251,7 @@ pub mod build {
     }
 
     pub fn key(node: &str, text: &str) -> Key {
-        Key::new(&Scope::default(), &node.into(), Kind::Service, &id(text))
+        Key::new(&Scope::default(), &Home::Node(node.into()), Kind::Service, &id(text))
     }
 
     pub fn service(text: &str, name: &str) -> Instance {

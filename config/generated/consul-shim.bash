@@ -99,7 +99,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__doctor)
-            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -190,6 +190,14 @@ _consul__shim() {
                     return 0
                     ;;
                 --orphan-grace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --catalog-fallback)
+                    COMPREPLY=($(compgen -W "all own-node off" -- "${cur}"))
+                    return 0
+                    ;;
+                --spare-healthy)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -483,7 +491,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__serve)
-            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -577,6 +585,14 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --catalog-fallback)
+                    COMPREPLY=($(compgen -W "all own-node off" -- "${cur}"))
+                    return 0
+                    ;;
+                --spare-healthy)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --route-to-owner)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -645,7 +661,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__status)
-            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -740,6 +756,14 @@ _consul__shim() {
                     return 0
                     ;;
                 --orphan-grace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --catalog-fallback)
+                    COMPREPLY=($(compgen -W "all own-node off" -- "${cur}"))
+                    return 0
+                    ;;
+                --spare-healthy)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

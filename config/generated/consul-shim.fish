@@ -59,6 +59,10 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fan-ou
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
@@ -66,11 +70,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-ru
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-pending -d 'Pending removals' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-level -d 'error, warn, info or debug' -r
@@ -144,6 +148,10 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fan-o
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
@@ -151,11 +159,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-pending -d 'Pending removals' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-level -d 'error, warn, info or debug' -r
@@ -188,6 +196,10 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fan-o
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
@@ -195,11 +207,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l write-timeout -d 'For the agent\'s answer to a register or deregister' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-pending -d 'Pending removals' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-recent -d 'Removals remembered so that a repeat succeeds' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-level -d 'error, warn, info or debug' -r

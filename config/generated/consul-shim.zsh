@@ -55,6 +55,10 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
 '--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
+own-node\:"Only on the agent'\''s own node"
+off\:"Nowhere"))' \
+'--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
@@ -62,11 +66,11 @@ off\:"Nothing takes anything with it"))' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
-'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
 '--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
-'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--log-format=[How log lines are written]:FORMAT:(text json)' \
 '--log-level=[error, warn, info or debug]:LEVEL:_default' \
 '--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
@@ -154,6 +158,10 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
 '--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
+own-node\:"Only on the agent'\''s own node"
+off\:"Nowhere"))' \
+'--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
@@ -161,11 +169,11 @@ off\:"Nothing takes anything with it"))' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
-'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
 '--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
-'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--log-format=[How log lines are written]:FORMAT:(text json)' \
 '--log-level=[error, warn, info or debug]:LEVEL:_default' \
 '--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
@@ -202,6 +210,10 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
 '--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
+own-node\:"Only on the agent'\''s own node"
+off\:"Nowhere"))' \
+'--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
@@ -209,11 +221,11 @@ off\:"Nothing takes anything with it"))' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
-'--write-timeout=[For the agent'\''s answer to a register or deregister]:DURATION:_default' \
+'--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
 '--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
-'--max-recent=[Removals remembered so that a repeat succeeds]:COUNT:_default' \
+'--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--log-format=[How log lines are written]:FORMAT:(text json)' \
 '--log-level=[error, warn, info or debug]:LEVEL:_default' \
 '--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \

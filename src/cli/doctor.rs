@@ -10,6 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use rustix::fs::Access;
 use serde::Serialize;
 use serde_json::json;
+use tokio::sync::watch;
 
 use super::{Finished, connect, output};
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
@@ -122,14 +123,16 @@ fn check_listener(address: &Listen, found: &mut Findings) {
 async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
     const TLS_FIX: &str = "check that this is the agent's HTTPS port, and CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
     let address = &settings.consul.upstream;
-    let agent = match connect::client(address, &settings.consul, &mut Reloader::default()) {
-        Ok(agent) => agent,
+    let pools = match connect::pools(&settings.consul, &mut Reloader::default()) {
+        Ok(pools) => pools,
         Err(error) => return found.flag(Status::Fail, "tls", error, TLS_FIX),
     };
-    let (fallback, operator) = (settings.fallback_token(), config::operator_token());
-    let tokens = [&fallback, &operator].into_iter().filter_map(|it| it.as_ref().ok()?.clone());
-    let identity = match agent.with_any_token(tokens).identity().await {
-        Ok(identity) => Some(identity),
+    let (fallback, operator) = (settings.fallback_token(), config::operator_token().ok().flatten());
+    let token = watch::channel(fallback.as_ref().ok().cloned().flatten()).1;
+    let cluster = connect::cluster(&pools, connect::COMMAND_TIMEOUT, token, None);
+    let agent = cluster.agent.clone();
+    let identity = match cluster.identify(operator.as_ref(), connect::COMMAND_TIMEOUT * 2).await {
+        Ok(identity) => Some(Identity::clone(&identity)),
         Err(error) if error.is_denial() => None,
         // Under TLS 1.3, an agent refuses a client certificate only after the handshake.
         Err(error @ consul::Error::Transport(upstream::Error::Tls { .. } | upstream::Error::Broken { .. }))
@@ -142,9 +145,15 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
         }
     };
     found.ok("tls", if address.is_tls() { "the agent accepts the connection" } else { "not used for the agent" });
-    match &identity {
-        Some(identity) => check_agent(settings, &agent, identity, found).await,
-        None => found.flag(
+    match (&identity, cluster.several_agents()) {
+        (_, Some(several)) => found.flag(
+            Status::Fail,
+            "agent",
+            several,
+            "run one shim beside each agent, and put the balancer in front of the shims",
+        ),
+        (Some(identity), None) => check_agent(settings, &agent, identity, found).await,
+        (None, None) => found.flag(
             Status::Warn,
             "agent",
             format!("{address} answers, and no token here may read its name, version or limits"),
@@ -174,8 +183,7 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
 async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identity, found: &mut Findings) {
     let Identity { node, datacenter, version, .. } = identity;
     found.ok("agent", format!("{} is node {node} in {datacenter}", settings.consul.upstream));
-    let mut numbers = version.split(['.', '-', '+']).map(|it| it.parse::<u32>().unwrap_or(0));
-    let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let release = identity.release();
     if release < (1, 7) {
         return found.flag(
             Status::Fail,
@@ -298,9 +306,10 @@ fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
             "run as the shim's user, or choose another --state-dir",
         ),
         Ok(None) => found.ok(CHECK, format!("{dir:?} will be set up at the first start")),
-        Ok(Some(store)) => found.ok(
-            CHECK,
-            format!("{dir:?} has {} ledger entries and {} pending removals", store.ledger.len(), store.pending.len()),
-        ),
+        Ok(Some(store)) => {
+            let tables = store.tables();
+            let (entries, pending) = (tables.ledger.len(), tables.pending.len());
+            found.ok(CHECK, format!("{dir:?} has {entries} ledger entries and {pending} pending removals"))
+        }
     }
 }

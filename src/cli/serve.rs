@@ -14,17 +14,17 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::{Finished, connect};
+use crate::clock::Clock;
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
-use crate::consul::{Cluster, Identity, Token};
+use crate::consul::Token;
+use crate::engine::{self, Engine};
 use crate::proxy::{self, Listener, Proxy};
-use crate::reconcile::{self, Monitor, Replay};
-use crate::repair::{Policy, Repairer, Rule};
+use crate::rules::Policy;
 use crate::store::{Limits, Store};
 use crate::telemetry::{Journal, Metrics, init_logs};
+use crate::triggers::{self, Monitor};
 use crate::upstream::{Connector, Pool};
 
-/// Callers wait in the backlog this long at most, while the shim learns who its agent is.
-const FIRST_LOOK: Duration = Duration::from_secs(1);
 /// With the store's 1.5 s, the process exits within 10 s.
 const DRAIN: Duration = Duration::from_secs(8);
 /// Descriptors kept for the store, listeners, reloads and refusals.
@@ -41,27 +41,25 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
     let ceiling = connection_ceiling();
     let mut reloader = Reloader::default();
     let options = proxy_options(&settings, ceiling, &mut reloader)?;
-    let agent = connect::client(&settings.consul.upstream, &settings.consul, &mut reloader)?;
-    let stated_limit = settings.consul.upstream_max_conns.map(|limit| if limit == 0 { ceiling } else { limit });
-    agent.pool().set_limit(stated_limit.unwrap_or(connect::DEFAULT_CONNECTION_LIMIT).min(ceiling));
+    let pools = connect::pools(&settings.consul, &mut reloader)?;
+    let adopt_limit = limit_setter(pools.upstream.clone(), settings.consul.upstream_max_conns, ceiling);
+    adopt_limit(connect::DEFAULT_CONNECTION_LIMIT);
     let fallback_token = follow_fallback_token(&settings, &mut reloader)?;
     let state_dir = settings.state_dir()?;
     let limits = Limits { ledger: settings.max_ledger, pending: settings.max_pending, recent: settings.max_recent };
     let store = Store::open(&state_dir, limits)?;
     let listeners = listen(&settings)?;
 
-    let last_identity = store.last_agent().map(Identity::from);
-    let cluster = Arc::new(Cluster::new(agent, settings.consul.agent_port(), fallback_token, last_identity));
+    let cluster = connect::cluster(&pools, settings.write_timeout, fallback_token, engine::last_identity(&store));
     let metrics = Arc::new(Metrics::new());
     let journal = Arc::new(Journal::new(metrics.clone()));
-    let repairer = Arc::new(Repairer::new(cluster.clone(), store.clone(), journal.clone(), policy(&settings)?));
-    let replay = Arc::new(Replay::new(repairer.clone()));
+    let engine_options =
+        engine::Options { policy: policy(&settings)?, lock_timeout: settings.write_timeout, clock: Clock::System };
+    let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
     let tasks = TaskTracker::new();
-    let proxy = Proxy::new(options, repairer.clone(), replay.clone(), journal, metrics.clone(), tasks.clone());
+    let proxy = Proxy::new(options, pools, engine.clone(), journal, metrics.clone(), tasks.clone());
 
-    let mut monitor = Monitor::new(cluster, store.clone(), stated_limit.is_none().then_some(ceiling));
-    let _or_later = timeout(FIRST_LOOK, monitor.look()).await;
-    let mut loops = reconcile::start(&repairer, monitor, &replay, settings.orphan_grace, &tasks);
+    let mut loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(adopt_limit)), &tasks).await;
     loops.spawn(reloader.run(hangups, metrics));
     for risk in settings.risks(listeners.iter().any(|it| it.address.is_beyond_loopback())) {
         tracing::warn!("{risk}");
@@ -103,6 +101,14 @@ fn connection_ceiling() -> usize {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     (limit.saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MOST_CONNECTIONS) as usize
+}
+
+/// Sizes the pool by the agent's connection limit, unless a setting overrides that. Zero is no limit.
+fn limit_setter(pool: Arc<Pool>, stated: Option<usize>, ceiling: usize) -> impl Fn(usize) + Send + Sync + use<> {
+    move |learned| {
+        let limit = stated.unwrap_or(learned);
+        pool.set_limit(if limit == 0 { ceiling } else { limit.min(ceiling) });
+    }
 }
 
 fn proxy_options(
@@ -155,11 +161,14 @@ fn follow_fallback_token(
 fn policy(settings: &ServeSettings) -> Result<Policy, globset::Error> {
     Ok(Policy {
         fan_out: settings.fan_out,
-        rescue: Rule { trust: settings.fallback_trust, services: GlobSet::new(&settings.fallback_service)? },
+        catalog_fallback: settings.catalog_fallback,
+        spare_healthy: settings.spare_healthy,
+        orphan_grace: settings.orphan_grace,
+        trust: settings.fallback_trust,
+        rescued_services: GlobSet::new(&settings.fallback_service)?,
         route_to_owner: settings.route_to_owner,
         owner_lease: settings.protect_owners.then_some(settings.owner_lease),
         dry_run: settings.dry_run,
-        write_timeout: settings.write_timeout,
     })
 }
 

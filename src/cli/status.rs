@@ -11,8 +11,8 @@ use serde::Deserialize;
 
 use super::{Finished, connect, output};
 use crate::config::{Listen, Reloader, ServeSettings};
-use crate::reconcile::PendingRemoval;
-use crate::repair::age;
+use crate::model::age;
+use crate::triggers::PendingRemoval;
 use crate::upstream::Address;
 
 #[derive(Args)]
@@ -60,7 +60,8 @@ struct Repair {
 impl Status {
     pub(super) async fn run(self) -> Finished {
         let address = self.address.clone().or_else(|| self.own_address()).ok_or("give --address")?;
-        let shim = connect::client(&address, &self.settings.consul, &mut Reloader::default())?;
+        let shim = connect::pool(&address, &self.settings.consul, &mut Reloader::default())?;
+        let shim = connect::client(shim, connect::COMMAND_TIMEOUT);
         let reply = shim.relay(Request::get("/_shim/status").body(Bytes::new())?).await;
         let reply = reply.map_err(|error| format!("{error}; is the shim running there? See --address"))?;
         let report: Report = serde_json::from_slice(reply.0.body())
@@ -90,7 +91,9 @@ impl Status {
 }
 
 fn render(report: &Report) -> String {
-    let ago = |then: Timestamp| format!("{:#}", jiff::SignedDuration::from_secs(age(then).as_secs().cast_signed()));
+    let ago = |then: Timestamp| {
+        format!("{:#}", jiff::SignedDuration::from_secs(age(then, Timestamp::now()).as_secs().cast_signed()))
+    };
     let mode = if report.dry_run { ", dry run" } else { "" };
     let mut text = output::escape(&format!(
         "consul-shim {}{mode}: {} pending, {} stuck, store {}",

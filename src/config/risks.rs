@@ -2,7 +2,7 @@
 
 use super::layers;
 use super::settings::ServeSettings;
-use crate::repair::Trust;
+use crate::rules::Trust;
 
 impl ServeSettings {
     /// Settings that are allowed and widen who can do what, and variables that look misspelled.

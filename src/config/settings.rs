@@ -14,8 +14,7 @@ use super::error::Error;
 use super::tokens::{self, FALLBACK_TOKEN_VARIABLE};
 use super::values::{self, Listen};
 use crate::consul::Token;
-use crate::repair::Trust;
-use crate::repair::links::FanOut;
+use crate::rules::{CatalogFallback, FanOut, Trust};
 use crate::telemetry::LogFormat;
 use crate::upstream::Address;
 
@@ -102,6 +101,12 @@ pub struct ServeSettings {
     /// How long one side of a link must stay away before the rest is removed
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Repairs")]
     pub orphan_grace: Duration,
+    /// How far an ID that the agent does not have is looked for
+    #[arg(long, value_name = "WHERE", default_value = "all", help_heading = "Repairs")]
+    pub catalog_fallback: CatalogFallback,
+    /// Keep a healthy destination when its proxy goes, and a healthy instance on another node
+    #[arg(long, help_heading = "Repairs")]
+    pub spare_healthy: bool,
     /// Deregister an ID that lives on exactly one other node at that node's agent
     #[arg(long, help_heading = "Repairs")]
     pub route_to_owner: bool,
@@ -124,7 +129,7 @@ pub struct ServeSettings {
     /// For a client that stops sending its body, or reading its reply
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration, help_heading = "Limits")]
     pub stall_timeout: Duration,
-    /// For the agent's answer to a register or deregister
+    /// For the agent's answer to a register, a deregister, or a lookup of the shim's
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Limits")]
     pub write_timeout: Duration,
     /// Client connections [default: as many as file descriptors allow]
@@ -136,7 +141,7 @@ pub struct ServeSettings {
     /// Pending removals
     #[arg(long, value_name = "COUNT", default_value = "10000", value_parser = values::count, help_heading = "Limits")]
     pub max_pending: usize,
-    /// Removals remembered so that a repeat succeeds
+    /// Instances remembered after they have left this node, and likewise other nodes
     #[arg(long, value_name = "COUNT", default_value = "20000", value_parser = values::count, help_heading = "Limits")]
     pub max_recent: usize,
 

@@ -1,13 +1,20 @@
 //! Calls under `/v1/agent/`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use http::{Method, StatusCode};
+use bytes::Bytes;
+use http::{Method, Request, StatusCode};
 use serde::Deserialize;
+use tokio::time::Instant;
 
-use super::client::Call;
+use super::client::{Call, parse};
+use super::wire::or_default;
 use super::{Check, Client, Error, Listing, Reply, Row, escape};
 use crate::model::{Id, Instance, Kind, NodeName};
+
+/// An agent is not replaced by another build faster than this.
+const DECODING_KNOWN_FOR: Duration = Duration::from_secs(1);
 
 /// Who an agent says it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +28,31 @@ pub struct Identity {
     pub acls: bool,
     /// `Some(0)` is no limit; `None` is an agent that does not say.
     pub connection_limit: Option<usize>,
+    /// It listens on the very address that was dialled, so no load balancer is in between.
+    pub is_dialled_directly: bool,
+}
+
+impl Identity {
+    /// The major and minor version, which are zero if they are unknown.
+    pub fn release(&self) -> (u32, u32) {
+        let mut numbers = self.version.split(['.', '-', '+']).map(|it| it.parse().unwrap_or(0));
+        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    }
+}
+
+/// What an agent takes an ID in a path for. Some builds decode a path twice.
+pub enum PathReading {
+    AsSent,
+    Other(Id),
+    Malformed,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct HealthReport {
+    service: Row,
+    #[serde(default, deserialize_with = "or_default")]
+    checks: Vec<Check>,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +82,10 @@ struct DebugConfig {
     connection_limit: Option<i64>,
     #[serde(rename = "VersionMetadata")]
     edition: String,
+    #[serde(rename = "HTTPAddrs", deserialize_with = "or_default")]
+    http_addresses: Vec<String>,
+    #[serde(rename = "HTTPSAddrs", deserialize_with = "or_default")]
+    https_addresses: Vec<String>,
 }
 
 /// Selects the service with this ID and every proxy that names it.
@@ -74,7 +110,11 @@ impl Client {
     /// Needs `agent:read`.
     pub async fn identity(&self) -> Result<Identity, Error> {
         let (AgentSelf { config, debug_config: debug }, _) = self.read(Call::get("/v1/agent/self")).await?;
+        let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
+        let dialled = without_scheme(&self.address().to_string());
+        let mut listeners = debug.http_addresses.iter().chain(&debug.https_addresses);
         Ok(Identity {
+            is_dialled_directly: listeners.any(|it| without_scheme(it) == dialled),
             node: config.node_name,
             node_id: config.node_id,
             datacenter: config.datacenter,
@@ -87,18 +127,23 @@ impl Client {
 
     /// Whether the agent answers at all. It needs no token and no leader.
     pub async fn ping(&self) -> Result<(), Error> {
-        let reply = self.call(Call::new(Method::OPTIONS, "/v1/agent/self")).await?;
+        // It does not wait behind the shim's other calls.
+        let request = Request::options("/v1/agent/self").body(Bytes::new()).map_err(|_| Error::Unaddressable)?;
+        let reply = self.relay(request).await?;
         if reply.0.status().is_success() { Ok(()) } else { Err(reply.into()) }
     }
 
-    /// All the agent's services, or the one with this ID and the proxies that name it.
-    pub async fn agent_services(&self, family: Option<&Id>) -> Result<Listing<Instance>, Error> {
-        Ok(self.agent_rows(family).await?.map(|row| row.instance))
+    pub async fn agent_services(&self) -> Result<Listing<Instance>, Error> {
+        Ok(self.agent_map::<Row>("/v1/agent/services", None).await?.map(|row| row.instance))
     }
 
-    /// The same, with their tags.
-    pub async fn agent_rows(&self, family: Option<&Id>) -> Result<Listing<Row>, Error> {
-        self.agent_map("/v1/agent/services", family.map(family_filter)).await
+    /// The services that have this text as their ID or as their name.
+    pub async fn agent_services_called(&self, text: &Id) -> Result<Listing<Row>, Error> {
+        let literal = escape::literal(text.as_str());
+        let mut listing: Listing<Row> =
+            self.agent_map("/v1/agent/services", Some(format!("ID=={literal} or Service=={literal}"))).await?;
+        listing.items.retain(|row| row.instance.id == *text || row.instance.name == text.as_str());
+        Ok(listing)
     }
 
     /// The proxies that name this ID. Each term of a filter costs the agent a test of every service.
@@ -121,27 +166,29 @@ impl Client {
         Ok(checks.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
     }
 
-    /// One service, at a cost that does not grow with the others. `None` proves nothing.
-    pub async fn agent_service(&self, id: &Id) -> Result<Option<Instance>, Error> {
+    /// One service, at a cost that does not grow with the others. Returns `None`
+    /// only if the agent answered 404; a list alone may be filtered by ACLs.
+    pub async fn agent_service(&self, id: &Id) -> Result<Option<Row>, Error> {
         if is_another_route(id) {
-            return Ok(None);
+            return Ok(self.agent_service_with_checks(id).await?.map(|(row, _)| row));
         }
-        let (row, _) = self.read::<Row>(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
-        Ok(Some(row.instance).filter(|it| it.id == *id))
+        let reply = self.call(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
+        match reply.0.status() {
+            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::OK => parse(reply.0.into_body()).await.map(Some),
+            _ => Err(reply.into()),
+        }
     }
 
-    /// Whether the agent has this service. Lists are filtered silently, so
-    /// only the 404 of this call proves absence.
-    pub async fn has_service(&self, id: &Id) -> Result<bool, Error> {
-        let collides = is_another_route(id);
-        let route = if collides { "/v1/agent/health/service/id/" } else { "/v1/agent/service/" };
-        let reply = self.call(Call::get(self.path_to(route, id).await?)).await?;
-        // The health route answers 429 and 503 for a service that is warning or critical.
-        let is_health_report = collides && reply.0.body().trim_ascii().starts_with(b"{");
+    /// The same with its checks, in one call.
+    pub async fn agent_service_with_checks(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
+        let reply = self.call(Call::get(self.path_to("/v1/agent/health/service/id/", id).await?)).await?;
         match reply.0.status() {
-            StatusCode::NOT_FOUND => Ok(false),
-            StatusCode::OK => Ok(true),
-            _ if is_health_report => Ok(true),
+            StatusCode::NOT_FOUND => Ok(None),
+            _ if reply.is_health_report() => {
+                let HealthReport { service, checks } = parse(reply.0.into_body()).await?;
+                Ok(Some((service, checks)))
+            }
             _ => Err(reply.into()),
         }
     }
@@ -159,14 +206,12 @@ impl Client {
         self.path_to(route, id).await
     }
 
-    /// What an agent that decodes paths twice would take `id` for: `None` if
-    /// that makes no difference here, and `Some(None)` if it would refuse it.
-    pub async fn second_reading(&self, id: &Id) -> Result<Option<Option<Id>>, Error> {
+    pub async fn path_reading(&self, id: &Id) -> Result<PathReading, Error> {
         if !id.as_str().contains('%') || !self.decodes_twice().await? {
-            return Ok(None);
+            return Ok(PathReading::AsSent);
         }
         let decoded = escape::decode(id.as_str().as_bytes());
-        Ok(Some(decoded.and_then(|it| Id::new(str::from_utf8(&it).ok()?))))
+        Ok(decoded.and_then(|it| Id::new(str::from_utf8(&it).ok()?)).map_or(PathReading::Malformed, PathReading::Other))
     }
 
     async fn path_to(&self, route: &str, id: &Id) -> Result<String, Error> {
@@ -174,20 +219,26 @@ impl Client {
             return Err(Error::Unaddressable);
         }
         let encoded = escape::url(id.as_str());
-        Ok(match self.second_reading(id).await? {
-            Some(_) => format!("{route}{}", encoded.replace("%25", "%2525")),
-            None => format!("{route}{encoded}"),
+        Ok(match self.path_reading(id).await? {
+            PathReading::AsSent => format!("{route}{encoded}"),
+            _ => format!("{route}{}", encoded.replace("%25", "%2525")),
         })
     }
 
     /// Some builds from 1.10 to 1.12 do, and the version does not tell which.
     /// The agent's 404 echoes the ID as it read it.
     async fn decodes_twice(&self) -> Result<bool, Error> {
+        let known = *self.agent.decodes_twice.lock();
+        if let Some((it_does, _)) = known.filter(|(_, at)| at.elapsed() < DECODING_KNOWN_FOR) {
+            return Ok(it_does);
+        }
         let reply = self.call(Call::get("/v1/agent/service/consul-shim-probe-%2541")).await?;
         if reply.0.status() != StatusCode::NOT_FOUND {
             return Err(reply.into());
         }
-        Ok(String::from_utf8_lossy(reply.0.body()).contains("consul-shim-probe-A"))
+        let it_does = String::from_utf8_lossy(reply.0.body()).contains("consul-shim-probe-A");
+        *self.agent.decodes_twice.lock() = Some((it_does, Instant::now()));
+        Ok(it_does)
     }
 
     async fn agent_map<T>(&self, path: &str, filter: Option<String>) -> Result<Listing<T>, Error>

@@ -43,14 +43,25 @@ impl Client {
 
     /// A node's checks, or the one with this ID.
     pub async fn catalog_checks(&self, name: &NodeName, id: Option<&str>) -> Result<Vec<Check>, Error> {
+        let mut checks = self.node_checks(name, id.map(|id| format!("CheckID=={}", escape::literal(id)))).await?;
+        checks.retain(|check| id.is_none_or(|id| check.id == id));
+        Ok(checks)
+    }
+
+    /// The checks of one instance.
+    pub async fn catalog_service_checks(&self, name: &NodeName, service: &Id) -> Result<Vec<Check>, Error> {
+        let filter = format!("ServiceID=={}", escape::literal(service.as_str()));
+        let mut checks = self.node_checks(name, Some(filter)).await?;
+        checks.retain(|check| check.service_id == service.as_str());
+        Ok(checks)
+    }
+
+    async fn node_checks(&self, name: &NodeName, filter: Option<String>) -> Result<Vec<Check>, Error> {
         let mut checks = match path_with_name("/v1/health/node/", name.as_str()) {
-            Some(path) => {
-                let filter = id.map(|id| format!("CheckID=={}", escape::literal(id)));
-                self.list(Call::get(path).with("filter", filter.as_deref())).await?.items
-            }
+            Some(path) => self.list(Call::get(path).with("filter", filter.as_deref())).await?.items,
             None => self.dump_node(name).await?.items.pop().unwrap_or_default().checks,
         };
-        checks.retain(|check: &Check| check.node == *name && id.is_none_or(|id| check.id == id));
+        checks.retain(|check: &Check| check.node == *name);
         Ok(checks)
     }
 

@@ -4,29 +4,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request, Response};
-use http_body_util::{BodyExt, Limited};
+use http::{Method, Request};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tower::ServiceExt;
 
 use super::request::TOKEN_HEADER;
+use super::stack::{self, Transport};
 use super::{Error, Reply, Token, Verdict, escape};
 use crate::model::Scope;
-use crate::upstream::{self, Class, Pool, RequestBody};
+use crate::upstream::{Address, NewConnection};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A catalog of about 400,000 instances.
-const MAX_REPLY: usize = 256 * 1024 * 1024;
 /// Anything larger would hold up other callers for a millisecond while it is parsed.
 const MAX_INLINE_PARSE: usize = 128 * 1024;
 
 #[derive(Clone)]
 pub struct Client {
-    pool: Arc<Pool>,
+    pub(super) agent: Arc<Agent>,
     /// Tried in order while Consul objects to them. `None` sends no token.
     tokens: Vec<Option<Token>>,
     pub(super) scope: Scope,
-    timeout: Duration,
+    /// How long to wait for a reply, if not for as long as the call may run.
+    patience: Option<Duration>,
+    uses_new_connections: bool,
+}
+
+pub(super) struct Agent {
+    address: Address,
+    direct: Transport,
+    layered: Transport,
+    call_limit: Duration,
+    /// Whether it decodes paths twice, and when that was found out.
+    pub decodes_twice: Mutex<Option<(bool, Instant)>>,
 }
 
 /// A path and its query, to which the scope is added when it is sent.
@@ -70,12 +80,20 @@ fn push_parameter(target: &mut String, name: &str, value: &[u8]) {
 }
 
 impl Client {
-    pub fn new(pool: Arc<Pool>) -> Self {
-        Self { pool, tokens: vec![None], scope: Scope::default(), timeout: DEFAULT_TIMEOUT }
+    /// Any one call may run for `call_limit`.
+    pub fn new(address: Address, direct: Transport, call_limit: Duration) -> Self {
+        let layered = stack::layered(direct.clone(), call_limit);
+        Self {
+            agent: Arc::new(Agent { address, direct, layered, call_limit, decodes_twice: Mutex::default() }),
+            tokens: vec![None],
+            scope: Scope::default(),
+            patience: None,
+            uses_new_connections: false,
+        }
     }
 
-    pub fn pool(&self) -> &Arc<Pool> {
-        &self.pool
+    pub fn address(&self) -> &Address {
+        &self.agent.address
     }
 
     pub fn with_token(&self, token: Option<Token>) -> Self {
@@ -94,31 +112,26 @@ impl Client {
         Self { scope, ..self }
     }
 
-    pub fn within(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    pub fn within(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
     }
 
-    /// Sends a request exactly as it is, once, and reads the whole reply.
+    pub fn on_new_connections(self) -> Self {
+        Self { uses_new_connections: true, ..self }
+    }
+
+    /// Sends a request exactly as it is, once and at once, and reads the whole reply.
     pub async fn relay(&self, request: Request<Bytes>) -> Result<Reply, Error> {
-        let exchange = async {
-            let request = request.map(RequestBody::Whole);
-            let (head, body) = self.pool.send(request, Class::Repair).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY).collect().await;
-            let body = body.map_err(|error| match error.downcast_ref() {
-                Some(error) => upstream::Error::during_exchange(self.pool.address(), error, false).into(),
-                None => Error::Unusable(format!("it is larger than {MAX_REPLY} bytes")),
-            })?;
-            Ok(Reply(Response::from_parts(head, body.to_bytes())))
-        };
-        let reply = timeout(self.timeout, exchange).await;
-        reply.unwrap_or(Err(Error::Timeout(self.timeout)))
+        send(&self.agent.direct, request, self.patience.unwrap_or(self.agent.call_limit)).await
     }
 
     pub(super) async fn call(&self, call: Call) -> Result<Reply, Error> {
         let mut tokens = self.tokens.iter();
         let mut token = tokens.next().and_then(Option::as_ref);
+        // A read may have to wait for the one before it.
+        let patience = self.patience.unwrap_or(self.agent.call_limit.saturating_mul(2));
         loop {
-            let reply = self.relay(self.request(&call, token)?).await?;
+            let reply = send(&self.agent.layered, self.request(&call, token)?, patience).await?;
             match (reply.verdict(), tokens.next()) {
                 (Verdict::DeadToken | Verdict::Denied, Some(next)) => token = next.as_ref(),
                 _ => return Ok(reply),
@@ -148,6 +161,9 @@ impl Client {
             }
         }
         let mut request = Request::builder().method(call.method.clone());
+        if self.uses_new_connections {
+            request = request.extension(NewConnection);
+        }
         if let Some(token) = token {
             match token.as_header() {
                 Some(value) => request = request.header(TOKEN_HEADER, value),
@@ -158,6 +174,10 @@ impl Client {
         let request = request.uri(target).body(call.body.clone());
         request.map_err(|_| Error::Unaddressable)
     }
+}
+
+async fn send(transport: &Transport, request: Request<Bytes>, patience: Duration) -> Result<Reply, Error> {
+    timeout(patience, transport.clone().oneshot(request)).await.unwrap_or(Err(Error::Timeout(patience)))
 }
 
 pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(json: Bytes) -> Result<T, Error> {

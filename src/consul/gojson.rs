@@ -28,6 +28,21 @@ pub fn text_of(body: &[u8]) -> Cow<'_, str> {
     mended.collect::<String>().into()
 }
 
+/// Every string in a body, keys included, in order. One that is malformed is left empty.
+pub fn strings_in(json: &str) -> Vec<String> {
+    let (mut strings, mut start, mut is_escaped) = (Vec::new(), None, false);
+    for (at, byte) in json.bytes().enumerate() {
+        if byte == b'"' && !is_escaped {
+            match start.take() {
+                Some(start) => strings.push(serde_json::from_str(&json[start..=at]).unwrap_or_default()),
+                None => start = Some(at),
+            }
+        }
+        is_escaped = byte == b'\\' && !is_escaped;
+    }
+    strings
+}
+
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> Result<Self, Unreadable> {
         let mut values = serde_json::Deserializer::from_str(json).into_iter();

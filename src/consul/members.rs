@@ -99,7 +99,7 @@ impl Client {
     }
 
     /// The dead nodes with this name or address, going by the catalog. None is alive, so none is ever dialled.
-    pub(super) async fn failed_members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
+    pub async fn failed_members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
         let host = escape::literal(host);
         let call = Call::get("/v1/catalog/nodes").with("filter", Some(&format!("Address=={host} or Node=={host}")));
         let mut failed = Vec::new();

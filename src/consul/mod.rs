@@ -5,12 +5,12 @@ mod acl;
 mod agent;
 mod catalog;
 mod client;
-mod cluster;
 mod escape;
 mod gojson;
 mod members;
 mod reply;
 mod request;
+mod stack;
 mod token;
 mod txn;
 mod wire;
@@ -19,19 +19,21 @@ pub mod write;
 use std::time::Duration;
 
 pub use acl::{Access, Grants, Resource};
-pub use agent::Identity;
+pub use agent::{Identity, PathReading};
 pub use client::Client;
-pub use cluster::Cluster;
 pub use members::{Member, Members};
 pub use reply::{Reply, Verdict};
 pub use request::{is_endless, is_parked, scope_of, token_of};
+pub use stack::over_pool;
+#[cfg(test)]
+pub use stack::{MAX_CALLS, Transport};
 pub use token::Token;
-pub use txn::{MAX_TXN_OPERATIONS, Removal};
+pub use txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
 pub use wire::{Check, Listing, Node, NodeState, Row};
 
 use crate::upstream;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Transport(#[from] upstream::Error),
@@ -72,8 +74,12 @@ impl Error {
 
     /// Whether Consul objected to the token.
     pub fn is_denial(&self) -> bool {
-        matches!(self, Self::Refused(reply)
-            if matches!(reply.verdict(), Verdict::DeadToken | Verdict::Denied))
+        matches!(self.verdict(), Some(Verdict::DeadToken | Verdict::Denied))
+    }
+
+    /// What Consul's reply meant, if there was one.
+    pub fn verdict(&self) -> Option<Verdict> {
+        if let Self::Refused(reply) = self { Some(reply.verdict()) } else { None }
     }
 }
 

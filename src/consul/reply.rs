@@ -53,6 +53,11 @@ impl Reply {
         }
     }
 
+    /// The agent's health route answers 429 and 503 for a service that is warning or critical, with JSON.
+    pub(super) fn is_health_report(&self) -> bool {
+        self.0.body().trim_ascii().starts_with(b"{")
+    }
+
     /// Whether Consul says that ACLs hid part of a list. Only 1.11 and later can.
     pub(super) fn is_filtered(&self) -> bool {
         let header = self.0.headers().get("x-consul-results-filtered-by-acls");

@@ -20,12 +20,6 @@ impl<T> Listing<T> {
     }
 }
 
-impl Listing<Instance> {
-    pub fn find(&self, id: &Id) -> Option<&Instance> {
-        self.items.iter().find(|it| it.id == *id)
-    }
-}
-
 /// An instance with what only the operator commands need.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Service")]
@@ -114,9 +108,19 @@ impl Check {
         self.kind == "ttl"
     }
 
+    pub fn is_alias(&self) -> bool {
+        self.kind == "alias"
+    }
+
+    /// Whether it is an alias check that is critical because what it mirrors is in maintenance.
+    pub fn mirrors_maintenance(&self) -> bool {
+        let failing = |name: &str| self.output.starts_with(&format!("Aliased check \"{name} Maintenance Mode\""));
+        self.is_alias() && (failing("Service") || failing("Node"))
+    }
+
     /// Whether the agent runs it, as opposed to mirroring other checks or a maintenance flag.
     pub fn is_active(&self) -> bool {
-        self.kind != "alias" && !self.is_maintenance()
+        !self.is_alias() && !self.is_maintenance()
     }
 
     pub fn is_maintenance(&self) -> bool {

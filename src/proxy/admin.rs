@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond};
 use super::state::Proxy;
-use crate::repair::age;
+use crate::model::age;
 use crate::telemetry::Levels;
+use crate::triggers::pending_removals;
 
 pub(super) const PREFIX: &str = "/_shim/";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -19,7 +20,7 @@ const READY_TIMEOUT: Duration = Duration::from_millis(900);
 pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
     let json = |status: StatusCode, body: Value| Ok(respond(status, JSON, format!("{body:#}\n")));
-    let store_failure = proxy.repairer.store.failure();
+    let store_failure = proxy.engine.store_failure();
     let store = store_failure.as_deref().unwrap_or("ok");
     match path.strip_prefix(PREFIX).unwrap_or_default() {
         _ if !matches!(*method, Method::GET | Method::HEAD) => Err(Refusal::ReadOnly),
@@ -29,7 +30,7 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
             json!({ "status": if store_failure.is_none() { "ok" } else { "degraded" }, "store": store }),
         ),
         "ready" => {
-            let failure = proxy.repairer.cluster.agent.clone().within(READY_TIMEOUT).ping().await.err();
+            let failure = proxy.engine.cluster.agent.clone().within(READY_TIMEOUT).ping().await.err();
             let ready = failure.is_none() && store_failure.is_none();
             let agent = failure.map_or("ok".to_owned(), |error| error.to_string());
             let status = if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -42,10 +43,10 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
         }
         "status" => {
             let (stuck, pending): (Vec<_>, Vec<_>) =
-                proxy.replay.pending().into_iter().partition(|it| it.error.is_some());
+                pending_removals(&proxy.engine).into_iter().partition(|it| it.error.is_some());
             let status = json!({
                 "version": env!("CARGO_PKG_VERSION"),
-                "dry_run": proxy.repairer.policy.dry_run,
+                "dry_run": proxy.engine.policy.dry_run,
                 "store": store,
                 "pending": pending,
                 "stuck": stuck,
@@ -58,17 +59,19 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
 }
 
 fn levels(proxy: &Proxy) -> Levels {
-    let (store, pending) = (&proxy.repairer.store, proxy.replay.pending());
+    let engine = &proxy.engine;
+    let (pending, oldest, ledger_entries) =
+        engine.read(|it| (it.pending.len(), it.pending_by_age().next().map(|(at, _)| *at), it.ledger.len()));
     let (upstream_busy, upstream_idle) = proxy.upstream().usage();
     Levels {
         client_connections: proxy.options.max_connections - proxy.connections.available_permits(),
         upstream_busy,
         upstream_idle,
         upstream_limit: proxy.upstream().limit(),
-        pending: pending.len(),
-        stuck: pending.iter().filter(|it| it.error.is_some()).count(),
-        oldest_pending_seconds: pending.first().map_or(0, |it| age(it.recorded_at).as_secs()),
-        ledger_entries: store.ledger.len(),
-        store_ok: store.failure().is_none(),
+        pending,
+        stuck: engine.queue.stuck(),
+        oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
+        ledger_entries,
+        store_ok: engine.store_failure().is_none(),
     }
 }

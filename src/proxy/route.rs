@@ -13,6 +13,7 @@ use super::respond::{Refusal, Response};
 use super::target::{self, Target};
 use super::{admin, pass, write};
 use crate::consul::write::Route;
+use crate::model::Home;
 use crate::telemetry::Traffic;
 
 /// Everything but the pass-through is boxed, so that it does not swell every connection.
@@ -50,14 +51,13 @@ async fn forward(peer: &Peer, request: Request<Incoming>) -> (Traffic, Result<Re
 
 async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (Traffic, Result<Response, Refusal>) {
     let proxy = &peer.proxy;
-    let is_forwarded = matches!(target, Target::Members(_));
-    let members = match target {
+    let forwarded_to = match target {
         Target::Allowed(pool) => return (Traffic::Pass, pass::pass(peer, &pool, request).await),
         Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
             return (Traffic::Shim, admin::answer(peer, request.method(), request.uri().path()).await);
         }
-        Target::Upstream => Vec::new(),
-        Target::Members(members) => members,
+        Target::Upstream => None,
+        Target::Members(members) => Some(members),
     };
     let route = (request.method() == Method::PUT).then(|| Route::of(request.uri().path())).flatten();
     let traffic = match route {
@@ -65,12 +65,15 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
         Some(Route::Deregister(..) | Route::DeregisterInCatalog) => Traffic::Deregister,
         Some(_) => Traffic::Register,
     };
-    let outcome = match (route, members.first()) {
+    let outcome = match (route, forwarded_to.iter().flatten().next()) {
         _ if !may_send(peer, request.method()) => Err(Refusal::WriteRestricted),
-        (Some(route), _) => write::handle(peer, route, is_forwarded, members, request).await,
+        (Some(route), _) => write::handle(peer, route, forwarded_to, request).await,
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
-        (None, Some(member)) => pass::pass(peer, proxy.repairer.cluster.agent_of(member).pool(), request).await,
+        (None, Some(member)) => match proxy.engine.cluster.home_of(&member.name) {
+            Home::ThisAgent => pass::pass(peer, proxy.upstream(), request).await,
+            Home::Node(_) => pass::pass(peer, &proxy.pools.member(member.addr), request).await,
+        },
     };
     (traffic, outcome)
 }

@@ -10,10 +10,9 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::reconcile::Replay;
-use crate::repair::Repairer;
+use crate::engine::Engine;
 use crate::telemetry::{Journal, Metrics};
-use crate::upstream::Pool;
+use crate::upstream::{Pool, Pools};
 
 /// Fewer than the 20 connections that blocking queries leave on a default agent.
 const MAX_UPLOADS: usize = 8;
@@ -35,8 +34,8 @@ pub struct Options {
 
 pub struct Proxy {
     pub(super) options: Options,
-    pub(super) repairer: Arc<Repairer>,
-    pub(super) replay: Arc<Replay>,
+    pub(super) pools: Arc<Pools>,
+    pub(super) engine: Arc<Engine>,
     pub(super) journal: Arc<Journal>,
     pub(super) metrics: Arc<Metrics>,
     /// Connections and repairs, which shutdown waits for.
@@ -52,8 +51,8 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(
         options: Options,
-        repairer: Arc<Repairer>,
-        replay: Arc<Replay>,
+        pools: Arc<Pools>,
+        engine: Arc<Engine>,
         journal: Arc<Journal>,
         metrics: Arc<Metrics>,
         tasks: TaskTracker,
@@ -65,8 +64,8 @@ impl Proxy {
             stop: CancellationToken::new(),
             is_stopping: AtomicBool::new(false),
             options,
-            repairer,
-            replay,
+            pools,
+            engine,
             journal,
             metrics,
             tasks,
@@ -80,6 +79,6 @@ impl Proxy {
     }
 
     pub(super) fn upstream(&self) -> &Arc<Pool> {
-        self.repairer.cluster.agent.pool()
+        &self.pools.upstream
     }
 }

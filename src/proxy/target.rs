@@ -29,7 +29,7 @@ pub fn host_and_port(uri: &Uri) -> Option<(String, u16)> {
 }
 
 pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<Target, Refusal> {
-    let (options, cluster) = (&peer.proxy.options, &peer.proxy.repairer.cluster);
+    let (options, cluster) = (&peer.proxy.options, &peer.proxy.engine.cluster);
     let refuse = |why: &str| {
         // Without the credentials that the authority may hold.
         let port = uri.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
@@ -50,7 +50,7 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
         return refuse("it is another host, and --forward-proxy is off");
     }
     let allowed = options.allowed_targets.iter().find(|pool| is_at(pool.address())).cloned().map(Target::Allowed);
-    if port != cluster.agent_port {
+    if port != peer.proxy.pools.agent_port {
         return allowed
             .map_or_else(|| refuse("the port is not --agent-port, and --forward-allow does not list it"), Ok);
     }

@@ -1,4 +1,4 @@
-//! Hands a register or deregister to `repair`, and its outcome back to the caller.
+//! Hands a register or deregister to the engine, and its outcome back to the caller.
 
 use std::pin::pin;
 
@@ -15,7 +15,8 @@ use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond, whole};
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
-use crate::repair::{Answer, Call, Outcome};
+use crate::engine::{Answer, Outcome};
+use crate::triggers::request::{self, Call};
 use crate::upstream::{self, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
@@ -28,8 +29,7 @@ const SUMMARY_HEADER: &str = "x-consul-shim";
 pub(super) async fn handle(
     peer: &Peer,
     route: Route,
-    is_forwarded: bool,
-    members: Vec<Member>,
+    forwarded_to: Option<Vec<Member>>,
     mut request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
@@ -52,16 +52,15 @@ pub(super) async fn handle(
         token: consul::token_of(&head),
         scope: consul::scope_of(&head),
         origin: origin_of(peer),
-        is_forwarded,
-        members,
+        forwarded_to,
         request: Request::from_parts(head, body),
     };
 
     // In a task of its own, so that it finishes even if the caller hangs up.
     let (responder, answered) = oneshot::channel();
-    let repairer = proxy.repairer.clone();
+    let engine = proxy.engine.clone();
     proxy.tasks.spawn(Box::pin(async move {
-        repairer.handle(call, responder).await;
+        request::handle(&engine, call, responder).await;
         drop(room);
     }));
     let Outcome { answer, summary } = answered.await.map_err(|_| Refusal::ShuttingDown)?;

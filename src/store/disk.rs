@@ -1,23 +1,27 @@
 //! The state directory and the redb file in it.
 
-use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle};
 
-const FORMAT_VERSION: u32 = 1;
+use super::log::{self, LOG_FILE};
+use super::migrate;
+use super::write::{self, Contents, HASH_KEY, META, Write};
+
+const FORMAT_VERSION: u32 = 2;
 const STATE_FILE: &str = "state.redb";
 const LOCK_FILE: &str = "lock";
 /// Everything is read from memory, so the cache only has to serve writes.
 const CACHE_BYTES: usize = 512 * 1024;
 
-pub(super) const META: &str = "meta";
-pub(super) const HASH_KEY: &[u8] = b"hash-key";
 const FORMAT: &[u8] = b"format";
+/// Counts commits, which ties the log to the state that it follows.
+const COMMIT: &[u8] = b"commit";
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -37,21 +41,22 @@ pub enum OpenError {
     Io { path: PathBuf, cause: io::Error },
 }
 
-/// Sets a row, or with `None` deletes it.
-pub(super) struct Change {
-    pub table: &'static str,
-    pub key: Vec<u8>,
-    pub row: Option<Vec<u8>>,
-}
-
-/// Rows by table name and key.
-pub(super) type Contents = HashMap<String, HashMap<Vec<u8>, Vec<u8>>>;
-
 pub(super) struct Disk {
     pub path: PathBuf,
     /// redb must be opened again after an I/O error.
     database: Option<Database>,
+    log: File,
+    commit: u64,
     _lock: File,
+}
+
+/// What a state directory holds, in the current format.
+pub(super) struct Found {
+    pub contents: Contents,
+    /// The part of that which the state file lacks: its log, or its migration.
+    uncommitted: Vec<Write>,
+    commit: u64,
+    is_current: bool,
 }
 
 fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
@@ -60,7 +65,8 @@ fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
 
 impl Disk {
     /// Locks the directory, and creates it and the state file if need be.
-    pub fn lock(dir: &Path) -> Result<Self, OpenError> {
+    /// Nothing is written to a file that was there unless `load` accepts its contents.
+    pub fn open<T>(dir: &Path, load: impl FnOnce(Contents) -> Result<T, String>) -> Result<(Self, T), OpenError> {
         let io = |cause: io::Error| OpenError::Io { path: dir.into(), cause };
         DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(io)?;
         let lock = private_file(&dir.join(LOCK_FILE)).map_err(io)?;
@@ -70,17 +76,30 @@ impl Disk {
             create(dir, &path).map_err(io)?;
         }
         OpenOptions::new().write(true).open(&path).map_err(io)?;
-        Ok(Self { path, database: None, _lock: lock })
+        let Found { contents, uncommitted, commit, is_current } = read(&path)?;
+        let loaded = load(contents).map_err(|cause| OpenError::Corrupt { path: path.clone(), cause })?;
+        let log = private_file(&dir.join(LOG_FILE)).map_err(io)?;
+        let mut disk = Self { path, database: None, log, commit, _lock: lock };
+        match is_current && uncommitted.is_empty() {
+            true => disk.log.set_len(0).map_err(io)?,
+            false => disk.commit(&uncommitted).map_err(|error| io(io::Error::other(error)))?,
+        }
+        Ok((disk, loaded))
     }
 
-    pub fn write(&mut self, changes: &[Change]) -> Result<(), redb::Error> {
+    /// Makes writes outlive the process. They still have to be part of the next commit.
+    pub fn append(&mut self, writes: &[Write]) -> io::Result<()> {
+        log::append(&self.log, self.commit, writes)
+    }
+
+    pub fn commit(&mut self, writes: &[Write]) -> Result<(), redb::Error> {
         let database = match self.database.take() {
             Some(database) => database,
             None => Database::builder().set_cache_size(CACHE_BYTES).open(&self.path)?,
         };
-        commit(&database, changes)?;
-        self.database = Some(database);
-        Ok(())
+        commit(&database, self.commit + 1, &[], writes)?;
+        (self.database, self.commit) = (Some(database), self.commit + 1);
+        Ok(self.log.set_len(0)?)
     }
 }
 
@@ -94,20 +113,33 @@ pub(super) fn find_unlocked(dir: &Path) -> Result<Option<PathBuf>, OpenError> {
 
 /// Reads and verifies a copy in memory. Even opening the file itself would
 /// write to it, and a file that is refused must stay exactly as it was.
-pub(super) fn read(path: &Path) -> Result<Contents, OpenError> {
+pub(super) fn read(path: &Path) -> Result<Found, OpenError> {
     let bytes = fs::read(path).map_err(|cause| OpenError::Io { path: path.into(), cause })?;
     let corrupt = |cause: String| OpenError::Corrupt { path: path.into(), cause };
     if bytes.is_empty() {
         return Err(corrupt("it is empty".to_owned()));
     }
     let copy = std::panic::catch_unwind(move || read_copy(bytes));
-    let (version, contents) =
+    let (version, mut contents) =
         copy.map_err(|_| corrupt("it cannot be parsed".to_owned()))?.map_err(|error| corrupt(error.to_string()))?;
-    match version {
-        Some(FORMAT_VERSION) => Ok(contents),
-        Some(found) if found > FORMAT_VERSION => Err(OpenError::Newer { path: path.into(), found }),
-        _ => Err(corrupt("it has no format version".to_owned())),
-    }
+    let commit = contents.get(META).and_then(|meta| number(meta.get(COMMIT)?)).unwrap_or(0);
+    let log = path.with_file_name(LOG_FILE);
+    let uncommitted = match version {
+        Some(FORMAT_VERSION) => log::read(&log, commit).map_err(|cause| OpenError::Io { path: log, cause })?,
+        Some(1) => migrate::from_format_1(contents.clone()).map_err(|error| corrupt(unreadable(error)))?,
+        Some(found) if found > FORMAT_VERSION => return Err(OpenError::Newer { path: path.into(), found }),
+        _ => return Err(corrupt("it has no format version".to_owned())),
+    };
+    write::apply(&mut contents, &uncommitted);
+    Ok(Found { contents, uncommitted, commit, is_current: version == Some(FORMAT_VERSION) })
+}
+
+pub(super) fn unreadable(error: serde_json::Error) -> String {
+    format!("a record is unreadable: {error}")
+}
+
+fn number<T: FromStr>(row: &[u8]) -> Option<T> {
+    str::from_utf8(row).ok()?.parse().ok()
 }
 
 fn read_copy(bytes: Vec<u8>) -> Result<(Option<u32>, Contents), redb::Error> {
@@ -119,10 +151,10 @@ fn read_copy(bytes: Vec<u8>) -> Result<(Option<u32>, Contents), redb::Error> {
     let database = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(copy)?;
     let transaction = database.begin_read()?;
     let meta = transaction.open_table(definition(META))?;
-    let version = meta.get(FORMAT)?.and_then(|it| str::from_utf8(it.value()).ok()?.parse().ok());
+    let version = meta.get(FORMAT)?.and_then(|it| number(it.value()));
     let mut contents = Contents::new();
-    // Another format's tables may be of other types.
-    for table in transaction.list_tables()?.filter(|_| version == Some(FORMAT_VERSION)) {
+    // A newer format's tables may be of other types.
+    for table in transaction.list_tables()?.filter(|_| version <= Some(FORMAT_VERSION)) {
         let rows = contents.entry(table.name().to_owned()).or_default();
         for row in transaction.open_table(definition(table.name()))?.iter()? {
             let (key, value) = row?;
@@ -136,25 +168,32 @@ fn read_copy(bytes: Vec<u8>) -> Result<(Option<u32>, Contents), redb::Error> {
 fn create(dir: &Path, path: &Path) -> io::Result<()> {
     let mut hash_key = vec![0; blake3::KEY_LEN];
     getrandom::fill(&mut hash_key).map_err(|error| io::Error::other(error.to_string()))?;
-    let meta = [(FORMAT, FORMAT_VERSION.to_string().into_bytes()), (HASH_KEY, hash_key)];
-    let meta = meta.map(|(key, row)| Change { table: META, key: key.to_vec(), row: Some(row) });
+    // A log that outlived its state file belongs to another hash key.
+    private_file(&dir.join(LOG_FILE))?.set_len(0)?;
     let draft = path.with_extension("new");
     private_file(&draft)?.set_len(0)?;
     let database = Database::create(&draft).map_err(io::Error::other)?;
-    commit(&database, &meta).map_err(io::Error::other)?;
+    commit(&database, 0, &[(HASH_KEY, &hash_key)], &[]).map_err(io::Error::other)?;
     drop(database);
     fs::rename(draft, path)?;
     File::open(dir)?.sync_all()
 }
 
-fn commit(database: &Database, changes: &[Change]) -> Result<(), redb::Error> {
+fn commit(database: &Database, number: u64, meta: &[(&[u8], &[u8])], writes: &[Write]) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
-    for group in changes.chunk_by(|a, b| a.table == b.table) {
-        let mut table = transaction.open_table(definition(group[0].table))?;
-        for Change { key, row, .. } in group {
+    let (format, number) = (FORMAT_VERSION.to_string(), number.to_string());
+    for (key, row) in [(FORMAT, format.as_bytes()), (COMMIT, number.as_bytes())].iter().chain(meta) {
+        transaction.open_table(definition(META))?.insert(key, row)?;
+    }
+    // A stable sort keeps each row's writes in order.
+    let mut writes: Vec<&Write> = writes.iter().collect();
+    writes.sort_by_key(|it| &it.table);
+    for group in writes.chunk_by(|a, b| a.table == b.table) {
+        let mut table = transaction.open_table(definition(&group[0].table))?;
+        for Write { key, row, .. } in group {
             match row {
-                Some(row) => table.insert(key.as_slice(), row.as_slice())?,
-                None => table.remove(key.as_slice())?,
+                Some(row) => table.insert(key.as_bytes(), row.as_bytes())?,
+                None => table.remove(key.as_bytes())?,
             };
         }
     }
@@ -162,7 +201,7 @@ fn commit(database: &Database, changes: &[Change]) -> Result<(), redb::Error> {
 }
 
 fn private_file(path: &Path) -> io::Result<File> {
-    OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(path)
+    OpenOptions::new().create(true).append(true).mode(0o600).open(path)
 }
 
 fn try_lock(file: &File, dir: &Path) -> Result<(), OpenError> {

@@ -1,96 +1,92 @@
-//! The ledger, pending removals and the rest of what outlives the process.
-//! Reads and writes are in memory, and a thread carries changes to the disk.
-//! Nothing here knows Consul.
+//! The ledger, the history, queued removals and the rest of what outlives the
+//! process. Reads and writes are in memory, and a thread carries changes to
+//! the disk. Nothing here knows Consul.
 
 mod disk;
+mod log;
+mod migrate;
 mod records;
+#[cfg(test)]
+pub mod simulated;
 mod table;
+mod tables;
+mod write;
 mod writer;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use secrecy::{ExposeSecret, SecretBox};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use disk::Disk;
 pub use disk::OpenError;
-use disk::{Change, Disk};
-pub use records::{Entry, Fingerprint, LastAgent, Lease, Link, Pending, Proof, Recent, Work};
-use table::Stored;
-pub use table::{Full, Table};
-use writer::Request;
+pub use records::{Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, State, Work};
+pub use table::Full;
+pub use tables::{Change, Limits, Tables};
+use write::{Contents, HASH_KEY, META, Write};
+pub use writer::Durability;
+use writer::{Request, Source};
 
 /// A disk slower than this counts as failed for the caller that is waiting.
-const FLUSH_TIMEOUT: Duration = Duration::from_millis(1500);
-const LAST_AGENT: &[u8] = b"last-agent";
+const COMMIT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// An append waits only if a commit is under way. Every register makes one, so the wait is short.
+const APPEND_TIMEOUT: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy, Default)]
-pub struct Limits {
-    /// Also bounds links and leases, of which there is at most one for each instance.
-    pub ledger: usize,
-    pub pending: usize,
-    pub recent: usize,
-}
+/// Hands a request to whatever writes the disk. False if that has gone.
+type Submit = Box<dyn Fn(Request) -> bool + Send + Sync>;
 
 pub struct Store {
-    pub ledger: Table<Entry>,
-    pub pending: Table<Pending>,
-    pub links: Table<Link>,
-    pub recent: Table<Recent>,
-    pub leases: Table<Lease>,
-    /// With whether the disk has yet to learn it.
-    last_agent: Mutex<(Option<LastAgent>, bool)>,
+    tables: Mutex<Tables>,
     hash_key: SecretBox<[u8; blake3::KEY_LEN]>,
     failure: Mutex<Option<String>>,
-    writer: mpsc::Sender<Request>,
+    /// An append has timed out, and the disk has finished nothing since.
+    is_lagging: AtomicBool,
+    submit: Submit,
 }
 
 impl Store {
     pub fn open(dir: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
-        let disk = Disk::lock(dir)?;
-        let (writer, requests) = mpsc::channel();
-        let store = Arc::new(Self::load(&disk.path, limits, writer)?);
+        let (sender, requests) = mpsc::channel();
+        let submit = Box::new(move |request| sender.send(request).is_ok());
+        let (disk, store) = Disk::open(dir, |contents| Self::load(contents, limits, submit).map(Arc::new))?;
         let shared = store.clone();
         let thread = std::thread::Builder::new().name("store".to_owned());
-        let started = thread.spawn(move || writer::run(&shared, disk, &requests));
+        let started = thread.spawn(move || writer::run(&*shared, disk, &requests));
         started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
         Ok(store)
     }
 
     /// Reads a state directory without creating or changing anything. `None` if it holds no state.
     pub fn inspect(dir: &Path) -> Result<Option<Self>, OpenError> {
-        let load = |path: std::path::PathBuf| Self::load(&path, Limits::default(), mpsc::channel().0);
-        disk::find_unlocked(dir)?.map(load).transpose()
+        let Some(path) = disk::find_unlocked(dir)? else { return Ok(None) };
+        let store = Self::load(disk::read(&path)?.contents, Limits::default(), Box::new(|_| false));
+        store.map(Some).map_err(|cause| OpenError::Corrupt { path, cause })
     }
 
-    fn load(path: &Path, limits: Limits, writer: mpsc::Sender<Request>) -> Result<Self, OpenError> {
-        let corrupt = |cause: String| OpenError::Corrupt { path: path.into(), cause };
-        let unreadable = |error: serde_json::Error| corrupt(format!("a record is unreadable: {error}"));
-        let mut contents = disk::read(path)?;
-        let meta = contents.remove(disk::META).unwrap_or_default();
-        let hash_key = meta.get(disk::HASH_KEY).and_then(|key| key.as_slice().try_into().ok());
-        let hash_key = hash_key.ok_or_else(|| corrupt("it has no hash key".to_owned()))?;
-        let last_agent = meta.get(LAST_AGENT).map(|row| serde_json::from_slice(row));
-        let store = Self {
-            ledger: Table::new("ledger", limits.ledger),
-            pending: Table::new("pending", limits.pending),
-            links: Table::new("links", limits.ledger),
-            recent: Table::new("recent", limits.recent),
-            leases: Table::new("leases", limits.ledger),
-            last_agent: Mutex::new((last_agent.transpose().map_err(unreadable)?, false)),
-            hash_key: SecretBox::new(Box::new(hash_key)),
-            failure: Mutex::default(),
-            writer,
-        };
-        for table in store.tables() {
-            for row in contents.remove(table.name()).unwrap_or_default().into_values() {
-                table.load(&row).map_err(unreadable)?;
-            }
-        }
-        Ok(store)
+    /// For a command, which remembers nothing.
+    pub fn empty() -> Self {
+        Self::new(Tables::new(Limits::default()), [0; blake3::KEY_LEN], Box::new(|_| false))
+    }
+
+    fn load(mut contents: Contents, limits: Limits, submit: Submit) -> Result<Self, String> {
+        let hash_key = contents.get(META).and_then(|meta| meta.get(HASH_KEY)?.as_slice().try_into().ok());
+        let hash_key = hash_key.ok_or("it has no hash key")?;
+        Ok(Self::new(Tables::load(&mut contents, limits).map_err(disk::unreadable)?, hash_key, submit))
+    }
+
+    fn new(tables: Tables, hash_key: [u8; blake3::KEY_LEN], submit: Submit) -> Self {
+        let hash_key = SecretBox::new(Box::new(hash_key));
+        Self { tables: Mutex::new(tables), hash_key, failure: Mutex::default(), is_lagging: false.into(), submit }
+    }
+
+    /// Holding this keeps changes from reaching the disk, so it is held only briefly.
+    pub fn tables(&self) -> MutexGuard<'_, Tables> {
+        self.tables.lock()
     }
 
     /// A keyed hash of the parts. It is useless on any other machine.
@@ -104,55 +100,49 @@ impl Store {
         Fingerprint(hash)
     }
 
-    pub fn last_agent(&self) -> Option<LastAgent> {
-        self.last_agent.lock().0.clone()
-    }
-
-    pub fn set_last_agent(&self, agent: Option<LastAgent>) {
-        let mut known = self.last_agent.lock();
-        if known.0 != agent {
-            *known = (agent, true);
-        }
-    }
-
     /// Why the disk is not taking writes, if it is not.
     pub fn failure(&self) -> Option<String> {
         self.failure.lock().clone()
     }
 
-    /// Whether everything changed so far has reached the disk.
-    pub async fn flush(&self) -> bool {
-        self.failure().is_none() && self.ask(Request::Flush).await
+    /// Waits until everything changed so far is that durable, and says whether it is.
+    pub async fn save(&self, durability: Durability) -> bool {
+        match durability {
+            Durability::Later => true,
+            _ if self.failure().is_some() => false,
+            Durability::Kill if self.is_lagging.load(Relaxed) => false,
+            Durability::Kill => {
+                let answer = timeout(APPEND_TIMEOUT, self.ask(durability, false)).await;
+                self.is_lagging.fetch_or(answer.is_err(), Relaxed);
+                answer == Ok(true)
+            }
+            Durability::PowerLoss => timeout(COMMIT_TIMEOUT, self.ask(durability, false)).await == Ok(true),
+        }
     }
 
-    /// Flushes, and lets go of the directory.
+    /// Commits, and lets go of the directory.
     pub async fn close(&self) -> bool {
-        self.ask(Request::Close).await
+        timeout(COMMIT_TIMEOUT, self.ask(Durability::PowerLoss, true)).await == Ok(true)
     }
 
-    async fn ask(&self, request: fn(oneshot::Sender<bool>) -> Request) -> bool {
+    async fn ask(&self, durability: Durability, is_last: bool) -> bool {
         let (answer, answered) = oneshot::channel();
-        self.writer.send(request(answer)).is_ok() && timeout(FLUSH_TIMEOUT, answered).await == Ok(Ok(true))
+        (self.submit)(Request { durability, is_last, answer }) && answered.await == Ok(true)
     }
+}
 
-    fn tables(&self) -> [&dyn Stored; 5] {
-        [&self.ledger, &self.pending, &self.links, &self.recent, &self.leases]
-    }
-
-    fn take_changes(&self) -> serde_json::Result<Vec<Change>> {
-        let mut changes = Vec::new();
-        for table in self.tables() {
-            changes.extend(table.take_changes()?);
+impl Source for Store {
+    fn take_writes(&self) -> Result<Vec<Write>, String> {
+        let changes = self.tables().take_changes();
+        let mut writes = Vec::new();
+        for encode in changes {
+            writes.extend(encode().map_err(|error| error.to_string())?);
         }
-        let (agent, changed) = &mut *self.last_agent.lock();
-        if std::mem::take(changed) {
-            let row = agent.as_ref().map(serde_json::to_vec).transpose()?;
-            changes.push(Change { table: disk::META, key: LAST_AGENT.to_vec(), row });
-        }
-        Ok(changes)
+        Ok(writes)
     }
 
     fn set_failure(&self, failure: Option<String>) {
+        self.is_lagging.store(false, Relaxed);
         let before = std::mem::replace(&mut *self.failure.lock(), failure.clone());
         match (before, failure) {
             (None, Some(cause)) => {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{Id, Instance, NodeName};
 
 /// A keyed hash that stands in for a token or a caller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(pub [u8; 16]);
 
 /// The ledger's entry for the latest register of an instance or check.
@@ -21,13 +21,14 @@ pub struct Entry {
     /// Registered at an agent, as opposed to in the catalog.
     pub at_agent: bool,
     /// By check ID, how long after a restart each check needs to reach its true state.
-    pub turns: BTreeMap<String, Duration>,
+    #[serde(rename = "turns")]
+    pub check_settle_times: BTreeMap<String, Duration>,
     pub registered_at: Timestamp,
     /// Since when it has been impossible to tell whether the instance still exists.
     pub unconfirmed_since: Option<Timestamp>,
 }
 
-/// A removal that is still to be delivered.
+/// A queued removal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pending {
     /// `None` if the agent was away and the shim had never seen the instance.
@@ -40,9 +41,20 @@ pub struct Pending {
     pub proof: Proof,
     pub token: Option<Fingerprint>,
     pub recorded_at: Timestamp,
+    /// The caller got 200, and so will not ask again.
+    #[serde(default)]
+    pub acknowledged: bool,
+    /// The shim chose the node, where the caller named only the ID.
+    #[serde(default)]
+    pub node_was_chosen: bool,
 }
 
 impl Pending {
+    /// Whether a caller has been told that the instance is gone, while its agent may still have it.
+    pub fn is_owed(&self) -> bool {
+        self.acknowledged && self.work != Work::CatalogEntry
+    }
+
     /// With ACLs off, all callers are one.
     pub fn is_asked_by(&self, token: Option<Fingerprint>) -> bool {
         self.token == token || self.proof == Proof::AclsOff
@@ -52,10 +64,13 @@ impl Pending {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Work {
-    /// The agent has accepted the removal, and the catalog row may remain.
-    Row,
+    /// The agent has accepted the removal, and the catalog entry may remain.
+    #[serde(rename = "row")]
+    CatalogEntry,
     Instance,
     InstanceAndLinks,
+    /// The agent answered 404, as it does for what it keeps during a reload.
+    Confirm,
 }
 
 /// Why the caller is known to have had the right.
@@ -65,6 +80,8 @@ pub enum Proof {
     Accepted,
     Ledger,
     AclsOff,
+    /// None is needed: it is sent with the caller's own token, while that is in memory.
+    CallersToken,
 }
 
 /// A link that has been seen whole, kept under its proxy's key.
@@ -74,11 +91,38 @@ pub struct Link {
     pub destination: Instance,
 }
 
+/// The latest that is known of an ID on a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recent {
-    pub removed_at: Timestamp,
-    /// The node's agent knows, so it will not restore the instance.
-    pub at_agent: bool,
+pub struct History {
+    pub state: State,
+    pub since: Timestamp,
+    /// `None` if the shim never saw its definition.
+    pub instance: Option<Instance>,
+    /// What the node was called then, which for this agent may have changed.
+    pub node: Option<NodeName>,
+}
+
+impl History {
+    /// Whether the shim removed it, or may have.
+    pub fn is_removal(&self) -> bool {
+        !matches!(self.state, State::Present | State::Vanished)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    /// Registered through the shim, or seen in the agent's list.
+    Present,
+    /// It went some other way: reaped, purged, or removed at the agent.
+    Vanished,
+    /// A removal was sent, and its outcome is unknown.
+    MaybeRemoved,
+    /// Its agent has not heard, and will restore it.
+    RemovedFromCatalog,
+    Removed {
+        links_done: bool,
+    },
 }
 
 /// Who has catalog-registered an instance, and when, kept under its folded key.

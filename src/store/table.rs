@@ -1,174 +1,179 @@
 //! A bounded map in memory that remembers what the disk has yet to learn.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Instant;
+use std::collections::{BTreeMap, BTreeSet};
 
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::disk::Change;
-use super::writer::WRITTEN_WITHIN;
-use crate::model::{Key, NodeName};
+use super::write::Write;
+use crate::model::{Home, Key};
+
+pub trait Record: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
+    /// Other keys by which [`Table::indexed_under`] finds this record without a scan.
+    fn index_keys(&self, _own: &Key) -> Vec<Key> {
+        Vec::new()
+    }
+}
 
 pub struct Table<V> {
     name: &'static str,
     limit: usize,
-    inner: Mutex<Inner<V>>,
-}
-
-struct Inner<V> {
     rows: BTreeMap<Key, V>,
+    /// Each index key with its record's key. `None` only ever starts a range.
+    index: BTreeSet<(Key, Option<Key>)>,
     /// Keys changed since the last write, and whether the disk has each. A row
     /// that comes and goes unwritten leaves nothing here, which bounds this
     /// map while the disk is failing.
-    changed: HashMap<Key, bool>,
-    last_removal: Option<Instant>,
+    changed: BTreeMap<Key, bool>,
 }
 
+/// Names the table that is at its limit.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Full;
+pub struct Full(pub &'static str);
 
-impl<V: Clone + PartialEq> Table<V> {
+/// Changed rows that are still to be encoded, which can then happen outside the store's lock.
+pub(super) type Unencoded = Box<dyn FnOnce() -> serde_json::Result<Vec<Write>> + Send>;
+
+impl<V: Record> Table<V> {
     pub(super) fn new(name: &'static str, limit: usize) -> Self {
-        let inner = Mutex::new(Inner { rows: BTreeMap::new(), changed: HashMap::new(), last_removal: None });
-        Self { name, limit, inner }
+        Self { name, limit, rows: BTreeMap::new(), index: BTreeSet::new(), changed: BTreeMap::new() }
     }
 
     pub fn len(&self) -> usize {
-        self.inner.lock().rows.len()
+        self.rows.len()
     }
 
-    pub fn limit(&self) -> usize {
-        self.limit
+    pub fn has_room_for(&self, key: &Key) -> bool {
+        self.rows.len() < self.limit || self.rows.contains_key(key)
     }
 
-    pub fn get(&self, key: &Key) -> Option<V> {
-        self.inner.lock().rows.get(key).cloned()
+    pub fn get(&self, key: &Key) -> Option<&V> {
+        self.rows.get(key)
     }
 
-    /// Replacing a row always works; adding one fails at the limit.
-    pub fn insert(&self, key: Key, value: V) -> Result<(), Full> {
-        let mut inner = self.inner.lock();
-        let existed = match inner.rows.get(&key) {
-            Some(old) if *old == value => return Ok(()),
-            None if inner.rows.len() >= self.limit => return Err(Full),
-            old => old.is_some(),
-        };
-        inner.changed.entry(key.clone()).or_insert(existed);
-        inner.rows.insert(key, value);
-        Ok(())
+    pub fn iter(&self) -> impl Iterator<Item = (&Key, &V)> {
+        self.rows.iter()
     }
 
-    pub fn remove(&self, key: &Key) -> Option<V> {
-        let mut inner = self.inner.lock();
-        let value = inner.rows.remove(key)?;
-        if inner.changed.remove(key) != Some(false) {
-            inner.changed.insert(key.clone(), true);
-            inner.last_removal = Some(Instant::now());
+    /// The records with this key's ID, on any node.
+    pub fn on_any_node<'t>(&'t self, key: &Key) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+        let first = key.on(&Home::ThisAgent);
+        self.rows.range(first.clone()..).take_while(move |(other, _)| other.on(&Home::ThisAgent) == first)
+    }
+
+    pub fn indexed_under<'t>(&'t self, key: &Key) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+        let key = key.clone();
+        let found = self.index.range((key.clone(), None)..).take_while(move |(other, _)| *other == key);
+        found.filter_map(|(_, own)| self.rows.get_key_value(own.as_ref()?))
+    }
+
+    /// `None` removes the row. Replacing one always works; adding one fails at the limit.
+    pub(super) fn set(&mut self, key: Key, value: Option<V>) -> Result<(), Full> {
+        if self.rows.get(&key) == value.as_ref() {
+            return Ok(());
         }
-        Some(value)
-    }
-
-    /// Whether a crash now could bring a removed row back.
-    pub fn may_have_unwritten_removals(&self) -> bool {
-        self.inner.lock().last_removal.is_some_and(|at| at.elapsed() < WRITTEN_WITHIN)
-    }
-
-    /// Removes the rows that match, and returns them.
-    pub fn remove_where(&self, matches: impl Fn(&Key, &V) -> bool) -> Vec<(Key, V)> {
-        let found = self.collect(|key, value| matches(key, value).then(|| key.clone()));
-        found.into_iter().filter_map(|key| self.remove(&key).map(|value| (key, value))).collect()
-    }
-
-    pub fn collect<T>(&self, mut pick: impl FnMut(&Key, &V) -> Option<T>) -> Vec<T> {
-        self.inner.lock().rows.iter().filter_map(|(key, value)| pick(key, value)).collect()
-    }
-
-    pub fn all(&self) -> Vec<(Key, V)> {
-        self.collect(|key, value| Some((key.clone(), value.clone())))
-    }
-
-    /// The rows with this key's ID, on any node.
-    pub fn namesakes(&self, key: &Key) -> Vec<(NodeName, V)> {
-        let inner = self.inner.lock();
-        let from_here = inner.rows.range(key.on(&NodeName::default())..);
-        let same_id = from_here.take_while(|(other, _)| other.on(&key.node) == *key);
-        same_id.map(|(other, value)| (other.node.clone(), value.clone())).collect()
-    }
-}
-
-/// A table as the disk sees it.
-pub(super) trait Stored {
-    fn name(&self) -> &'static str;
-    fn load(&self, row: &[u8]) -> serde_json::Result<()>;
-    fn take_changes(&self) -> serde_json::Result<Vec<Change>>;
-}
-
-impl<V: Clone + Serialize + DeserializeOwned> Stored for Table<V> {
-    fn name(&self) -> &'static str {
-        self.name
+        if !self.has_room_for(&key) {
+            return Err(Full(self.name));
+        }
+        let is_on_disk = self.changed.remove(&key).unwrap_or_else(|| self.rows.contains_key(&key));
+        if is_on_disk || value.is_some() {
+            self.changed.insert(key.clone(), is_on_disk);
+        }
+        self.replace(key, value);
+        Ok(())
     }
 
     /// Ignores the limit: lowering it must not lose what is recorded.
-    fn load(&self, row: &[u8]) -> serde_json::Result<()> {
-        let (key, value) = serde_json::from_slice(row)?;
-        self.inner.lock().rows.insert(key, value);
+    pub(super) fn load(&mut self, rows: impl Iterator<Item = Vec<u8>>) -> serde_json::Result<()> {
+        for row in rows {
+            let (key, value) = serde_json::from_slice(&row)?;
+            self.replace(key, Some(value));
+        }
         Ok(())
     }
 
-    fn take_changes(&self) -> serde_json::Result<Vec<Change>> {
-        // Encoding happens outside the lock, which the worker thread needs.
-        let changed: Vec<(Key, Option<V>)> = {
-            let Inner { rows, changed, .. } = &mut *self.inner.lock();
-            let with_value = |key: Key| (key.clone(), rows.get(&key).cloned());
-            std::mem::take(changed).into_keys().map(with_value).collect()
-        };
-        let encode = |(key, value): (Key, Option<V>)| {
-            Ok(Change {
-                table: self.name,
-                // Equal keys must be equal bytes, and node names ignore case.
-                key: serde_json::to_vec(&key.on(&key.node.folded()))?,
-                row: value.map(|value| serde_json::to_vec(&(key, value))).transpose()?,
+    pub(super) fn take_changes(&mut self) -> Unencoded {
+        let changed = std::mem::take(&mut self.changed).into_keys();
+        let changed: Vec<(Option<V>, Key)> = changed.map(|key| (self.rows.get(&key).cloned(), key)).collect();
+        let table = self.name;
+        let encode = move |(value, key): (Option<V>, Key)| {
+            // Equal keys must be equal bytes, and node names ignore case.
+            let folded = match &key.home {
+                Home::Node(name) => key.on(&Home::Node(name.folded())),
+                Home::ThisAgent => key.clone(),
+            };
+            Ok(Write {
+                table: table.into(),
+                key: serde_json::to_string(&folded)?,
+                row: value.map(|value| serde_json::to_string(&(key, value))).transpose()?,
             })
         };
-        changed.into_iter().map(encode).collect()
+        Box::new(move || changed.into_iter().map(encode).collect())
+    }
+
+    fn replace(&mut self, key: Key, value: Option<V>) {
+        for other in self.rows.remove(&key).iter().flat_map(|old| old.index_keys(&key)) {
+            self.index.remove(&(other, Some(key.clone())));
+        }
+        if let Some(value) = value {
+            self.index.extend(value.index_keys(&key).into_iter().map(|other| (other, Some(key.clone()))));
+            self.rows.insert(key, value);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::build::key;
+    use crate::model::build::{id, key};
+
+    impl Record for u8 {
+        fn index_keys(&self, own: &Key) -> Vec<Key> {
+            vec![own.neighbour(&id(&self.to_string()))]
+        }
+    }
+
+    fn values<'t>(rows: impl Iterator<Item = (&'t Key, &'t u8)>) -> Vec<u8> {
+        rows.map(|(_, value)| *value).collect()
+    }
 
     #[test]
     fn a_full_table_refuses_new_rows_and_still_replaces_old_ones() {
-        let table = Table::new("t", 1);
-        assert_eq!(table.insert(key("n", "a"), 1), Ok(()));
-        assert_eq!(table.insert(key("n", "b"), 1), Err(Full));
-        assert_eq!(table.insert(key("N", "a"), 2), Ok(()));
-        assert_eq!(table.all(), [(key("n", "a"), 2)]);
+        let mut table = Table::new("t", 1);
+        assert_eq!(table.set(key("n", "a"), Some(1)), Ok(()));
+        assert_eq!(table.set(key("n", "b"), Some(1)), Err(Full("t")));
+        assert_eq!(table.set(key("N", "a"), Some(2)), Ok(()));
+        assert_eq!(values(table.iter()), [2]);
     }
 
     #[test]
     fn only_a_row_that_reached_the_disk_needs_deleting_there() {
-        let table = Table::new("t", 9);
-        table.insert(key("n", "written"), 1).unwrap();
-        let written = table.take_changes().unwrap().remove(0);
-        table.insert(key("n", "fleeting"), 1).unwrap();
-        table.remove(&key("n", "fleeting"));
-        table.remove(&key("N", "written"));
-        let changes = table.take_changes().unwrap();
+        let mut table = Table::new("t", 9);
+        table.set(key("n", "written"), Some(1)).unwrap();
+        let written = table.take_changes()().unwrap().remove(0);
+        table.set(key("n", "fleeting"), Some(1)).unwrap();
+        table.set(key("n", "fleeting"), None).unwrap();
+        table.set(key("N", "written"), None).unwrap();
+        let changes = table.take_changes()().unwrap();
         assert_eq!(changes.len(), 1);
         assert_eq!((&changes[0].key, &changes[0].row), (&written.key, &None));
     }
 
     #[test]
-    fn namesakes_are_the_same_id_on_any_node() {
-        let table = Table::new("t", 9);
-        for (value, (node, id)) in [("a", "web"), ("z", "web"), ("a", "web2"), ("a", "WEB")].into_iter().enumerate() {
-            table.insert(key(node, id), value).unwrap();
+    fn the_same_id_is_found_on_any_node() {
+        let mut table = Table::new("t", 9);
+        let keys = [Key::watched(&id("web")), key("z", "web"), key("a", "web2"), key("a", "WEB")];
+        (0..).zip(keys).for_each(|(value, key)| table.set(key, Some(value)).unwrap());
+        assert_eq!(values(table.on_any_node(&key("m", "web"))), [0, 1]);
+    }
+
+    #[test]
+    fn the_index_follows_every_change() {
+        let mut table = Table::new("t", 9);
+        for (name, value) in [("a", Some(1)), ("b", Some(1)), ("c", Some(1)), ("a", Some(2)), ("b", None)] {
+            table.set(key("n", name), value).unwrap();
         }
-        assert_eq!(table.namesakes(&key("m", "web")), [("a".into(), 0), ("z".into(), 1)]);
+        let found: Vec<&Key> = table.indexed_under(&key("n", "1")).map(|(key, _)| key).collect();
+        assert_eq!((found, table.index.len()), (vec![&key("n", "c")], 2));
     }
 }

@@ -1,81 +1,141 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::*;
-use crate::model::build::{key, proxy, service};
+use crate::model::build::{id, key, proxy, service};
 use crate::model::{Key, Kind, Scope};
 
 const LIMITS: Limits = Limits { ledger: 9, pending: 9, recent: 9 };
-/// Written by the first release. Never regenerate it: a new format gets a new file.
-const FORMAT_1: &[u8] = include_bytes!("../../tests/fixtures/format-1.redb");
+const TINY: Limits = Limits { ledger: 1, pending: 1, recent: 1 };
+/// Each was written by the first version that had its format. Never regenerate one: a new format gets a new file.
+const FORMATS: [&[u8]; 2] =
+    [include_bytes!("../../tests/fixtures/format-1.redb"), include_bytes!("../../tests/fixtures/format-2.redb")];
 
-/// One of everything, as the fixture has it.
-fn fill(store: &Store) {
+fn history(state: State, since: Timestamp) -> Option<History> {
+    Some(History { state, since, instance: None, node: Some("Node".into()) })
+}
+
+/// One of everything, as the fixtures have it.
+fn fill(store: &Store, format: usize) {
     let at = "2026-01-02T03:04:05Z".parse().unwrap();
-    let fingerprint = store.fingerprint(&[b"token"]);
-    let token = Some(fingerprint);
-    let turns = BTreeMap::from([("service:web".to_owned(), Duration::from_millis(1500))]);
-    let entry = Entry {
-        instance: service("web", "web"),
+    let (fingerprint, here) = (store.fingerprint(&[b"token"]), |text: &str| Key::watched(&id(text)));
+    let (token, web) = (Some(fingerprint), service("web", "web"));
+    let entry = Some(Entry {
+        instance: web.clone(),
         token,
         at_agent: true,
-        turns,
+        check_settle_times: BTreeMap::from([("service:web".to_owned(), Duration::from_millis(1500))]),
         registered_at: at,
         unconfirmed_since: Some(at),
-    };
+    });
     let scope = Scope { datacenter: Some("dc2".into()), partition: Some("p".into()), namespace: Some("team".into()) };
-    store.ledger.insert(Key { scope, kind: Kind::Check, ..key("Node", "web") }, entry.clone()).unwrap();
-    store.ledger.insert(key("Node", "web"), entry).unwrap();
-    for (id, work, proof) in [
-        ("a", Work::Row, Proof::Accepted),
-        ("b", Work::Instance, Proof::Ledger),
-        ("c", Work::InstanceAndLinks, Proof::AclsOff),
-    ] {
-        let pending = Pending {
-            instance: Some(service(id, "web")),
-            node_id: "id".into(),
-            work,
-            follows: None,
-            proof,
-            token,
-            recorded_at: at,
-        };
-        store.pending.insert(key("Node", id), pending).unwrap();
-    }
-    let link = Link { proxy: proxy("p", "web", "web"), destination: service("web", "web") };
-    store.links.insert(key("Node", "p"), link).unwrap();
-    store.recent.insert(key("Node", "é/x"), Recent { removed_at: at, at_agent: true }).unwrap();
-    store.leases.insert(key("Node", "web"), Lease { owners: vec![(fingerprint, at)] }).unwrap();
+    let pending = |key: Key, work: Work, proof: Proof| {
+        let (instance, is_new) = (Some(service(key.id.as_str(), "web")), work == Work::Confirm);
+        let (node_id, follows, acknowledged, node_was_chosen) = ("id".into(), None, is_new, is_new);
+        let pending =
+            Pending { instance, node_id, work, follows, proof, token, recorded_at: at, acknowledged, node_was_chosen };
+        Change::Pending(key, Some(pending))
+    };
     let (node, node_id, datacenter) = ("Node".into(), "id".into(), "dc1".into());
-    store.set_last_agent(Some(LastAgent { node, node_id, datacenter, enterprise: false, acls: true }));
+    let in_format_1 = [
+        Change::Ledger(Key { scope, kind: Kind::Check, ..key("Node", "web") }, entry.clone()),
+        Change::Ledger(here("web"), entry),
+        pending(here("a"), Work::CatalogEntry, Proof::Accepted),
+        pending(here("b"), Work::Instance, Proof::Ledger),
+        pending(here("c"), Work::InstanceAndLinks, Proof::AclsOff),
+        Change::Link(here("p"), Some(Link { proxy: proxy("p", "web", "web"), destination: web.clone() })),
+        Change::History(here("web"), history(State::Present, at).map(|it| History { instance: Some(web), ..it })),
+        Change::History(here("é/x"), history(State::Removed { links_done: true }, at)),
+        Change::Lease(here("web"), Some(Lease { owners: vec![(fingerprint, at)] })),
+        Change::LastAgent(Some(LastAgent { node, node_id, datacenter, enterprise: false, acls: true })),
+    ];
+    let in_format_2 = [
+        pending(key("Other", "d"), Work::Confirm, Proof::CallersToken),
+        Change::History(here("a"), history(State::Vanished, at)),
+        Change::History(key("Other", "b"), history(State::MaybeRemoved, at)),
+        Change::History(key("Other", "d"), history(State::RemovedFromCatalog, at)),
+    ];
+    for change in in_format_1.into_iter().chain(in_format_2.into_iter().filter(|_| format > 1)) {
+        store.tables().apply(change).unwrap();
+    }
 }
 
 fn contents(store: &Store) -> Value {
-    let tables = (store.ledger.all(), store.pending.all(), store.links.all(), store.recent.all(), store.leases.all());
-    serde_json::to_value((tables, store.last_agent())).unwrap()
+    let all = store.tables();
+    let (ledger, pending, links) = (all.ledger.iter(), all.pending.iter(), all.links.iter());
+    let tables = (Vec::from_iter(ledger), Vec::from_iter(pending), Vec::from_iter(links));
+    serde_json::to_value((
+        tables,
+        Vec::from_iter(all.history.iter()),
+        Vec::from_iter(all.leases.iter()),
+        &all.last_agent,
+    ))
+    .unwrap()
 }
 
 #[tokio::test]
 async fn everything_survives_a_restart_and_a_lower_limit() {
     let dir = tempfile::tempdir().unwrap();
     let first = Store::open(dir.path(), LIMITS).unwrap();
-    fill(&first);
+    fill(&first, FORMATS.len());
     assert!(first.close().await);
-    let second = Store::open(dir.path(), Limits { ledger: 1, pending: 1, recent: 1 }).unwrap();
+    let second = Store::open(dir.path(), TINY).unwrap();
     assert_eq!(contents(&second), contents(&first));
     assert_eq!(second.fingerprint(&[b"token"]), first.fingerprint(&[b"token"]));
 }
 
+#[tokio::test]
+async fn every_format_opens_whole_and_then_opens_again() {
+    for (format, file) in (1..).zip(FORMATS) {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("state.redb"), file).unwrap();
+        let inspected = Store::inspect(dir.path()).unwrap().unwrap();
+        assert!(fs::read(dir.path().join("state.redb")).unwrap() == file);
+        let expected = Store::new(Tables::new(LIMITS), *inspected.hash_key.expose_secret(), Box::new(|_| false));
+        fill(&expected, format);
+        assert_eq!(contents(&inspected), contents(&expected), "format {format}");
+        for _ in 0..2 {
+            let store = Store::open(dir.path(), TINY).unwrap();
+            assert_eq!(contents(&store), contents(&expected), "format {format}");
+            assert!(store.close().await);
+        }
+    }
+}
+
 #[test]
-fn format_1_opens_whole() {
+fn the_log_outlives_a_crash_and_is_never_replayed_over_a_later_commit() {
     let dir = tempfile::tempdir().unwrap();
-    fs::write(dir.path().join("state.redb"), FORMAT_1).unwrap();
-    let store = Store::open(dir.path(), LIMITS).unwrap();
-    let as_read = contents(&store);
-    fill(&store);
-    assert_eq!(as_read, contents(&store));
+    let row = |text: &str| [Write { table: "t".into(), key: "k".to_owned(), row: Some(text.to_owned()) }];
+    let open = || {
+        Disk::open(dir.path(), |mut contents| Ok(contents.remove("t").and_then(|mut it| it.remove(&b"k"[..])))).unwrap()
+    };
+    let log = dir.path().join("changes.log");
+    open().0.append(&row("logged")).unwrap();
+    let stale = fs::read(&log).unwrap();
+    fs::write(&log, [&stale[..], &stale[..stale.len() / 2]].concat()).unwrap();
+
+    let (mut disk, found) = open();
+    assert_eq!(found.unwrap(), b"logged");
+    disk.commit(&row("committed")).unwrap();
+    drop(disk);
+    // A power cut can undo the truncation of the log.
+    fs::write(&log, stale).unwrap();
+    assert_eq!(open().1.unwrap(), b"committed");
+}
+
+#[test]
+fn a_full_history_forgets_its_oldest_and_other_nodes_never_crowd_out_this_one() {
+    let mut tables = Tables::new(Limits { recent: 2, ..LIMITS });
+    let keys =
+        ["a", "b", "c"].map(|it| Key::watched(&id(it))).into_iter().chain(["d", "e", "f"].map(|it| key("n", it)));
+    for (second, key) in (0..).zip(keys) {
+        let outcome = tables.apply(Change::History(key, history(State::Vanished, Timestamp::constant(second, 0))));
+        assert_eq!(outcome.is_err(), second % 3 == 2);
+    }
+    assert!(tables.history.iter().map(|(key, _)| key.id.as_str()).eq(["b", "c", "e", "f"]));
 }
 
 #[test]

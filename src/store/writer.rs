@@ -1,61 +1,102 @@
 //! The thread that carries changes to the disk, so that the worker never waits for it.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::Store;
-use super::disk::{Change, Disk};
+use super::disk::Disk;
+use super::write::Write;
 
-pub(super) const WRITTEN_WITHIN: Duration = Duration::from_secs(1);
-/// Leaves most of that for the write itself.
-const WRITE_EVERY: Duration = Duration::from_millis(250);
+pub(super) const COMMIT_EVERY: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) enum Request {
-    /// Answered with whether everything changed so far is on disk.
-    Flush(oneshot::Sender<bool>),
-    Close(oneshot::Sender<bool>),
+/// What the changes so far must outlive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Durability {
+    /// Nothing yet: they are written within a second, and nobody waits.
+    Later,
+    /// The process. This takes microseconds.
+    Kill,
+    /// The machine. This waits for the disk.
+    PowerLoss,
 }
 
-pub(super) fn run(store: &Arc<Store>, mut disk: Disk, requests: &Receiver<Request>) {
-    // A batch that failed is retried as it is, while later changes wait in the tables.
-    let mut batch: Vec<Change> = Vec::new();
+pub(super) struct Request {
+    pub durability: Durability,
+    /// Lets go of the directory afterwards.
+    pub is_last: bool,
+    /// Whether everything changed so far was written.
+    pub answer: oneshot::Sender<bool>,
+}
+
+/// The store, as the thread sees it.
+pub(super) trait Source {
+    fn take_writes(&self) -> Result<Vec<Write>, String>;
+    fn set_failure(&self, failure: Option<String>);
+}
+
+pub(super) fn run(store: &impl Source, disk: Disk, requests: &Receiver<Request>) {
+    let mut writer = Writer { disk, batch: Vec::new(), is_failing: false, commit_at: Instant::now() + COMMIT_EVERY };
     loop {
-        let pause = if batch.is_empty() { WRITE_EVERY } else { RETRY_EVERY };
-        let first = match requests.recv_timeout(pause) {
+        let first = match requests.recv_timeout(writer.commit_at.saturating_duration_since(Instant::now())) {
             Err(RecvTimeoutError::Disconnected) => return,
             received => received.ok(),
         };
         let waiting: Vec<Request> = first.into_iter().chain(requests.try_iter()).collect();
-        let outcome = write(store, &mut disk, &mut batch);
-        let written = outcome.is_ok();
-        store.set_failure(outcome.err());
-        for request in waiting {
-            match request {
-                // A caller that stopped waiting needs no answer.
-                Request::Flush(answer) => drop(answer.send(written)),
-                Request::Close(answer) => {
-                    drop(disk);
-                    let _ = answer.send(written);
-                    return;
-                }
-            }
+        let needs_commit = waiting.is_empty() || waiting.iter().any(|it| it.durability == Durability::PowerLoss);
+        let is_logged = !needs_commit && !writer.is_failing && writer.append(store).is_ok();
+        let is_written = is_logged || writer.commit(store);
+        let is_last = waiting.iter().any(|it| it.is_last);
+        // A caller that stopped waiting needs no answer.
+        let answer = || waiting.into_iter().for_each(|it| _ = it.answer.send(is_written));
+        if is_last {
+            drop(writer);
+            return answer();
+        }
+        answer();
+        if writer.commit_at <= Instant::now() {
+            writer.commit(store);
         }
     }
 }
 
-fn write(store: &Store, disk: &mut Disk, batch: &mut Vec<Change>) -> Result<(), String> {
-    let mut commit = |batch: &mut Vec<Change>| {
-        if !batch.is_empty() {
-            disk.write(batch).map_err(|error| error.to_string())?;
-            *batch = Vec::new();
+struct Writer {
+    disk: Disk,
+    /// Taken from the tables, and not yet committed.
+    batch: Vec<Write>,
+    is_failing: bool,
+    commit_at: Instant,
+}
+
+impl Writer {
+    fn append(&mut self, store: &impl Source) -> Result<(), String> {
+        let start = self.batch.len();
+        self.batch.extend(store.take_writes()?);
+        match &self.batch[start..] {
+            [] => Ok(()),
+            writes => self.disk.append(writes).map_err(|error| error.to_string()),
         }
-        Ok::<_, String>(())
-    };
-    commit(batch)?;
-    *batch = store.take_changes().map_err(|error| error.to_string())?;
-    commit(batch)
+    }
+
+    fn commit(&mut self, store: &impl Source) -> bool {
+        // A batch that failed is retried as it is, while later changes wait in the tables.
+        let retried = if self.is_failing { self.commit_batch() } else { Ok(()) };
+        let outcome = retried.and_then(|()| {
+            self.batch.extend(store.take_writes()?);
+            self.commit_batch()
+        });
+        self.is_failing = outcome.is_err();
+        self.commit_at = Instant::now() + if self.is_failing { RETRY_EVERY } else { COMMIT_EVERY };
+        store.set_failure(outcome.err());
+        !self.is_failing
+    }
+
+    fn commit_batch(&mut self) -> Result<(), String> {
+        if !self.batch.is_empty() {
+            self.disk.commit(&self.batch).map_err(|error| error.to_string())?;
+            self.batch = Vec::new();
+        }
+        Ok(())
+    }
 }

@@ -26,6 +26,12 @@ pub struct Repair {
     pub actions: Vec<&'static str>,
     pub skipped: Vec<&'static str>,
     pub removed: Vec<String>,
+    /// The real IDs, if the caller gave a service's name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ids_with_that_name: Vec<String>,
+    /// A queued removal was given up, although its caller had got 200.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dropped: bool,
     pub remedy: Option<&'static str>,
     pub error: Option<String>,
     pub seconds: f64,
@@ -44,6 +50,8 @@ impl Journal {
 
     pub fn record(&self, repair: Repair) {
         self.metrics.count_repair(repair.kind, repair.outcome, repair.seconds);
+        repair.skipped.iter().filter(|_| repair.dropped).take(1).for_each(|it| self.metrics.count_dropped_removal(it));
+        let named = !repair.ids_with_that_name.is_empty();
         // Text fields are logged as strings, which escapes what callers put in them.
         macro_rules! log {
             ($level:ident, $message:literal) => {
@@ -58,6 +66,7 @@ impl Journal {
                     actions = repair.actions.join(","),
                     skipped = repair.skipped.join(","),
                     removed = ?repair.removed,
+                    ids_with_that_name = named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
                     remedy = repair.remedy,
                     error = repair.error,
                     seconds = repair.seconds,
@@ -68,6 +77,7 @@ impl Journal {
         match repair.outcome {
             "unneeded" => return log!(debug, "nothing to repair"),
             _ if repair.skipped.contains(&"expired") => log!(warn, "a pending removal expired undelivered"),
+            _ if repair.dropped => log!(warn, "a pending removal was dropped, although its caller had got 200"),
             "partial" => log!(warn, "repair"),
             _ => log!(info, "repair"),
         }

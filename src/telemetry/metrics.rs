@@ -15,6 +15,7 @@ const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 const UPSTREAM_CAUSES: [&str; 5] = ["connect", "tls", "broken", "timeout", "limit"];
 const REPAIR_KINDS: [&str; 5] = ["service", "check", "catalog", "replay", "orphan"];
 const REPAIR_OUTCOMES: [&str; 6] = ["repaired", "queued", "partial", "skipped", "unneeded", "dry-run"];
+const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
 const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
 const RELOADED: [&str; 3] = ["tls", "upstream-tls", "fallback-token"];
 const REPAIR_BUCKETS: [f64; 10] = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5, 10.0, 60.0];
@@ -49,6 +50,7 @@ pub struct Metrics {
     refused_connections: Counter,
     repairs: Labelled<2, Counter>,
     repair_seconds: Labelled<1, Histogram>,
+    dropped_removals: Labelled<1, Counter>,
     overflows: Labelled<1, Counter>,
     reloads: Labelled<2, Counter>,
     client_connections: Gauge,
@@ -81,6 +83,7 @@ impl Metrics {
             refused_connections: add(r, "refused_connections", "Connections refused at the connection limit"),
             repairs: add(r, "repairs", "Deregisters and background removals"),
             repair_seconds,
+            dropped_removals: add(r, "dropped_removals", "Pending removals given up after their caller got 200"),
             overflows: add(r, "store_overflows", "Times that a table of the store was full"),
             reloads: add(r, "reloads", "Reloads of certificates and the fallback token"),
             client_connections: add(r, "client_connections", "Open client connections"),
@@ -101,6 +104,9 @@ impl Metrics {
     fn start_at_zero(&self) {
         for cause in UPSTREAM_CAUSES {
             self.upstream_errors.get_or_create_owned(&[("cause", cause)]);
+        }
+        for reason in DROP_REASONS {
+            self.dropped_removals.get_or_create_owned(&[("reason", reason)]);
         }
         for table in TABLES {
             self.overflows.get_or_create_owned(&[("table", table)]);
@@ -134,6 +140,10 @@ impl Metrics {
     pub(super) fn count_repair(&self, kind: &'static str, outcome: &'static str, seconds: f64) {
         self.repairs.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
         self.repair_seconds.get_or_create(&[("kind", kind)]).observe(seconds);
+    }
+
+    pub(super) fn count_dropped_removal(&self, reason: &'static str) {
+        self.dropped_removals.get_or_create(&[("reason", reason)]).inc();
     }
 
     pub(super) fn count_overflow(&self, table: &'static str) {

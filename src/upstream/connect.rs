@@ -41,12 +41,12 @@ pub struct Connector {
 impl Connector {
     pub(super) async fn connect(&self, address: &Address) -> Result<Box<dyn Io>, Error> {
         let stream = within(CONNECT_TIMEOUT, dial(address)).await;
-        let stream = stream.map_err(|cause| Error::Connect { address: address.clone(), cause })?;
+        let stream = stream.map_err(|cause| Error::Connect { address: address.clone(), cause: cause.into() })?;
         let Address::Tcp { host, tls: true, .. } = address else {
             return Ok(stream);
         };
         let secured = within(HANDSHAKE_TIMEOUT, self.secure(host, stream)).await;
-        secured.map_err(|cause| Error::Tls { address: address.clone(), cause })
+        secured.map_err(|cause| Error::Tls { address: address.clone(), cause: cause.into() })
     }
 
     async fn secure(&self, host: &str, stream: Box<dyn Io>) -> io::Result<Box<dyn Io>> {

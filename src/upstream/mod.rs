@@ -6,23 +6,26 @@ mod body;
 mod connect;
 mod connection;
 mod pool;
+mod pools;
 mod resend;
 mod slots;
 
 use std::io;
+use std::sync::Arc;
 
 pub use address::Address;
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use connect::{Connector, Io, Tls, tune_socket};
-pub use pool::Pool;
+pub use pool::{NewConnection, Pool};
+pub use pools::Pools;
 pub use slots::Class;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot connect to {address}: {cause}")]
-    Connect { address: Address, cause: io::Error },
+    Connect { address: Address, cause: Arc<io::Error> },
     #[error("TLS handshake with {address} failed: {cause}")]
-    Tls { address: Address, cause: io::Error },
+    Tls { address: Address, cause: Arc<io::Error> },
     #[error("the connection to {address} broke: {cause}")]
     Broken {
         address: Address,

@@ -27,6 +27,10 @@ const IDLE_KEPT: usize = 8;
 /// connection for minutes. Repairs then still have these.
 const KEPT_FROM_PARKED: usize = 2;
 
+/// A request with this extension uses no pooled connection, so a load balancer may send it to another agent.
+#[derive(Clone, Copy)]
+pub struct NewConnection;
+
 pub struct Pool {
     address: Address,
     host: HeaderValue,
@@ -67,7 +71,7 @@ impl Pool {
     }
 
     /// A pool for another address, with this one's TLS settings and limit.
-    pub fn sibling(&self, address: Address) -> Arc<Self> {
+    pub(super) fn sibling(&self, address: Address) -> Arc<Self> {
         Self::new(address, self.connector.clone(), self.limit())
     }
 
@@ -105,6 +109,7 @@ impl Pool {
             Some(lease) => lease,
             None => Box::pin(self.wait_for_lease(class)).await?,
         };
+        lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
         loop {
             let reused = lease.connection.is_some();
             let mut connection = match lease.connection.take() {

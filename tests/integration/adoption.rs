@@ -91,3 +91,20 @@ fn metrics_and_status_tell_what_happened() {
     shim.get("/_shim/nothing").is(404);
     shim.put("/_shim/health", "").is(405);
 }
+
+#[test]
+fn a_dry_run_rewrites_no_path() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    // As an agent that decodes paths twice answers the shim's probe.
+    relay.script(|it| match it.request.target().contains("consul-shim-probe") {
+        true => Reaction::Answer(Message::response(404, "unknown service ID: consul-shim-probe-A")),
+        false => it.pass(),
+    });
+    let shim = consul.shim_for(relay.address, "--dry-run");
+    for id in ["100%", "%41"] {
+        relay.forget();
+        shim.deregister(id);
+        assert_eq!(relay.seen("PUT ")[0].target(), shim.deregistration(id).target());
+    }
+}

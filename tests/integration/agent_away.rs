@@ -94,3 +94,49 @@ fn a_destination_that_its_client_tried_to_register_again_outlives_its_proxy() {
     shim.reaches("pending_removals", 0);
     consul.comes_to_have(["web"]);
 }
+
+#[test]
+fn a_register_that_the_shim_cannot_read_still_cancels_the_queued_removal() {
+    let mut consul = Consul::start();
+    let shim = consul.shim("");
+    // With both spellings, which one counts is Consul's secret.
+    let proxy = json!({ "Proxy": { "destination_service_name": "web" } });
+    let body = crate::support::proxy("odd", "web", "web").and(proxy);
+    shim.register([body.clone(), service("control", "api")]);
+    consul.server.kill();
+    for id in ["odd", "control"] {
+        shim.deregister(id).is(502).did("queued");
+    }
+    shim.put("/v1/agent/service/register", body).is(502);
+    consul.server.start();
+    shim.reaches("pending_removals", 0);
+    consul.comes_to_have(["odd"]);
+}
+
+#[test]
+fn a_queued_removal_outlasts_a_long_wait_behind_other_calls() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, "--write-timeout 1s --fan-out off");
+    shim.register([service("web", "web")]);
+    relay.script(|_| Reaction::Reset);
+    shim.deregister("web").is(502).did("queued");
+
+    // Each of these locks `web` for longer than anything waits for a lock.
+    relay.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { Reaction::Reset });
+    let done = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _ in (0..100).take_while(|_| !done.load(std::sync::atomic::Ordering::Relaxed)) {
+                    shim.put("/v1/agent/service/register", proxy("busy", "web", "web"));
+                }
+            });
+        }
+        eventually("a register has the lock", || !relay.seen("/register").is_empty());
+        relay.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { it.pass() });
+        std::thread::sleep(secs(8));
+        done.store(true, std::sync::atomic::Ordering::Relaxed);
+    });
+    consul.comes_to_have([]);
+}

@@ -104,7 +104,7 @@ fn a_checks_row_is_cleared_on_the_own_node(stage: Stage) {
 }
 
 #[test]
-fn a_repeat_reaches_no_namesake_although_a_crash_lost_the_record_of_the_removal() {
+fn a_repeat_reaches_no_namesake_if_the_instance_went_while_the_shim_was_down() {
     let consul = Consul::start();
     let mut shim = consul.shim("");
     shim.register([service("replica", "web")]);
@@ -113,9 +113,9 @@ fn a_repeat_reaches_no_namesake_although_a_crash_lost_the_record_of_the_removal(
     shim.kill();
     consul.deregister("replica").ok();
     shim.start();
-    shim.deregister("replica").ok().did("already-removed");
+    shim.deregister("replica").did("skipped=was-here");
     shim.reaches("ledger_entries", 0);
-    shim.deregister("replica").ok().did("already-removed");
+    shim.deregister("replica").did("skipped=was-here");
     assert_eq!(consul.rows("k8s-sync"), ["replica"]);
 }
 
@@ -136,7 +136,9 @@ fn without_a_fallback_token_lookups_use_the_callers() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("k8s-sync", [service("web", "web")]);
     let shim = Shim::new(&consul.net, consul.address, "").started();
-    shim.token(consul.token_for("web")).deregister("web").did("skipped=not-found");
+    // From 1.11 Consul says that it has hidden something.
+    let reason = if Consul::minor_version() < 11 { "skipped=not-found" } else { "skipped=partial-view" };
+    shim.token(consul.token_for("web")).deregister("web").did(reason);
     shim.token(ROOT).deregister("web").ok().did("catalog");
     assert_eq!(consul.rows("k8s-sync"), NOTHING);
 }

@@ -83,3 +83,26 @@ fn removing_only_a_live_nodes_row_does_not_make_the_deregister_a_repeat() {
     assert_eq!(worker.services(), ["api"]);
     routing.deregister("web").ok().did("already-removed");
 }
+
+#[test]
+fn an_id_that_was_registered_again_is_removed_again_when_its_dead_worker_returns() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim("--route-to-owner");
+    worker.register([service("web", "web")]);
+    shim.deregister("web").ok().mentions("routed");
+    worker.register([service("web", "web")]);
+    consul.crash(&mut worker);
+    shim.deregister("web").ok().did("catalog, queued");
+    worker.start();
+    worker.comes_to_have([]);
+}
+
+#[test]
+fn a_routed_removal_takes_any_number_of_proxies() {
+    let consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    worker.register([service("web", "web")].into_iter().chain(["a", "b", "c"].map(|id| proxy(id, "web", "web"))));
+    consul.shim("--route-to-owner").deregister("web").ok().did("linked, routed");
+    worker.has([]);
+}

@@ -132,3 +132,21 @@ fn the_plan_warns_of_what_it_cannot_list() {
     run(&mut operator(&consul, "purge --id web --fan-out off")).exits(0).says("nested sidecar with its parent; 1 such");
     run(&mut operator(&consul, "purge --node typo")).exits(0).says(r#"no node has the name "typo""#);
 }
+
+#[test]
+fn the_last_call_before_each_removal_is_the_look_at_that_instance() {
+    let consul = Consul::start();
+    consul.register([proxy("orphan", "absent", "web"), service("sick", "web").and(ttl_check("1h", "critical"))]);
+    consul.plant_rows(["ghost-1", "ghost-2"].map(|id| service(id, "web")));
+    let relay = Relay::to(&consul.net, consul.address);
+    let sweep = ["sweep", "--critical", "--apply", "--upstream", &relay.address.to_string()];
+    run(shim_command().args(sweep)).exits(0).says("4 removed");
+
+    let calls = relay.seen("");
+    for id in ["orphan", "sick", "ghost-1", "ghost-2"] {
+        let is_removal = |it: &Message| it.method() == "PUT" && (it.target().ends_with(id) || it.text().contains(id));
+        let removal = calls.iter().position(is_removal).unwrap();
+        let look = calls[removal - 1].target();
+        assert!(look.starts_with("/v1/agent/") && look.ends_with(&format!("/{id}")), "{calls:#?}");
+    }
+}

@@ -64,7 +64,7 @@ fn a_locked_corrupt_or_newer_directory_is_refused_and_left_as_it_is() {
         let database = redb::Database::open(&file).unwrap();
         let transaction = database.begin_write().unwrap();
         let meta = redb::TableDefinition::<&[u8], &[u8]>::new("meta");
-        transaction.open_table(meta).unwrap().insert(&b"format"[..], &b"2"[..]).unwrap();
+        transaction.open_table(meta).unwrap().insert(&b"format"[..], &b"99"[..]).unwrap();
         transaction.commit().unwrap();
     }
     let newer = fs::read(&file).unwrap();

@@ -226,3 +226,15 @@ fn a_crowded_node_is_verified_without_a_scan_and_still_loses_what_was_left() {
     shim.token(ROOT).deregister("linked").ok();
     assert_eq!(consul.rows("server").len(), 200);
 }
+
+#[test]
+fn what_was_registered_before_the_fallback_tokens_file_appeared_is_rescued() {
+    let consul = Consul::with_acls();
+    let file = consul.path("late-token");
+    let shim = Shim::new(&consul.net, consul.address, &format!("--fallback-token-file {}", file.display())).started();
+    let caller = bereaved(&consul, &shim, pair("web"));
+    std::fs::write(&file, consul.fallback_token().secret).unwrap();
+    shim.logs("the shim has the access that it needs");
+    caller.deregister("web").ok().mentions("fallback-token");
+    consul.has([]);
+}

@@ -127,3 +127,21 @@ fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
     }
     assert_eq!(shim.metric("ledger_entries"), 2.0);
 }
+
+#[test]
+fn maintenance_is_no_evidence_against_an_instance() {
+    let consul = Consul::start();
+    let alias = json!({ "Check": { "AliasService": "web" } });
+    consul.register([
+        with_sidecar("web", "web").and(ttl_check("1h", "passing")),
+        with_sidecar("mirror", "api").and(alias),
+    ]);
+    let shim = consul.shim(SHORT_GRACE);
+    shim.saves("web-sidecar-proxy");
+    consul.put("/v1/agent/service/maintenance/web?enable=true", "").ok();
+    for id in ["web", "mirror"] {
+        consul.deregister(&format!("{id}-sidecar-proxy")).ok();
+    }
+    eventually("both are judged", || shim.log().matches(r#"kind="orphan""#).count() == 2);
+    consul.has(["mirror", "web"]);
+}

@@ -80,7 +80,7 @@ fn an_agent_that_cannot_be_reached_is_stuck_and_delays_no_other() {
 fn a_link_stays_with_an_instance_that_stays_unless_it_was_named_too() {
     let consul = Consul::start();
     let mut worker = consul.join("worker", 2);
-    let shim = consul.shim("--forward-proxy");
+    let mut shim = consul.shim("--forward-proxy");
     let mesos = shim.proxying_to(worker.address);
     let slow = Relay::origin(&consul.net, |_| {
         std::thread::sleep(secs(4));
@@ -95,7 +95,63 @@ fn a_link_stays_with_an_instance_that_stays_unless_it_was_named_too() {
     }
     assert_eq!(consul.rows("worker"), NOTHING);
 
+    // A shim that was down when the worker returned may have missed a register, so it spares what is healthy.
+    shim.stop();
     worker.start();
+    shim.start();
     shim.reaches("pending_removals", 0);
     worker.comes_to_have(["link", "web"]);
+    shim.logs("dropped, although its caller had got 200");
+    assert_eq!(shim.metric(r#"dropped_removals_total{reason="healthy"}"#), 1.0);
+}
+
+#[test]
+fn a_passing_check_does_not_cancel_a_removal_that_got_200() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim("--forward-proxy");
+    let mesos = shim.proxying_to(worker.address);
+    let another_process = std::net::TcpListener::bind(consul.net.unused_address()).unwrap();
+    let check = json!({ "Check": { "TCP": another_process.local_addr().unwrap(), "Interval": "1s" } });
+    mesos.register([with_sidecar("task", "web").and(check)]);
+    consul.crash(&mut worker);
+    eventually("it is accepted", || mesos.deregister("task").status() == 200);
+    worker.start();
+    worker.comes_to_have([]);
+}
+
+#[test]
+fn removals_that_are_due_go_out_before_the_first_request_is_served() {
+    let mut consul = Consul::start();
+    let mut shim = consul.shim("");
+    shim.register([service("web", "web")]);
+    consul.server.kill();
+    shim.deregister("web").is(502).did("queued");
+    shim.stop();
+    consul.server.start();
+    shim.start();
+    assert_eq!(shim.services(), NOTHING);
+}
+
+#[test]
+fn a_failed_read_of_the_members_does_not_restart_the_wait_for_checks() {
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    let relay = Relay::to(&consul.net, consul.address);
+    let mut shim = consul.shim_for(relay.address, "--forward-proxy");
+    let mesos = shim.proxying_to(worker.address);
+    mesos.register([service("web", "web").and(ttl_check("8s", "passing"))]);
+    consul.crash(&mut worker);
+    eventually("it is accepted", || mesos.deregister("web").status() == 200);
+    shim.stop();
+    worker.start();
+
+    // The list cannot be read for two seconds in every five.
+    let started = std::time::Instant::now();
+    relay.script(move |it| match it.is("GET", "/v1/agent/members") && started.elapsed().as_secs() % 5 >= 3 {
+        true => Reaction::Answer(Message::response(500, "busy")),
+        false => it.pass(),
+    });
+    shim.start();
+    worker.comes_to_have([]);
 }

@@ -207,6 +207,12 @@ impl Agent {
         self.process = None;
     }
 
+    /// Kills it and deletes its data directory, as when its machine is rebuilt.
+    pub fn wipe(&mut self) {
+        self.kill();
+        fs::remove_dir_all(self.path("data")).unwrap();
+    }
+
     pub fn signal(&self, signal: Signal) {
         self.process().signal(signal);
     }

@@ -1,23 +1,33 @@
 //! `sweep` and `purge`: survey the catalog, plan, and with `--apply` remove.
 
-mod apply;
-mod plan;
-mod recheck;
 mod report;
-mod survey;
 
+use std::error::Error;
+use std::io;
 use std::num::NonZeroU32;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use self::plan::Plan;
-use self::survey::Survey;
-use super::Finished;
-use crate::config::{UpstreamSettings, non_empty};
-use crate::repair::links::FanOut;
-use crate::repair::stale::Selector;
+use super::{Finished, connect};
+use crate::clock::Clock;
+use crate::config::{self, Reloader, UpstreamSettings, non_empty};
+use crate::engine::batch::Batch;
+use crate::engine::{Engine, Options};
+use crate::rules::stale::Selector;
+use crate::rules::{FanOut, Policy};
+use crate::store::Store;
+use crate::telemetry::{Journal, Metrics};
+use crate::triggers::commands::{Plan, Survey};
 
+/// A whole catalog can take a while.
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// `sweep --check` found something.
 const FOUND: u8 = 2;
 
@@ -82,7 +92,7 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
 
 impl Sweep {
     pub(super) async fn run(self) -> Finished {
-        let survey = Survey::take(&self.common.consul).await?;
+        let survey = self.common.survey().await?;
         let mut plan = Plan::sweep(&survey, &self.common.selector(Vec::new()), self.critical).await?;
         let (dead, members) = survey.dead_members();
         if dead * 2 > members {
@@ -104,7 +114,7 @@ impl Purge {
         if !selector.names_nodes() && !selector.names_instances() {
             return Err("purge needs a selector: --node, --node-meta, --service, --tag or --id".into());
         }
-        let survey = Survey::take(&self.common.consul).await?;
+        let survey = self.common.survey().await?;
         self.common.finish(&survey, Plan::purge(&survey, &selector, self.fan_out)).await
     }
 }
@@ -120,11 +130,45 @@ impl Common {
         }
     }
 
+    async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
+        let token = watch::channel(config::operator_token()?).1;
+        let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, TIMEOUT, token, None);
+        let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
+        let options = Options { policy: Policy::default(), lock_timeout: TIMEOUT, clock: Clock::System };
+        Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), TIMEOUT).await
+    }
+
     async fn finish(&self, survey: &Survey, mut plan: Plan<'_>) -> Finished {
         if self.apply {
-            apply::apply(survey, &mut plan, self.rate).await?;
+            // indicatif draws nothing unless standard error is a terminal.
+            let style = ProgressStyle::with_template("{bar:40} {pos}/{len} ({eta} left)")?;
+            let bar = ProgressBar::new(plan.results().count() as u64).with_style(style);
+            let (engine, members, on_progress) = (&survey.engine, &survey.members, &|count: u64| bar.inc(count));
+            let batch = Batch { engine, members, rate: self.rate, interrupted: on_interrupt()?, on_progress };
+            batch.apply(&mut plan.items, &mut plan.nodes).await;
+            bar.finish_and_clear();
         }
         report::print(&plan, self.apply, self.json)?;
         Ok(if self.apply && !plan.is_carried_out() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
+}
+
+/// The first signal lets what is under way finish and be reported. A second ends the process.
+fn on_interrupt() -> io::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let interrupted = CancellationToken::new();
+    let token = interrupted.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            if token.is_cancelled() {
+                std::process::exit(1);
+            }
+            token.cancel();
+        }
+    });
+    Ok(interrupted)
 }

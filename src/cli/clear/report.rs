@@ -5,9 +5,10 @@ use std::error::Error;
 
 use serde::Serialize;
 
-use super::plan::{Fate, Place, Plan};
 use crate::cli::output;
-use crate::repair::stale::Why;
+use crate::engine::batch::{ItemResult, RemoveAt};
+use crate::rules::StaleReason;
+use crate::triggers::commands::Plan;
 
 const RESULTS: [&str; 6] = ["planned", "removed", "changed", "unaddressable", "failed", "interrupted"];
 
@@ -27,8 +28,8 @@ struct InstanceLine<'a> {
     id: &'a str,
     service: &'a str,
     tags: &'a [String],
-    reason: Why,
-    remove_at: Place,
+    reason: StaleReason,
+    remove_at: RemoveAt,
     #[serde(flatten)]
     result: Ending<'a>,
 }
@@ -46,18 +47,18 @@ struct Ending<'a> {
     detail: Option<&'a str>,
 }
 
-impl<'a> From<&'a Fate> for Ending<'a> {
-    fn from(fate: &'a Fate) -> Self {
-        let (result, detail) = match fate {
-            Fate::Planned => ("planned", None),
-            Fate::Removed => ("removed", None),
-            Fate::Changed(how) => ("changed", Some(*how)),
-            Fate::Unaddressable => (
+impl<'a> From<&'a ItemResult> for Ending<'a> {
+    fn from(outcome: &'a ItemResult) -> Self {
+        let (result, detail) = match outcome {
+            ItemResult::Planned => ("planned", None),
+            ItemResult::Removed => ("removed", None),
+            ItemResult::Changed(how) => ("changed", Some(*how)),
+            ItemResult::Unaddressable => (
                 "unaddressable",
                 Some("Consul's API cannot address this ID; delete its file in the agent's data directory"),
             ),
-            Fate::Failed(cause) => ("failed", Some(cause.as_str())),
-            Fate::Interrupted => ("interrupted", None),
+            ItemResult::Failed(cause) => ("failed", Some(cause.as_str())),
+            ItemResult::Interrupted => ("interrupted", None),
         };
         Self { result, detail }
     }
@@ -70,8 +71,7 @@ impl Ending<'_> {
 }
 
 pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error>> {
-    let count =
-        |result: &'static str| (result, plan.fates().filter(|fate| Ending::from(*fate).result == result).count());
+    let count = |result: &'static str| (result, plan.results().filter(|it| Ending::from(*it).result == result).count());
     let report = Report {
         applied,
         instances: plan
@@ -82,15 +82,15 @@ pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error
                 id: item.row.instance.id.as_str(),
                 service: &item.row.instance.name,
                 tags: &item.row.tags,
-                reason: item.why,
-                remove_at: item.place(),
-                result: (&item.fate).into(),
+                reason: item.reason,
+                remove_at: item.remove_at(),
+                result: (&item.result).into(),
             })
             .collect(),
         nodes: plan
             .nodes
             .iter()
-            .map(|(node, fate)| NodeLine { node: node.name.as_str(), result: fate.into() })
+            .map(|(node, outcome)| NodeLine { node: node.name.as_str(), result: outcome.into() })
             .collect(),
         warnings: &plan.warnings,
         summary: RESULTS.map(count).into(),

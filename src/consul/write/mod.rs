@@ -8,9 +8,12 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use serde_json::Value;
 
-use super::gojson::{Object, Unreadable, text_of};
+use super::gojson::{Object, Unreadable, strings_in, text_of};
 use super::{Token, escape, wire};
 use crate::model::{Id, Instance, Kind, NodeName, Scope};
+
+/// Far more than a service, its sidecar, their checks and their upstreams have.
+const MAX_POSSIBLE_IDS: usize = 256;
 
 /// The calls that the shim takes part in, by path. All are PUTs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +40,15 @@ impl Route {
                 .or_else(|| deregister("agent/check/deregister/", Kind::Check)),
         }
     }
+
+    /// What it registers, if it is a register at an agent.
+    pub fn registers_at_agent(&self) -> Option<Kind> {
+        match self {
+            Self::RegisterService => Some(Kind::Service),
+            Self::RegisterCheck => Some(Kind::Check),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -56,14 +68,14 @@ pub struct NewService {
     /// A nested sidecar's own token.
     pub token: Option<Token>,
     /// By check ID, how long after a restart each check needs to reach its true state.
-    pub turns: BTreeMap<String, Duration>,
+    pub check_settle_times: BTreeMap<String, Duration>,
 }
 
 #[derive(Debug)]
 pub struct NewCheck {
     pub id: Id,
     pub service_id: Option<Id>,
-    pub turn: Option<Duration>,
+    pub settle_time: Option<Duration>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -87,6 +99,16 @@ impl Registration {
     }
 }
 
+/// The IDs that a register may be about, when [`Registration::read`] cannot say for sure:
+/// every string that follows a key which could name one, each with its nested sidecar.
+pub fn possible_ids(body: &[u8]) -> Vec<Id> {
+    let text = text_of(body);
+    let names_one = |key: &str| ["id", "name"].iter().any(|it| key.eq_ignore_ascii_case(it));
+    let strings = strings_in(&text);
+    let values = strings.windows(2).filter(|pair| names_one(&pair[0])).filter_map(|pair| Id::new(&pair[1]));
+    values.take(MAX_POSSIBLE_IDS).flat_map(|id| [id.nested_sidecar(), id]).collect()
+}
+
 impl CatalogDeregistration {
     pub fn read(body: &[u8]) -> Option<Self> {
         let text = text_of(body);
@@ -106,7 +128,8 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
     let connect = body.object("Connect")?.unwrap_or_default();
     let sidecar = connect.object(connect.spelling("SidecarService", "sidecar_service")?)?;
     let sidecar = sidecar.map(|it| nested_sidecar(&it, &parent)).transpose()?;
-    let parent = NewService { turns: turns(body, &parent.id)?, instance: parent, token: None };
+    let parent =
+        NewService { check_settle_times: check_settle_times(body, &parent.id)?, instance: parent, token: None };
     Ok(Registration {
         scope: scope(body)?,
         services: [parent].into_iter().chain(sidecar).collect(),
@@ -120,7 +143,7 @@ fn nested_sidecar(body: &Object, parent: &Instance) -> Result<NewService, Unread
     let (destination_id, destination_name) = destination(body)?;
     let id = parent.id.nested_sidecar();
     Ok(NewService {
-        turns: turns(body, &id)?,
+        check_settle_times: check_settle_times(body, &id)?,
         token: Token::new(body.value::<String>("Token")?.as_bytes()),
         instance: Instance {
             id,
@@ -140,7 +163,7 @@ fn agent_check(body: &Object) -> Result<Registration, Unreadable> {
     let check = NewCheck {
         id: Id::new(&body.string_or("ID", "Name")?).ok_or(Unreadable)?,
         service_id: Id::new(&body.value::<String>(body.spelling("ServiceID", "service_id")?)?),
-        turn: turn(body),
+        settle_time: settle_time(body),
     };
     Ok(Registration { scope: scope(body)?, checks: vec![check], ..Registration::default() })
 }
@@ -151,13 +174,13 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
     if let Some(service) = body.object("Service")? {
         entry.scope = scope(&service)?.over(entry.scope);
         let instance = instance(&service, "Service")?;
-        entry.services.push(NewService { instance, token: None, turns: BTreeMap::new() });
+        entry.services.push(NewService { instance, token: None, check_settle_times: BTreeMap::new() });
     }
     for check in body.list("Checks")?.into_iter().chain(body.object("Check")?) {
         entry.checks.push(NewCheck {
             id: Id::new(&check.string_or("CheckID", "Name")?).ok_or(Unreadable)?,
             service_id: Id::new(&check.value::<String>("ServiceID")?),
-            turn: None,
+            settle_time: None,
         });
     }
     Ok(entry)
@@ -183,23 +206,23 @@ fn destination(service: &Object) -> Result<(String, String), Unreadable> {
 }
 
 /// Names a service's checks as the agent does.
-fn turns(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unreadable> {
+fn check_settle_times(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unreadable> {
     let mut checks = service.list("Checks")?;
     checks.splice(0..0, Some(service.inline("Check")?).filter(|it| !it.is_empty()));
-    let mut turns = BTreeMap::new();
+    let mut check_settle_times = BTreeMap::new();
     for (number, check) in (1..).zip(&checks) {
         let name = match check.value::<String>("CheckID")? {
             stated if !stated.is_empty() => stated,
             _ if checks.len() == 1 => format!("service:{}", id.as_str()),
             _ => format!("service:{}:{number}", id.as_str()),
         };
-        turns.extend(turn(check).map(|turn| (name, turn)));
+        check_settle_times.extend(settle_time(check).map(|settle_time| (name, settle_time)));
     }
-    Ok(turns)
+    Ok(check_settle_times)
 }
 
 /// A TTL, or as many intervals as it takes to change the status plus any stated timeout.
-fn turn(check: &Object) -> Option<Duration> {
+fn settle_time(check: &Object) -> Option<Duration> {
     let duration = |field: &str| {
         let duration = match check.value(field).ok()? {
             Value::String(text) => text.parse::<SignedDuration>().ok()?.try_into().ok()?,

@@ -56,8 +56,10 @@ fn a_nested_sidecar_gets_the_agents_defaults_and_keeps_its_own_token() {
 fn each_check_gets_the_time_it_needs_to_show_its_true_state() {
     let body = br#"{"Name":"w","Check":{"TTL":"1m30s"},"Checks":[
         {"Interval":"1.5s"},{"CheckID":"c","Interval":2000000000,"Timeout":"500ms","SuccessBeforePassing":3}]}"#;
-    let turns = Registration::read(&Route::RegisterService, body).unwrap().services.remove(0).turns;
-    let millis: Vec<_> = turns.iter().map(|(id, turn)| (id.as_str(), turn.as_millis())).collect();
+    let check_settle_times =
+        Registration::read(&Route::RegisterService, body).unwrap().services.remove(0).check_settle_times;
+    let millis: Vec<_> =
+        check_settle_times.iter().map(|(id, settle_time)| (id.as_str(), settle_time.as_millis())).collect();
     assert_eq!(millis, [("c", 6500), ("service:w:1", 90_000), ("service:w:2", 1500)]);
 }
 

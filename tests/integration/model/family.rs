@@ -26,6 +26,8 @@ pub struct Family {
     /// On the agentless node, as opposed to on the worker.
     pub in_catalog: bool,
     pub states: [State; MEMBERS],
+    /// A link has stayed, which a repeat of the call may take with a better token.
+    pub is_unfinished: bool,
     /// Nothing more is done to it until the round is judged.
     pub frozen: bool,
     /// For the report of a violation.
@@ -47,6 +49,7 @@ impl Family {
             ids,
             in_catalog,
             states: [State::Absent { removed_in: None }; MEMBERS],
+            is_unfinished: false,
             frozen: false,
             history: Vec::new(),
         }
@@ -77,6 +80,9 @@ impl Family {
         let gone = State::Absent { removed_in: Some(caller.run) };
         let was_present = self.is_present(member);
         self.states[member] = gone;
+        if !was_present && self.is_unfinished {
+            self.maybe_removed(member);
+        }
         let links = match member {
             _ if !was_present => vec![],
             DESTINATION => vec![1, 2],
@@ -88,7 +94,7 @@ impl Family {
             match if link == DESTINATION { Some(true) } else { self.may_remove(caller, link) } {
                 _ if !self.is_present(link) => {}
                 Some(true) if complete => self.states[link] = gone,
-                Some(false) => {}
+                Some(false) => self.is_unfinished = true,
                 _ => self.doubt(link),
             }
         }
@@ -112,6 +118,7 @@ impl Family {
 
     /// Keeps what holds whichever of two outcomes came about.
     pub fn or(&mut self, other: &Self) {
+        self.is_unfinished |= other.is_unfinished;
         for member in 0..MEMBERS {
             if self.states[member] != other.states[member] {
                 self.doubt(member);

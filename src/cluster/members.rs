@@ -1,0 +1,63 @@
+//! The member list, as the fallback token sees it.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Cluster;
+use crate::consul::{Error, Member, Members};
+use crate::model::NodeName;
+
+/// A member list older than this is read again before it is used.
+const MAX_AGE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Locked across the read, so that concurrent callers share one.
+#[derive(Default)]
+pub(super) struct MemberCache(Mutex<Option<(Arc<Members>, Instant)>>);
+
+impl Cluster {
+    pub async fn members(&self) -> Result<Arc<Members>, Error> {
+        timeout(TIMEOUT, self.read_members()).await.unwrap_or(Err(Error::Timeout(TIMEOUT)))
+    }
+
+    /// The members that a host name or address can mean. An agent that has
+    /// restarted never hears of those that failed before, so the catalog stands in.
+    pub async fn members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
+        let known: Vec<Member> = self.members().await?.at(host).into_iter().cloned().collect();
+        if !known.is_empty() {
+            return Ok(known);
+        }
+        let catalog = self.agent.with_any_token(self.fallback_token()).within(TIMEOUT);
+        // If the catalog cannot say, the host is no member, which is the safe answer.
+        Ok(catalog.failed_members_at(host).await.unwrap_or_default())
+    }
+
+    /// Ends when gossip declares this member dead.
+    pub async fn until_dead(&self, node: &NodeName) {
+        loop {
+            sleep(MAX_AGE).await;
+            if self.members().await.is_ok_and(|all| all.named(node).is_some_and(|it| !it.is_alive())) {
+                return;
+            }
+        }
+    }
+
+    async fn read_members(&self) -> Result<Arc<Members>, Error> {
+        let mut cache = self.members.0.lock().await;
+        if let Some((members, read_at)) = &*cache
+            && read_at.elapsed() < MAX_AGE
+        {
+            return Ok(members.clone());
+        }
+        let members = Arc::new(self.agent.with_any_token(self.fallback_token()).members().await?);
+        let addresses: HashSet<IpAddr> = members.iter().map(|it| it.addr).collect();
+        self.member_agents.retain(|ip, _| addresses.contains(ip));
+        *cache = Some((members.clone(), Instant::now()));
+        Ok(members)
+    }
+}

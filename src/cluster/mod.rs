@@ -1,0 +1,140 @@
+//! What the shim knows of the cluster: who its agent is, the members, and the
+//! fallback token. Nothing here knows of repairs.
+
+mod balancer;
+mod members;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use self::balancer::{Answers, SeveralAgents};
+use self::members::MemberCache;
+use crate::consul::{Client, Error, Grants, Identity, Token};
+use crate::model::{Home, NodeName};
+
+/// Makes a client for the agent of the member at an address.
+pub type Dial = Box<dyn Fn(IpAddr) -> Client + Send + Sync>;
+
+pub struct Cluster {
+    /// The upstream, with no token.
+    pub agent: Client,
+    fallback_token: watch::Receiver<Option<Token>>,
+    upstream: Mutex<Upstream>,
+    fallback_grants: Mutex<Option<Grants>>,
+    members: MemberCache,
+    dial: Dial,
+    member_agents: DashMap<IpAddr, Client>,
+}
+
+struct Upstream {
+    identity: Option<Arc<Identity>>,
+    answers: Answers,
+}
+
+impl Cluster {
+    pub fn new(
+        agent: Client,
+        dial: Dial,
+        fallback_token: watch::Receiver<Option<Token>>,
+        last_identity: Option<Identity>,
+    ) -> Self {
+        Self {
+            agent,
+            fallback_token,
+            upstream: Mutex::new(Upstream { identity: last_identity.map(Arc::new), answers: Answers::default() }),
+            fallback_grants: Mutex::default(),
+            members: MemberCache::default(),
+            dial,
+            member_agents: DashMap::new(),
+        }
+    }
+
+    pub fn fallback_token(&self) -> Option<Token> {
+        self.fallback_token.borrow().clone()
+    }
+
+    pub fn watch_fallback_token(&self) -> watch::Receiver<Option<Token>> {
+        self.fallback_token.clone()
+    }
+
+    /// The upstream as it last described itself.
+    pub fn identity(&self) -> Option<Arc<Identity>> {
+        self.upstream.lock().identity.clone()
+    }
+
+    /// Whether this process has asked often enough to tell one agent from several.
+    pub fn is_identified(&self) -> bool {
+        let upstream = self.upstream.lock();
+        upstream.identity.is_some() && upstream.answers.are_conclusive()
+    }
+
+    /// Asks the upstream who it is, with the caller's token if the fallback token
+    /// will not do. One that may be a load balancer is asked again, on new connections.
+    pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {
+        let client = self.agent.with_any_token(self.fallback_token().into_iter().chain(caller.cloned()));
+        let ask = async {
+            loop {
+                let may_be_balanced = self.upstream.lock().answers.may_be_balanced();
+                let client = if may_be_balanced { client.clone().on_new_connections() } else { client.clone() };
+                let identity = Arc::new(client.identity().await?);
+                let mut upstream = self.upstream.lock();
+                upstream.answers.add(&identity.node, identity.is_dialled_directly);
+                if upstream.answers.are_conclusive() {
+                    return Ok(upstream.identity.insert(identity).clone());
+                }
+            }
+        };
+        timeout(limit, ask).await.unwrap_or(Err(Error::Timeout(limit)))
+    }
+
+    pub fn several_agents(&self) -> Option<SeveralAgents> {
+        self.upstream.lock().answers.several()
+    }
+
+    /// Forgets an identity that says "ACLs off" once the agent shows otherwise.
+    pub fn note_acls_on(&self) {
+        self.upstream.lock().identity.take_if(|it| !it.acls);
+    }
+
+    /// `None` while its name is unknown, and if the upstream is several agents.
+    pub fn own_node(&self) -> Option<NodeName> {
+        self.identity().filter(|_| self.several_agents().is_none()).map(|it| it.node.clone())
+    }
+
+    /// The key of a node in this datacenter.
+    pub fn home_of(&self, node: &NodeName) -> Home {
+        if self.own_node().as_ref() == Some(node) { Home::ThisAgent } else { Home::Node(node.clone()) }
+    }
+
+    pub fn name_of(&self, home: &Home) -> Option<NodeName> {
+        match home {
+            Home::ThisAgent => self.own_node(),
+            Home::Node(name) => Some(name.clone()),
+        }
+    }
+
+    pub fn acls_are_off(&self) -> bool {
+        self.identity().is_some_and(|it| !it.acls)
+    }
+
+    pub fn set_fallback_grants(&self, grants: Option<Grants>) {
+        *self.fallback_grants.lock() = grants;
+    }
+
+    /// Whether the shim's own lookups can be trusted to show everything.
+    pub fn sees_all(&self) -> bool {
+        self.acls_are_off() || self.fallback_grants.lock().is_some_and(Grants::sees_all)
+    }
+
+    /// The agent at a member's address. This is the only way to dial anything
+    /// but the upstream with a token of the shim's.
+    pub fn agent_at(&self, address: IpAddr) -> Client {
+        self.member_agents.entry(address).or_insert_with(|| (self.dial)(address)).clone()
+    }
+}

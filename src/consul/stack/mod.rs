@@ -1,0 +1,126 @@
+//! The layers between the shim's own calls and an agent. A caller's own call passes through none of them.
+
+mod retry;
+mod share;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Limited};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceBuilder, service_fn};
+
+use self::retry::RetryReadOnce;
+use self::share::ShareReads;
+use super::{Error, Reply};
+use crate::upstream::{self, Class, Pool, RequestBody};
+
+/// The most calls of its own that the shim has running at one agent.
+pub const MAX_CALLS: usize = 16;
+/// A catalog of about 400,000 instances.
+const MAX_REPLY: usize = 256 * 1024 * 1024;
+
+/// Sends a request to one agent, once, and reads the whole reply.
+pub type Transport = BoxCloneSyncService<Request<Bytes>, Reply, Error>;
+
+pub(super) fn layered(transport: Transport, limit: Duration) -> Transport {
+    let stack = ServiceBuilder::new()
+        // First, so that those who share a read also share its place in the queue.
+        .layer_fn(ShareReads::new)
+        // Consul has no defence of its own against many costly calls at once.
+        .concurrency_limit(MAX_CALLS)
+        .map_err(move |error: BoxError| error.downcast().map_or(Error::Timeout(limit), |error| *error))
+        // Below the limit, so that waiting for a turn is not blamed on the agent.
+        .timeout(limit)
+        .retry(RetryReadOnce::default())
+        .service(transport);
+    Transport::new(stack)
+}
+
+pub fn over_pool(pool: Arc<Pool>) -> Transport {
+    Transport::new(service_fn(move |request| exchange(pool.clone(), request)))
+}
+
+async fn exchange(pool: Arc<Pool>, request: Request<Bytes>) -> Result<Reply, Error> {
+    let (head, body) = pool.send(request.map(RequestBody::Whole), Class::Repair).await?.into_parts();
+    let body = Limited::new(body, MAX_REPLY).collect().await;
+    let body = body.map_err(|error| match error.downcast_ref() {
+        Some(error) => upstream::Error::during_exchange(pool.address(), error, false).into(),
+        None => Error::Unusable(format!("it is larger than {MAX_REPLY} bytes")),
+    })?;
+    Ok(Reply(Response::from_parts(head, body.to_bytes())))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use parking_lot::Mutex;
+    use tokio::time::{Instant, sleep, timeout};
+    use tower::ServiceExt;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// An agent that takes a second over each call, and answers with the second in which it began.
+    fn agent(status: u16) -> (Transport, Arc<Mutex<Vec<u64>>>) {
+        let (epoch, starts) = (Instant::now(), Arc::new(Mutex::new(Vec::new())));
+        let seen = starts.clone();
+        let transport = Transport::new(service_fn(move |_| {
+            let began = epoch.elapsed().as_secs();
+            seen.lock().push(began);
+            async move {
+                sleep(SECOND).await;
+                Ok(Reply(Response::builder().status(status).body(began.to_string().into()).unwrap()))
+            }
+        }));
+        (layered(transport, 5 * SECOND), starts)
+    }
+
+    async fn call(stack: &Transport, method: &str, path: &str, token: &str) -> Bytes {
+        let request = Request::builder().method(method).uri(path).header("x-consul-token", token);
+        stack.clone().oneshot(request.body(Bytes::new()).unwrap()).await.unwrap().0.into_body()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn those_who_ask_during_a_read_share_the_next_one() {
+        let (stack, starts) = agent(200);
+        let late = async {
+            sleep(SECOND / 2).await;
+            join_all((0..50).map(|_| call(&stack, "GET", "/a", "t"))).await
+        };
+        let (first, late) = tokio::join!(call(&stack, "GET", "/a", "t"), late);
+        assert!(first == "0" && late.iter().all(|it| it == "1"));
+        assert_eq!(*starts.lock(), [0, 1]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_read_that_was_given_up_on_is_not_sent_again_while_it_runs() {
+        let (stack, starts) = agent(200);
+        for _ in 0..3 {
+            assert!(timeout(SECOND / 5, call(&stack, "GET", "/a", "t")).await.is_err());
+        }
+        sleep(9 * SECOND).await;
+        assert_eq!(*starts.lock(), [0]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_and_other_tokens_reads_are_never_shared_and_wait_their_turn() {
+        let (stack, starts) = agent(200);
+        let tokens: Vec<String> = (0..MAX_CALLS).map(|n| n.to_string()).collect();
+        let reads = tokens.iter().map(|token| call(&stack, "GET", "/a", token));
+        join_all(reads.chain((0..MAX_CALLS).map(|_| call(&stack, "PUT", "/a", "t")))).await;
+        assert_eq!(*starts.lock(), [[0; MAX_CALLS], [1; MAX_CALLS]].concat());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_read_is_retried_and_only_once() {
+        for (method, calls) in [("GET", 2), ("PUT", 1)] {
+            let (stack, starts) = agent(500);
+            call(&stack, method, "/a", "t").await;
+            assert_eq!(starts.lock().len(), calls, "{method}");
+        }
+    }
+}

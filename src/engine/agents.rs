@@ -1,0 +1,151 @@
+//! What the engine remembers of each agent between repairs: its recent lists, and who it is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::locks::{ChangeCursor, KeyLocks};
+use crate::consul::{Client, Error, Identity};
+use crate::model::{Home, Id, Instance, Key, Kind, Scope};
+use crate::rules::absence::{Lists, SETTLES_IN};
+use crate::rules::{Agent, Sighting};
+
+/// Repairs that wait on one agent share a list for at least this long, and for
+/// ten times as long as the list took, up to the watcher's own interval.
+const LIST_SHARED_FOR: std::ops::Range<Duration> = Duration::from_millis(400)..Duration::from_secs(2);
+const IDENTITY_SHARED_FOR: Duration = Duration::from_secs(1);
+/// Longer than the longest pause between two attempts at a removal.
+const IDLE: Duration = Duration::from_secs(60);
+
+pub(super) struct Agents {
+    started: Instant,
+    known: Mutex<BTreeMap<Agent, Arc<Known>>>,
+}
+
+/// Each async lock is held across its read, so that those who wait share the result.
+#[derive(Default)]
+struct Known {
+    lists: Mutex<Lists>,
+    /// The watcher's latest list was whole.
+    is_watched_whole: Mutex<bool>,
+    latest_list: tokio::sync::Mutex<Option<LatestList>>,
+    identity: tokio::sync::Mutex<Option<(Identity, Instant)>>,
+}
+
+struct LatestList {
+    /// From just before it was asked for.
+    cursor: Arc<ChangeCursor>,
+    shared_until: Instant,
+}
+
+/// One list of an agent's services.
+pub struct Listed {
+    pub instances: BTreeMap<Id, Instance>,
+    pub is_filtered: bool,
+    /// From just before it was asked for.
+    pub cursor: Arc<ChangeCursor>,
+}
+
+#[derive(Default)]
+pub(super) struct Summary {
+    pub is_watched_whole: bool,
+    pub is_steady: bool,
+    pub services: usize,
+}
+
+/// How to list one agent.
+pub(super) struct Source<'a> {
+    pub agent: Agent,
+    pub home: &'a Home,
+    pub client: Client,
+    pub locks: &'a KeyLocks,
+}
+
+impl Agents {
+    pub fn new() -> Self {
+        Self { started: Instant::now(), known: Mutex::default() }
+    }
+
+    pub fn upstream(&self) -> Summary {
+        let known = self.of(Agent::Upstream);
+        let lists = known.lists.lock();
+        let is_watched_whole = *known.is_watched_whole.lock();
+        Summary { is_watched_whole, is_steady: lists.steady_for() >= SETTLES_IN, services: lists.len() }
+    }
+
+    pub fn set_watched_whole(&self, is_whole: bool) {
+        *self.of(Agent::Upstream).is_watched_whole.lock() = is_whole;
+    }
+
+    pub fn with_lists<T>(&self, agent: Agent, read: impl FnOnce(&Lists) -> T) -> T {
+        read(&self.of(agent).lists.lock())
+    }
+
+    /// The agent has stopped answering, so whatever it says next may come from a new process.
+    pub fn interrupt(&self, agent: Agent) {
+        let known = self.of(agent);
+        known.lists.lock().interrupt();
+        // If a lock is taken, a fresh read is under way.
+        known.latest_list.try_lock().iter_mut().for_each(|it| **it = None);
+        known.identity.try_lock().iter_mut().for_each(|it| **it = None);
+    }
+
+    pub async fn identity(&self, agent: Agent, client: &Client) -> Result<Identity, Error> {
+        let known = self.of(agent);
+        let mut cached = known.identity.lock().await;
+        match &*cached {
+            Some((identity, at)) if at.elapsed() < IDENTITY_SHARED_FOR => Ok(identity.clone()),
+            _ => Ok(cached.insert((client.identity().await?, Instant::now())).0.clone()),
+        }
+    }
+
+    pub async fn sighting(&self, source: Source<'_>, id: &Id) -> Result<Sighting, Error> {
+        let known = self.of(source.agent);
+        let mut latest = known.latest_list.lock().await;
+        if latest.as_ref().is_none_or(|it| it.shared_until <= Instant::now()) {
+            self.read_list(&known, &mut latest, source).await?;
+        }
+        Ok(known.lists.lock().sighting(id))
+    }
+
+    pub async fn list(&self, source: Source<'_>) -> Result<Listed, Error> {
+        let known = self.of(source.agent);
+        self.read_list(&known, &mut *known.latest_list.lock().await, source).await
+    }
+
+    /// A cursor makes the locks remember everything after it, so an unused one must go.
+    pub fn forget_idle(&self) {
+        self.known.lock().retain(|agent, known| {
+            let Ok(mut latest) = known.latest_list.try_lock() else { return true };
+            latest.take_if(|it| it.shared_until.elapsed() > IDLE);
+            latest.is_some() || *agent == Agent::Upstream
+        });
+    }
+
+    async fn read_list(
+        &self,
+        known: &Known,
+        latest: &mut Option<LatestList>,
+        source: Source<'_>,
+    ) -> Result<Listed, Error> {
+        let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
+        let listing = source.client.agent_services().await?;
+        let instances: BTreeMap<Id, Instance> = listing.items.into_iter().map(|it| (it.id.clone(), it)).collect();
+        let is_touched = |id: &Id| {
+            let key = Key::new(&Scope::default(), source.home, Kind::Service, id);
+            latest.as_ref().is_some_and(|it| it.cursor.saw_activity(&key))
+        };
+        let is_explained = |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
+        known.lists.lock().add(instances.keys().cloned().collect(), is_explained, asked_at - self.started);
+        let shared_for = (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
+        *latest = Some(LatestList { cursor: cursor.clone(), shared_until: Instant::now() + shared_for });
+        Ok(Listed { instances, is_filtered: listing.partial, cursor })
+    }
+
+    fn of(&self, agent: Agent) -> Arc<Known> {
+        self.known.lock().entry(agent).or_default().clone()
+    }
+}

@@ -1,0 +1,261 @@
+//! Carries out the plan of `sweep` or `purge`: at agents, then in the catalog, then a look at the result.
+//! The rules judge each instance as they do any other. Only the catalog's part is batched, in transactions.
+
+mod item;
+mod transactions;
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+pub use self::item::{Item, ItemResult, RemoveAt};
+use super::queue::WATCH_EVERY;
+use super::repair::{Nobody, Repair, Stop};
+use super::state::Engine;
+use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Members, Node, Row};
+use crate::model::{Id, Key, Kind, NodeName, Scope};
+use crate::rules::command::{self, Decision};
+use crate::rules::{Agent, Caller, Intent, Origin, Pause, Site, StaleReason};
+
+const CONCURRENT_NODES: usize = 16;
+/// An agent that takes longer over saying who it is would hold up each of its removals as well.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Batch<'a> {
+    pub engine: &'a Arc<Engine>,
+    pub members: &'a Members,
+    pub rate: NonZeroU32,
+    pub interrupted: CancellationToken,
+    /// Told how many more instances have been dealt with.
+    pub on_progress: &'a dyn Fn(u64),
+}
+
+struct Run<'a> {
+    batch: Batch<'a>,
+    catalog: Client,
+    started_at: Timestamp,
+    next_start: Cell<Instant>,
+}
+
+impl Batch<'_> {
+    /// `nodes` are agentless ones, which go once they are empty.
+    pub async fn apply(self, items: &mut [Item<'_>], nodes: &mut [(&Node, ItemResult)]) {
+        let catalog = self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token());
+        let run = Run { catalog, started_at: self.engine.now(), next_start: Cell::new(Instant::now()), batch: self };
+        let (mut at_agents, mut in_catalog): (Vec<_>, Vec<_>) =
+            items.iter_mut().partition(|it| it.remove_at() == RemoveAt::Agent);
+        for items in [&mut at_agents, &mut in_catalog] {
+            items.sort_by_cached_key(|it| (it.family(), it.reason == StaleReason::Linked));
+        }
+        let by_node = at_agents.chunk_by_mut(|a, b| a.node.name == b.node.name);
+        stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_at_agent(items)).await;
+        let mut rest = &mut in_catalog[..];
+        while !rest.is_empty() {
+            let (batch, later) = rest.split_at_mut(run.next_batch_size(rest));
+            run.remove_in_catalog(batch).await;
+            rest = later;
+        }
+        run.verify(items).await;
+        let remove_node = async |(node, result): &mut (&Node, ItemResult)| {
+            *result = match run.wait_for_rate(1).await {
+                true => transactions::remove_node(&run.catalog, &node.name).await.unwrap_or_else(ItemResult::from),
+                false => ItemResult::Interrupted,
+            }
+        };
+        stream::iter(nodes).for_each_concurrent(CONCURRENT_NODES, |it| remove_node(it)).await;
+    }
+}
+
+impl Run<'_> {
+    /// About a fifth of a second's worth, so that a low rate is smooth. A family
+    /// goes whole: once a part of it has gone, a second run may not find the rest.
+    fn next_batch_size(&self, items: &[&mut Item<'_>]) -> usize {
+        let least = (self.batch.rate.get() as usize / 5).clamp(1, MAX_TXN_OPERATIONS);
+        (least..items.len()).find(|&next| items[next].family() != items[next - 1].family()).unwrap_or(items.len())
+    }
+
+    /// Waits until the rate allows this many more. False if interrupted.
+    async fn wait_for_rate(&self, count: usize) -> bool {
+        let start = self.next_start.get().max(Instant::now());
+        self.next_start.set(start + Duration::from_secs(count as u64) / self.batch.rate.get());
+        let is_due = self.batch.interrupted.run_until_cancelled(sleep_until(start)).await.is_some();
+        (self.batch.on_progress)(count as u64);
+        is_due
+    }
+
+    /// Runs the rules for one instance. `None` if interrupted.
+    async fn decide(&self, item: &Item<'_>, site: &Site) -> Result<Option<Decision>, Error> {
+        let engine = self.batch.engine;
+        let intent = Intent {
+            key: Key::new(&Scope::default(), &site.home, Kind::Service, &item.row.instance.id),
+            site: site.clone(),
+            origin: Origin::Command { planned: item.row.clone(), reason: item.reason },
+            caller: Caller::default(),
+            since: self.started_at,
+        };
+        loop {
+            let mut repair = Repair::new(engine, intent.clone(), engine.cluster.fallback_token());
+            match repair.run(&mut Nobody).await {
+                Stop::Done => return Ok(Some(command::decision(&repair.progress))),
+                Stop::Wait(Pause::Failed(error)) => return Err(error),
+                Stop::Wait(_) | Stop::Busy => {}
+            }
+            if self.batch.interrupted.run_until_cancelled(sleep(WATCH_EVERY)).await.is_none() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// `items` are all on one live node.
+    async fn remove_at_agent(&self, items: &mut [&mut Item<'_>]) {
+        let mut agent = self.reach(&items[0].node.name).await;
+        for family in items.chunk_by_mut(|a, b| a.family() == b.family()) {
+            if agent.is_ok() && !self.wait_for_rate(family.len()).await {
+                agent = Err(ItemResult::Interrupted);
+            }
+            for item in family {
+                let (site, is_confirmed) = match &agent {
+                    Ok(agent) => agent,
+                    Err(result) => {
+                        item.result = result.clone();
+                        continue;
+                    }
+                };
+                let went_with_parent =
+                    item.row.instance.destination.is_some() && item.reason != StaleReason::OrphanedProxy;
+                match self.decide(item, site).await {
+                    Ok(Some(Decision::NotOnAgent)) if !is_confirmed && !went_with_parent => {
+                        let cause = "the agent does not have it, and confirming which agent that is takes agent:read";
+                        item.result = ItemResult::Failed(cause.to_owned());
+                    }
+                    Err(error) if error.is_unreachable() => {
+                        // The rest would each wait for the same timeout.
+                        item.result = error.into();
+                        agent = Err(item.result.clone());
+                    }
+                    decision => item.result = result_of(decision),
+                }
+            }
+        }
+    }
+
+    /// The way to a node's agent, and whether that has confirmed its name.
+    async fn reach(&self, node: &NodeName) -> Result<(Site, bool), ItemResult> {
+        if self.batch.interrupted.is_cancelled() {
+            return Err(ItemResult::Interrupted);
+        }
+        let missing = || ItemResult::Failed("the node is not in the member list".to_owned());
+        let (site, agent) = self.live_site(node).ok_or_else(missing)?;
+        let agent = self.client(agent).within(AGENT_TIMEOUT);
+        match agent.identity().await {
+            Ok(identity) if identity.node == *node => Ok((site, true)),
+            Ok(identity) => Err(ItemResult::Failed(format!(
+                "{} is the agent of {}; see --agent-port",
+                agent.address(),
+                identity.node
+            ))),
+            Err(error) if error.is_denial() => Ok((site, false)),
+            Err(error) => Err(ItemResult::Failed(format!("{error}; see --agent-port"))),
+        }
+    }
+
+    fn live_site(&self, node: &NodeName) -> Option<(Site, Agent)> {
+        let site = Site::of_member(self.batch.members.named(node)?, &self.batch.engine.standing());
+        site.agent.map(|agent| (site, agent))
+    }
+
+    fn client(&self, agent: Agent) -> Client {
+        self.batch.engine.client(agent).with_token(self.batch.engine.cluster.fallback_token())
+    }
+
+    async fn remove_in_catalog(&self, batch: &mut [&mut Item<'_>]) {
+        if !self.wait_for_rate(batch.len()).await {
+            return batch.iter_mut().for_each(|it| it.result = ItemResult::Interrupted);
+        }
+        let (on_live_node, rest): (Vec<_>, Vec<_>) =
+            batch.iter_mut().partition(|it| it.reason == StaleReason::NotOnAgent);
+        let (links, chosen): (Vec<_>, Vec<_>) = rest.into_iter().partition(|it| it.reason == StaleReason::Linked);
+        // A live agent may be given the instance at any moment, so each of those goes right after its own last look.
+        for wave in on_live_node.into_iter().map(|it| vec![it]).chain([chosen, links]) {
+            let decide = async |item: &Item<'_>| match item.reason {
+                StaleReason::NotOnAgent => self.decide(item, &self.batch.engine.own_site()).await,
+                _ => {
+                    let home = self.batch.engine.cluster.home_of(&item.node.name);
+                    self.decide(item, &Site::in_catalog(home, item.node.name.clone(), item.state)).await
+                }
+            };
+            let decisions = join_all(wave.iter().map(|it| decide(it))).await;
+            let mut ready = Vec::new();
+            for (item, decision) in wave.into_iter().zip(decisions) {
+                match decision {
+                    Ok(Some(Decision::RemoveEntry)) => ready.push((&item.node.name, item.row, &mut item.result)),
+                    decision => item.result = result_of(decision),
+                }
+            }
+            transactions::remove_entries(&self.catalog, ready).await;
+        }
+    }
+
+    /// Compares the results with the catalog, and clears the entries that agents left behind.
+    async fn verify(&self, items: &mut [Item<'_>]) {
+        let nodes = match self.catalog.all_nodes().await {
+            Ok(listing) => listing.items,
+            Err(error) => {
+                let unverified = ItemResult::Failed(format!("the removal could not be verified: {error}"));
+                return items
+                    .iter_mut()
+                    .filter(|it| it.result == ItemResult::Removed)
+                    .for_each(|it| it.result = unverified.clone());
+            }
+        };
+        let entries: HashMap<(&NodeName, &Id), &Row> = nodes
+            .iter()
+            .flat_map(|node| node.services.iter().map(move |row| ((&node.name, &row.instance.id), row)))
+            .collect();
+        let registered_again = || ItemResult::Failed("something registered it again".to_owned());
+        for item in items {
+            let (node, id) = (&item.node.name, &item.row.instance.id);
+            match (entries.get(&(node, id)), &item.result, item.remove_at()) {
+                // Someone else was quicker, or a reply was lost.
+                (None, ItemResult::Changed(_) | ItemResult::Failed(_), RemoveAt::Catalog) => {
+                    item.result = ItemResult::Removed
+                }
+                (Some(_), ItemResult::Removed, RemoveAt::Catalog) => item.result = registered_again(),
+                (Some(entry), ItemResult::Removed, RemoveAt::Agent) => match self.agent_has(node, id).await {
+                    Ok(false) if entry.instance.name == item.row.instance.name => {
+                        transactions::remove_entries(&self.catalog, vec![(node, *entry, &mut item.result)]).await
+                    }
+                    Ok(_) => item.result = registered_again(),
+                    Err(error) => item.result = error.into(),
+                },
+                _ => {}
+            }
+        }
+    }
+
+    async fn agent_has(&self, node: &NodeName, id: &Id) -> Result<bool, Error> {
+        match self.live_site(node) {
+            Some((_, agent)) => Ok(self.client(agent).within(AGENT_TIMEOUT).agent_service(id).await?.is_some()),
+            None => Ok(true),
+        }
+    }
+}
+
+fn result_of(decision: Result<Option<Decision>, Error>) -> ItemResult {
+    match decision {
+        Ok(Some(Decision::Differs(how))) => ItemResult::Changed(how),
+        Ok(Some(Decision::Unaddressable)) => ItemResult::Unaddressable,
+        // Verification clears the entry, if the agent has not.
+        Ok(Some(Decision::LeftAgent | Decision::NotOnAgent | Decision::RemoveEntry)) => ItemResult::Removed,
+        Ok(None) => ItemResult::Interrupted,
+        Err(error) => error.into(),
+    }
+}

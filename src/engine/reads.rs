@@ -1,0 +1,102 @@
+//! Turns a rule's query into calls to Consul.
+
+use std::sync::Arc;
+
+use super::agents::{Listed, Source};
+use super::state::Engine;
+use crate::consul::{Client, Error, Listing, Token};
+use crate::model::{Home, Scope};
+use crate::rules::absence::Lists;
+use crate::rules::{Agent, Fact, Query, Value};
+
+/// With whose eyes one repair looks.
+#[derive(Clone)]
+pub(super) struct Reader {
+    pub engine: Arc<Engine>,
+    pub fallback_token: Option<Token>,
+    pub callers_token: Option<Token>,
+    pub scope: Scope,
+}
+
+impl Reader {
+    /// `home` is the node of the agent that the query is for.
+    pub async fn read(&self, query: &Query, home: &Home) -> Fact {
+        let outcome = self.ask(query, home).await;
+        if let (Err(error), Some(agent)) = (&outcome, query.agent()) {
+            self.engine.note_failure(agent, error);
+        }
+        outcome.unwrap_or_else(Fact::Failed)
+    }
+
+    pub fn client(&self, agent: Agent) -> Client {
+        let tokens = self.fallback_token.iter().chain(&self.callers_token).cloned();
+        self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope)
+    }
+
+    async fn ask(&self, query: &Query, home: &Home) -> Result<Fact, Error> {
+        let (engine, client) = (&self.engine, self.client(query.agent().unwrap_or(Agent::Upstream)));
+        let value = match query {
+            Query::Service(_, id) => Value::Service(client.agent_service(id).await?),
+            Query::ServiceWithChecks(_, id) => Value::ServiceWithChecks(client.agent_service_with_checks(id).await?),
+            Query::ServicesCalled(_, text) => {
+                return Ok(list(client.agent_services_called(text).await?, Value::Services));
+            }
+            Query::Proxies(_, id) => return Ok(list(client.agent_proxies(id).await?, Value::Instances)),
+            Query::Check(_, id) => Value::Instances(client.agent_check(id).await?.into_iter().collect()),
+            Query::ServiceChecks(_, id) => Value::Checks(client.service_checks(id).await?),
+            Query::Identity(agent) => Value::Identity(engine.agents.identity(*agent, &client).await?),
+            Query::Sighting(agent, id) => {
+                Value::Sighting(engine.agents.sighting(engine.source(*agent, home), id).await?)
+            }
+            Query::Entries(node, id) => return Ok(list(client.catalog_node(node, Some(id)).await?, Value::Nodes)),
+            Query::IsClear(node, instance) => {
+                let lacks = tokio::try_join!(biased; client.lacks_row(node, instance), client.lacks_proxies(node, &instance.name))?;
+                Value::Yes(lacks == (true, true))
+            }
+            Query::CheckEntry(node, id) => Value::Checks(client.catalog_checks(node, Some(id.as_str())).await?),
+            Query::EntryChecks(node, id) => Value::Checks(client.catalog_service_checks(node, id).await?),
+            Query::Member(node) => Value::Member(client.members().await?.named(node).cloned()),
+            Query::Search(id) => return Ok(list(client.nodes_with(id).await?, Value::Nodes)),
+            Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),
+        };
+        Ok(Fact::Whole(value))
+    }
+}
+
+fn list<T>(listing: Listing<T>, value: fn(Vec<T>) -> Value) -> Fact {
+    if listing.partial { Fact::Filtered(value(listing.items)) } else { Fact::Whole(value(listing.items)) }
+}
+
+impl Engine {
+    /// Lists the upstream's services for the watcher.
+    pub async fn list_upstream(&self) -> Result<Listed, Error> {
+        let listed = self.agents.list(self.source(Agent::Upstream, &Home::ThisAgent)).await;
+        let listed = listed.inspect_err(|error| self.note_failure(Agent::Upstream, error))?;
+        self.agents.set_watched_whole(!listed.is_filtered && self.cluster.sees_all());
+        Ok(listed)
+    }
+
+    pub fn with_upstreams_lists<T>(&self, read: impl FnOnce(&Lists) -> T) -> T {
+        self.agents.with_lists(Agent::Upstream, read)
+    }
+
+    /// Whatever this agent says next may come from a new process.
+    pub fn note_away(&self, agent: Agent) {
+        self.agents.interrupt(agent);
+        if agent == Agent::Upstream {
+            self.upstream_interrupted.notify_one();
+        }
+    }
+
+    pub(super) fn note_failure(&self, agent: Agent, error: &Error) {
+        if error.is_unreachable() {
+            self.note_away(agent);
+        }
+    }
+
+    /// Lists are only comparable if they are all read with one token.
+    fn source<'a>(&'a self, agent: Agent, home: &'a Home) -> Source<'a> {
+        let client = self.client(agent).with_any_token(self.cluster.fallback_token());
+        Source { agent, home, client, locks: &self.locks }
+    }
+}

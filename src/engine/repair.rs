@@ -1,0 +1,325 @@
+//! The loop that serves every removal: decide, take the step, and again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::locks::{ChangeCursor, KeyGuard};
+use super::reads::Reader;
+use super::state::Engine;
+use crate::consul::{Error, Token, Verdict};
+use crate::model::{Id, Key};
+use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
+use crate::rules::{Query, Reason, Removal, Situation, Step};
+use crate::store::{Change, Durability, Work};
+use crate::telemetry;
+
+/// A repair lets other calls at its instances when a read takes longer than this.
+const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
+/// A removal keeps its locks until it is answered, so it is given up on sooner than a read.
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Repair {
+    pub engine: Arc<Engine>,
+    pub intent: Intent,
+    pub facts: Facts,
+    pub progress: Progress,
+    token: Option<Token>,
+    guard: Option<KeyGuard>,
+    since_start: ChangeCursor,
+    since_facts: ChangeCursor,
+    reading: BTreeMap<Query, AbortOnDropHandle<Fact>>,
+    /// What a dry run has only pretended to remove.
+    pretended: BTreeSet<Key>,
+    started: Instant,
+}
+
+/// Whoever is waiting for a repair. Background work has nobody.
+pub(super) trait Audience {
+    /// Waits for a step, and does whatever falls due meanwhile.
+    async fn wait_for<T>(&mut self, _: &mut Repair, step: impl Future<Output = T>) -> T {
+        step.await
+    }
+
+    /// How long a read may hold up a call that has yet to be forwarded.
+    fn patience(&self, _: &Query) -> Option<Duration> {
+        None
+    }
+
+    fn note_locked(&mut self, _: &Repair, _waited: Duration) {}
+
+    async fn forward(&mut self, repair: &mut Repair) {
+        repair.facts.own_call = Some(Ok(Verdict::Rejected));
+    }
+}
+
+pub(super) struct Nobody;
+
+impl Audience for Nobody {}
+
+/// Why the loop has stopped.
+pub(super) enum Stop {
+    Done,
+    Wait(Pause),
+    /// Other calls have kept its instances locked for too long.
+    Busy,
+}
+
+impl Locks for Repair {
+    fn holds(&self, key: &Key) -> bool {
+        self.guard.as_ref().is_some_and(|it| it.covers(key))
+    }
+
+    fn saw_register(&self, key: &Key) -> bool {
+        self.since_start.saw_register(key)
+    }
+
+    fn saw_new_proxy(&self, key: &Key) -> bool {
+        self.since_start.saw_new_proxy(key)
+    }
+}
+
+impl Repair {
+    /// `token` is sent as the caller's.
+    pub fn new(engine: &Arc<Engine>, intent: Intent, token: Option<Token>) -> Self {
+        Self {
+            engine: engine.clone(),
+            intent,
+            facts: Facts::default(),
+            progress: Progress::default(),
+            token,
+            guard: None,
+            since_start: engine.cursor(),
+            since_facts: engine.cursor(),
+            reading: BTreeMap::new(),
+            pretended: BTreeSet::new(),
+            started: Instant::now(),
+        }
+    }
+
+    pub async fn run(&mut self, audience: &mut impl Audience) -> Stop {
+        let stop = loop {
+            match self.decide(rules::next) {
+                Step::Lock(keys) => {
+                    if !self.lock(keys, audience).await {
+                        break Stop::Busy;
+                    }
+                }
+                Step::Read(query, others) => self.read(query, others, audience).await,
+                Step::Forward(others) => {
+                    // Registers that came before the caller's own call do not concern the repair.
+                    self.since_start = self.engine.cursor();
+                    others.iter().for_each(|query| self.start_read(query, None));
+                    audience.forward(self).await;
+                    self.forget_what_a_removal_changes();
+                }
+                Step::Send(removal) => self.send(removal, audience).await,
+                Step::Commit(changes, durability) => {
+                    let saved = self.commit(changes, durability);
+                    let unsaved = audience.wait_for(self, saved).await;
+                    self.facts.unsaved.extend(unsaved);
+                }
+                Step::Wait(pause) => break Stop::Wait(pause),
+                Step::Done => break Stop::Done,
+            }
+        };
+        self.guard = None;
+        self.reading.clear();
+        stop
+    }
+
+    /// Forgets every fact, after a wait or because another call has touched an instance.
+    pub fn start_again(&mut self) {
+        self.facts.start_again();
+        self.reading.clear();
+        self.since_facts = self.engine.cursor();
+    }
+
+    /// Queues what would be left undone if the process ended now.
+    pub async fn queue_what_is_left(&mut self) {
+        while let Step::Commit(changes, durability) = self.decide(rules::when_unfinished) {
+            let unsaved = self.commit(changes, durability).await;
+            self.facts.unsaved.extend(unsaved);
+        }
+    }
+
+    pub fn log(&self) {
+        let (key, report) = (&self.intent.key, &self.progress.report);
+        let text = |id: &Id| id.as_str().to_owned();
+        self.engine.journal.record(telemetry::Repair {
+            at: self.engine.now(),
+            kind: match self.intent.origin {
+                Origin::AgentCall { .. } => key.kind.into(),
+                Origin::CatalogCall | Origin::Command { .. } => "catalog",
+                Origin::Queue { .. } => "replay",
+                Origin::Orphan { .. } => "orphan",
+            },
+            outcome: report.outcome(),
+            node: self.engine.name_of(&report.removed.first().unwrap_or(key).home).to_string(),
+            id: text(&key.id),
+            datacenter: key.scope.datacenter.clone(),
+            partition: key.scope.partition.clone(),
+            namespace: key.scope.namespace.clone(),
+            actions: report.actions.iter().map(Into::into).collect(),
+            skipped: report.skipped.iter().map(Into::into).collect(),
+            removed: report.removed.iter().map(|key| text(&key.id)).collect(),
+            ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
+            dropped: report.was_dropped,
+            remedy: report.skipped.iter().find_map(|it| it.remedy()),
+            error: report.error.clone(),
+            seconds: self.started.elapsed().as_secs_f64(),
+        });
+    }
+
+    pub fn reader(&self) -> Reader {
+        let may_lend = rules::may_use_fallback_token(&self.engine.standing(), &self.intent).is_ok();
+        Reader {
+            engine: self.engine.clone(),
+            fallback_token: self.engine.cluster.fallback_token().filter(|_| may_lend),
+            callers_token: self.token.clone(),
+            scope: self.intent.key.scope.clone(),
+        }
+    }
+
+    fn decide(&mut self, rule: fn(&Situation, &mut Progress) -> Step) -> Step {
+        let (mut progress, standing) = (std::mem::take(&mut self.progress), self.engine.standing());
+        let step = self.engine.read(|tables| {
+            let (policy, now) = (&self.engine.policy, self.engine.now());
+            let (intent, facts) = (&self.intent, &self.facts);
+            rule(&Situation { policy, standing: &standing, intent, facts, tables, locks: self, now }, &mut progress)
+        });
+        self.progress = progress;
+        step
+    }
+
+    /// False if the wait was too long.
+    async fn lock(&mut self, keys: Vec<Key>, audience: &mut impl Audience) -> bool {
+        let (held, locks, asked_at) = (self.guard.take(), self.engine.locks.clone(), Instant::now());
+        let taking = async move {
+            let Some(mut guard) = held else { return locks.lock(keys).await };
+            guard.extend(keys).await;
+            guard
+        };
+        let taking = timeout(self.engine.lock_timeout, taking);
+        let Ok(guard) = audience.wait_for(self, taking).await else { return false };
+        if guard.keys().any(|key| self.since_facts.saw_change(key)) {
+            self.start_again();
+        }
+        self.guard = Some(guard);
+        audience.note_locked(self, asked_at.elapsed());
+        true
+    }
+
+    fn start_read(&mut self, query: &Query, patience: Option<Duration>) {
+        if self.facts.read.contains_key(query) || self.reading.contains_key(query) {
+            return;
+        }
+        let sites = self.progress.targets.iter().map(|it| &it.site);
+        let home = sites.rev().find(|it| it.agent == query.agent()).unwrap_or(&self.intent.site).home.clone();
+        let (reader, asked) = (self.reader(), query.clone());
+        let task = tokio::spawn(async move {
+            let read = reader.read(&asked, &home);
+            let Some(patience) = patience else { return read.await };
+            timeout(patience, read).await.unwrap_or(Fact::Failed(Error::Timeout(patience)))
+        });
+        self.reading.insert(query.clone(), AbortOnDropHandle::new(task));
+    }
+
+    async fn read(&mut self, query: Query, others: Vec<Query>, audience: &mut impl Audience) {
+        for query in [&query].into_iter().chain(&others) {
+            self.start_read(query, audience.patience(query));
+        }
+        let Some(mut task) = self.reading.remove(&query) else { return };
+        let outcome = match audience.wait_for(self, timeout(READ_UNDER_LOCK, &mut task)).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                self.guard.take().into_iter().for_each(|guard| self.since_facts.release(guard));
+                audience.wait_for(self, task).await
+            }
+        };
+        let fact = outcome.unwrap_or_else(|error| Fact::Failed(Error::Unusable(error.to_string())));
+        self.facts.read.insert(query, fact);
+    }
+
+    async fn send(&mut self, removal: Removal, audience: &mut impl Audience) {
+        if self.engine.policy.dry_run {
+            self.progress.skip(Reason::DryRun);
+            self.pretended.insert(removal.key.clone());
+            self.facts.sent.insert(removal, Ok(()));
+            return;
+        }
+        let Removal { key, place, credential } = &removal;
+        let token = match credential {
+            Credential::Callers => self.token.clone(),
+            Credential::Fallback => self.engine.cluster.fallback_token(),
+        };
+        let agent = if let Place::Agent(agent) = place { *agent } else { Agent::Upstream };
+        let client = self.engine.client(agent).with_token(token).in_scope(&key.scope).within(SEND_TIMEOUT);
+        let sending = async {
+            let reply = match place {
+                Place::Agent(_) => client.deregister_at_agent(key.kind, &key.id).await?,
+                Place::Catalog(node) => client.deregister_in_catalog(node, key.kind, &key.id).await?,
+            };
+            if reply.verdict() == Verdict::Accepted { Ok(()) } else { Err(Error::from(reply)) }
+        };
+        let outcome = audience.wait_for(self, sending).await;
+        if matches!(place, Place::Agent(_)) {
+            self.forget_what_a_removal_changes();
+        }
+        self.facts.sent.insert(removal, outcome);
+    }
+
+    fn forget_what_a_removal_changes(&mut self) {
+        self.facts.read.retain(|query, _| query.outlasts_a_removal());
+        self.reading.retain(|query, _| query.outlasts_a_removal());
+    }
+
+    /// Applies the changes at once. The future gives the removals that could not be queued after all.
+    fn commit(&mut self, mut changes: Vec<Change>, durability: Durability) -> impl Future<Output = Vec<Key>> + use<> {
+        let engine = self.engine.clone();
+        if engine.policy.dry_run {
+            changes.retain(|change| self.is_real(change));
+        }
+        let mut undo = Vec::new();
+        for change in &changes {
+            let Change::Pending(key, Some(pending)) = change else { continue };
+            if let (Some(token), true) = (&self.token, self.intent.is_call() && pending.work == Work::Confirm) {
+                engine.keep_token(token);
+            }
+            if durability == Durability::PowerLoss {
+                undo.push((key.clone(), engine.read(|it| it.pending.get(key).cloned()), pending.clone()));
+            }
+        }
+        engine.apply(changes, !matches!(self.intent.origin, Origin::Queue { saw_return: false, .. }));
+        async move {
+            if engine.store.save(durability).await {
+                return Vec::new();
+            }
+            // The caller is told that nothing was queued, so nothing must be.
+            undo.retain(|(key, _, queued)| engine.read(|it| it.pending.get(key) == Some(queued)));
+            engine.apply(
+                undo.iter().map(|(key, earlier, _)| Change::Pending(key.clone(), earlier.clone())).collect(),
+                false,
+            );
+            undo.into_iter().map(|(key, ..)| key).collect()
+        }
+    }
+
+    /// A dry run queues nothing, and forgets nothing that it has only pretended to remove.
+    fn is_real(&mut self, change: &Change) -> bool {
+        match change {
+            Change::Pending(_, Some(_)) => {
+                self.progress.skip(Reason::DryRun);
+                false
+            }
+            Change::Pending(key, None) | Change::Ledger(key, _) | Change::History(key, _) => {
+                !self.pretended.contains(key)
+            }
+            Change::Lease(key, _) => self.pretended.iter().all(|it| it.folded() != *key),
+            Change::Link(..) | Change::LastAgent(_) => true,
+        }
+    }
+}

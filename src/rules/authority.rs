@@ -1,0 +1,140 @@
+//! When the fallback token may stand in for a caller's, now or later.
+
+use super::intent::{Intent, Site};
+use super::links::{self, is_link};
+use super::policy::{Policy, Standing, Trust};
+use super::progress::{Evidence, Target};
+use super::report::Reason;
+use super::situation::Situation;
+use crate::model::{Instance, Key, Kind};
+use crate::store::{Change, Entry, Fingerprint, Link, Proof};
+
+#[derive(Clone, Debug)]
+pub struct Claim<'a> {
+    pub token: Option<Fingerprint>,
+    /// As Consul has it now.
+    pub instance: &'a Instance,
+    pub entry: Option<Entry>,
+    /// The instance whose removal takes this one along, with its own entry.
+    pub follows: Option<(&'a Instance, Entry)>,
+    pub on_own_node: bool,
+}
+
+impl Claim<'_> {
+    /// May a dead token's deregister be retried with the fallback token?
+    pub fn allows_rescue(&self, policy: &Policy) -> Result<(), Reason> {
+        if self.token.is_none() {
+            return Err(Reason::NoToken);
+        }
+        match (self.is_vouched_for(), self.on_own_node, policy.trust) {
+            (false, false, _) => Err(Reason::NotRegistrant),
+            (false, true, Trust::Registrant) => Err(Reason::FallbackTrust),
+            _ if !self.is_covered(policy) => Err(Reason::FallbackService),
+            _ => Ok(()),
+        }
+    }
+
+    /// Does the ledger prove the right to have this done later, with the
+    /// fallback token? Consul has not judged the token, so `any` does not apply.
+    pub fn proves_right(&self, policy: &Policy) -> bool {
+        self.is_vouched_for() && self.is_covered(policy)
+    }
+
+    /// Whether Consul once let this token write this instance. Registering a
+    /// proxy takes that right on its destination too.
+    fn is_vouched_for(&self) -> bool {
+        let registered = |entry: &Entry, instance: &Instance| {
+            self.token.is_some() && entry.token == self.token && entry.instance.describes(instance)
+        };
+        self.entry.as_ref().is_some_and(|entry| registered(entry, self.instance))
+            || self
+                .follows
+                .as_ref()
+                .is_some_and(|(proxy, entry)| registered(entry, proxy) && is_link(proxy, self.instance))
+    }
+
+    fn is_covered(&self, policy: &Policy) -> bool {
+        policy.rescued_services.is_empty() || policy.rescued_services.is_match(&self.instance.name)
+    }
+}
+
+fn claim<'a>(s: &Situation, site: &Site, instance: &'a Instance, follows: Option<&'a Instance>) -> Claim<'a> {
+    let (key, ledger) = (Key { id: instance.id.clone(), ..s.intent.key.on(&site.home) }, &s.tables.ledger);
+    // A check that was registered inside a service counts as its service's registrant's.
+    let of_its_service = || {
+        let (_, entry) =
+            ledger.indexed_under(&key).filter(|_| key.kind == Kind::Check).max_by_key(|(_, it)| it.registered_at)?;
+        Some(Entry { instance: Instance::named(key.id.clone(), &entry.instance.name), ..entry.clone() })
+    };
+    Claim {
+        token: s.intent.caller.token,
+        instance,
+        entry: ledger.get(&key).cloned().or_else(of_its_service),
+        follows: follows.and_then(|it| Some((it, ledger.get(&key.neighbour(&it.id))?.clone()))),
+        on_own_node: site.is_own,
+    }
+}
+
+/// On Enterprise a call without a namespace takes its token's, so another token could reach another instance.
+pub fn may_use_fallback_token(standing: &Standing, intent: &Intent) -> Result<(), Reason> {
+    let has_implicit_namespace = intent.caller.token.is_some() && intent.key.scope.namespace.is_none();
+    match standing.has_fallback_token {
+        false => Err(Reason::FallbackTokenFile),
+        true if has_implicit_namespace && standing.is_enterprise && !standing.acls_are_off => {
+            Err(Reason::ImplicitNamespace)
+        }
+        true => Ok(()),
+    }
+}
+
+pub fn may_rescue(s: &Situation, target: &Target) -> Result<(), Reason> {
+    may_use_fallback_token(s.standing, s.intent)?;
+    claim(s, &target.site, &target.instance, target.follows.as_ref()).allows_rescue(s.policy)
+}
+
+/// Whether there is a token to deliver a removal that has this proof.
+pub fn can_deliver(s: &Situation, proof: Proof) -> Result<(), Reason> {
+    match proof {
+        Proof::AclsOff | Proof::CallersToken => Ok(()),
+        Proof::Accepted | Proof::Ledger => may_use_fallback_token(s.standing, s.intent),
+    }
+}
+
+/// Proof that does not need Consul to have judged the call.
+pub fn proof_for(s: &Situation, site: &Site, instance: &Instance, follows: Option<&Instance>) -> Option<Proof> {
+    match s.standing.acls_are_off {
+        true => Some(Proof::AclsOff),
+        false => claim(s, site, instance, follows).proves_right(s.policy).then_some(Proof::Ledger),
+    }
+}
+
+/// The same for the instance that the caller named, of which nothing may be known.
+pub fn proof_of_unsent(s: &Situation, site: &Site, instance: Option<&Instance>) -> Option<Proof> {
+    match instance {
+        Some(instance) => proof_for(s, site, instance, None),
+        None => s.standing.acls_are_off.then_some(Proof::AclsOff),
+    }
+}
+
+pub fn proof_of(s: &Situation, target: &Target) -> Option<Proof> {
+    match target.evidence {
+        Evidence::Accepted => Some(proof_of_acceptance(s)),
+        _ => proof_for(s, &target.site, &target.instance, target.follows.as_ref()),
+    }
+}
+
+pub fn proof_of_acceptance(s: &Situation) -> Proof {
+    if s.standing.acls_are_off { Proof::AclsOff } else { Proof::Accepted }
+}
+
+/// Before a caller's removal is sent, ends the watched links that the watcher
+/// could otherwise finish with the fallback token although the caller has
+/// shown no right to them. If nothing is removed, the watcher sees them again.
+pub fn end_unproven_links(s: &Situation, site: &Site, subject: &Instance) -> Vec<Change> {
+    let is_unproven = |link: &Link| {
+        let other = if link.proxy.id == subject.id { &link.destination } else { &link.proxy };
+        proof_for(s, site, other, Some(subject)).is_none()
+    };
+    let watched = links::watched(s.tables, &s.intent.key.on(&site.home));
+    watched.filter(|(_, link)| is_unproven(link)).map(|(key, _)| Change::Link(key, None)).collect()
+}

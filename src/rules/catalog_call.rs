@@ -1,0 +1,111 @@
+//! `PUT /v1/catalog/deregister` for one instance or check.
+
+use super::elsewhere::continue_removal;
+use super::intent::Site;
+use super::own_call::{self, last_seen};
+use super::owners;
+use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
+use super::report::Reason;
+use super::situation::Situation;
+use super::step::{Flow, Pause, Step, commit};
+use crate::consul::{NodeState, Verdict};
+use crate::model::{Instance, Kind};
+use crate::store::Durability;
+
+pub fn owner_protection(s: &Situation, p: &mut Progress) -> Flow {
+    if s.facts.own_call.is_some() {
+        return Ok(());
+    }
+    s.lock(vec![s.intent.key.clone()])?;
+    let Some(remaining) = owners::lease_of_another(s, &s.intent.key) else { return Ok(()) };
+    if s.policy.dry_run {
+        p.report.skipped.extend([Reason::OwnerProtected, Reason::DryRun]);
+        return Ok(());
+    }
+    p.answer = Answer::Protected(remaining);
+    p.leave(Reason::OwnerProtected)
+}
+
+pub fn forward_to_catalog(s: &Situation, p: &mut Progress) -> Flow {
+    if s.facts.own_call.is_some() {
+        return Ok(());
+    }
+    if p.look.is_none() {
+        let look = match entry(s) {
+            Ok(Some(instance)) => Look::Found { instance, nested_sidecar: None },
+            Ok(None) => Look::Absent,
+            Err(Step::Wait(Pause::Failed(error))) => Look::Failed(error),
+            Err(step) => return Err(step),
+        };
+        commit(own_call::note(s, p, &s.intent.site, look), Durability::Kill)?;
+    }
+    Err(Step::Forward(Vec::new()))
+}
+
+pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
+    let (Some(outcome), Some(look)) = (&s.facts.own_call, p.look.clone()) else { return p.remove_nothing() };
+    let (instance, stage, evidence) = match (outcome, look) {
+        (Ok(Verdict::Accepted), Look::Found { instance, .. }) => {
+            (Some(instance), Stage::LeftCatalog, Evidence::Accepted)
+        }
+        (Ok(Verdict::Accepted), Look::Failed(error)) => match last_seen(s, p) {
+            None => {
+                p.lookup_failed(&error);
+                return p.remove_nothing();
+            }
+            remembered => (remembered, Stage::LeftCatalog, Evidence::Accepted),
+        },
+        (Ok(Verdict::DeadToken), Look::Found { instance, .. }) => (Some(instance), Stage::InCatalog, Evidence::Nothing),
+        (Ok(Verdict::DeadToken), Look::Failed(_)) => (entry(s)?, Stage::InCatalog, Evidence::Nothing),
+        (Ok(Verdict::Accepted | Verdict::DeadToken | Verdict::Unknown), _) => (None, Stage::NotSeen, Evidence::Nothing),
+        // If the entry went, its links go now, since the caller may never retry.
+        (Err(error), Look::Found { instance, .. }) if error.may_have_arrived() && entry(s)?.is_none() => {
+            (Some(instance), Stage::NotSeen, Evidence::Nothing)
+        }
+        _ => return p.remove_nothing(),
+    };
+    let Some(instance) = instance else { return repeat_in_catalog(s, p) };
+    let site = site(s)?;
+    p.repeats = None;
+    p.remove(Target::new(s, &site, &instance, stage).because(evidence))
+}
+
+/// A live agent restores the entry, so only on other nodes is a repeat told that it is gone.
+fn repeat_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
+    let Some(earlier) = p.history_before.clone().filter(|_| p.repeats.is_some()) else { return p.remove_nothing() };
+    let site = site(s)?;
+    if site.state == NodeState::Live { p.remove_nothing() } else { continue_removal(s, p, &site, &earlier) }
+}
+
+fn entry(s: &Situation) -> Flow<Option<Instance>> {
+    let key = &s.intent.key;
+    s.intent.site.node.as_ref().map_or(Ok(None), |node| s.entry(node, key.kind, &key.id))
+}
+
+/// The caller addressed the catalog, so the node's agent is left out of it.
+fn site(s: &Situation) -> Flow<Site> {
+    let site = s.intent.site.clone();
+    let node = site.node.as_ref().filter(|_| s.intent.key.kind == Kind::Service);
+    Ok(Site { state: node.map_or(Ok(site.state), |node| s.site_of(node).map(|it| it.state))?, ..site })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::scene::check;
+
+    #[test]
+    fn links_and_repeats_apply_only_where_no_agent_restores_the_entry() {
+        check(&[
+            ("k8s lists web p>web", "catalog-deregister web from k8s", "remove p from k8s; linked, catalog"),
+            ("dead lists web p>web", "catalog-deregister web from dead", "remove p from dead; linked, catalog"),
+            ("live runs web p>web", "catalog-deregister web from live", ""),
+            (
+                "k8s lists web p>web, the reply is lost",
+                "catalog-deregister web from k8s",
+                "remove p from k8s; Gone; linked, catalog, already-removed",
+            ),
+            ("k8s saw web removed", "catalog-deregister web from k8s", "Gone; already-removed"),
+            ("live saw web leave-the-catalog", "catalog-deregister web from live", ""),
+        ]);
+    }
+}

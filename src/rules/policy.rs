@@ -1,0 +1,73 @@
+//! The operator's settings, and what the shim knows of its place in the cluster.
+
+use std::time::Duration;
+
+use globset::GlobSet;
+
+use crate::model::NodeName;
+
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub fan_out: FanOut,
+    pub catalog_fallback: CatalogFallback,
+    pub spare_healthy: bool,
+    pub route_to_owner: bool,
+    pub orphan_grace: Duration,
+    pub trust: Trust,
+    /// The service names that may be rescued. Empty allows all.
+    pub rescued_services: GlobSet,
+    /// `None` without owner protection.
+    pub owner_lease: Option<Duration>,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum FanOut {
+    /// A destination takes its proxies, and a last proxy takes its destination
+    #[default]
+    Both,
+    /// Only a destination takes its proxies
+    Proxies,
+    /// Nothing takes anything with it
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum CatalogFallback {
+    /// On the agent's own node, and then on every other
+    #[default]
+    All,
+    /// Only on the agent's own node
+    OwnNode,
+    /// Nowhere
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Trust {
+    /// Only for an instance that the same token registered through the shim
+    #[default]
+    Registrant,
+    /// For any instance on the agent's own node, and so for any made-up token
+    Any,
+}
+
+/// What the shim knows without asking Consul.
+#[derive(Clone, Debug, Default)]
+pub struct Standing {
+    /// `None` while the name is unknown, and if the upstream is several agents.
+    pub own_node: Option<NodeName>,
+    pub several_agents: bool,
+    pub acls_are_off: bool,
+    pub is_enterprise: bool,
+    /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.
+    pub accepts_unknown_ids: bool,
+    pub has_fallback_token: bool,
+    /// The shim's own lookups can be trusted to show everything.
+    pub sees_all: bool,
+    /// The watcher has listed the agent with nothing hidden, so the history knows its services.
+    pub history_is_complete: bool,
+    /// The watcher's latest lists show no sign of a reload.
+    pub agent_is_steady: bool,
+    pub services_on_agent: usize,
+}

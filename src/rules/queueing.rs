@@ -1,0 +1,183 @@
+//! Turns a caller's request into background work, which takes proof of its right.
+
+use super::authority;
+use super::intent::{Origin, Site};
+use super::progress::{Progress, Stage, Target};
+use super::report::{Action, Reason};
+use super::situation::Situation;
+use super::step::{Flow, Step};
+use crate::consul::NodeState;
+use crate::model::{Instance, Key};
+use crate::store::{Change, Durability, Pending, Proof, Work};
+
+/// What the caller hears if the removal is queued.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Told {
+    Gone,
+    Error,
+}
+
+/// Queues a removal that Consul has not seen. Says whether it is on disk.
+pub fn queue_unsent(
+    s: &Situation,
+    p: &mut Progress,
+    site: &Site,
+    instance: Option<&Instance>,
+    told: Told,
+) -> Flow<bool> {
+    let Some(proof) = authority::proof_of_unsent(s, site, instance) else {
+        p.skip(Reason::NoProof);
+        return Ok(false);
+    };
+    let pending = Pending { acknowledged: told == Told::Gone, ..pending(s, site, instance, proof) };
+    queue(s, p, s.intent.key.on(&site.home), pending)
+}
+
+/// A dead agent restores what was removed from the catalog, and is told again when it returns.
+pub fn tell_agent_on_return(s: &Situation, p: &mut Progress) -> Flow {
+    let is_owed = |it: &Target| it.tell_on_return && it.site.state == NodeState::Dead && it.has_left();
+    for target in p.targets.clone().into_iter().filter(is_owed) {
+        // A link is only removed on the agent's return if what it follows is.
+        let is_led =
+            target.follows.is_none() || p.targets.first().is_some_and(|it| p.queued.get(&it.key) == Some(&true));
+        match authority::proof_of(s, &target) {
+            _ if !is_led => {}
+            Some(proof) => drop(queue(s, p, target.key.clone(), pending_for(s, &target, proof))?),
+            None => p.skip(Reason::NoProof),
+        }
+    }
+    Ok(())
+}
+
+/// One 404 does not prove absence: during a reload the agent says that of what
+/// it keeps. So whatever no live agent has accepted is watched for a while.
+pub fn confirm_a_404(s: &Situation, p: &mut Progress) -> Flow {
+    let is_unconfirmed =
+        |it: &Target| it.site.agent.is_some() && matches!(it.stage, Stage::LeftCatalog | Stage::NotSeen);
+    for target in p.targets.clone().into_iter().filter(is_unconfirmed) {
+        // A check of no service takes `node:write`, which the fallback token need not have.
+        let is_deliverable =
+            |proof: &Proof| authority::can_deliver(s, *proof).is_ok() && !target.instance.name.is_empty();
+        let proof = authority::proof_of(s, &target).filter(is_deliverable);
+        // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
+        let pending = Pending {
+            work: Work::Confirm,
+            node_id: String::new(),
+            ..pending_for(s, &target, proof.unwrap_or(Proof::CallersToken))
+        };
+        queue(s, p, target.key.clone(), pending)?;
+    }
+    Ok(())
+}
+
+/// For a repair that has to stop or to answer before it has finished: makes sure
+/// that the entries are cleared, even if this process does not live to do it.
+pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
+    for target in p.targets.clone().into_iter().filter(|it| it.stage == Stage::LeftAgent && it.site.node.is_some()) {
+        let proof = match &s.intent.origin {
+            Origin::Queue { pending, .. } => pending.proof,
+            _ => authority::proof_of_acceptance(s),
+        };
+        let pending = Pending { work: Work::CatalogEntry, follows: None, ..pending_for(s, &target, proof) };
+        if let Err(step) = queue(s, p, target.key.clone(), pending) {
+            return step;
+        }
+    }
+    Step::Done
+}
+
+pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: Proof) -> Pending {
+    Pending {
+        instance: instance.cloned(),
+        node_id: site.node_id.clone(),
+        work: Work::InstanceAndLinks,
+        follows: None,
+        proof,
+        token: s.intent.caller.token,
+        recorded_at: s.intent.since,
+        acknowledged: !s.facts.has_replied,
+        node_was_chosen: !site.is_own,
+    }
+}
+
+fn pending_for(s: &Situation, target: &Target, proof: Proof) -> Pending {
+    let pending = pending(s, &target.site, Some(&target.instance), proof);
+    match &target.follows {
+        Some(leader) => Pending { work: Work::Instance, follows: Some(leader.id.clone()), ..pending },
+        None => pending,
+    }
+}
+
+/// Says whether the removal is queued. The report says why not.
+pub fn queue(s: &Situation, p: &mut Progress, key: Key, pending: Pending) -> Flow<bool> {
+    // A confirmation rarely has anything to do, so the caller is not told of it.
+    let (is_confirmation, table) = (pending.work == Work::Confirm, &s.tables.pending);
+    let outcome = match p.queued.get(&key) {
+        Some(false) => return Ok(false),
+        Some(true) if s.facts.unsaved.contains(&key) => Err(Reason::StoreFailed),
+        Some(true) => Ok(()),
+        None if pending.instance.as_ref().is_some_and(|it| it.is_consuls_own(key.kind)) => Err(Reason::Reserved),
+        None if s.is_registered_again(&key) || s.is_linked_again(&key, pending.follows.as_ref()) => {
+            Err(Reason::Changed)
+        }
+        None if !table.has_room_for(&key) => Err(Reason::QueueFull),
+        None => match authority::can_deliver(s, pending.proof) {
+            Ok(()) => {
+                p.queued.insert(key.clone(), true);
+                let durability = if is_confirmation { Durability::Kill } else { Durability::PowerLoss };
+                let merged = merge(table.get(&key), pending);
+                return Err(Step::Commit(vec![Change::Pending(key, Some(merged))], durability));
+            }
+            refusal => refusal,
+        },
+    };
+    p.queued.insert(key, outcome.is_ok());
+    match outcome {
+        Ok(()) if is_confirmation => {}
+        Ok(()) => p.did(Action::Queued),
+        Err(reason) => p.skip(reason),
+    }
+    Ok(outcome.is_ok())
+}
+
+/// A removal that is queued already is never weakened, and a client that retries does not restart its 72 hours.
+fn merge(earlier: Option<&Pending>, new: Pending) -> Pending {
+    let is_same = |it: &&Pending| it.instance == new.instance && it.work != Work::CatalogEntry;
+    let Some(earlier) = earlier.filter(is_same).filter(|_| new.work != Work::CatalogEntry) else { return new };
+    let has_proof = |it: &Pending| it.proof != Proof::CallersToken;
+    let strength = |it: &Pending| (has_proof(it), it.follows.is_none(), it.work != Work::Confirm);
+    Pending {
+        recorded_at: if new.work == Work::Confirm { new.recorded_at } else { earlier.recorded_at },
+        acknowledged: earlier.acknowledged || new.acknowledged && (has_proof(&new) || !has_proof(earlier)),
+        node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
+        ..if strength(&new) >= strength(earlier) { new } else { earlier.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::scene::check;
+
+    #[test]
+    fn what_no_live_agent_has_accepted_is_confirmed_later() {
+        check(&[
+            (
+                "here runs web, here lists p>web",
+                "deregister web",
+                "remove p from here; queue p Confirm; linked, catalog",
+            ),
+            ("here runs web, here saw p>web present", "deregister web", "queue p Confirm"),
+            ("here runs web web-sidecar-proxy>web", "deregister web", "linked"),
+            (
+                "here lists web, no fallback token",
+                "deregister web",
+                "remove web from here; queue web Confirm; Gone; catalog",
+            ),
+            (
+                "here lists web, web is queued on here",
+                "deregister web",
+                "remove web from here; queue web InstanceAndLinks; Gone; catalog",
+            ),
+        ]);
+    }
+}

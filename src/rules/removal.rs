@@ -1,0 +1,470 @@
+//! Remove and verify: the one way in which any target goes, whoever asked.
+
+use super::facts::{Credential, Place, Query, Removal};
+use super::intent::{Agent, Origin};
+use super::progress::{Answer, Evidence, Progress, Stage, Target};
+use super::report::{Action, Reason};
+use super::situation::Situation;
+use super::step::{Flow, Pause, Step, commit, failed, stuck};
+use super::{authority, history, links, owners};
+use crate::consul::{Error, NodeState, Verdict};
+use crate::model::{Instance, Key, Kind, NodeName};
+use crate::store::{Change, Durability, Proof};
+
+/// With more services than this, two indexed reads cost less than one scan of the node's entries.
+const CROWDED: usize = 200;
+
+enum Sent {
+    Accepted,
+    /// It was not there, which proves no right to it.
+    Unknown,
+    Refused(Error),
+    /// The shim did not send it, and the report says why.
+    Withheld,
+}
+
+/// After a wait, an agent that has the ID again has a new instance, whose links are needed.
+pub fn is_back(s: &Situation, p: &mut Progress) -> Flow {
+    let has_left_agent = |it: &&mut Target| matches!(it.stage, Stage::LeftAgent | Stage::Gone);
+    let Some(subject) = p.targets.first_mut().filter(has_left_agent).filter(|it| it.seen_in != Some(s.facts.round))
+    else {
+        return Ok(());
+    };
+    let Some(agent) = subject.site.agent.filter(|_| s.intent.is_call() && !s.policy.dry_run) else { return Ok(()) };
+    if s.on_agent(agent, subject.key.kind, &subject.key.id)?.is_none() {
+        subject.seen_in = Some(s.facts.round);
+        return Ok(());
+    }
+    subject.stage = Stage::Stays;
+    p.targets.iter_mut().filter(|it| !it.has_left()).for_each(|it| it.stage = Stage::Stays);
+    p.skip(Reason::Changed);
+    Ok(())
+}
+
+pub fn remove_at_agent(s: &Situation, p: &mut Progress) -> Flow {
+    for_each_target(p, |p, index| {
+        let target = p.targets[index].clone();
+        let Some(agent) = target.site.agent else { return Ok(()) };
+        let is_fresh = target.seen_in == Some(s.facts.round);
+        match target.stage {
+            Stage::OnAgent if is_fresh => send_to_agent(s, p, index, agent),
+            // Time has passed: a reload may have ended, or the ID may be another instance's.
+            Stage::OnAgent | Stage::InCatalog if !is_fresh => look_again(s, p, index, agent),
+            _ => Ok(()),
+        }
+    })
+}
+
+fn look_again(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow {
+    let target = &p.targets[index];
+    if let (Origin::Queue { .. } | Origin::Orphan { .. } | Origin::Command { .. }, 0) = (&s.intent.origin, index) {
+        // The rules that let it go must see the new facts too.
+        return Err(Step::Wait(Pause::Watching));
+    }
+    let stage = match s.on_agent(agent, target.key.kind, &target.key.id)? {
+        None => return missing_from_agent(s, p, index),
+        Some(found) if target.instance.describes(found) => Stage::OnAgent,
+        Some(_) => {
+            p.skip(Reason::Changed);
+            Stage::Stays
+        }
+    };
+    (p.targets[index].stage, p.targets[index].seen_in) = (stage, Some(s.facts.round));
+    if stage == Stage::OnAgent { send_to_agent(s, p, index, agent) } else { Ok(()) }
+}
+
+fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow {
+    match send_for_caller(s, p, index, Place::Agent(agent))? {
+        Sent::Accepted => {
+            (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);
+            if index == 0
+                && p.targets[0].site.is_own
+                && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted))
+            {
+                p.did(Action::Retried);
+            }
+            note_removed(p, index);
+            Ok(())
+        }
+        Sent::Unknown => missing_from_agent(s, p, index),
+        sent => stays(s, p, index, sent),
+    }
+}
+
+fn missing_from_agent(s: &Situation, p: &mut Progress, index: usize) -> Flow {
+    if !s.intent.is_call() {
+        // It was there a moment ago, so this may well be a reload. The next attempt finds out.
+        return Err(Step::Wait(Pause::Watching));
+    }
+    let parent = p.targets.first().filter(|it| it.evidence == Evidence::Accepted && it.stage != Stage::LeftCatalog);
+    let is_nested = parent.is_some_and(|it| it.key.id.nested_sidecar() == p.targets[index].key.id);
+    let target = &mut p.targets[index];
+    (target.stage, target.seen_in) = (Stage::InCatalog, Some(s.facts.round));
+    if is_nested {
+        // The agent takes a nested sidecar along, whatever the token may do to it.
+        (target.stage, target.evidence) = (Stage::LeftAgent, Evidence::WentWithParent);
+        note_removed(p, index);
+    }
+    Ok(())
+}
+
+pub fn remove_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
+    for_each_target(p, |p, index| {
+        let Target { stage, site, seen_in, .. } = &p.targets[index];
+        let is_fresh = site.agent.is_none() || *seen_in == Some(s.facts.round);
+        match (stage, site.node.clone()) {
+            (Stage::InCatalog, Some(node)) if is_fresh => remove_entry(s, p, index, node),
+            (Stage::LeftAgent, Some(node)) => clear_entry(s, p, index, node),
+            (Stage::InCatalog | Stage::LeftAgent, None) => {
+                p.skip(Reason::OwnNodeUnknown);
+                p.targets[index].stage = if p.targets[index].has_left() { Stage::Gone } else { Stage::NotSeen };
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    })
+}
+
+/// Nobody has accepted this removal yet, so it takes the caller's own right.
+fn remove_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -> Flow {
+    let sent = match entry_of(s, p, index, &node)? {
+        None => Sent::Unknown,
+        Some(entry) if p.targets[index].instance.describes(&entry) => {
+            send_for_caller(s, p, index, Place::Catalog(node))?
+        }
+        Some(_) => withhold(p, Reason::Changed),
+    };
+    match sent {
+        Sent::Accepted => {
+            (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftCatalog, Evidence::Accepted);
+            p.did(Action::Catalog);
+            note_removed(p, index);
+        }
+        Sent::Unknown => p.targets[index].stage = Stage::NotSeen,
+        sent => return stays(s, p, index, sent),
+    }
+    Ok(())
+}
+
+/// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.
+fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -> Flow {
+    let target = p.targets[index].clone();
+    // Another name is another service, to which the caller has shown no right.
+    let mut is_left_behind = entry_of(s, p, index, &node)?.is_some_and(|it| it.name == target.instance.name);
+    if let Some(agent) = target.site.agent.filter(|_| is_left_behind) {
+        s.lock(keys_of(&target))?;
+        is_left_behind = match s.on_agent(agent, target.key.kind, &target.key.id) {
+            // It is hidden or unaddressable, and no retry will change that.
+            Err(Step::Wait(Pause::Failed(error))) if !error.is_transient() => false,
+            found => found?.is_none(),
+        };
+    }
+    let mut stage = Stage::Gone;
+    if is_left_behind && may_send(s, p, &target, &Place::Catalog(node.clone()))? {
+        let send_with = |credential| send(s, &target.key, &Place::Catalog(node.clone()), credential);
+        let may_lend = (s.intent.is_call() || target.evidence == Evidence::Accepted)
+            && authority::may_use_fallback_token(s.standing, s.intent).is_ok();
+        let sent = match may_lend.then(|| send_with(Credential::Fallback)).transpose()? {
+            None | Some(Sent::Refused(_)) => send_with(Credential::Callers)?,
+            Some(sent) => sent,
+        };
+        match sent {
+            Sent::Refused(error) if uses_own_token(s) => return Err(failed(&error)),
+            Sent::Refused(error) => {
+                p.skip(Reason::RowRefused);
+                p.report.error = Some(error.to_string());
+            }
+            _ => {
+                p.did(Action::Catalog);
+                note_removed(p, index);
+                if target.evidence == Evidence::WentWithParent {
+                    // An entry that stayed is also what a separate sidecar leaves during a reload.
+                    stage = Stage::LeftCatalog;
+                }
+            }
+        }
+    }
+    p.targets[index].stage = stage;
+    Ok(())
+}
+
+/// What shows whether a lone instance has left the catalog.
+pub fn catalog_query(s: &Situation, p: &Progress, target: &Target, node: &NodeName) -> Query {
+    let is_lone = p.targets.len() == 1 && target.stage != Stage::InCatalog && target.instance.destination.is_none();
+    match is_lone && target.key.is_watched() && s.standing.services_on_agent > CROWDED {
+        true => Query::IsClear(node.clone(), target.instance.clone()),
+        false => Query::Entries(node.clone(), target.instance.family_id().clone()),
+    }
+}
+
+/// Whether the cheap reads of a crowded node have shown that nothing is left.
+pub fn is_clear(s: &Situation, p: &Progress, target: &Target, node: &NodeName) -> Flow<bool> {
+    let query @ Query::IsClear(..) = catalog_query(s, p, target, node) else { return Ok(false) };
+    Ok(s.try_read::<bool>(query)?.is_ok_and(|it| *it.value))
+}
+
+fn entry_of(s: &Situation, p: &mut Progress, index: usize, node: &NodeName) -> Flow<Option<Instance>> {
+    let Target { key, instance, .. } = &p.targets[index];
+    if key.kind == Kind::Check {
+        return s.entry(node, key.kind, &key.id);
+    }
+    if is_clear(s, p, &p.targets[index], node)? {
+        return Ok(None);
+    }
+    let entries = s.entries(node, instance.family_id())?;
+    let entry = entries.instances.into_iter().find(|it| it.id == key.id);
+    match entries.is_hidden {
+        true if !s.intent.is_call() && s.standing.has_fallback_token => {
+            return Err(stuck("the fallback token cannot see the whole catalog"));
+        }
+        true => p.skip(Reason::PartialView),
+        false => {}
+    }
+    Ok(entry)
+}
+
+/// Sends with the caller's token, and rescues the call if that is dead.
+fn send_for_caller(s: &Situation, p: &mut Progress, index: usize, place: Place) -> Flow<Sent> {
+    let target = p.targets[index].clone();
+    if !may_send(s, p, &target, &place)? {
+        return Ok(Sent::Withheld);
+    }
+    // A token that Consul has just called dead is not tried again.
+    let refusal = match s.facts.own_verdict() {
+        Some(Verdict::DeadToken) => None,
+        _ => match send(s, &target.key, &place, Credential::Callers)? {
+            Sent::Refused(error) if s.intent.is_call() && error.verdict() == Some(Verdict::DeadToken) => Some(error),
+            sent => return Ok(sent),
+        },
+    };
+    let refused = || Sent::Refused(refusal.clone().unwrap_or(Error::Unusable("the token is dead".to_owned())));
+    if let Err(reason) = authority::may_rescue(s, &target) {
+        p.skip(reason);
+        return Ok(refused());
+    }
+    if !*s.read::<bool>(Query::TokenIsDead)? {
+        return Ok(refused());
+    }
+    match send(s, &target.key, &place, Credential::Fallback)? {
+        Sent::Refused(error) => {
+            p.skip(Reason::FallbackTokenRefused);
+            p.report.error = Some(error.to_string());
+            Ok(refused())
+        }
+        sent => {
+            p.did(Action::FallbackToken);
+            Ok(sent)
+        }
+    }
+}
+
+/// The last questions, asked while nothing else can touch the instance.
+fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place) -> Flow<bool> {
+    if target.instance.is_consuls_own(target.key.kind) {
+        p.skip(Reason::Reserved);
+        return Ok(false);
+    }
+    s.lock(keys_of(target))?;
+    let follows = target.follows.as_ref().filter(|_| !target.has_left()).map(|it| &it.id);
+    let is_superseded = s.is_registered_again(&target.key) || s.is_linked_again(&target.key, follows);
+    match &s.intent.origin {
+        // A register cancels what it should by itself, so the next attempt sees what is left.
+        Origin::Queue { pending, .. }
+            if is_superseded
+                || s.is_linked_again(&target.key, pending.follows.as_ref())
+                || s.tables.pending.get(&s.intent.key) != Some(pending) =>
+        {
+            return Err(Step::Wait(Pause::Watching));
+        }
+        Origin::Orphan { link, .. } if target.stage == Stage::OnAgent && !links::is_watched(s, link) => {
+            return Ok(false);
+        }
+        _ if is_superseded => {
+            p.skip(Reason::Changed);
+            return Ok(false);
+        }
+        _ => {}
+    }
+    let lease = owners::lease_of_another(s, &target.key).filter(|_| matches!(place, Place::Catalog(_)));
+    if let Some(remaining) = lease {
+        p.skip(Reason::OwnerProtected);
+        if target.follows.is_none() && !target.has_left() {
+            p.answer = Answer::Protected(remaining);
+        }
+    }
+    Ok(lease.is_none())
+}
+
+/// The instance, and until it has left, the one that it follows and what they have in common.
+fn keys_of(target: &Target) -> Vec<Key> {
+    if target.has_left() {
+        return vec![target.key.clone()];
+    }
+    let family = (target.key.kind == Kind::Service).then(|| target.instance.family_id());
+    let related = family.into_iter().chain(target.follows.as_ref().map(|it| &it.id));
+    related.map(|id| target.key.neighbour(id)).chain([target.key.clone()]).collect()
+}
+
+fn send(s: &Situation, key: &Key, place: &Place, credential: Credential) -> Flow<Sent> {
+    let removal = Removal { key: key.clone(), place: place.clone(), credential };
+    match s.facts.sent.get(&removal) {
+        None => Err(Step::Send(removal)),
+        Some(Ok(())) => Ok(Sent::Accepted),
+        Some(Err(error)) if error.verdict() == Some(Verdict::Unknown) => Ok(Sent::Unknown),
+        Some(Err(error)) if error.is_transient() || error.may_have_arrived() => Err(failed(error)),
+        Some(Err(error)) => Ok(Sent::Refused(error.clone())),
+    }
+}
+
+/// An operator can mend the shim's own token, so its refusal is waited out. A caller's is final.
+fn uses_own_token(s: &Situation) -> bool {
+    !s.intent.is_call()
+        && !matches!(&s.intent.origin, Origin::Queue { pending, .. } if pending.proof == Proof::CallersToken)
+}
+
+fn withhold(p: &mut Progress, reason: Reason) -> Sent {
+    p.skip(reason);
+    Sent::Withheld
+}
+
+fn stays(s: &Situation, p: &mut Progress, index: usize, sent: Sent) -> Flow {
+    match sent {
+        Sent::Refused(Error::Unaddressable) => p.skip(Reason::Unaddressable),
+        Sent::Refused(error) if uses_own_token(s) => return Err(failed(&error)),
+        Sent::Refused(_) if !s.intent.is_call() => p.skip(Reason::NoProof),
+        Sent::Refused(_) if index > 0 => {
+            p.skip(Reason::LinkRefused);
+            p.did(Action::Partial);
+            p.has_left_a_link = true;
+        }
+        Sent::Refused(error) if error.verdict().is_some() => p.answer = Answer::Failed(error),
+        _ => {}
+    }
+    let target = &mut p.targets[index];
+    (target.stage, target.history_before) =
+        (Stage::Stays, history::seen_again(&target.key, target.history_before.as_ref()));
+    Ok(())
+}
+
+fn note_removed(p: &mut Progress, index: usize) {
+    let target = &p.targets[index];
+    p.report.actions.extend(target.follows.as_ref().map(|_| Action::Linked));
+    if !p.report.removed.contains(&target.key) {
+        p.report.removed.push(target.key.clone());
+    }
+}
+
+/// One target that has to wait does not hold up the others.
+fn for_each_target(p: &mut Progress, mut apply: impl FnMut(&mut Progress, usize) -> Flow) -> Flow {
+    let (mut waiting, mut index) = (Ok(()), 0);
+    while index < p.targets.len() {
+        match apply(p, index) {
+            outcome @ Err(Step::Wait(_)) => waiting = waiting.and(outcome),
+            outcome => outcome?,
+        }
+        index += 1;
+    }
+    waiting
+}
+
+/// A dead member's caller gets 200 only once the removal is queued, since until
+/// then only its retries can keep the instance from coming back.
+pub fn answer_caller(s: &Situation, p: &mut Progress) -> Flow {
+    let Some(subject) = p.removed_subject().filter(|_| s.intent.is_call()) else { return Ok(()) };
+    let is_owed_to_agent = s.intent.is_forwarded() && subject.site.state == NodeState::Dead && subject.tell_on_return;
+    if is_owed_to_agent && p.queued.get(&subject.key) != Some(&true) {
+        p.answer = Answer::MemberDead;
+    } else if subject.stage == Stage::NotSeen {
+        p.already_removed(s);
+    } else {
+        p.acknowledge(s);
+    }
+    Ok(())
+}
+
+/// Drops what is kept about everything that has gone, and the record that started background work.
+pub fn finish(s: &Situation, p: &mut Progress) -> Flow {
+    p.is_finished = true;
+    let mut changes = Vec::from_iter(history::links_are_done(s, p));
+    for target in p.targets.iter().filter(|it| !s.is_registered_again(&it.key)) {
+        let key = &target.key;
+        if target.follows.is_some() {
+            // If it stays, the watcher must not do later what Consul has refused now.
+            changes.extend(links::end(s.tables, key));
+        }
+        if target.has_left() {
+            changes.push(Change::Lease(key.folded(), None));
+        }
+        // An agent that has not heard of the removal restores the instance, and the entry is needed then.
+        let left_agent = target.stage == Stage::Gone && target.site.agent.is_some();
+        if left_agent || target.has_left() && s.tables.ledger.get(key).is_some_and(|it| !it.at_agent) {
+            changes.push(Change::Ledger(key.clone(), None));
+        }
+        let is_earlier = s.tables.pending.get(key).is_some_and(|it| it.recorded_at <= s.intent.since);
+        if left_agent && is_earlier && s.intent.is_call() {
+            changes.push(Change::Pending(key.clone(), None));
+        }
+    }
+    match &s.intent.origin {
+        Origin::Queue { pending, .. } if s.tables.pending.get(&s.intent.key) == Some(pending) => {
+            p.report.was_dropped = pending.is_owed() && p.removed_subject().is_none() && !p.report.skipped.is_empty();
+            changes.push(Change::Pending(s.intent.key.clone(), None));
+        }
+        Origin::Orphan { link, .. } if links::is_watched(s, link) => {
+            changes.push(Change::Link(Key::watched(&link.proxy.id), None));
+        }
+        _ => {}
+    }
+    let is_urgent = p.has_left_a_link || !s.intent.is_call();
+    commit(changes, if is_urgent { Durability::Kill } else { Durability::Later })
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::rules::scene::check;
+
+    #[test]
+    fn an_entry_that_the_agent_leaves_behind_is_cleared() {
+        check(&[
+            (
+                "here runs web, the agent cannot sync",
+                "deregister web",
+                "remove web from here with the fallback token; catalog",
+            ),
+            (
+                "here runs web, the agent cannot sync, no fallback token",
+                "deregister web",
+                "remove web from here; catalog",
+            ),
+            ("here has web, here lists web=other, the agent cannot sync", "deregister web", ""),
+            ("here runs web, the agent cannot sync, web is registered meanwhile", "deregister web", "skipped=changed"),
+            ("here lists consul", "deregister consul", "skipped=reserved"),
+        ]);
+    }
+
+    #[test]
+    fn a_dead_token_is_rescued_only_for_what_it_registered() {
+        check(&[
+            (
+                "here runs web, the token is dead, caller registered web on here",
+                "deregister web",
+                "remove web at here with the fallback token; Gone; fallback-token",
+            ),
+            (
+                "here runs web, the token is dead, another registered web on here",
+                "deregister web",
+                "skipped=fallback-trust",
+            ),
+            (
+                "here runs web, the token is dead, caller registered web on here, the leader knows the token",
+                "deregister web",
+                "",
+            ),
+            (
+                "here runs web, the token is dead, caller registered web=other on here",
+                "deregister web",
+                "skipped=fallback-trust",
+            ),
+        ]);
+    }
+}

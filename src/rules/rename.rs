@@ -1,0 +1,52 @@
+//! What follows when the shim learns its agent's node name, or finds that it has changed.
+
+use crate::model::Home;
+use crate::store::{Change, LastAgent, Tables};
+
+pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
+    let before = tables.last_agent.as_ref();
+    let mut changes = Vec::new();
+    if let Some(old) = before.filter(|it| it.node != agent.node && it.node_id != agent.node_id) {
+        // This is another machine. What was queued is for the old one, which the history goes on pointing at.
+        let old_home = Home::Node(old.node.clone());
+        for (key, pending) in tables.pending.iter().filter(|(key, _)| key.home == Home::ThisAgent) {
+            changes.extend([
+                Change::Pending(key.clone(), None),
+                Change::Pending(key.on(&old_home), Some(pending.clone())),
+            ]);
+        }
+        let entries = tables.ledger.iter().filter(|(key, _)| key.home == Home::ThisAgent);
+        changes.extend(entries.map(|(key, entry)| Change::Ledger(key.on(&old_home), Some(entry.clone()))));
+    }
+    if before.is_none_or(|it| it.node != agent.node) {
+        // Calls that named this node could not be recognised until now.
+        changes.extend(tables.moves(&Home::Node(agent.node.clone()), &Home::ThisAgent));
+    }
+    changes.extend((before != Some(&agent)).then_some(Change::LastAgent(Some(agent))));
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::scene::{Scene, key};
+
+    #[test]
+    fn a_queued_removal_stays_with_its_machine() {
+        let agent = |node: &str, node_id: &str| {
+            let (node, node_id, datacenter) = (node.into(), node_id.into(), "dc1".into());
+            LastAgent { node, node_id, datacenter, enterprise: false, acls: false }
+        };
+        for (queued_on, before, after, expected) in [
+            ("here", Some(agent("a", "1")), agent("b", "1"), "here"),
+            ("here", Some(agent("a", "1")), agent("a", "2"), "here"),
+            ("here", Some(agent("a", "1")), agent("b", "2"), "a"),
+            ("b", None, agent("b", "1"), "here"),
+        ] {
+            let mut scene = Scene::new(&format!("web is queued on {queued_on}"));
+            scene.commit(vec![Change::LastAgent(before)]);
+            scene.commit(after_identity(&scene.tables, after));
+            assert!(scene.tables.pending.iter().map(|(key, _)| key).eq([&key(expected, "web")]), "{expected}");
+        }
+    }
+}

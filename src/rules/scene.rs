@@ -1,0 +1,413 @@
+//! Runs the rules against a cluster that is described in a line of text, for each file's table of cases.
+//!
+//! The nodes are `here`, `live`, `dead` and `k8s`, which is agentless. `p>web` is
+//! a proxy for `web`, and `redis-1=redis` is an ID with another name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::{Value as Json, json};
+
+use super::*;
+use crate::consul::{Check, Error, Identity, Member, NodeState, Reply, Verdict};
+use crate::model::build::{id, proxy, service};
+use crate::model::{Home, Id, Instance, Key, NodeName, Scope};
+use crate::store::{Change, Entry, Fingerprint, History, Limits, Link, Pending, Proof, State, Tables, Work};
+
+const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
+const A_MINUTE_AGO: Timestamp = Timestamp::constant(1_000_000 - 60, 0);
+const TOKEN: Option<Fingerprint> = Some(Fingerprint([1; 16]));
+
+/// Each case is the scene, what starts the repair, and what must come of it.
+#[track_caller]
+pub fn check(cases: &[(&str, &str, &str)]) {
+    for (facts, start, expected) in cases {
+        assert_eq!(Scene::new(facts).run(start), *expected, "{facts} | {start}");
+    }
+}
+
+pub struct Scene {
+    pub policy: Policy,
+    pub standing: Standing,
+    pub tables: Tables,
+    /// By node, what its agent has and what the catalog lists.
+    agents: BTreeMap<String, Vec<Instance>>,
+    catalog: BTreeMap<String, Vec<Instance>>,
+    checks: Vec<Check>,
+    flags: BTreeSet<String>,
+}
+
+impl Locks for Scene {
+    fn holds(&self, _: &Key) -> bool {
+        true
+    }
+
+    fn saw_register(&self, key: &Key) -> bool {
+        self.is(&format!("{} is registered meanwhile", key.id.as_str()))
+    }
+
+    fn saw_new_proxy(&self, key: &Key) -> bool {
+        self.is(&format!("{} gains a proxy meanwhile", key.id.as_str()))
+    }
+}
+
+pub fn instance(text: &str) -> Instance {
+    match (text.split_once('>'), text.split_once('=')) {
+        (Some((own, destination)), _) => proxy(own, destination, destination),
+        (_, Some((own, name))) => service(own, name),
+        _ => service(text, text),
+    }
+}
+
+pub fn key(node: &str, text: &str) -> Key {
+    let home = if node == "here" { Home::ThisAgent } else { Home::Node(node.into()) };
+    Key::new(&Scope::default(), &home, Kind::Service, &instance(text).id)
+}
+
+fn refusal(status: u16, body: &'static str) -> Error {
+    Reply(http::Response::builder().status(status).body(body.into()).unwrap()).into()
+}
+
+fn wire(instance: &Instance) -> Json {
+    let destination = instance.destination.as_ref();
+    json!({
+        "ID": instance.id, "Service": instance.name, "Kind": destination.map_or("", |_| "connect-proxy"),
+        "Proxy": destination.map(|it| json!({ "DestinationServiceID": it.id, "DestinationServiceName": it.name })),
+    })
+}
+
+fn parse<T: serde::de::DeserializeOwned>(json: Json) -> T {
+    serde_json::from_value(json).unwrap()
+}
+
+fn member(node: &str) -> Option<Member> {
+    let status = [("here", 1), ("live", 1), ("dead", 4)].into_iter().find(|(name, _)| *name == node)?.1;
+    Some(parse(json!({ "Name": node, "Addr": "127.0.0.2", "Status": status })))
+}
+
+fn node_of(agent: Agent) -> &'static str {
+    if agent == Agent::Upstream { "here" } else { "live" }
+}
+
+impl Scene {
+    pub fn new(facts: &str) -> Self {
+        let standing = Standing {
+            own_node: Some("here".into()),
+            has_fallback_token: true,
+            sees_all: true,
+            history_is_complete: true,
+            agent_is_steady: true,
+            ..Standing::default()
+        };
+        let tables = Tables::new(Limits { ledger: 99, pending: 99, recent: 99 });
+        let (policy, agents, catalog, checks, flags) = Default::default();
+        let mut scene = Self { policy, standing, tables, agents, catalog, checks, flags };
+        facts.split(", ").for_each(|fact| scene.add(fact));
+        scene
+    }
+
+    pub fn now() -> Timestamp {
+        NOW
+    }
+
+    pub fn caller() -> Caller {
+        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true }
+    }
+
+    /// Applies changes, and describes them.
+    pub fn commit(&mut self, changes: Vec<Change>) -> Vec<String> {
+        let describe = |change: &Change| match change {
+            Change::Pending(key, pending) => {
+                format!("queue {} {:?}", key.id.as_str(), pending.as_ref().map(|it| it.work))
+            }
+            Change::History(key, record) => {
+                format!("history {} {:?}", key.id.as_str(), record.as_ref().map(|it| it.state))
+            }
+            Change::Ledger(key, entry) => format!("ledger {} {}", key.id.as_str(), entry.is_some()),
+            Change::Link(key, link) => format!("link {} {}", key.id.as_str(), link.is_some()),
+            Change::Lease(key, lease) => format!("lease {} {}", key.id.as_str(), lease.is_some()),
+            Change::LastAgent(_) => "agent".to_owned(),
+        };
+        let described = changes.iter().map(describe).collect();
+        changes.into_iter().for_each(|change| self.tables.apply(change).unwrap());
+        described
+    }
+
+    fn is(&self, flag: &str) -> bool {
+        self.flags.contains(flag)
+    }
+
+    fn add(&mut self, fact: &str) {
+        let words: Vec<&str> = fact.split(' ').collect();
+        let change = match words[..] {
+            [node, verb @ ("runs" | "has" | "lists"), ref instances @ ..] => {
+                let places = [(&mut self.agents, verb != "lists"), (&mut self.catalog, verb != "has")];
+                for (place, _) in places.into_iter().filter(|(_, applies)| *applies) {
+                    place.entry(node.to_owned()).or_default().extend(instances.iter().map(|it| instance(it)));
+                }
+                return;
+            }
+            [node, "saw", text, state] => {
+                let state = match state {
+                    "present" => State::Present,
+                    "vanish" => State::Vanished,
+                    "maybe-removed" => State::MaybeRemoved,
+                    "leave-the-catalog" => State::RemovedFromCatalog,
+                    word => State::Removed { links_done: word == "removed" },
+                };
+                let (since, instance) = (A_MINUTE_AGO, Some(instance(text)));
+                let name = if self.is("here was dead") { "dead" } else { node };
+                Change::History(key(node, text), Some(History { state, since, instance, node: Some(name.into()) }))
+            }
+            [who @ ("caller" | "another"), "registered", text, "on", node, ref when @ ..] => {
+                let registered_at = if when.is_empty() { Timestamp::UNIX_EPOCH } else { NOW };
+                let (token, instance, check_settle_times) =
+                    (TOKEN.filter(|_| who == "caller"), instance(text), BTreeMap::new());
+                let at_agent = node != "k8s";
+                let entry =
+                    Entry { instance, token, at_agent, check_settle_times, registered_at, unconfirmed_since: None };
+                Change::Ledger(key(node, text), Some(entry))
+            }
+            [text, "is", "queued", "on", node, ref details @ ..] => {
+                let has = |word: &str| details.contains(&word);
+                let follows = details.last().filter(|_| has("after")).map(|it| id(it));
+                let work = if follows.is_some() { Work::Instance } else { Work::InstanceAndLinks };
+                let pending = Pending {
+                    instance: Some(instance(text)),
+                    node_id: if has("wiped") { "old" } else { "" }.to_owned(),
+                    work: if has("entry") { Work::CatalogEntry } else { work },
+                    follows,
+                    proof: Proof::Ledger,
+                    token: TOKEN,
+                    recorded_at: if has("long-ago") { Timestamp::UNIX_EPOCH } else { A_MINUTE_AGO },
+                    acknowledged: has("200"),
+                    node_was_chosen: has("chosen"),
+                };
+                Change::Pending(key(node, text), Some(pending))
+            }
+            [text, "is", "watched"] => {
+                let proxy = instance(text);
+                let destination = instance(proxy.family_id().as_str());
+                Change::Link(key("here", text), Some(Link { proxy, destination }))
+            }
+            [service, "is", status @ ("passing" | "critical")] => {
+                let (id, service_id, kind, output) =
+                    (format!("service:{service}"), service.into(), "tcp".into(), "ran".into());
+                return self.checks.push(Check {
+                    id,
+                    service_id,
+                    kind,
+                    output,
+                    status: status.into(),
+                    ..Check::default()
+                });
+            }
+            _ => return self.set(fact),
+        };
+        self.commit(vec![change]);
+    }
+
+    fn set(&mut self, flag: &str) {
+        match flag {
+            "--route-to-owner" => self.policy.route_to_owner = true,
+            "--spare-healthy" => self.policy.spare_healthy = true,
+            "--protect-owners" => self.policy.owner_lease = Some(Duration::from_secs(120)),
+            "--fallback-trust any" => self.policy.trust = Trust::Any,
+            "--catalog-fallback own-node" => self.policy.catalog_fallback = CatalogFallback::OwnNode,
+            "--catalog-fallback off" => self.policy.catalog_fallback = CatalogFallback::Off,
+            "acls are off" => (self.standing.acls_are_off, self.standing.accepts_unknown_ids) = (true, true),
+            "no fallback token" => self.standing.has_fallback_token = false,
+            "several agents" => (self.standing.several_agents, self.standing.own_node) = (true, None),
+            "reloading" => self.standing.agent_is_steady = false,
+            _ => {}
+        }
+        self.flags.insert(flag.to_owned());
+    }
+
+    fn intent(&self, start: &str) -> Intent {
+        let words: Vec<&str> = start.split(' ').collect();
+        let (text, node) = (words[1], if words.len() > 2 { words[3] } else { "here" });
+        let (mut key, mut caller) = (key(node, text), Self::caller());
+        let mut site = match member(node) {
+            Some(member) if node != "here" => Site::of_member(&member, &self.standing),
+            _ => Site::this_agent(self.standing.own_node.clone(), String::new()),
+        };
+        let origin = match words[0] {
+            "deregister" => Origin::AgentCall { is_forwarded: node != "here", also_dead: Vec::new() },
+            "deregister-check" => {
+                key.kind = Kind::Check;
+                Origin::AgentCall { is_forwarded: false, also_dead: Vec::new() }
+            }
+            "catalog-deregister" => {
+                site = Site::in_catalog(key.home.clone(), node.into(), NodeState::Live);
+                Origin::CatalogCall
+            }
+            "deliver" => {
+                caller.token_is_at_hand = false;
+                let pending = self.tables.pending.get(&key).unwrap().clone();
+                Origin::Queue { pending, saw_return: !self.is("the shim was down") }
+            }
+            "miss" => {
+                let (_, link) = links::watched(&self.tables, &key).next().unwrap();
+                key.id = if key.id == link.proxy.id { &link.destination } else { &link.proxy }.id.clone();
+                Origin::Orphan { link: link.clone(), missing: instance(text) }
+            }
+            reason => {
+                let reasons =
+                    [StaleReason::Selected, StaleReason::Linked, StaleReason::Critical, StaleReason::NotOnAgent];
+                let reason = reasons.into_iter().find(|it| format!("{it:?}") == reason).unwrap();
+                Origin::Command { planned: parse(wire(&instance(text))), reason }
+            }
+        };
+        Intent { key, site, origin, caller, since: A_MINUTE_AGO }
+    }
+
+    /// What was removed and queued, and then the answer and the header, or why the repair waits.
+    pub fn run(&mut self, start: &str) -> String {
+        let (intent, mut facts, mut progress) = (self.intent(start), Facts::default(), Progress::default());
+        let mut said = Vec::new();
+        loop {
+            let (policy, standing, tables) = (&self.policy, &self.standing, &self.tables);
+            let situation =
+                Situation { policy, standing, intent: &intent, facts: &facts, tables, locks: self, now: NOW };
+            let removal = match next(&situation, &mut progress) {
+                Step::Lock(_) => unreachable!(),
+                Step::Read(query, _) => {
+                    facts.read.insert(query.clone(), self.read(&query));
+                    continue;
+                }
+                Step::Commit(changes, _) => {
+                    said.extend(
+                        self.commit(changes).into_iter().filter(|it| it.starts_with("queue") && !it.ends_with("None")),
+                    );
+                    continue;
+                }
+                Step::Forward(_) => {
+                    let place = intent
+                        .site
+                        .agent
+                        .map_or_else(|| Place::Catalog(intent.site.node.clone().unwrap()), Place::Agent);
+                    let outcome =
+                        self.send(&Removal { key: intent.key.clone(), place, credential: Credential::Callers });
+                    let outcome =
+                        if self.is("the reply is lost") { Err(Error::Timeout(Duration::ZERO)) } else { outcome };
+                    facts.own_call = Some(outcome.map_or_else(|it| it.verdict().ok_or(it), |()| Ok(Verdict::Accepted)));
+                    facts.read.retain(|query, _| query.outlasts_a_removal());
+                    continue;
+                }
+                Step::Send(removal) => removal,
+                Step::Wait(pause) => break said.push(format!("waits: {}", <&str>::from(pause))),
+                Step::Done => break,
+            };
+            let outcome = self.send(&removal);
+            let place = match &removal.place {
+                Place::Agent(agent) => format!("at {}", node_of(*agent)),
+                Place::Catalog(node) => format!("from {node}"),
+            };
+            let lent = if removal.credential == Credential::Fallback { " with the fallback token" } else { "" };
+            said.extend(outcome.is_ok().then(|| format!("remove {} {place}{lent}", removal.key.id.as_str())));
+            facts.read.retain(|query, _| query.outlasts_a_removal() || matches!(removal.place, Place::Catalog(_)));
+            facts.sent.insert(removal, outcome);
+        }
+        said.extend((!matches!(progress.answer, Answer::Consuls)).then(|| <&str>::from(&progress.answer).to_owned()));
+        said.extend([progress.report.summary()].into_iter().chain(progress.difference.map(str::to_owned)));
+        said.extend(progress.report.was_dropped.then(|| "dropped".to_owned()));
+        said.retain(|it| !it.is_empty());
+        said.join("; ").replace("Some(", "").replace(')', "")
+    }
+
+    fn send(&mut self, Removal { key, place, credential }: &Removal) -> Result<(), Error> {
+        let is_callers = *credential == Credential::Callers;
+        let (node, at_agent) = match place {
+            Place::Agent(agent) => (node_of(*agent), true),
+            Place::Catalog(node) => (node.as_str(), false),
+        };
+        let has_it = if at_agent { &self.agents } else { &self.catalog }
+            .get(node)
+            .into_iter()
+            .flatten()
+            .any(|it| it.id == key.id);
+        match () {
+            () if at_agent && self.is("the agent is away") => return Err(Error::Timeout(Duration::ZERO)),
+            () if is_callers && self.is("the token is dead") => return Err(refusal(403, "ACL not found")),
+            () if !has_it && !self.standing.accepts_unknown_ids => return Err(refusal(404, "Unknown service")),
+            () if is_callers && self.is(&format!("{} is denied", key.id.as_str())) => {
+                return Err(refusal(403, "Permission denied"));
+            }
+            () => {}
+        }
+        let goes = |it: &Instance| it.id == key.id || at_agent && it.id == key.id.nested_sidecar();
+        let syncs = !at_agent || has_it && !self.is("the agent cannot sync");
+        for (place, _) in [(&mut self.agents, at_agent), (&mut self.catalog, syncs)].into_iter().filter(|(_, it)| *it) {
+            place.entry(node.to_owned()).or_default().retain(|it| !goes(it));
+        }
+        Ok(())
+    }
+
+    fn read(&self, query: &Query) -> Fact {
+        if query.agent().is_some() && (self.is("the agent is away") || self.is("lookups fail")) {
+            return Fact::Failed(Error::Timeout(Duration::ZERO));
+        }
+        let on_agent = || self.agents.get(node_of(query.agent().unwrap())).into_iter().flatten();
+        let row = |id: &Id| on_agent().find(|it| it.id == *id).map(|it| parse(wire(it)));
+        let checks = |id: &Id| self.checks.iter().filter(|it| it.service_id == id.as_str()).cloned().collect();
+        let entries = |node: &NodeName| self.catalog.get(node.as_str()).into_iter().flatten();
+        let node = |name: &str, entries: Vec<Json>| parse(json!({ "Node": name, "Services": entries }));
+        let value = match query {
+            Query::Service(_, id) => Value::Service(row(id)),
+            Query::ServiceWithChecks(_, id) => Value::ServiceWithChecks(row(id).map(|it| (it, checks(id)))),
+            Query::ServicesCalled(_, text) => Value::Services(
+                on_agent().filter(|it| it.id == *text || it.name == text.as_str()).map(|it| parse(wire(it))).collect(),
+            ),
+            Query::Proxies(_, id) => {
+                Value::Instances(on_agent().filter(|it| it.family_id() == id && it.id != *id).cloned().collect())
+            }
+            Query::Check(_, id) => Value::Instances(on_agent().filter(|it| it.id == *id).cloned().collect()),
+            Query::ServiceChecks(..) if self.is("checks are unloaded") => Value::Checks(Vec::new()),
+            Query::ServiceChecks(_, id) | Query::EntryChecks(_, id) => Value::Checks(checks(id)),
+            Query::Identity(agent) => {
+                let node = if self.is("another agent answers") { "stranger" } else { node_of(*agent) }.into();
+                let (node_id, datacenter, version, enterprise, acls, connection_limit, is_dialled_directly) =
+                    Default::default();
+                Value::Identity(Identity {
+                    node,
+                    node_id,
+                    datacenter,
+                    version,
+                    enterprise,
+                    acls,
+                    connection_limit,
+                    is_dialled_directly,
+                })
+            }
+            Query::Sighting(_, id) => {
+                let minute = Duration::from_secs(60);
+                let steady_for = if self.standing.agent_is_steady { minute } else { Duration::ZERO };
+                let missing_for = row(id).is_none().then_some(minute);
+                Value::Sighting(Sighting { missing_for, steady_for, answering_for: minute, was_away: false })
+            }
+            Query::Entries(name, id) => Value::Nodes(vec![node(
+                name.as_str(),
+                entries(name).filter(|it| it.id == *id || it.family_id() == id).map(wire).collect(),
+            )]),
+            Query::IsClear(..) => Value::Yes(false),
+            Query::CheckEntry(name, id) if *id == Id::serf_health() => {
+                let status = member(name.as_str()).map(|it| if it.is_alive() { "passing" } else { "critical" });
+                Value::Checks(status.map(|it| parse(json!({ "CheckID": id, "Status": it }))).into_iter().collect())
+            }
+            Query::CheckEntry(name, id) => {
+                let found = entries(name).filter(|it| it.id == *id);
+                Value::Checks(found.map(|it| parse(json!({ "CheckID": id, "ServiceName": it.name }))).collect())
+            }
+            Query::Member(name) => Value::Member(member(name.as_str())),
+            Query::Search(id) => {
+                let holders = self.catalog.iter().filter(|(_, all)| all.iter().any(|it| it.id == *id));
+                Value::Nodes(holders.map(|(name, all)| node(name, all.iter().map(wire).collect())).collect())
+            }
+            Query::TokenIsDead => Value::Yes(!self.is("the leader knows the token")),
+        };
+        let is_list = matches!(query, Query::Proxies(..) | Query::Search(_));
+        if is_list && self.is("lists are filtered") { Fact::Filtered(value) } else { Fact::Whole(value) }
+    }
+}

@@ -1,0 +1,43 @@
+//! A disk on virtual time, for the simulator. What it has not been handed is lost with the process.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::write::{self, Contents, HASH_KEY, META};
+use super::writer::{COMMIT_EVERY, Durability, Request, Source};
+use super::{Limits, Store};
+
+#[derive(Clone)]
+pub struct SimulatedDisk(Arc<Mutex<Contents>>);
+
+impl SimulatedDisk {
+    pub fn new() -> Self {
+        let meta = [(HASH_KEY.to_vec(), vec![7; blake3::KEY_LEN])].into();
+        Self(Arc::new(Mutex::new([(META.to_owned(), meta)].into())))
+    }
+
+    /// `on_request` runs each time that the shim waits for the disk.
+    pub fn open(&self, limits: Limits, on_request: impl Fn() + Send + 'static) -> Arc<Store> {
+        let (sender, mut requests) = mpsc::unbounded_channel::<Request>();
+        let submit = Box::new(move |request| sender.send(request).is_ok());
+        let store = Arc::new(Store::load(self.0.lock().clone(), limits, submit).unwrap());
+        let (disk, shared) = (self.clone(), store.clone());
+        tokio::spawn(async move {
+            loop {
+                let request = timeout(COMMIT_EVERY, requests.recv()).await.ok().flatten();
+                let writes = shared.take_writes().unwrap();
+                if let Some(request) = &request {
+                    on_request();
+                    sleep(Duration::from_millis(if request.durability == Durability::Kill { 1 } else { 5 })).await;
+                }
+                write::apply(&mut disk.0.lock(), &writes);
+                request.map(|it| it.answer.send(true));
+            }
+        });
+        store
+    }
+}

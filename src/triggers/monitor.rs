@@ -1,0 +1,101 @@
+//! Keeps track of the upstream: who it is, how many connections it takes, and
+//! what the fallback token may do there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::consul::Token;
+use crate::engine::Engine;
+
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+const LOOK_WHILE_AWAY: Duration = Duration::from_millis(500);
+/// The agent logs an error for every refusal.
+const LOOK_WHILE_REFUSED: Duration = Duration::from_secs(60);
+/// An upstream that may be a load balancer is asked several times.
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Told the agent's `limits.http_max_conns_per_client`, which is zero for none.
+type OnLimit = Box<dyn Fn(usize) + Send + Sync>;
+
+pub struct Monitor {
+    engine: Arc<Engine>,
+    on_limit: OnLimit,
+    token_changes: watch::Receiver<Option<Token>>,
+    pause: Duration,
+    /// The last warning, so that each is logged once.
+    complaint: Option<String>,
+}
+
+impl Monitor {
+    pub fn new(engine: Arc<Engine>, on_limit: OnLimit) -> Self {
+        let token_changes = engine.cluster.watch_fallback_token();
+        Self { engine, on_limit, token_changes, pause: LOOK_WHILE_AWAY, complaint: None }
+    }
+
+    pub(super) async fn run(mut self) {
+        loop {
+            sleep(LOOK_WHILE_AWAY).await;
+            tokio::select! {
+                biased;
+                () = sleep(self.pause.saturating_sub(LOOK_WHILE_AWAY)) => {}
+                Ok(()) = self.token_changes.changed() => {}
+                () = self.engine.upstream_interrupted.notified() => {}
+            }
+            self.look().await;
+        }
+    }
+
+    pub(super) async fn look(&mut self) {
+        let complaint = match self.engine.identify(None, IDENTIFY_TIMEOUT).await {
+            Ok(identity) => {
+                self.pause = LOOK_EVERY;
+                identity.connection_limit.into_iter().for_each(&self.on_limit);
+                let about_token = if identity.acls { self.examine_token().await } else { None };
+                self.engine.cluster.several_agents().map(|it| it.to_string()).or(about_token)
+            }
+            Err(error) if error.is_denial() => {
+                self.pause =
+                    if self.engine.cluster.fallback_token().is_some() { LOOK_EVERY } else { LOOK_WHILE_REFUSED };
+                self.engine.note_acls_on();
+                self.examine_token().await
+            }
+            Err(error) => {
+                self.pause = LOOK_WHILE_AWAY;
+                Some(format!("the agent is not answering: {error}"))
+            }
+        };
+        match &complaint {
+            _ if complaint == self.complaint => {}
+            Some(complaint) => tracing::warn!("{complaint}"),
+            None => tracing::info!("the agent is answering, and the shim has the access that it needs"),
+        }
+        self.complaint = complaint;
+    }
+
+    /// What is wrong with the fallback token, if anything.
+    async fn examine_token(&mut self) -> Option<String> {
+        let token = self.engine.cluster.fallback_token();
+        let client = self.engine.cluster.agent.with_token(token.clone()).within(TIMEOUT);
+        let grants = client.grants(self.engine.cluster.own_node().unwrap_or_default().as_str()).await;
+        if !grants.as_ref().is_err_and(|error| error.is_transient()) {
+            self.engine.cluster.set_fallback_grants(grants.as_ref().ok().copied());
+        }
+        let problem = match grants {
+            _ if token.is_none() => {
+                "the fallback token is missing, so dead tokens are not rescued and nothing is queued".to_owned()
+            }
+            Ok(grants) if grants.lacking().is_empty() => return None,
+            Ok(grants) => format!("the fallback token is too weak: it lacks {}", grants.lacking().join(", ")),
+            Err(error) if error.is_denial() => "the fallback token is dead: Consul does not know it".to_owned(),
+            Err(error) => {
+                self.pause = TIMEOUT;
+                format!("the fallback token cannot be checked: {error}")
+            }
+        };
+        Some(format!("ACLs are on and {problem}; run consul-shim doctor"))
+    }
+}

@@ -1,0 +1,33 @@
+//! Runs a queue's attempts as they fall due.
+
+use std::sync::Arc;
+
+use tokio_util::task::TaskTracker;
+
+use crate::engine::{Ending, Engine, Queue};
+use crate::model::Key;
+
+/// A background job: its queue, and one attempt at a key.
+pub(super) trait Attempts: Send + Sync + 'static {
+    fn engine(&self) -> &Arc<Engine>;
+    fn queue(&self) -> &Queue;
+    fn attempt(&self, key: &Key, saw_return: bool) -> impl Future<Output = Ending> + Send;
+}
+
+pub(super) async fn run(attempts: Arc<impl Attempts>, tasks: &TaskTracker) {
+    loop {
+        let ((key, saw_return), attempts) = (attempts.queue().next().await, attempts.clone());
+        tasks.spawn(async move {
+            let ending = attempts.attempt(&key, saw_return).await;
+            if let Some(cause) = attempts.queue().finish(&key, ending) {
+                let node = attempts.engine().name_of(&key.home);
+                tracing::warn!(
+                    node = node.as_str(),
+                    id = key.id.as_str(),
+                    cause,
+                    "a removal is stuck, and will be retried"
+                );
+            }
+        });
+    }
+}

@@ -1,0 +1,117 @@
+//! Lists the upstream's services, to keep the history, and to notice when the
+//! agent reaps one side of a link, which it does with no HTTP call.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::TaskTracker;
+
+use super::schedule::{self, Attempts};
+use crate::engine::{Ending, Engine, Queue};
+use crate::model::{Id, Instance, Key};
+use crate::rules::{Caller, FanOut, Intent, Origin, history, orphans};
+use crate::store::Link;
+
+/// With `LEAST_PAUSE`, a change is noticed within 2 s.
+const PAUSE: Duration = Duration::from_millis(1750);
+const LEAST_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) struct Watcher {
+    orphans: Arc<Orphans>,
+    /// By link, since when one side has been away. The grace starts anew with
+    /// the process and after an outage, since nothing was watching meanwhile.
+    broken_since: BTreeMap<Key, (Instant, Timestamp)>,
+}
+
+struct Orphans {
+    engine: Arc<Engine>,
+    queue: Queue,
+    /// The links whose grace has run out, each with its missing side and since when.
+    overdue: Mutex<BTreeMap<Key, (Link, Instance, Timestamp)>>,
+}
+
+impl Watcher {
+    pub fn new(engine: Arc<Engine>) -> Self {
+        let orphans = Arc::new(Orphans { engine, queue: Queue::default(), overdue: Mutex::default() });
+        Self { orphans, broken_since: BTreeMap::new() }
+    }
+
+    pub async fn run(mut self, tasks: TaskTracker) {
+        let orphans = self.orphans.clone();
+        let watch = async {
+            loop {
+                sleep(LEAST_PAUSE).await;
+                let _either = timeout(PAUSE, self.orphans.engine.links_changed.notified()).await;
+                self.look().await;
+            }
+        };
+        tokio::join!(biased; watch, schedule::run(orphans, &tasks));
+    }
+
+    pub async fn look(&mut self) {
+        let mut broken = self.find_broken().await.unwrap_or_default();
+        let Orphans { engine, queue, overdue } = &*self.orphans;
+        self.broken_since.retain(|key, _| broken.contains_key(key));
+        // A destination waits until the grace of every one of its proxies is over.
+        let mut in_grace = BTreeSet::<Id>::new();
+        for (key, (link, _)) in &broken {
+            let (since, _) = self.broken_since.entry(key.clone()).or_insert_with(|| (Instant::now(), engine.now()));
+            in_grace.extend((since.elapsed() < engine.policy.orphan_grace).then(|| link.destination.id.clone()));
+        }
+        broken.retain(|_, (link, _)| !in_grace.contains(&link.destination.id));
+        let mut overdue = overdue.lock();
+        overdue.keys().filter(|key| !broken.contains_key(key)).for_each(|key| queue.remove(key));
+        broken.keys().for_each(|key| queue.push(key, Duration::ZERO, false));
+        let with_time = |(key, (link, missing)): (Key, (Link, Instance))| {
+            let (_, since) = *self.broken_since.get(&key)?;
+            Some((key, (link, missing, since)))
+        };
+        *overdue = broken.into_iter().filter_map(with_time).collect();
+    }
+
+    /// `None` if there is no list to go by.
+    async fn find_broken(&self) -> Option<BTreeMap<Key, (Link, Instance)>> {
+        let engine = &self.orphans.engine;
+        if engine.cluster.several_agents().is_some() {
+            return None;
+        }
+        let listed = engine.list_upstream().await.ok()?;
+        let (standing, is_contested) = (engine.standing(), |key: &Key| listed.cursor.saw_activity(key));
+        let mut broken = BTreeMap::new();
+        engine.with_upstreams_lists(|lists| {
+            let seen = (&listed.instances, lists);
+            engine.update(|tables| history::after_list(tables, &standing, seen, is_contested, engine.now()));
+            if engine.policy.fan_out != FanOut::Off {
+                engine.update(|tables| {
+                    let links = orphans::after_list(tables, &standing, seen, is_contested);
+                    broken = links.broken;
+                    links.changes
+                });
+            }
+        });
+        Some(broken)
+    }
+}
+
+impl Attempts for Orphans {
+    fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    async fn attempt(&self, key: &Key, _: bool) -> Ending {
+        let overdue = self.overdue.lock().get(key).cloned();
+        let is_watched = |(link, ..): &(Link, _, _)| self.engine.read(|tables| tables.links.get(key) == Some(link));
+        let Some((link, missing, since)) = overdue.filter(is_watched) else { return Ending::Done };
+        let key = Key::watched(if missing == link.proxy { &link.destination.id } else { &link.proxy.id });
+        let (site, origin) = (self.engine.own_site(), Origin::Orphan { link, missing });
+        self.engine.attempt(Intent { key, site, origin, caller: Caller::default(), since }).await
+    }
+}

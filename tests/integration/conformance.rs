@@ -1,0 +1,311 @@
+//! The simulator's model of Consul gets the same calls as real agents, and must give the same replies.
+
+#[path = "../simulator/consul/mod.rs"]
+mod model;
+
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use self::model::{Cluster, Liveness, Rights};
+use crate::support::*;
+
+const NODES: [&str; 3] = ["server", "worker", "k8s"];
+const IDS: [&str; 6] = ["web", "web-sidecar-proxy", "web-2", "api", "proxy", "redis"];
+/// Every field that the shim reads of these replies, but for addresses, node IDs and a check's output.
+const FIELDS: [&str; 17] = [
+    "ID",
+    "Service",
+    "Port",
+    "Kind",
+    "Proxy",
+    "DestinationServiceID",
+    "DestinationServiceName",
+    "Node",
+    "Services",
+    "Checks",
+    "CheckID",
+    "ServiceID",
+    "ServiceName",
+    "Status",
+    "Type",
+    "Name",
+    "Allow",
+];
+
+struct Both {
+    consul: Consul,
+    worker: Agent,
+    model: Cluster,
+    /// By the name that the model knows it by.
+    tokens: Vec<(String, Token)>,
+}
+
+/// What the shim can tell of a JSON reply, with empty values and order left out.
+fn essence(value: &Value) -> Value {
+    let is_empty = |it: &Value| [json!(null), json!(""), json!(0), json!([]), json!({})].contains(it);
+    match value {
+        Value::Array(items) => {
+            let mut items: Vec<Value> = items.iter().filter(|it| it["ID"] != "consul").map(essence).collect();
+            items.sort_by_key(Value::to_string);
+            json!(items)
+        }
+        Value::Object(fields) => {
+            let is_read = |name: &str| match name {
+                "ID" => value["Node"].is_null(),
+                "Name" => value["CheckID"].is_null(),
+                _ => FIELDS.contains(&name) || name.starts_with(|it: char| it.is_lowercase() || it == '_'),
+            };
+            let kept = fields.iter().filter(|(name, _)| is_read(name)).map(|(name, it)| (name.clone(), essence(it)));
+            Value::Object(kept.filter(|(_, it)| !is_empty(it)).collect())
+        }
+        other => other.clone(),
+    }
+}
+
+fn meaning(status: u16, is_filtered: bool, body: &[u8]) -> String {
+    let text = String::from_utf8_lossy(body);
+    let said = match serde_json::from_slice::<Value>(body) {
+        Ok(json) => Some(essence(&json)).filter(|it| !it.is_null()).unwrap_or(json!({})).to_string(),
+        Err(_) => {
+            text.trim_start_matches("rpc error making call: ").split([' ', ':']).take(2).collect::<Vec<_>>().join(" ")
+        }
+    };
+    format!("{status} {said}{}", if is_filtered { " (filtered)" } else { "" })
+}
+
+fn filtered(path: &str, filter: &str) -> String {
+    format!("{path}?consistent&filter={}", utf8_percent_encode(filter, NON_ALPHANUMERIC))
+}
+
+impl Both {
+    fn new(consul: Consul) -> Self {
+        let model = Cluster::new(Consul::minor_version(), consul.has_acls(), &NODES[..2]);
+        let mut both = Self { worker: consul.join("worker", 2), consul, model, tokens: Vec::new() };
+        let everything = r#"agent_prefix "" { policy = "read" } node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#;
+        both.issue(
+            "syncer",
+            everything,
+            Rights { service_prefix: Some("".into()), writes_nodes: true, reads_all: true },
+        );
+        let fallback = Rights { service_prefix: Some("".into()), writes_nodes: false, reads_all: true };
+        both.issue("fallback", include_str!("../../config/fallback-policy.hcl"), fallback);
+        for name in ["web", "api"] {
+            let rules = format!(r#"service_prefix "{name}" {{ policy = "write" }}"#);
+            both.issue(name, &rules, Rights { service_prefix: Some(name.into()), ..Rights::default() });
+        }
+        both
+    }
+
+    fn issue(&mut self, name: &str, rules: &str, rights: Rights) {
+        let Some(tokens) = &mut self.model.tokens else { return };
+        tokens.insert(name.into(), rights);
+        self.tokens.push((name.into(), self.consul.issue(self.consul.policy(rules))));
+    }
+
+    fn revoke(&mut self, name: &str) {
+        self.tokens.iter().filter(|(it, _)| it == name).for_each(|(_, token)| self.consul.revoke(token));
+        self.model.tokens.as_mut().map(|tokens| tokens.remove(name));
+    }
+
+    /// The real reply, and the model's.
+    fn send(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) -> (String, String) {
+        let method = if body.is_none() {
+            "GET"
+        } else if path.ends_with("authorize") {
+            "POST"
+        } else {
+            "PUT"
+        };
+        let body = body.filter(|it| !it.is_null()).map(|it| it.to_string()).unwrap_or_default();
+        let (mut api, mut request) = ([&self.consul.server, &self.worker][agent].anonymous(), http::Request::builder());
+        if !token.is_empty() {
+            api = api.token(self.tokens.iter().find(|(name, _)| name == token).map_or(token, |(_, it)| &it.secret));
+            request = request.header("x-consul-token", token);
+        }
+        let real = api.send(&api.request(method, path).with_body(body.clone()));
+        let modelled =
+            self.model.handle(agent, &request.method(method).uri(path).body(body.into()).unwrap(), false).ok().unwrap();
+        let flag = "x-consul-results-filtered-by-acls";
+        (
+            meaning(real.status(), real.header(flag).is_some(), &real.body),
+            meaning(modelled.status().as_u16(), modelled.headers().contains_key(flag), modelled.body()),
+        )
+    }
+
+    #[track_caller]
+    fn agree(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) {
+        let (real, modelled) = self.send(agent, token, path, body.clone());
+        assert_eq!(real, modelled, "{token:?} {path} {body:?} at agent {agent}: real, and then the model");
+    }
+
+    /// Lets the model's time pass, and waits for the real catalog and member list to match it.
+    #[track_caller]
+    fn settle(&mut self, seconds: u64) {
+        (0..seconds).for_each(|_| self.model.advance(self.model.now + Duration::from_secs(1)));
+        let paths = ["/v1/internal/ui/nodes?consistent", "/v1/agent/members"];
+        let mut differences = Vec::new();
+        let started = std::time::Instant::now();
+        eventually_within(secs(200), "the cluster settles", || {
+            differences =
+                paths.map(|path| self.send(0, "syncer", path, None)).into_iter().filter(|(a, b)| a != b).collect();
+            differences.is_empty() || started.elapsed() > secs(seconds) + PATIENCE
+        });
+        assert!(differences.is_empty(), "real, and then the model:\n{}\n{}", differences[0].0, differences[0].1);
+    }
+
+    fn register(&mut self, agent: usize, token: &str, service: Value) {
+        self.agree(agent, token, "/v1/agent/service/register", Some(service));
+    }
+
+    fn call_at_random(&mut self, random: &mut fastrand::Rng) {
+        let (agent, id, node) = (random.usize(..2), random.choice(IDS).unwrap(), random.choice(NODES).unwrap());
+        let token = random.choice(["syncer", "syncer", "fallback", "web", "web", "api", "made-up", ""]).unwrap();
+        let proxies = format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID=="{id}""#);
+        let nested = json!({ "Connect": { "SidecarService": { "Port": 9, "Check": { "TTL": "3600s" } } } });
+        let body = match id {
+            "web" if random.bool() => service(id, "web").and(nested),
+            "web" | "web-2" => service(id, "web"),
+            "api" => service(id, "api").and(ttl_check("3600s", "passing")),
+            "redis" => service("redis-1", "redis"),
+            _ => proxy("proxy", "web", "web"),
+        };
+        let (path, body) = match random.u8(..16) {
+            0..3 => ("/v1/agent/service/register".to_owned(), Some(body)),
+            3..5 => (format!("/v1/agent/service/deregister/{id}"), Some(json!(null))),
+            5 if token == "syncer" => {
+                ("/v1/catalog/register".to_owned(), Some(catalog_entry("k8s", service(id, "web"))))
+            }
+            5 | 6 => ("/v1/catalog/deregister".to_owned(), Some(json!({ "Node": "k8s", "ServiceID": id }))),
+            7 => (format!("/v1/agent/service/{id}"), None),
+            8 => ("/v1/agent/services".to_owned(), None),
+            9 => (
+                filtered(
+                    "/v1/agent/services",
+                    &if random.bool() { proxies } else { format!(r#"ID=="{id}" or Service=="{id}""#) },
+                ),
+                None,
+            ),
+            10 => (filtered("/v1/agent/checks", &format!(r#"ServiceID=="{id}""#)), None),
+            11 => {
+                (filtered(&format!("/v1/catalog/node-services/{node}"), &format!(r#"ID=="{id}" or ({proxies})"#)), None)
+            }
+            12 => (
+                filtered(
+                    &format!("/v1/health/node/{node}"),
+                    &if random.bool() { format!(r#"ServiceID=="{id}""#) } else { r#"CheckID=="serfHealth""#.into() },
+                ),
+                None,
+            ),
+            13 => (filtered("/v1/internal/ui/nodes", &format!(r#"Services.ID=="{id}""#)), None),
+            14 => ("/v1/agent/members".to_owned(), None),
+            _ if !self.consul.has_acls() => return,
+            _ => {
+                let question = |(resource, access)| json!({ "Resource": resource, "Segment": "", "Access": access });
+                let questions =
+                    [("agent", "read"), ("node", "read"), ("service", "read"), ("service", "write")].map(question);
+                ("/v1/internal/acl/authorize".to_owned(), Some(json!(questions)))
+            }
+        };
+        self.agree(agent, token, &path, body);
+    }
+}
+
+#[test]
+fn random_calls_get_the_same_replies() {
+    for consul in [Consul::start(), Consul::with_acls()] {
+        let (mut both, mut random) = (Both::new(consul), fastrand::Rng::with_seed(1));
+        both.settle(0);
+        (0..1500).for_each(|_| both.call_at_random(&mut random));
+        both.settle(0);
+    }
+}
+
+#[test]
+fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
+    let mut both = Both::new(Consul::with_acls());
+    for id in ["web", "web-2", "web-3"] {
+        both.register(
+            1,
+            if id == "web" { "web" } else { "syncer" },
+            service(id, "web").and(ttl_check("3600s", "passing")),
+        );
+    }
+    both.revoke("web");
+    both.agree(1, "web", "/v1/agent/service/deregister/web", Some(json!(null)));
+    both.agree(1, "syncer", "/v1/agent/service/deregister/web", Some(json!(null)));
+    both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=true", Some(json!(null)));
+    both.settle(0);
+    both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=false", Some(json!(null)));
+
+    for (how, wipes) in [(Liveness::Crashed, false), (Liveness::Left, false), (Liveness::Crashed, true)] {
+        match how {
+            Liveness::Left => both.consul.shut_down(&mut both.worker),
+            _ => both.worker.kill(),
+        }
+        both.model.agents[1].stop(how, both.model.now);
+        both.settle(3);
+        both.agree(0, "fallback", "/v1/catalog/deregister", Some(json!({ "Node": "worker", "ServiceID": "web-2" })));
+        if wipes {
+            both.worker.wipe();
+            both.model.wipe(1);
+        }
+        // A TTL check is saved with its status only once it has been updated.
+        both.model.agents[1].services.values_mut().flat_map(|it| &mut it.check).for_each(|it| it.is_passing = true);
+        both.worker.start();
+        both.model.agents[1].resume(both.model.now);
+        both.settle(3);
+        both.agree(1, "syncer", "/v1/agent/services", None);
+    }
+}
+
+#[test]
+fn checks_and_the_reaper_end_the_same_way() {
+    let mut both = Both::new(Consul::start());
+    let listener = std::net::TcpListener::bind(both.consul.net.unused_address()).unwrap();
+    let (up, down) = (listener.local_addr().unwrap(), both.consul.net.unused_address());
+    both.model.agents[0].listening.insert(up.port().into());
+    let probed = |at: std::net::SocketAddr| json!({ "Port": at.port(), "Check": { "TCP": at, "Interval": "1s" } });
+    let reaped = probed(down).and(json!({ "Check": { "DeregisterCriticalServiceAfter": "1s" } }));
+    both.register(0, "", service("up", "web").and(probed(up)).and(json!({ "Connect": { "SidecarService": reaped } })));
+    both.register(0, "", service("down", "web").and(probed(down)));
+    both.register(0, "", service("silent", "web").and(ttl_check("1s", "passing")));
+    both.settle(5);
+    assert_eq!(both.consul.services().len(), 4);
+    both.settle(90);
+    assert_eq!(both.consul.services().len(), 3);
+}
+
+#[test]
+fn a_reload_shows_the_same_things_that_are_not_so() {
+    let mut both = Both::new(Consul::with_acls());
+    let ids: Vec<String> = (0..200).map(|n| format!("web-{n}")).collect();
+    ids.iter().for_each(|id| both.register(0, "web", service(id, "web").and(ttl_check("3600s", "passing"))));
+    // A caller with no right, so that the agent's check of the call shows, and nothing is removed.
+    let calls = [
+        ("web", "/v1/agent/service/web-7".to_owned(), None),
+        ("api", "/v1/agent/service/deregister/web-7".to_owned(), Some(json!(null))),
+        ("web", filtered("/v1/agent/checks", r#"ServiceID=="web-7""#), None),
+    ];
+    both.model.agents[0].reload(Duration::ZERO, secs(1), &mut fastrand::Rng::with_seed(1));
+    let (mut real, mut modelled) = (std::collections::BTreeSet::new(), std::collections::BTreeSet::new());
+    let (reloader, done) = (both.consul.token(ROOT), std::sync::atomic::AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let is_wanted = |_: &u32| !done.load(std::sync::atomic::Ordering::Relaxed);
+        scope.spawn(move || (0..2000).take_while(is_wanted).for_each(|_| drop(reloader.put("/v1/agent/reload", ""))));
+        for round in 0..3000 {
+            both.model.now = Duration::from_millis(round % 100 * 10);
+            for (token, path, body) in calls.clone() {
+                let replies = both.send(0, token, &path, body);
+                real.insert((path.clone(), replies.0));
+                modelled.insert((path, replies.1));
+            }
+            if round >= 100 && real.len() >= 6 {
+                break;
+            }
+        }
+        done.store(true, std::sync::atomic::Ordering::Relaxed);
+    });
+    assert_eq!((real.len(), &real), (6, &modelled));
+    both.settle(2);
+}

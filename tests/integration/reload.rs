@@ -1,0 +1,115 @@
+//! During `consul reload` an agent answers 404 for services that it keeps.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use crate::support::*;
+
+#[test]
+fn whatever_got_200_during_reloads_is_gone() {
+    let consul = Consul::with_acls();
+    let token = consul.token_for("web");
+    let ids: Vec<String> = (0..500).map(|n| format!("web-{n}")).collect();
+    consul.token(&token).keep_alive().register(ids.iter().map(|id| service(id, "web")));
+    let shim = consul.shim("");
+    let (caller, done) = (shim.token(&token), AtomicBool::new(false));
+    let replies: Vec<(&String, Message)> = thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..5000).take_while(|_| !done.load(Relaxed)).for_each(|_| drop(consul.put("/v1/agent/reload", "")));
+        });
+        let replies = ids[..150].iter().filter_map(|id| Some((id, caller.try_send(&caller.deregistration(id)).ok()?)));
+        let replies = replies.collect();
+        done.store(true, Relaxed);
+        replies
+    });
+    assert!(replies.iter().any(|(_, it)| it.summary().contains("catalog")), "no call met a reload");
+
+    let acknowledged: Vec<&String> = replies.iter().filter(|(_, it)| it.status() == 200).map(|(id, _)| *id).collect();
+    eventually("whatever got 200 is gone", || {
+        let left = [consul.services(), consul.rows("server")].concat();
+        acknowledged.iter().all(|id| !left.contains(id))
+    });
+    let left = consul.services();
+    assert!(ids[150..].iter().all(|id| left.contains(id)));
+}
+
+/// Answers as an agent does that has unloaded these services or checks. A real reload cannot be held open.
+fn unloaded(ids: &'static [&'static str]) -> impl Fn(&Exchange) -> Reaction {
+    move |exchange| {
+        let path = exchange.request.target().split('?').next().unwrap();
+        let is_unloaded = |prefix: &str| path.strip_prefix(prefix).is_some_and(|id| ids.contains(&id));
+        if ["service/", "service/deregister/", "check/deregister/"]
+            .iter()
+            .any(|it| is_unloaded(&format!("/v1/agent/{it}")))
+        {
+            return Reaction::Answer(Message::response(404, "Unknown service ID"));
+        }
+        let Some(response) = exchange.forward() else { return Reaction::Reset };
+        if !["/v1/agent/services", "/v1/agent/checks"].contains(&path) || response.status() != 200 {
+            return Reaction::Answer(response);
+        }
+        let mut list = response.json();
+        list.as_object_mut().unwrap().retain(|id, _| !ids.contains(&id.as_str()));
+        Reaction::Answer(response.with_body(list.to_string()))
+    }
+}
+
+#[test]
+fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fallback_token() {
+    let consul = Consul::with_acls();
+    let relay = Relay::to(&consul.net, consul.address);
+    for shim in [consul.shim_for(relay.address, ""), Shim::new(&consul.net, relay.address, "").started()] {
+        consul.register([pair("web"), pair("api")].concat());
+        consul.put("/v1/agent/check/register", json!({ "Name": "disk", "TTL": "1h" })).ok();
+        let caller = shim.token(ROOT);
+        relay.script(unloaded(&["web", "web-proxy", "api-proxy", "disk"]));
+        caller.deregister("web").ok();
+        caller.deregister("api").ok();
+        caller.put("/v1/agent/check/deregister/disk", "").ok();
+        relay.heal();
+        consul.comes_to_have([]);
+        eventually("the check is gone", || consul.get("/v1/agent/checks").json() == json!({}));
+    }
+}
+
+#[test]
+fn a_queued_removal_is_not_dropped_on_one_404() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, "");
+    shim.register([service("web", "web")]);
+    relay.script(|_| Reaction::Reset);
+    shim.deregister("web").is(502).did("queued");
+    relay.script(unloaded(&["web"]));
+    eventually("a delivery has met the reload", || shim.metric("stuck_removals") == 0.0);
+    relay.forget();
+    eventually("it has looked", || !relay.seen("web").is_empty() || shim.metric("pending_removals") == 0.0);
+    relay.heal();
+    consul.comes_to_have([]);
+}
+
+#[test]
+fn a_proxy_is_not_taken_for_the_last_while_another_is_unloaded() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, "");
+    shim.register([service("web", "web"), proxy("a", "web", "web"), proxy("b", "web", "web")]);
+    relay.script(unloaded(&["b"]));
+    shim.deregister("a").ok();
+    relay.heal();
+    stays(secs(3), "the destination stays", || consul.services() == ["b", "web"]);
+}
+
+#[test]
+fn an_instance_whose_checks_are_unloaded_is_not_taken_for_one_without_checks() {
+    let consul = Consul::start();
+    let relay = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(relay.address, "--orphan-grace 1ms");
+    shim.register([with_sidecar("web", "web").and(ttl_check("1h", "passing"))]);
+    relay.script(unloaded(&["service:web"]));
+    consul.deregister("web-sidecar-proxy").ok();
+    eventually("the watcher has judged it", || !relay.seen("/v1/agent/checks").is_empty());
+    stays(secs(1), "it stays", || consul.services() == ["web"]);
+    relay.heal();
+    shim.logs(r#"skipped="healthy""#);
+}

@@ -1,0 +1,198 @@
+//! One agent: its services and checks, and how it stops, starts and reloads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::time::Duration;
+
+pub const ALIVE: u8 = 1;
+pub const LEFT: u8 = 3;
+pub const FAILED: u8 = 4;
+pub const FULL_SYNC_EVERY: Duration = Duration::from_secs(60);
+const GOSSIP_NOTICES_IN: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub id: String,
+    pub name: String,
+    pub port: u64,
+    /// A proxy's destination ID and name.
+    pub destination: Option<(String, String)>,
+    pub is_nested: bool,
+    pub token: Option<String>,
+    /// Tells one register from the next, which Consul cannot.
+    pub serial: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CheckKind {
+    Tcp,
+    /// Its process sends a heartbeat for as long as it listens.
+    Ttl,
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub kind: CheckKind,
+    /// The interval, or the TTL.
+    pub period: Duration,
+    pub reap_after: Option<Duration>,
+    pub is_passing: bool,
+    pub output: &'static str,
+    pub changed_at: Duration,
+    pub due_at: Duration,
+}
+
+/// A service with what its agent knows of it.
+#[derive(Clone, Debug)]
+pub struct Local {
+    pub service: Service,
+    pub check: Option<Check>,
+    pub is_in_maintenance: bool,
+    pub is_synced: bool,
+    /// Its part of the latest reload.
+    pub unloaded: Range<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Liveness {
+    Running,
+    Paused,
+    Crashed,
+    /// It was stopped cleanly.
+    Left,
+}
+
+pub struct Agent {
+    pub name: String,
+    pub address: Ipv4Addr,
+    /// Goes up with each wipe, and is part of its node ID.
+    pub generation: u32,
+    pub liveness: Liveness,
+    pub services: BTreeMap<String, Local>,
+    /// The ports of its machine on which some process listens.
+    pub listening: BTreeSet<u64>,
+    pub reload_ends_at: Duration,
+    pub syncs_while_reloading: bool,
+    pub full_sync_at: Duration,
+    /// Services whose entries are still to be deleted, each with its token and whether that has been tried.
+    pub(super) deleted: BTreeMap<String, (Option<String>, bool)>,
+    pub stopped_at: Duration,
+}
+
+impl Local {
+    pub fn new(service: Service, check: Option<Check>) -> Self {
+        Self { service, check, is_in_maintenance: false, is_synced: false, unloaded: Range::default() }
+    }
+
+    pub fn is_loaded(&self, now: Duration) -> bool {
+        !self.unloaded.contains(&now)
+    }
+}
+
+impl Agent {
+    pub(super) fn new(name: &str, host: u8) -> Self {
+        Self {
+            name: name.into(),
+            address: Ipv4Addr::new(127, 0, 0, host),
+            generation: 0,
+            liveness: Liveness::Running,
+            services: BTreeMap::new(),
+            listening: BTreeSet::new(),
+            reload_ends_at: Duration::ZERO,
+            syncs_while_reloading: false,
+            full_sync_at: Duration::ZERO,
+            deleted: BTreeMap::new(),
+            stopped_at: Duration::ZERO,
+        }
+    }
+
+    pub fn node_id(&self) -> String {
+        format!("{}-{}", self.address, self.generation)
+    }
+
+    pub fn member_status(&self, now: Duration) -> u8 {
+        match self.liveness {
+            Liveness::Left => LEFT,
+            Liveness::Paused | Liveness::Crashed if now >= self.stopped_at + GOSSIP_NOTICES_IN => FAILED,
+            _ => ALIVE,
+        }
+    }
+
+    pub fn stop(&mut self, how: Liveness, now: Duration) {
+        (self.liveness, self.stopped_at) = (how, now);
+    }
+
+    /// One that restarts syncs at once. One that was only paused does not know that it has anything to restore.
+    pub fn resume(&mut self, now: Duration) {
+        if std::mem::replace(&mut self.liveness, Liveness::Running) == Liveness::Paused {
+            return;
+        }
+        (self.full_sync_at, self.reload_ends_at) = (now + Duration::from_secs(1), now);
+        self.deleted.clear();
+        for local in self.services.values_mut() {
+            local.unloaded = Range::default();
+            let Some(check) = &mut local.check else { continue };
+            (check.due_at, check.changed_at) = (now + check.period, now);
+            // A TTL comes back with its saved status.
+            if check.kind == CheckKind::Tcp || !check.is_passing {
+                (check.is_passing, check.output) = (false, "");
+            }
+        }
+    }
+
+    /// Unloads its services in any order, loads them in the order of their files, and last of all loads the checks.
+    pub fn reload(&mut self, now: Duration, lasts: Duration, random: &mut fastrand::Rng) {
+        let count = self.services.len() as f64;
+        for (place, local) in self.services.values_mut().enumerate() {
+            let loaded = 0.4 + 0.5 * (place + 1) as f64 / count;
+            local.unloaded = now + lasts.mul_f64(0.4 * random.f64())..now + lasts.mul_f64(loaded);
+        }
+        self.reload_ends_at = now + lasts;
+    }
+
+    pub fn is_reloading(&self, now: Duration) -> bool {
+        now < self.reload_ends_at
+    }
+
+    /// Returns what went, which includes a nested sidecar.
+    pub(super) fn remove(&mut self, id: &str) -> Vec<Service> {
+        let Some(local) = self.services.remove(id) else { return Vec::new() };
+        self.deleted.insert(id.into(), (local.service.token.clone(), false));
+        let sidecar = format!("{id}-sidecar-proxy");
+        let is_nested = self.services.get(&sidecar).is_some_and(|it| it.service.is_nested);
+        [vec![local.service], if is_nested { self.remove(&sidecar) } else { Vec::new() }].concat()
+    }
+
+    pub(super) fn forget_everything(&mut self) {
+        self.deleted.clear();
+        self.generation += 1;
+    }
+
+    /// Returns the IDs that the reaper takes.
+    pub(super) fn run_checks(&mut self, now: Duration) -> Vec<String> {
+        let mut reaped = Vec::new();
+        if self.liveness != Liveness::Running || self.is_reloading(now) {
+            return reaped;
+        }
+        for local in self.services.values_mut() {
+            let Some(check) = &mut local.check else { continue };
+            let is_up = self.listening.contains(&local.service.port);
+            if check.due_at <= now || check.kind == CheckKind::Ttl && is_up {
+                check.due_at = now + check.period;
+                check.output = match (is_up, check.kind) {
+                    (true, _) => "ok",
+                    (false, CheckKind::Tcp) => "connection refused",
+                    (false, CheckKind::Ttl) => "TTL expired",
+                };
+                if std::mem::replace(&mut check.is_passing, is_up) != is_up {
+                    (check.changed_at, local.is_synced) = (now, false);
+                }
+            }
+            if !check.is_passing && check.reap_after.is_some_and(|it| now >= check.changed_at + it) {
+                reaped.push(local.service.id.clone());
+            }
+        }
+        reaped
+    }
+}

@@ -1,0 +1,106 @@
+//! Everything that the servers answer.
+
+use bytes::Bytes;
+use http::Response;
+use serde_json::Value;
+
+use super::filter::Filter;
+use super::wire::{Call, checks_of, denied, joined, reply, service_has, service_json};
+use super::{Cluster, Departure, Node, Rights};
+
+impl Cluster {
+    pub(super) fn catalog_api(&mut self, call: &Call, rights: &Rights) -> Response<Bytes> {
+        let (route, name) = call.path.rsplit_once('/').unwrap();
+        let (node, filter) = (self.catalog.get(name), call.filter());
+        match (route, name) {
+            ("/v1/catalog", "register") => self.register_in_catalog(&call.json(), rights),
+            ("/v1/catalog", "deregister") => self.deregister_in_catalog(&call.json(), rights),
+            ("/v1/catalog/node-services", _) => match node {
+                Some(node) if rights.reads_nodes() => {
+                    let (services, has_hidden) = services(node, rights, &filter);
+                    self.list(call, format!(r#"{{"Node":{{"Node":"{name}"}},"Services":[{services}]}}"#), has_hidden)
+                }
+                _ => self.list(call, r#"{"Node":null,"Services":null}"#.to_owned(), node.is_some()),
+            },
+            ("/v1/health/node", _) => {
+                let every = |rights: &Rights| node.map(|node| checks(name, node, rights, &filter)).unwrap_or_default();
+                let shown = if rights.reads_nodes() { every(rights) } else { String::new() };
+                let has_hidden = !rights.reads_all && shown != every(&Rights::all());
+                self.list(call, format!("[{shown}]"), has_hidden)
+            }
+            ("/v1/internal/ui", "nodes") => self.dump(call, rights, &filter),
+            ("/v1/acl/token", "self") if self.tokens.is_none() => reply(401, "ACL support disabled"),
+            ("/v1/acl/token", "self") => reply(200, "{}"),
+            ("/v1/internal/acl", "authorize") => {
+                let allows =
+                    |question: &Value| match (question["Resource"].as_str(), question["Segment"].as_str().unwrap()) {
+                        (Some("service"), name) if question["Access"] == "write" => rights.writes(name),
+                        (Some("service"), name) => rights.reads(name),
+                        (Some("node"), _) => rights.reads_nodes(),
+                        _ => rights.reads_all,
+                    };
+                let answers =
+                    joined(call.json().as_array().unwrap().iter().map(|it| format!(r#"{{"Allow":{}}}"#, allows(it))));
+                reply(200, format!("[{answers}]"))
+            }
+            _ => panic!("the model has no {}", call.path),
+        }
+    }
+
+    /// ACLs apply before the filter here, so the caller is told of anything hidden in the datacenter.
+    fn dump(&self, call: &Call, rights: &Rights, filter: &Filter) -> Response<Bytes> {
+        let (everything, readable) = (Filter::parse(None), |name: &str| rights.reads(name));
+        let is_shown = |node: &Node| {
+            let has = |field: &str, value: &str| {
+                node.entries.values().any(|it| readable(&it.service.name) && service_has(&it.service, field, value))
+            };
+            rights.reads_nodes() && filter.matches(has)
+        };
+        let nodes = self.catalog.iter().filter(|(_, node)| is_shown(node)).map(|(name, node)| {
+            let (services, checks) = (services(node, rights, &everything).0, checks(name, node, rights, &everything));
+            format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
+        });
+        self.list(call, format!("[{}]", joined(nodes)), !rights.reads_all)
+    }
+
+    fn register_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
+        let (node, local) = (body["Node"].as_str().unwrap(), self.read_service(&body["Service"], "Service", None));
+        if !rights.writes(&local.service.name) || !rights.writes_nodes && !self.catalog.contains_key(node) {
+            return denied();
+        }
+        self.catalog.entry(node.into()).or_default().entries.insert(local.service.id.clone(), local);
+        reply(200, "true")
+    }
+
+    fn deregister_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
+        let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
+        match self.entry(node, id) {
+            _ if rights.writes_nodes => {}
+            None => return reply(500, format!("Unknown service '{id}'")),
+            Some(entry) if !rights.writes(&entry.service.name) => return denied(),
+            Some(_) => {}
+        }
+        let removed = self.catalog.get_mut(node).and_then(|it| it.entries.remove(id));
+        if let (Some(entry), None) = (removed, self.agent_named(node)) {
+            self.departures.push(Departure { node: node.into(), service: entry.service, at: self.now });
+        }
+        reply(200, "true")
+    }
+}
+
+/// The entries that match and may be read, and whether any may not.
+fn services(node: &Node, rights: &Rights, filter: &Filter) -> (String, bool) {
+    let all = || node.entries.values().map(|it| &it.service);
+    let matching = || all().filter(|it| filter.matches(|field, value| service_has(it, field, value)));
+    let has_hidden = !rights.reads_all && matching().any(|it| !rights.reads(&it.name));
+    (joined(matching().filter(|it| rights.reads(&it.name)).map(service_json)), has_hidden)
+}
+
+fn checks(name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
+    let serf = node.is_alive.filter(|_| filter.matches(|field, value| (field, value) == ("CheckID", "serfHealth"))).map(|is_alive| {
+        let status = if is_alive { "passing" } else { "critical" };
+        format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":""}}"#)
+    });
+    let readable = node.entries.values().filter(|it| rights.reads(&it.service.name));
+    joined(serf.into_iter().chain(readable.flat_map(|it| checks_of(name, it, filter)).map(|(_, json)| json)))
+}

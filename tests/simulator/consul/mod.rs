@@ -1,0 +1,208 @@
+//! A model of a Consul cluster. It speaks HTTP and knows nothing of the shim, so
+//! that `tests/integration/conformance.rs` can hold it against real agents.
+
+// The simulator and the conformance test each use a part of it.
+#![allow(dead_code)]
+
+mod agent;
+mod agent_api;
+mod catalog_api;
+mod filter;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+
+pub use self::agent::{Agent, Check, CheckKind, Liveness, Local, Service};
+use self::wire::{Call, reply};
+
+/// What a token may write. It may read the same, and with `reads_all` everything else.
+#[derive(Clone, Debug, Default)]
+pub struct Rights {
+    pub service_prefix: Option<String>,
+    pub writes_nodes: bool,
+    pub reads_all: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    /// `None` for an agentless node.
+    pub is_alive: Option<bool>,
+    /// Each with its checks as its agent last reported them.
+    pub entries: BTreeMap<String, Local>,
+}
+
+/// An instance that has left its agent, or the catalog if its node has none.
+#[derive(Clone, Debug)]
+pub struct Departure {
+    pub node: String,
+    pub service: Service,
+    pub at: Duration,
+}
+
+pub struct Cluster {
+    /// 7 or 16, which answer in the old and the new style.
+    pub minor: u32,
+    /// `None` with ACLs off.
+    pub tokens: Option<BTreeMap<String, Rights>>,
+    pub agents: Vec<Agent>,
+    pub catalog: BTreeMap<String, Node>,
+    pub has_leader: bool,
+    pub now: Duration,
+    pub departures: Vec<Departure>,
+    serials: u64,
+}
+
+/// A write that the agent has checked, and that now waits for a reload to end.
+pub struct Blocked;
+
+impl Rights {
+    fn all() -> Self {
+        Self { service_prefix: Some(String::new()), writes_nodes: true, reads_all: true }
+    }
+
+    pub fn writes(&self, service: &str) -> bool {
+        self.service_prefix.as_ref().is_some_and(|it| service.starts_with(it))
+    }
+
+    fn reads(&self, service: &str) -> bool {
+        self.reads_all || self.writes(service)
+    }
+
+    fn reads_nodes(&self) -> bool {
+        self.reads_all || self.writes_nodes
+    }
+}
+
+impl Cluster {
+    pub fn new(minor: u32, has_acls: bool, agents: &[&str]) -> Self {
+        let agents = (1..).zip(agents).map(|(host, name)| Agent::new(name, host)).collect();
+        let (tokens, (catalog, now, departures, serials)) = (has_acls.then(BTreeMap::new), Default::default());
+        let mut cluster = Self { minor, tokens, agents, catalog, has_leader: true, now, departures, serials };
+        cluster.advance(Duration::ZERO);
+        cluster
+    }
+
+    /// `is_checked` is for a write that was [`Blocked`].
+    pub fn handle(
+        &mut self,
+        agent: usize,
+        request: &Request<Bytes>,
+        is_checked: bool,
+    ) -> Result<Response<Bytes>, Blocked> {
+        let call = Call::of(request);
+        let rights = match self.rights_of(call.token) {
+            Some(rights) => rights,
+            None if is_checked => Rights::default(),
+            None => return Ok(reply(403, "ACL not found")),
+        };
+        match call.path.strip_prefix("/v1/agent/") {
+            Some(path) => self.agent_api(agent, path, &call, &rights, is_checked),
+            None if !self.has_leader && !call.path.ends_with("/authorize") => Ok(reply(500, "No cluster leader")),
+            None => Ok(self.catalog_api(&call, &rights)),
+        }
+    }
+
+    /// Lets gossip, checks, the reaper and anti-entropy do what has fallen due.
+    pub fn advance(&mut self, now: Duration) {
+        self.now = now;
+        for index in 0..self.agents.len() {
+            for id in self.agents[index].run_checks(now) {
+                self.remove_at_agent(index, &id);
+            }
+            self.gossip(index);
+            self.sync(index);
+        }
+    }
+
+    /// `None` for a token that does not exist.
+    pub fn rights_of(&self, token: Option<&str>) -> Option<Rights> {
+        match (&self.tokens, token) {
+            (None, _) => Some(Rights::all()),
+            (Some(_), None) => Some(Rights::default()),
+            (Some(tokens), Some(token)) => tokens.get(token).cloned(),
+        }
+    }
+
+    pub fn agent_named(&self, name: &str) -> Option<&Agent> {
+        self.agents.iter().find(|it| it.name == name)
+    }
+
+    /// What a node really has: its agent's services, be they unloaded or only on its disk, or else its entries.
+    pub fn instances(&self, node: &str) -> impl Iterator<Item = &Local> {
+        let entries = || self.catalog.get(node).map(|it| &it.entries);
+        self.agent_named(node).map(|it| &it.services).or_else(entries).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn entry(&self, node: &str, id: &str) -> Option<&Local> {
+        self.catalog.get(node)?.entries.get(id)
+    }
+
+    /// The agent loses its data directory, and so its services and its node ID.
+    pub fn wipe(&mut self, agent: usize) {
+        for id in Vec::from_iter(self.agents[agent].services.keys().cloned()) {
+            self.remove_at_agent(agent, &id);
+        }
+        self.agents[agent].forget_everything();
+    }
+
+    fn remove_at_agent(&mut self, agent: usize, id: &str) {
+        let (node, at) = (self.agents[agent].name.clone(), self.now);
+        let removed = self.agents[agent].remove(id);
+        self.departures.extend(removed.into_iter().map(|service| Departure { node: node.clone(), service, at }));
+    }
+
+    fn gossip(&mut self, index: usize) {
+        let agent = &self.agents[index];
+        match agent.member_status(self.now) {
+            _ if !self.has_leader => {}
+            agent::LEFT => drop(self.catalog.remove(&agent.name)),
+            status if self.catalog.get(&agent.name).is_some_and(|it| it.is_alive == Some(status == agent::ALIVE)) => {}
+            status => self.catalog.entry(agent.name.clone()).or_default().is_alive = Some(status == agent::ALIVE),
+        }
+    }
+
+    /// Anti-entropy: an agent sends what has changed, and now and then compares everything.
+    fn sync(&mut self, index: usize) {
+        let (agent, now) = (&mut self.agents[index], self.now);
+        if agent.liveness != Liveness::Running || !self.has_leader {
+            return;
+        }
+        let Some(node) = self.catalog.get_mut(&agent.name) else { return };
+        if agent.is_reloading(now) {
+            // A call that was just ahead of the reload syncs what has been unloaded so far.
+            for local in agent.services.values_mut().filter(|it| agent.syncs_while_reloading && !it.is_loaded(now)) {
+                node.entries.remove(&local.service.id);
+                local.is_synced = false;
+            }
+            return;
+        }
+        if agent.full_sync_at <= now {
+            agent.full_sync_at = now + agent::FULL_SYNC_EVERY;
+            agent.services.values_mut().for_each(|it| it.is_synced = false);
+            for id in node.entries.keys().filter(|id| !agent.services.contains_key(*id)) {
+                agent.deleted.entry(id.clone()).or_insert((None, false)).1 = false;
+            }
+        }
+        let is_dead = |token: &Option<String>| {
+            self.tokens.as_ref().zip(token.as_ref()).is_some_and(|(all, it)| !all.contains_key(it))
+        };
+        // Up to 1.14 an entry is deleted with the token that registered it.
+        agent.deleted.retain(|id, (token, is_synced)| {
+            let is_blocked = self.minor < 15 && is_dead(token);
+            if !std::mem::replace(is_synced, true) && !is_blocked {
+                node.entries.remove(id);
+            }
+            is_blocked
+        });
+        for (id, local) in agent.services.iter_mut().filter(|(_, it)| !it.is_synced) {
+            local.is_synced = true;
+            if !is_dead(&local.service.token) {
+                node.entries.insert(id.clone(), local.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The model's requests and replies. IDs and names are plain ASCII, so JSON is simply formatted.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use super::filter::Filter;
+use super::{Check, CheckKind, Cluster, Local, Service};
+
+pub struct Call<'a> {
+    pub is_write: bool,
+    pub path: &'a str,
+    pub token: Option<&'a str>,
+    query: &'a str,
+    body: &'a [u8],
+}
+
+impl<'a> Call<'a> {
+    pub fn of(request: &'a Request<Bytes>) -> Self {
+        Self {
+            is_write: request.method() != http::Method::GET,
+            path: request.uri().path(),
+            token: request.headers().get("x-consul-token").map(|it| it.to_str().unwrap()),
+            query: request.uri().query().unwrap_or_default(),
+            body: request.body(),
+        }
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<String> {
+        let value = self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+        Some(percent_decode_str(value).decode_utf8_lossy().into_owned())
+    }
+
+    pub fn filter(&self) -> Filter {
+        Filter::parse(self.parameter("filter").as_deref())
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(self.body).unwrap()
+    }
+}
+
+pub fn reply(status: u16, body: impl Into<Bytes>) -> Response<Bytes> {
+    Response::builder().status(status).body(body.into()).unwrap()
+}
+
+pub fn denied() -> Response<Bytes> {
+    reply(403, "Permission denied")
+}
+
+pub fn joined(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(",")
+}
+
+pub fn service_json(Service { id, name, port, destination, .. }: &Service) -> String {
+    match destination {
+        None => format!(r#"{{"ID":"{id}","Service":"{name}","Port":{port}}}"#),
+        Some((to, called)) => format!(
+            r#"{{"ID":"{id}","Service":"{name}","Port":{port},"Kind":"connect-proxy","Proxy":{{"DestinationServiceID":"{to}","DestinationServiceName":"{called}"}}}}"#
+        ),
+    }
+}
+
+pub fn service_has(service: &Service, field: &str, value: &str) -> bool {
+    match field {
+        "ID" | "Services.ID" => service.id == value,
+        "Service" => service.name == value,
+        "Kind" => service.destination.is_some() == (value == "connect-proxy"),
+        "Proxy.DestinationServiceID" => service.destination.as_ref().is_some_and(|(id, _)| id == value),
+        _ => panic!("the model cannot filter services by {field}"),
+    }
+}
+
+/// The checks of one service that match, each as its ID and its JSON.
+pub fn checks_of(node: &str, local: &Local, filter: &Filter) -> Vec<(String, String)> {
+    let Service { id: service, name, .. } = &local.service;
+    let own = local.check.as_ref().map(|it| {
+        let kind = if it.kind == CheckKind::Ttl { "ttl" } else { "tcp" };
+        ("service:", kind, if it.is_passing { "passing" } else { "critical" }, it.output)
+    });
+    let maintenance = local.is_in_maintenance.then_some(("_service_maintenance:", "maintenance", "critical", ""));
+    let describe = |(prefix, kind, status, output)| {
+        let has = |field: &str, value: &str| {
+            Some(service.as_str()) == if field == "ServiceID" { Some(value) } else { value.strip_prefix(prefix) }
+        };
+        filter.matches(has).then(|| {
+            let json = format!(
+                r#"{{"Node":"{node}","CheckID":"{prefix}{service}","ServiceID":"{service}","ServiceName":"{name}","Status":"{status}","Output":"{output}","Type":"{kind}"}}"#
+            );
+            (format!("{prefix}{service}"), json)
+        })
+    };
+    maintenance.into_iter().chain(own).filter_map(describe).collect()
+}
+
+impl Cluster {
+    /// From 1.11, a caller with a token is told that ACLs have hidden something.
+    pub(super) fn list(&self, call: &Call, body: String, has_hidden: bool) -> Response<Bytes> {
+        let mut response = reply(200, body);
+        if has_hidden && self.minor >= 11 && call.token.is_some() {
+            response.headers_mut().insert("x-consul-results-filtered-by-acls", "true".parse().unwrap());
+        }
+        response
+    }
+
+    /// Reads one service of a register, with its check.
+    pub(super) fn read_service(&mut self, body: &Value, name_field: &str, token: Option<&str>) -> Local {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let seconds =
+            |field: &str| Some(Duration::from_secs(body["Check"][field].as_str()?.strip_suffix('s')?.parse().ok()?));
+        let probe = seconds("Interval").map(|it| (CheckKind::Tcp, it));
+        let check = probe.or(seconds("TTL").map(|it| (CheckKind::Ttl, it))).map(|(kind, period)| Check {
+            kind,
+            period,
+            // The agent raises anything shorter than a minute.
+            reap_after: seconds("DeregisterCriticalServiceAfter").map(|it| it.max(Duration::from_secs(60))),
+            is_passing: body["Check"]["Status"] == "passing",
+            output: "",
+            changed_at: self.now,
+            due_at: self.now + period,
+        });
+        let proxy = &body["Proxy"];
+        self.serials += 1;
+        let service = Service {
+            id: text(&body["ID"]),
+            name: text(&body[name_field]),
+            port: body["Port"].as_u64().unwrap_or(0),
+            destination: proxy
+                .is_object()
+                .then(|| (text(&proxy["DestinationServiceID"]), text(&proxy["DestinationServiceName"]))),
+            is_nested: false,
+            token: token.map(str::to_owned),
+            serial: self.serials,
+        };
+        Local::new(service, check)
+    }
+}

@@ -1,0 +1,96 @@
+//! What happens to the cluster during a storm, and how the calm mends it.
+
+use std::time::Duration;
+
+use super::consul::Liveness;
+use super::world::{AGENTS, Fault, World};
+
+/// With fewer services than this, no reload is slow.
+const MANY_SERVICES: usize = 20;
+const QUICKEST_RESTART: Duration = Duration::from_secs(1);
+
+impl World {
+    pub fn strike(&mut self) {
+        let Some(fault) = self.random.choice(self.setup.faults.clone()) else { return };
+        let agent = if self.random.bool() { 0 } else { self.random.usize(1..AGENTS.len()) };
+        match fault {
+            Fault::Network => self.network.is_flaky = !self.one_in(3),
+            Fault::Reloads => self.reload(agent),
+            Fault::Agents => self.stop_or_resume(agent),
+            Fault::Leader if self.consul.has_leader && self.one_in(3) => {
+                self.operation("lost leaders", String::new);
+                self.consul.has_leader = false;
+            }
+            Fault::Leader => self.elect(),
+            Fault::Kills if self.one_in(3) => self.kill_in = Some(self.random.u32(..40)),
+            Fault::Tokens if self.setup.has_acls && self.one_in(2) => {
+                let token = self.tokens[self.tokens.len() - 2].clone();
+                self.consul.tokens.as_mut().map(|all| all.remove(&token));
+                self.operation("token deletions", || token);
+                self.issue_token();
+            }
+            Fault::Neglect => self.neglect(),
+            Fault::Kills | Fault::Tokens => {}
+        }
+    }
+
+    pub fn mend(&mut self) {
+        (self.network.is_flaky, self.kill_in) = (false, None);
+        self.elect();
+        (0..AGENTS.len()).for_each(|agent| self.resume(agent));
+    }
+
+    /// Brings the next full sync forward, to spare the wait for it.
+    pub fn hasten_full_sync(&mut self) {
+        self.note(|| "every agent does a full sync".to_owned());
+        self.consul.agents.iter_mut().for_each(|it| it.full_sync_at = Duration::ZERO);
+    }
+
+    fn elect(&mut self) {
+        if !std::mem::replace(&mut self.consul.has_leader, true) {
+            self.note(|| "there is a leader again".to_owned());
+        }
+    }
+
+    fn reload(&mut self, index: usize) {
+        let (now, agent) = (self.consul.now, &self.consul.agents[index]);
+        if agent.liveness != Liveness::Running || agent.is_reloading(now) {
+            return;
+        }
+        let is_slow = agent.services.len() >= MANY_SERVICES && self.one_in(8);
+        let (lasts, syncs) = (self.millis(if is_slow { 6000..15_000 } else { 100..2500 }), self.one_in(4));
+        self.consul.agents[index].reload(now, lasts, &mut self.random);
+        self.consul.agents[index].syncs_while_reloading = syncs;
+        self.operation("reloads", || format!("{} for {lasts:?}, syncing meanwhile: {syncs}", AGENTS[index]));
+    }
+
+    fn stop_or_resume(&mut self, index: usize) {
+        if self.consul.agents[index].liveness != Liveness::Running {
+            // Workers stay away for longer, so that gossip notices.
+            return if index == 0 || self.one_in(2) { self.resume(index) } else { () };
+        }
+        let (kind, how) = match self.random.u8(..if index == 0 { 16 } else { 8 }) {
+            0..3 => ("crashes", Liveness::Crashed),
+            3..5 => ("pauses", Liveness::Paused),
+            5..7 => ("leaves", Liveness::Left),
+            7 => ("wipes", Liveness::Crashed),
+            _ => return,
+        };
+        self.operation(kind, || AGENTS[index].to_owned());
+        self.consul.agents[index].stop(how, self.consul.now);
+        self.deliver_held();
+        if kind == "wipes" {
+            self.consul.wipe(index);
+            self.ledger.wiped_at = (index == 0).then_some(self.consul.now).or(self.ledger.wiped_at);
+        }
+    }
+
+    fn resume(&mut self, index: usize) {
+        let agent = &self.consul.agents[index];
+        if agent.liveness != Liveness::Running && self.consul.now >= agent.stopped_at + QUICKEST_RESTART {
+            self.operation("returns", || AGENTS[index].to_owned());
+            self.consul.agents[index].resume(self.consul.now);
+            self.settle_residents(index);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The real triggers, engine, rules and store, on virtual time, against a model of a Consul cluster.
+//!
+//! Each seed picks a world and some kinds of fault, and plays a few rounds in it: a storm of
+//! calls and faults, and then a calm in which everything that was promised must come true.
+//! `SIM_SEED` replays one seed. `SIM_OPERATIONS` sets how long a search is.
+
+mod clients;
+mod consul;
+mod faults;
+mod network;
+mod promises;
+mod run;
+mod world;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use self::run::run;
+use self::world::{Mutation, Tally};
+
+const FAILURES_LISTED: usize = 20;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|it| it.replace('_', "").parse().unwrap())
+}
+
+/// Runs a seed again, this time keeping its history.
+fn explain(seed: u64, mutation: Mutation) -> String {
+    let world = run(seed, mutation, true);
+    let broken = world.broken.as_ref().expect("a seed must replay exactly");
+    let is_relevant = |line: &&String| {
+        let is_about_an_instance = line.contains("app-") || line.contains("redis");
+        !is_about_an_instance || line.split("->").next().is_some_and(|it| it.contains(&broken.about))
+    };
+    let lines: Vec<&str> = world.history.iter().flatten().filter(is_relevant).map(String::as_str).collect();
+    let last = &lines[lines.len().saturating_sub(setting("SIM_LINES").unwrap_or(40) as usize)..];
+    format!("SIM_SEED={seed}: {}\n{:?}\n{}", broken.what, world.setup, last.join("\n"))
+}
+
+#[test]
+fn the_promises_hold() {
+    let (first, operations) = match setting("SIM_SEED") {
+        Some(seed) => (seed, 1),
+        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(40_000)),
+    };
+    let (seeds, total, failed, started) =
+        (AtomicU64::new(first), Mutex::new(Tally::default()), Mutex::new(Vec::new()), Instant::now());
+    let threads = std::thread::available_parallelism().unwrap().get().min(operations as usize);
+    let search = || {
+        while total.lock().unwrap().of("operations") < operations && failed.lock().unwrap().len() < FAILURES_LISTED {
+            let seed = seeds.fetch_add(1, Relaxed);
+            let world = run(seed, Mutation::None, false);
+            total.lock().unwrap().merge(&world.tally);
+            failed.lock().unwrap().extend(world.broken.map(|it| (seed, it.what)));
+        }
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(search))));
+    let total = total.into_inner().unwrap();
+    println!("{} seeds in {:.0?} on {threads} threads: {total:#?}", seeds.into_inner() - first, started.elapsed());
+    let failed = failed.into_inner().unwrap();
+    failed.iter().for_each(|(seed, what)| println!("seed {seed}: {what}"));
+    assert!(failed.is_empty(), "{}", explain(failed[0].0, Mutation::None));
+    let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
+    let faults =
+        ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
+    for expected in repairs.into_iter().chain(faults).filter(|_| operations > 1) {
+        assert!(total.of(expected) > 0, "no {expected}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..3 {
+        let [first, second] = [(); 2].map(|()| run(seed, Mutation::None, true).history.unwrap());
+        assert!(first.len() > 500 && first == second, "seed {seed}");
+    }
+}
+
+#[test]
+fn each_fault_is_found_again_when_its_rule_is_taken_out() {
+    for (mutation, symptom) in [
+        (Mutation::Without("queueing::confirm_a_404"), "got 200, and is not gone"),
+        (Mutation::Without("delivery::one_404_proves_nothing"), "and is not gone"),
+        (Mutation::Without("ties::was_here"), "is the same ID on another node"),
+        (Mutation::Without("ties::name_not_id"), "was only named"),
+        (Mutation::Without("ties::repeat"), "is a link of"),
+        (Mutation::Without("delivery::caller_will_not_ask_again"), "got 200, and is not gone"),
+        (Mutation::Without("queueing::tell_agent_on_return"), "and is not gone"),
+        (Mutation::Without("orphans::is_healthy"), "is healthy"),
+        (Mutation::Without("agent_call::several_agents"), ""),
+        (Mutation::TrustAnyToken, "nobody with the right asked"),
+    ] {
+        let shows_it = |seed: &u64| run(*seed, mutation, false).broken.is_some_and(|it| it.what.contains(symptom));
+        let seed = (0..300).find(shows_it).unwrap_or_else(|| panic!("{mutation:?} goes unnoticed"));
+        assert!(run(seed, Mutation::None, false).broken.is_none(), "seed {seed} fails anyway");
+        println!("{mutation:?}: {}", explain(seed, mutation).lines().next().unwrap());
+    }
+}

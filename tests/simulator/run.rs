@@ -1,0 +1,225 @@
+//! Plays one seed. Each life of the shim has a runtime of its own, so dropping that is `kill -9`.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::TaskTracker;
+
+use super::clients::Order;
+use super::network::{self, CallNumber};
+use super::promises::Due;
+use super::world::{FALLBACK_TOKEN, Fault, Mutation, Shared, World};
+use crate::clock::Clock;
+use crate::cluster::Cluster;
+use crate::consul::write::Route;
+use crate::consul::{self, Token};
+use crate::engine::{self, Answer, Engine};
+use crate::rules::{self, Policy, Trust};
+use crate::store::Limits;
+use crate::store::simulated::SimulatedDisk;
+use crate::telemetry::{Journal, Metrics};
+use crate::triggers::request::{self, Call};
+use crate::triggers::{self, Monitor};
+
+const ROUNDS: u32 = 4;
+const STORM: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(200);
+/// The shim's own `--write-timeout`.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+pub const ORPHAN_GRACE: Duration = Duration::from_secs(6);
+/// The longest that the shim may wait for a check, and a minute.
+const LONGEST_CALM: Duration = Duration::from_secs(11 * 60);
+const GONE_AFTER_RELOAD: Duration = Duration::from_secs(5);
+
+/// Where the play is, which outlives the shim.
+#[derive(Default)]
+struct Play {
+    round: u32,
+    storm_ends_at: Option<Duration>,
+    ticked_at: Duration,
+}
+
+pub fn run(seed: u64, mutation: Mutation, keeps_history: bool) -> World {
+    // The jitter of the shim's backoff comes from this thread's generator.
+    fastrand::seed(seed);
+    rules::TAKEN_OUT.set(if let Mutation::Without(rule) = mutation { rule } else { "" });
+    let mut world = World::new(seed, keeps_history);
+    world.populate();
+    let (world, disk, mut play) = (Arc::new(Mutex::new(world)), SimulatedDisk::new(), Play::default());
+    while play.round < ROUNDS && world.lock().broken.is_none() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(async {
+            let killed = world.lock().start_shim();
+            tokio::select! {
+                biased;
+                () = killed.notified() => {}
+                () = live(&world, &disk, &mut play, mutation) => {}
+            }
+            world.lock().now();
+        });
+        world.lock().epoch = None;
+        drop(runtime);
+        world.lock().pass_time_without_shim(&mut play);
+    }
+    Arc::into_inner(world).unwrap().into_inner()
+}
+
+async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, mutation: Mutation) {
+    let (engine, tasks) = (boot(world, disk, mutation), TaskTracker::new());
+    let _loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(drop)), &tasks).await;
+    while play.round < ROUNDS && world.lock().broken.is_none() {
+        let now = world.lock().now();
+        let storm_ends_at = *play.storm_ends_at.get_or_insert(now + STORM);
+        while world.lock().now() < storm_ends_at && world.lock().broken.is_none() {
+            let pause = world.lock().storm(play);
+            let order = world.lock().next_order();
+            order.map(|order| tasks.spawn(call(world.clone(), engine.clone(), order)));
+            sleep(pause).await;
+        }
+        calm(world, &engine, &tasks, play).await;
+        (play.round, play.storm_ends_at) = (play.round + 1, None);
+    }
+}
+
+fn boot(world: &Shared, disk: &SimulatedDisk, mutation: Mutation) -> Arc<Engine> {
+    let (setup, now) = {
+        let world = world.lock();
+        (world.setup.clone(), world.consul.now)
+    };
+    let (for_disk, for_members) = (world.clone(), world.clone());
+    let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());
+    let upstream = Ipv4Addr::new(127, 0, 0, if setup.is_balanced { 99 } else { 1 });
+    let cluster = Cluster::new(
+        network::client(world, upstream.into(), WRITE_TIMEOUT),
+        Box::new(move |address| network::client(&for_members, address, WRITE_TIMEOUT)),
+        watch::channel(Token::new(FALLBACK_TOKEN.as_bytes()).filter(|_| setup.has_acls)).1,
+        engine::last_identity(&store),
+    );
+    let policy = Policy {
+        route_to_owner: setup.route_to_owner,
+        spare_healthy: setup.spare_healthy,
+        orphan_grace: ORPHAN_GRACE,
+        trust: if mutation == Mutation::TrustAnyToken { Trust::Any } else { Trust::Registrant },
+        ..Policy::default()
+    };
+    let clock = Clock::Virtual(Timestamp::constant(1_800_000_000, 0) + now, Instant::now());
+    let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
+    Engine::new(Arc::new(cluster), store, journal, engine::Options { policy, lock_timeout: WRITE_TIMEOUT, clock })
+}
+
+/// Does what the proxy does with a register or deregister.
+async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
+    let number = world.lock().begin_call(&order);
+    let forwarded_to = match order.forwarded_to {
+        Some(worker) => match engine.cluster.members_at(worker).await {
+            Ok(members) if !members.is_empty() => Some(members),
+            _ => return world.lock().end_call(number, 502, None, ""),
+        },
+        None => None,
+    };
+    let (mut head, body) = order.request().into_parts();
+    head.extensions.insert(CallNumber(number));
+    let (route, token, scope) = (Route::of(head.uri.path()).unwrap(), consul::token_of(&head), consul::scope_of(&head));
+    let call =
+        Call { route, token, scope, origin: Vec::new(), forwarded_to, request: http::Request::from_parts(head, body) };
+    let (responder, answered) = oneshot::channel();
+    let listen = async {
+        let outcome: engine::Outcome = answered.await.unwrap();
+        let (status, body) = match &outcome.answer {
+            Answer::Consul(reply) => (reply.0.status().as_u16(), Some(reply.0.body())),
+            Answer::Gone => (200, None),
+            _ => (502, None),
+        };
+        world.lock().end_call(number, status, body, &outcome.summary);
+    };
+    tokio::join!(biased; request::handle(&engine, call, responder), listen);
+}
+
+/// Mends everything, waits until the shim has nothing left to do, and checks what it promised.
+async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut Play) {
+    let (began, mut reload_deadline) = {
+        let mut world = world.lock();
+        world.mend();
+        let last_reload = world.consul.agents.iter().map(|it| it.reload_ends_at).fold(world.consul.now, Duration::max);
+        (world.consul.now, (world.setup.faults == [Fault::Reloads]).then_some(last_reload + GONE_AFTER_RELOAD))
+    };
+    for is_synced in [false, true] {
+        let mut idle_since = world.lock().now();
+        loop {
+            sleep(TICK).await;
+            let mut world = world.lock();
+            let now = world.tick(play);
+            world.mend();
+            if reload_deadline.take_if(|it| *it <= now).is_some() {
+                world.check_promises(Due::AfterReload);
+            }
+            let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
+            let queued = engine.read(|tables| tables.pending.iter().next().map(|(key, it)| (key.clone(), it.clone())));
+            // Behind a balancer, what was queued before the shim found that out stays queued.
+            let queued = queued.filter(|_| !world.setup.is_balanced);
+            if is_reloading || queued.is_some() || !tasks.is_empty() || !world.network.is_quiet() {
+                idle_since = now;
+            }
+            if let Some((key, pending)) = queued.filter(|_| now > began + LONGEST_CALM) {
+                let what = format!("{key:?} is still queued, {:?}: {pending:?}", engine.queue.status(&key));
+                world.break_promise(&key.id.as_str()[..6], what);
+            }
+            if world.broken.is_some() || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE } {
+                break;
+            }
+        }
+        world.lock().hasten_full_sync();
+    }
+    let mut world = world.lock();
+    world.check_promises(Due::InTheEnd);
+    world.repeats.clear();
+    world.families.iter_mut().for_each(|it| it.is_resting = false);
+}
+
+impl World {
+    fn start_shim(&mut self) -> Arc<tokio::sync::Notify> {
+        (self.epoch, self.is_shim_running, self.killed) =
+            (Some((self.consul.now, Instant::now())), true, Arc::default());
+        self.note(|| "the shim starts".to_owned());
+        self.killed.clone()
+    }
+
+    fn tick(&mut self, play: &mut Play) -> Duration {
+        let now = self.now();
+        if now >= play.ticked_at + TICK {
+            play.ticked_at = now;
+            self.consul.advance(now);
+        }
+        self.deliver_held();
+        now
+    }
+
+    /// One moment of a storm. Returns the time until the next, which is often none, so that calls race.
+    fn storm(&mut self, play: &mut Play) -> Duration {
+        self.tick(play);
+        if self.one_in(8) {
+            self.strike();
+        }
+        if self.one_in(3) { self.millis(0..3) } else { self.millis(0..90) }
+    }
+
+    fn pass_time_without_shim(&mut self, play: &mut Play) {
+        if self.is_shim_running {
+            return;
+        }
+        self.operation("shim kills", String::new);
+        self.abandon_calls();
+        for _ in 0..self.random.u8(..12) {
+            self.consul.now += TICK;
+            self.tick(play);
+            if self.one_in(3) {
+                self.strike();
+            }
+        }
+    }
+}

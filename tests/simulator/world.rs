@@ -1,0 +1,210 @@
+//! Everything outside the shim's process, which so outlives it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::clients::{Family, Repeat};
+use super::consul::{Cluster, Rights};
+use super::network::Network;
+use super::promises::Ledger;
+
+/// The shim's own agent comes first.
+pub const AGENTS: [&str; 3] = ["here", "w1", "w2"];
+pub const FALLBACK_TOKEN: &str = "fallback";
+
+pub type Shared = Arc<Mutex<World>>;
+
+/// A flaw that is put into the shim, to show that the simulator would notice it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mutation {
+    None,
+    Without(&'static str),
+    TrustAnyToken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Network,
+    Reloads,
+    Agents,
+    Leader,
+    Kills,
+    Tokens,
+    /// Calls around the shim, processes that die, and maintenance.
+    Neglect,
+}
+
+/// Each seed has only some kinds of fault, as one kind can hide what another would show.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub minor: u32,
+    pub has_acls: bool,
+    pub tokens_write_nodes: bool,
+    pub route_to_owner: bool,
+    pub spare_healthy: bool,
+    /// The upstream is a load balancer over `here` and `w1`.
+    pub is_balanced: bool,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Default)]
+pub struct Tally(BTreeMap<&'static str, u64>);
+
+pub struct Broken {
+    pub what: String,
+    /// The lines of the history that mention this are the ones to show.
+    pub about: String,
+}
+
+pub struct World {
+    pub setup: Setup,
+    pub random: fastrand::Rng,
+    pub consul: Cluster,
+    pub network: Network,
+    pub families: Vec<Family>,
+    /// Calls that their clients will make again.
+    pub repeats: Vec<Repeat>,
+    pub ledger: Ledger,
+    /// All but the last two have been deleted.
+    pub tokens: Vec<String>,
+    /// How many more steps the shim takes before it is killed.
+    pub kill_in: Option<u32>,
+    pub killed: Arc<Notify>,
+    pub is_shim_running: bool,
+    pub tally: Tally,
+    pub history: Option<Vec<String>>,
+    pub broken: Option<Broken>,
+    /// The world's time when the shim's own clock showed this.
+    pub epoch: Option<(Duration, Instant)>,
+}
+
+impl Tally {
+    pub fn add(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+
+    pub fn of(&self, what: &str) -> u64 {
+        self.0.get(what).copied().unwrap_or(0)
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+    }
+}
+
+impl std::fmt::Debug for Tally {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+impl World {
+    pub fn new(seed: u64, keeps_history: bool) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let all =
+            [Fault::Network, Fault::Reloads, Fault::Agents, Fault::Leader, Fault::Kills, Fault::Tokens, Fault::Neglect];
+        let setup = Setup {
+            minor: if random.bool() { 7 } else { 16 },
+            has_acls: random.u8(..3) > 0,
+            tokens_write_nodes: random.u8(..4) == 0,
+            route_to_owner: random.bool(),
+            spare_healthy: random.u8(..6) == 0,
+            is_balanced: random.u8(..16) == 0,
+            faults: if random.u8(..8) == 0 {
+                vec![Fault::Reloads]
+            } else {
+                all.into_iter().filter(|_| random.bool()).collect()
+            },
+        };
+        let mut world = Self {
+            consul: Cluster::new(setup.minor, setup.has_acls, &AGENTS),
+            setup,
+            random,
+            network: Network::default(),
+            families: Vec::new(),
+            repeats: Vec::new(),
+            ledger: Ledger::default(),
+            tokens: Vec::new(),
+            kill_in: None,
+            killed: Arc::default(),
+            is_shim_running: false,
+            tally: Tally::default(),
+            history: keeps_history.then(Vec::new),
+            broken: None,
+            epoch: None,
+        };
+        let rights =
+            |prefix: &str, reads_all| Rights { service_prefix: Some(prefix.into()), writes_nodes: false, reads_all };
+        let root = Rights { writes_nodes: true, ..rights("", true) };
+        let standing = [("root", root), (FALLBACK_TOKEN, rights("", true)), ("weak", rights("other", false))];
+        world.consul.tokens.iter_mut().for_each(|all| all.extend(standing.clone().map(|(name, it)| (name.into(), it))));
+        (0..2).for_each(|_| world.issue_token());
+        world
+    }
+
+    pub fn issue_token(&mut self) {
+        let name = format!("t{}", self.tokens.len());
+        let rights = Rights {
+            service_prefix: Some(String::new()),
+            writes_nodes: self.setup.tokens_write_nodes,
+            reads_all: false,
+        };
+        self.consul.tokens.iter_mut().for_each(|all| drop(all.insert(name.clone(), rights.clone())));
+        self.tokens.push(name);
+    }
+
+    pub fn has(&self, fault: Fault) -> bool {
+        self.setup.faults.contains(&fault)
+    }
+
+    pub fn one_in(&mut self, count: u32) -> bool {
+        self.random.u32(..count) == 0
+    }
+
+    pub fn millis(&mut self, range: std::ops::Range<u64>) -> Duration {
+        Duration::from_millis(self.random.u64(range))
+    }
+
+    /// Brings the model's clock up to the shim's.
+    pub fn now(&mut self) -> Duration {
+        if let Some((then, at)) = self.epoch {
+            self.consul.now = then + at.elapsed();
+        }
+        self.consul.now
+    }
+
+    pub fn note(&mut self, line: impl FnOnce() -> String) {
+        let now = self.consul.now.as_secs_f64();
+        self.history.iter_mut().zip([line]).for_each(|(history, line)| history.push(format!("{now:8.3} {}", line())));
+    }
+
+    /// Counts a client's call, or something that happens to the cluster.
+    pub fn operation(&mut self, kind: &'static str, detail: impl FnOnce() -> String) {
+        self.tally.add("operations");
+        self.tally.add(kind);
+        self.note(|| format!("{kind}: {}", detail()));
+    }
+
+    pub fn break_promise(&mut self, about: &str, what: String) {
+        self.note(|| what.clone());
+        self.broken.get_or_insert(Broken { what, about: about.into() });
+    }
+
+    /// The shim is about to call Consul or the disk, or has just heard from Consul. False if it is dead by now.
+    pub fn take_step(&mut self) -> bool {
+        match &mut self.kill_in {
+            Some(0) => {
+                (self.kill_in, self.is_shim_running) = (None, false);
+                self.killed.notify_one();
+            }
+            Some(steps) => *steps -= 1,
+            None => {}
+        }
+        self.is_shim_running
+    }
+}
