@@ -7,7 +7,7 @@ use super::progress::{Evidence, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use crate::model::{Instance, Key, Kind};
-use crate::store::{Change, Entry, Fingerprint, Link, Proof};
+use crate::store::{Change, Entry, Fingerprint, Link, Proof, Work};
 
 #[derive(Clone, Debug)]
 pub struct Claim<'a> {
@@ -102,9 +102,13 @@ pub fn can_deliver(s: &Situation, proof: Proof) -> Result<(), Reason> {
 
 /// Proof that does not need Consul to have judged the call.
 pub fn proof_for(s: &Situation, site: &Site, instance: &Instance, follows: Option<&Instance>) -> Option<Proof> {
+    // What this token has had queued, if only as a link, it has shown its right to.
+    let queued = s.tables.pending.get(&Key { id: instance.id.clone(), ..s.intent.key.on(&site.home) });
+    let queued = queued.filter(|it| it.token == s.intent.caller.token && it.instance.as_ref() == Some(instance));
     match s.standing.acls_are_off {
         true => Some(Proof::AclsOff),
-        false => claim(s, site, instance, follows).proves_right(s.policy).then_some(Proof::Ledger),
+        false if claim(s, site, instance, follows).proves_right(s.policy) => Some(Proof::Ledger),
+        false => queued.filter(|it| it.proof == Proof::Accepted && it.work != Work::CatalogEntry).map(|it| it.proof),
     }
 }
 

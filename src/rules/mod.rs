@@ -4,6 +4,8 @@
 //! origin's list that answers. It then *carries that out*, by the same rules
 //! for every origin. Nothing here knows tokio, HTTP, a clock or the disk.
 
+#![expect(clippy::result_large_err, reason = "a step is no error, and a box would cost an allocation for each")]
+
 pub mod absence;
 mod agent_call;
 mod authority;

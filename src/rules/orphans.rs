@@ -60,7 +60,7 @@ pub fn after_list(
         let key = Key::watched(&proxy.id);
         if tables.links.get(&key).is_none_or(|it| (&it.proxy, &it.destination) != (proxy, destination)) {
             let link = Link { proxy: proxy.clone(), destination: destination.clone() };
-            links.changes.extend((!is_contested(&link)).then(|| Change::Link(key, Some(link))));
+            links.changes.extend((!is_contested(&link)).then_some(Change::Link(key, Some(link))));
         }
     }
     links

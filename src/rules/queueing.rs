@@ -125,7 +125,7 @@ pub fn queue(s: &Situation, p: &mut Progress, key: Key, pending: Pending) -> Flo
             Ok(()) => {
                 p.queued.insert(key.clone(), true);
                 let durability = if is_confirmation { Durability::Kill } else { Durability::PowerLoss };
-                let merged = merge(table.get(&key), pending);
+                let merged = merge(s, &key, pending);
                 return Err(Step::Commit(vec![Change::Pending(key, Some(merged))], durability));
             }
             refusal => refusal,
@@ -141,13 +141,18 @@ pub fn queue(s: &Situation, p: &mut Progress, key: Key, pending: Pending) -> Flo
 }
 
 /// A removal that is queued already is never weakened, and a client that retries does not restart its 72 hours.
-fn merge(earlier: Option<&Pending>, new: Pending) -> Pending {
+fn merge(s: &Situation, key: &Key, new: Pending) -> Pending {
+    let (earlier, ledger) = (s.tables.pending.get(key), &s.tables.ledger);
     let is_same = |it: &&Pending| it.instance == new.instance && it.work != Work::CatalogEntry;
     let Some(earlier) = earlier.filter(is_same).filter(|_| new.work != Work::CatalogEntry) else { return new };
+    // Links that were registered between the two calls go with the second.
+    let root = key.neighbour(new.instance.as_ref().map_or(&key.id, Instance::family_id));
+    let mut family = ledger.indexed_under(&root).map(|(_, it)| it).chain(ledger.get(&root));
+    let starts_anew = new.work == Work::Confirm || family.any(|it| it.registered_at > earlier.recorded_at);
     let has_proof = |it: &Pending| it.proof != Proof::CallersToken;
     let strength = |it: &Pending| (has_proof(it), it.follows.is_none(), it.work != Work::Confirm);
     Pending {
-        recorded_at: if new.work == Work::Confirm { new.recorded_at } else { earlier.recorded_at },
+        recorded_at: if starts_anew { new.recorded_at } else { earlier.recorded_at },
         acknowledged: earlier.acknowledged || new.acknowledged && (has_proof(&new) || !has_proof(earlier)),
         node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
         ..if strength(&new) >= strength(earlier) { new } else { earlier.clone() }

@@ -53,6 +53,7 @@ fn essence(value: &Value) -> Value {
         Value::Object(fields) => {
             let is_read = |name: &str| match name {
                 "ID" => value["Node"].is_null(),
+                "Port" => value["Addr"].is_null(),
                 "Name" => value["CheckID"].is_null(),
                 _ => FIELDS.contains(&name) || name.starts_with(|it: char| it.is_lowercase() || it == '_'),
             };
@@ -237,6 +238,14 @@ fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
     both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=true", Some(json!(null)));
     both.settle(0);
     both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=false", Some(json!(null)));
+    both.agree(0, "fallback", "/v1/catalog/deregister", Some(json!({ "Node": "worker", "ServiceID": "web" })));
+    // The model's clients all send heartbeats. Without one, a real agent saves no status for a restart.
+    for id in ["web-2", "web-3"] {
+        assert_eq!(
+            both.worker.anonymous().token(ROOT).put(&format!("/v1/agent/check/pass/service:{id}"), "").status(),
+            200
+        );
+    }
 
     for (how, wipes) in [(Liveness::Crashed, false), (Liveness::Left, false), (Liveness::Crashed, true)] {
         match how {
@@ -250,8 +259,6 @@ fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
             both.worker.wipe();
             both.model.wipe(1);
         }
-        // A TTL check is saved with its status only once it has been updated.
-        both.model.agents[1].services.values_mut().flat_map(|it| &mut it.check).for_each(|it| it.is_passing = true);
         both.worker.start();
         both.model.agents[1].resume(both.model.now);
         both.settle(3);

@@ -144,6 +144,7 @@ impl World {
         else {
             return;
         };
+        self.families[number].is_resting |= self.random.bool();
         let (kind, path) = match self.random.u8(..4) {
             0 => {
                 self.operation("process deaths", || family.id.clone());
@@ -189,7 +190,7 @@ impl World {
         let Family { id, node, client, port, .. } = family.clone();
         let is_direct = !may_use_shim
             || client == Client::Script
-            || client == Client::App && self.setup.is_balanced
+            || client == Client::App && self.has(Fault::Balancer)
             || self.has(Fault::Neglect) && self.one_in(5);
         let probe = json!({ "TCP": "", "Interval": "2s", "DeregisterCriticalServiceAfter": "60s" });
         let mut body = match self.random.u8(..5) {

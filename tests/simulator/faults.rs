@@ -16,6 +16,8 @@ impl World {
         match fault {
             Fault::Network => self.network.is_flaky = !self.one_in(3),
             Fault::Reloads => self.reload(agent),
+            // A balancer with one agent left behind it cannot be told from that agent.
+            Fault::Agents if self.has(Fault::Balancer) => self.stop_or_resume(2),
             Fault::Agents => self.stop_or_resume(agent),
             Fault::Leader if self.consul.has_leader && self.one_in(3) => {
                 self.operation("lost leaders", String::new);
@@ -29,8 +31,8 @@ impl World {
                 self.operation("token deletions", || token);
                 self.issue_token();
             }
-            Fault::Neglect => self.neglect(),
-            Fault::Kills | Fault::Tokens => {}
+            Fault::Neglect => (0..3).for_each(|_| self.neglect()),
+            Fault::Kills | Fault::Tokens | Fault::Balancer => {}
         }
     }
 
@@ -67,7 +69,10 @@ impl World {
     fn stop_or_resume(&mut self, index: usize) {
         if self.consul.agents[index].liveness != Liveness::Running {
             // Workers stay away for longer, so that gossip notices.
-            return if index == 0 || self.one_in(2) { self.resume(index) } else { () };
+            if index == 0 || self.one_in(2) {
+                self.resume(index);
+            }
+            return;
         }
         let (kind, how) = match self.random.u8(..if index == 0 { 16 } else { 8 }) {
             0..3 => ("crashes", Liveness::Crashed),

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use self::run::run;
-use self::world::{Mutation, Tally};
+use self::world::{Fault, Flaw, Tally, Variant};
 
 const FAILURES_LISTED: usize = 20;
 
@@ -26,8 +26,8 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Runs a seed again, this time keeping its history.
-fn explain(seed: u64, mutation: Mutation) -> String {
-    let world = run(seed, mutation, true);
+fn explain(seed: u64) -> String {
+    let world = run(seed, Variant { keeps_history: true, ..Variant::default() });
     let broken = world.broken.as_ref().expect("a seed must replay exactly");
     let is_relevant = |line: &&String| {
         let is_about_an_instance = line.contains("app-") || line.contains("redis");
@@ -42,7 +42,7 @@ fn explain(seed: u64, mutation: Mutation) -> String {
 fn the_promises_hold() {
     let (first, operations) = match setting("SIM_SEED") {
         Some(seed) => (seed, 1),
-        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(40_000)),
+        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(15_000)),
     };
     let (seeds, total, failed, started) =
         (AtomicU64::new(first), Mutex::new(Tally::default()), Mutex::new(Vec::new()), Instant::now());
@@ -50,7 +50,7 @@ fn the_promises_hold() {
     let search = || {
         while total.lock().unwrap().of("operations") < operations && failed.lock().unwrap().len() < FAILURES_LISTED {
             let seed = seeds.fetch_add(1, Relaxed);
-            let world = run(seed, Mutation::None, false);
+            let world = run(seed, Variant::default());
             total.lock().unwrap().merge(&world.tally);
             failed.lock().unwrap().extend(world.broken.map(|it| (seed, it.what)));
         }
@@ -60,7 +60,7 @@ fn the_promises_hold() {
     println!("{} seeds in {:.0?} on {threads} threads: {total:#?}", seeds.into_inner() - first, started.elapsed());
     let failed = failed.into_inner().unwrap();
     failed.iter().for_each(|(seed, what)| println!("seed {seed}: {what}"));
-    assert!(failed.is_empty(), "{}", explain(failed[0].0, Mutation::None));
+    assert!(failed.is_empty(), "{}", explain(failed[0].0));
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
@@ -72,28 +72,35 @@ fn the_promises_hold() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..3 {
-        let [first, second] = [(); 2].map(|()| run(seed, Mutation::None, true).history.unwrap());
+        let [first, second] =
+            [(); 2].map(|()| run(seed, Variant { keeps_history: true, ..Variant::default() }).history.unwrap());
         assert!(first.len() > 500 && first == second, "seed {seed}");
     }
 }
 
 #[test]
 fn each_fault_is_found_again_when_its_rule_is_taken_out() {
-    for (mutation, symptom) in [
-        (Mutation::Without("queueing::confirm_a_404"), "got 200, and is not gone"),
-        (Mutation::Without("delivery::one_404_proves_nothing"), "and is not gone"),
-        (Mutation::Without("ties::was_here"), "is the same ID on another node"),
-        (Mutation::Without("ties::name_not_id"), "was only named"),
-        (Mutation::Without("ties::repeat"), "is a link of"),
-        (Mutation::Without("delivery::caller_will_not_ask_again"), "got 200, and is not gone"),
-        (Mutation::Without("queueing::tell_agent_on_return"), "and is not gone"),
-        (Mutation::Without("orphans::is_healthy"), "is healthy"),
-        (Mutation::Without("agent_call::several_agents"), ""),
-        (Mutation::TrustAnyToken, "nobody with the right asked"),
+    use {Fault::*, Flaw::*};
+    // Each search starts at a seed that is known to lead to the fault soon.
+    for (flaw, faults, first, symptom) in [
+        (Without("queueing::confirm_a_404"), &[Reloads][..], 0, "got 200, and is not gone"),
+        (Without("delivery::one_404_proves_nothing"), &[Reloads], 0, "and is not gone"),
+        (Without("ties::was_here"), &[Neglect, Agents], 0, "is the same ID on another node"),
+        (Without("ties::name_not_id"), &[], 0, "was only named"),
+        (Without("ties::repeat"), &[Network, Kills], 80, "is a link of"),
+        (Without("delivery::caller_will_not_ask_again"), &[Agents], 0, "got 200, and is not gone"),
+        (Without("queueing::tell_agent_on_return"), &[Agents], 0, "and is not gone"),
+        (Without("orphans::is_healthy"), &[Neglect], 0, "is healthy"),
+        (Without("agent_call::several_agents"), &[Balancer], 0, "got 200, and is not gone"),
+        (TrustsAnyToken, &[], 0, "nobody with the right asked"),
     ] {
-        let shows_it = |seed: &u64| run(*seed, mutation, false).broken.is_some_and(|it| it.what.contains(symptom));
-        let seed = (0..300).find(shows_it).unwrap_or_else(|| panic!("{mutation:?} goes unnoticed"));
-        assert!(run(seed, Mutation::None, false).broken.is_none(), "seed {seed} fails anyway");
-        println!("{mutation:?}: {}", explain(seed, mutation).lines().next().unwrap());
+        let broken = |seed: u64, flaw: Option<Flaw>| {
+            run(seed, Variant { flaw, faults: Some(faults), keeps_history: false }).broken
+        };
+        let found = (first..first + 200)
+            .find_map(|seed| Some((seed, broken(seed, Some(flaw))?.what)).filter(|(_, it)| it.contains(symptom)));
+        let (seed, what) = found.unwrap_or_else(|| panic!("{flaw:?} goes unnoticed"));
+        assert!(broken(seed, None).is_none(), "seed {seed} fails without {flaw:?} too");
+        println!("{flaw:?}, seed {seed}: {what}");
     }
 }

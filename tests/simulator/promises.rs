@@ -273,10 +273,11 @@ impl World {
                 .services
                 .values()
                 .filter(|it| it.is_loaded(now) && !self.ledger.listed.contains_key(&it.service.serial));
-            let shown: Vec<u64> = shown.filter(|it| !is_busy(&it.service.id)).map(|it| it.service.serial).collect();
-            self.ledger
-                .listed
-                .extend(shown.into_iter().filter(|_| !self.setup.is_balanced).map(|serial| (serial, now)));
+            let shown: Vec<u64> = shown
+                .filter(|it| !is_busy(&it.service.id) && !self.has(Fault::Balancer))
+                .map(|it| it.service.serial)
+                .collect();
+            self.ledger.listed.extend(shown.into_iter().map(|serial| (serial, now)));
         }
     }
 

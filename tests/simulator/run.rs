@@ -13,7 +13,7 @@ use tokio_util::task::TaskTracker;
 use super::clients::Order;
 use super::network::{self, CallNumber};
 use super::promises::Due;
-use super::world::{FALLBACK_TOKEN, Fault, Mutation, Shared, World};
+use super::world::{FALLBACK_TOKEN, Fault, Flaw, Shared, Variant, World};
 use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::consul::write::Route;
@@ -44,11 +44,11 @@ struct Play {
     ticked_at: Duration,
 }
 
-pub fn run(seed: u64, mutation: Mutation, keeps_history: bool) -> World {
+pub fn run(seed: u64, variant: Variant) -> World {
     // The jitter of the shim's backoff comes from this thread's generator.
     fastrand::seed(seed);
-    rules::TAKEN_OUT.set(if let Mutation::Without(rule) = mutation { rule } else { "" });
-    let mut world = World::new(seed, keeps_history);
+    rules::TAKEN_OUT.set(if let Some(Flaw::Without(rule)) = variant.flaw { rule } else { "" });
+    let mut world = World::new(seed, variant);
     world.populate();
     let (world, disk, mut play) = (Arc::new(Mutex::new(world)), SimulatedDisk::new(), Play::default());
     while play.round < ROUNDS && world.lock().broken.is_none() {
@@ -58,7 +58,7 @@ pub fn run(seed: u64, mutation: Mutation, keeps_history: bool) -> World {
             tokio::select! {
                 biased;
                 () = killed.notified() => {}
-                () = live(&world, &disk, &mut play, mutation) => {}
+                () = live(&world, &disk, &mut play, variant.flaw) => {}
             }
             world.lock().now();
         });
@@ -69,8 +69,8 @@ pub fn run(seed: u64, mutation: Mutation, keeps_history: bool) -> World {
     Arc::into_inner(world).unwrap().into_inner()
 }
 
-async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, mutation: Mutation) {
-    let (engine, tasks) = (boot(world, disk, mutation), TaskTracker::new());
+async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, flaw: Option<Flaw>) {
+    let (engine, tasks) = (boot(world, disk, flaw), TaskTracker::new());
     let _loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(drop)), &tasks).await;
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let now = world.lock().now();
@@ -86,14 +86,14 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, mutation: M
     }
 }
 
-fn boot(world: &Shared, disk: &SimulatedDisk, mutation: Mutation) -> Arc<Engine> {
+fn boot(world: &Shared, disk: &SimulatedDisk, flaw: Option<Flaw>) -> Arc<Engine> {
     let (setup, now) = {
         let world = world.lock();
         (world.setup.clone(), world.consul.now)
     };
     let (for_disk, for_members) = (world.clone(), world.clone());
     let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());
-    let upstream = Ipv4Addr::new(127, 0, 0, if setup.is_balanced { 99 } else { 1 });
+    let upstream = Ipv4Addr::new(127, 0, 0, if setup.faults.contains(&Fault::Balancer) { 99 } else { 1 });
     let cluster = Cluster::new(
         network::client(world, upstream.into(), WRITE_TIMEOUT),
         Box::new(move |address| network::client(&for_members, address, WRITE_TIMEOUT)),
@@ -104,7 +104,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk, mutation: Mutation) -> Arc<Engine>
         route_to_owner: setup.route_to_owner,
         spare_healthy: setup.spare_healthy,
         orphan_grace: ORPHAN_GRACE,
-        trust: if mutation == Mutation::TrustAnyToken { Trust::Any } else { Trust::Registrant },
+        trust: if flaw == Some(Flaw::TrustsAnyToken) { Trust::Any } else { Trust::Registrant },
         ..Policy::default()
     };
     let clock = Clock::Virtual(Timestamp::constant(1_800_000_000, 0) + now, Instant::now());
@@ -161,7 +161,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
             let queued = engine.read(|tables| tables.pending.iter().next().map(|(key, it)| (key.clone(), it.clone())));
             // Behind a balancer, what was queued before the shim found that out stays queued.
-            let queued = queued.filter(|_| !world.setup.is_balanced);
+            let queued = queued.filter(|_| !world.has(Fault::Balancer));
             if is_reloading || queued.is_some() || !tasks.is_empty() || !world.network.is_quiet() {
                 idle_since = now;
             }
@@ -169,7 +169,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
                 let what = format!("{key:?} is still queued, {:?}: {pending:?}", engine.queue.status(&key));
                 world.break_promise(&key.id.as_str()[..6], what);
             }
-            if world.broken.is_some() || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE } {
+            if world.broken.is_some() || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE * 2 } {
                 break;
             }
         }

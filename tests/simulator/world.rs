@@ -19,12 +19,19 @@ pub const FALLBACK_TOKEN: &str = "fallback";
 
 pub type Shared = Arc<Mutex<World>>;
 
-/// A flaw that is put into the shim, to show that the simulator would notice it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Variant {
+    /// What is put into the shim, to show that the simulator would notice it.
+    pub flaw: Option<Flaw>,
+    /// These faults, in place of the seed's own choice.
+    pub faults: Option<&'static [Fault]>,
+    pub keeps_history: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mutation {
-    None,
+pub enum Flaw {
     Without(&'static str),
-    TrustAnyToken,
+    TrustsAnyToken,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +44,8 @@ pub enum Fault {
     Tokens,
     /// Calls around the shim, processes that die, and maintenance.
     Neglect,
+    /// The upstream is a load balancer over `here` and `w1`.
+    Balancer,
 }
 
 /// Each seed has only some kinds of fault, as one kind can hide what another would show.
@@ -47,8 +56,6 @@ pub struct Setup {
     pub tokens_write_nodes: bool,
     pub route_to_owner: bool,
     pub spare_healthy: bool,
-    /// The upstream is a load balancer over `here` and `w1`.
-    pub is_balanced: bool,
     pub faults: Vec<Fault>,
 }
 
@@ -104,22 +111,22 @@ impl std::fmt::Debug for Tally {
 }
 
 impl World {
-    pub fn new(seed: u64, keeps_history: bool) -> Self {
+    pub fn new(seed: u64, variant: Variant) -> Self {
         let mut random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let all =
             [Fault::Network, Fault::Reloads, Fault::Agents, Fault::Leader, Fault::Kills, Fault::Tokens, Fault::Neglect];
+        let faults = match random.u8(..16) {
+            0 | 1 => vec![Fault::Reloads],
+            2 => all.into_iter().filter(|_| random.bool()).chain([Fault::Balancer]).collect(),
+            _ => all.into_iter().filter(|_| random.bool()).collect(),
+        };
         let setup = Setup {
             minor: if random.bool() { 7 } else { 16 },
             has_acls: random.u8(..3) > 0,
             tokens_write_nodes: random.u8(..4) == 0,
             route_to_owner: random.bool(),
             spare_healthy: random.u8(..6) == 0,
-            is_balanced: random.u8(..16) == 0,
-            faults: if random.u8(..8) == 0 {
-                vec![Fault::Reloads]
-            } else {
-                all.into_iter().filter(|_| random.bool()).collect()
-            },
+            faults: variant.faults.map_or(faults, <[_]>::to_vec),
         };
         let mut world = Self {
             consul: Cluster::new(setup.minor, setup.has_acls, &AGENTS),
@@ -134,7 +141,7 @@ impl World {
             killed: Arc::default(),
             is_shim_running: false,
             tally: Tally::default(),
-            history: keeps_history.then(Vec::new),
+            history: variant.keeps_history.then(Vec::new),
             broken: None,
             epoch: None,
         };

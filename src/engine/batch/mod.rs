@@ -70,7 +70,7 @@ impl Batch<'_> {
                 false => ItemResult::Interrupted,
             }
         };
-        stream::iter(nodes).for_each_concurrent(CONCURRENT_NODES, |it| remove_node(it)).await;
+        stream::iter(nodes).for_each_concurrent(CONCURRENT_NODES, remove_node).await;
     }
 }
 
