@@ -51,6 +51,12 @@ groups:
         annotations:
           summary: A dead instance may be taking traffic. Run consul-shim status.
 
+      - alert: ConsulShimRemovalDropped
+        expr: increase(consul_shim_dropped_removals_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A deregister got 200, and its instance was then left in place ({{ $labels.reason }}). The log names it.
+
       - alert: ConsulShimRemovalAboutToExpire
         expr: consul_shim_oldest_pending_removal_age_seconds > 66 * 3600
         labels: { severity: info }

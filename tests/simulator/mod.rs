@@ -52,15 +52,17 @@ fn the_promises_hold() {
             let seed = seeds.fetch_add(1, Relaxed);
             let world = run(seed, Variant::default());
             total.lock().unwrap().merge(&world.tally);
-            failed.lock().unwrap().extend(world.broken.map(|it| (seed, it.what)));
+            if let Some(broken) = world.broken {
+                println!("seed {seed}: {}", broken.what);
+                failed.lock().unwrap().push(seed);
+            }
         }
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(search))));
     let total = total.into_inner().unwrap();
     println!("{} seeds in {:.0?} on {threads} threads: {total:#?}", seeds.into_inner() - first, started.elapsed());
     let failed = failed.into_inner().unwrap();
-    failed.iter().for_each(|(seed, what)| println!("seed {seed}: {what}"));
-    assert!(failed.is_empty(), "{}", explain(failed[0].0));
+    assert!(failed.is_empty(), "{}", explain(failed[0]));
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
