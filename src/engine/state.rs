@@ -93,6 +93,7 @@ impl Engine {
             several_agents: cluster.several_agents().is_some(),
             acls_are_off: cluster.acls_are_off(),
             is_enterprise: identity.as_ref().is_some_and(|it| it.enterprise),
+            knows_version: identity.is_some(),
             accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
             has_fallback_token: cluster.fallback_token().is_some(),
             sees_all: cluster.sees_all(),

@@ -8,7 +8,7 @@ use super::situation::Situation;
 use super::step::Flow;
 use super::{authority, history};
 use crate::model::Kind;
-use crate::store::{State, Work};
+use crate::store::{Pending, State, Work};
 
 pub fn member_is_dead(s: &Situation, p: &mut Progress) -> Flow {
     let (Origin::AgentCall { also_dead, .. }, None) = (&s.intent.origin, s.intent.site.agent) else { return Ok(()) };
@@ -40,7 +40,11 @@ fn promise_removal(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
         let (queued, earlier) = (s.tables.pending.get(&key), s.tables.history.get(&key));
         let earlier = earlier.filter(|it| history::is_recent_removal(s, &key, it));
         let left_agent = earlier.is_some_and(|it| matches!(it.state, State::Removed { .. }));
-        let is_repeat = !p.queued.contains_key(&key) && (left_agent || queued.is_some_and(|it| it.acknowledged));
+        // A link stays if its leader stays, so it is only as good as promised while that is queued too.
+        let is_led =
+            |it: &Pending| it.follows.as_ref().is_none_or(|id| s.tables.pending.get(&key.neighbour(id)).is_some());
+        let is_promised = queued.is_some_and(|it| it.acknowledged && is_led(it));
+        let is_repeat = !p.queued.contains_key(&key) && (left_agent || is_promised);
         let instance = queued.and_then(|it| it.instance.as_ref());
         let instance = instance.or(s.tables.ledger.get(&key).map(|it| &it.instance));
         let instance = instance.or(earlier.and_then(|it| it.instance.as_ref()));

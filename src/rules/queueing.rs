@@ -6,7 +6,7 @@ use super::progress::{Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
 use super::step::{Flow, Step};
-use crate::consul::NodeState;
+use crate::consul::{NodeState, Verdict};
 use crate::model::{Instance, Key};
 use crate::store::{Change, Durability, Pending, Proof, Work};
 
@@ -73,6 +73,14 @@ pub fn confirm_a_404(s: &Situation, p: &mut Progress) -> Flow {
 /// For a repair that has to stop or to answer before it has finished: makes sure
 /// that the entries are cleared, even if this process does not live to do it.
 pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
+    // An old agent's 200 for an ID that it lacks means that the caller will not ask again.
+    let is_owed = |it: &Target| it.site.agent.is_some() && matches!(it.stage, Stage::OnAgent | Stage::InCatalog);
+    if let Some(subject) = p.targets.first().cloned().filter(is_owed)
+        && s.facts.own_verdict() == Some(Verdict::Accepted)
+        && let Err(step) = queue_unsent(s, p, &subject.site, Some(&subject.instance), Told::Gone)
+    {
+        return step;
+    }
     for target in p.targets.clone().into_iter().filter(|it| it.stage == Stage::LeftAgent && it.site.node.is_some()) {
         let proof = match &s.intent.origin {
             Origin::Queue { pending, .. } => pending.proof,

@@ -77,11 +77,8 @@ fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) ->
     match send_for_caller(s, p, index, Place::Agent(agent))? {
         Sent::Accepted => {
             (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);
-            if index == 0
-                && p.targets[0].site.is_own
-                && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted))
-            {
-                p.did(Action::Retried);
+            if index == 0 && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted)) {
+                p.did(if p.targets[0].site.is_own { Action::Retried } else { Action::Routed });
             }
             note_removed(p, index);
             Ok(())

@@ -93,6 +93,7 @@ fn node_of(agent: Agent) -> &'static str {
 impl Scene {
     pub fn new(facts: &str) -> Self {
         let standing = Standing {
+            knows_version: true,
             own_node: Some("here".into()),
             has_fallback_token: true,
             sees_all: true,

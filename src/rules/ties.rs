@@ -80,7 +80,8 @@ pub fn reply_may_be_a_removal(s: &Situation, p: &mut Progress) -> Flow {
     let state = match (s.facts.own_verdict(), p.look.clone()) {
         (Some(Verdict::Accepted), _) if !s.standing.accepts_unknown_ids => {
             p.skip(Reason::WasHere);
-            State::Removed { links_done: true }
+            // Until the agent has said what it is, its 200 may be an old version's.
+            if s.standing.knows_version { State::Removed { links_done: true } } else { State::MaybeRemoved }
         }
         (Some(Verdict::Accepted), Some(Look::Failed(error))) => {
             p.lookup_failed(&error);

@@ -47,20 +47,18 @@ impl Cluster {
         }
     }
 
-    /// ACLs apply before the filter here, so the caller is told of anything hidden in the datacenter.
+    /// The filter picks whole nodes, and the caller is told of anything that ACLs then hide on those.
     fn dump(&self, call: &Call, rights: &Rights, filter: &Filter) -> Response<Bytes> {
-        let (everything, readable) = (Filter::parse(None), |name: &str| rights.reads(name));
-        let is_shown = |node: &Node| {
-            let has = |field: &str, value: &str| {
-                node.entries.values().any(|it| readable(&it.service.name) && service_has(&it.service, field, value))
-            };
-            rights.reads_nodes() && filter.matches(has)
+        let everything = Filter::parse(None);
+        let is_picked = |node: &Node| {
+            filter.matches(|field, value| node.entries.values().any(|it| service_has(&it.service, field, value)))
         };
+        let is_shown = |node: &Node| rights.reads_nodes() && is_picked(node);
         let nodes = self.catalog.iter().filter(|(_, node)| is_shown(node)).map(|(name, node)| {
             let (services, checks) = (services(node, rights, &everything).0, checks(name, node, rights, &everything));
             format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
         });
-        self.list(call, format!("[{}]", joined(nodes)), !rights.reads_all)
+        self.list(call, format!("[{}]", joined(nodes)), !rights.reads_all && self.catalog.values().any(is_picked))
     }
 
     fn register_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {

@@ -190,9 +190,9 @@ impl Cluster {
         let is_dead = |token: &Option<String>| {
             self.tokens.as_ref().zip(token.as_ref()).is_some_and(|(all, it)| !all.contains_key(it))
         };
-        // Up to 1.14 an entry is deleted with the token that registered it.
+        // Up to 1.14 an entry is deleted with the token that registered it, or failing that with none.
         agent.deleted.retain(|id, (token, is_synced)| {
-            let is_blocked = self.minor < 15 && is_dead(token);
+            let is_blocked = self.minor < 15 && (is_dead(token) || self.tokens.is_some() && token.is_none());
             if !std::mem::replace(is_synced, true) && !is_blocked {
                 node.entries.remove(id);
             }
