@@ -156,7 +156,7 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
         (None, None) => found.flag(
             Status::Warn,
             "agent",
-            format!("{address} answers, and no token here may read its name, version or limits"),
+            format!("{address} answers, and no token here may read its name, version or limits, or tell if it is a load balancer"),
             "set a fallback token, or CONSUL_HTTP_TOKEN, with agent:read",
         ),
     }

@@ -1,6 +1,7 @@
 //! Calls under `/v1/agent/`.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -112,9 +113,14 @@ impl Client {
         let (AgentSelf { config, debug_config: debug }, _) = self.read(Call::get("/v1/agent/self")).await?;
         let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
         let dialled = without_scheme(&self.address().to_string());
-        let mut listeners = debug.http_addresses.iter().chain(&debug.https_addresses);
+        let listeners = || debug.http_addresses.iter().chain(&debug.https_addresses);
+        // A remote agent behind a local balancer may listen on the same loopback address as that, among others.
+        let is_remote = |it: &String| {
+            without_scheme(it).and_then(|it| it.parse::<SocketAddr>().ok()).is_some_and(|it| !it.ip().is_loopback())
+        };
+        let may_be_remote = listeners().any(is_remote) && !is_remote(&self.address().to_string());
         Ok(Identity {
-            is_dialled_directly: listeners.any(|it| without_scheme(it) == dialled),
+            is_dialled_directly: !may_be_remote && listeners().any(|it| without_scheme(it) == dialled),
             node: config.node_name,
             node_id: config.node_id,
             datacenter: config.datacenter,

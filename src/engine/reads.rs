@@ -44,7 +44,13 @@ impl Reader {
             Query::Proxies(_, id) => return Ok(list(client.agent_proxies(id).await?, Value::Instances)),
             Query::Check(_, id) => Value::Instances(client.agent_check(id).await?.into_iter().collect()),
             Query::ServiceChecks(_, id) => Value::Checks(client.service_checks(id).await?),
-            Query::Identity(agent) => Value::Identity(engine.agents.identity(*agent, &client).await?),
+            Query::Identity(agent) => {
+                let identity = engine.agents.identity(*agent, &client).await?;
+                if *agent == Agent::Upstream && engine.cluster.own_node().is_some_and(|it| it != identity.node) {
+                    engine.upstream_interrupted.notify_one();
+                }
+                Value::Identity(identity)
+            }
             Query::Sighting(agent, id) => {
                 Value::Sighting(engine.agents.sighting(engine.source(*agent, home), id).await?)
             }

@@ -40,7 +40,7 @@ pub struct Engine {
     pub queue: Queue,
     /// Asks the watcher to look sooner than it would.
     pub links_changed: Notify,
-    /// The upstream has stopped answering, and may come back as another.
+    /// The upstream has stopped answering or given another name, so it has to be asked who it is.
     pub upstream_interrupted: Notify,
     pub(super) store: Arc<Store>,
     pub(super) journal: Arc<Journal>,
@@ -93,7 +93,7 @@ impl Engine {
             several_agents: cluster.several_agents().is_some(),
             acls_are_off: cluster.acls_are_off(),
             is_enterprise: identity.as_ref().is_some_and(|it| it.enterprise),
-            knows_version: identity.is_some(),
+            knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
             accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
             has_fallback_token: cluster.fallback_token().is_some(),
             sees_all: cluster.sees_all(),

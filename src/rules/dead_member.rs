@@ -78,8 +78,14 @@ mod tests {
                 "deregister web at dead",
                 "remove web from dead; MemberDead; catalog, skipped=fallback-token-file",
             ),
+            (
+                "dead lists web p>web, another registered q>web on dead",
+                "deregister p at dead",
+                "remove p from dead; queue p InstanceAndLinks; Gone; catalog, queued, skipped=partial-view",
+            ),
             ("caller registered web on dead", "deregister web at dead", "queue web InstanceAndLinks; Gone; queued"),
             ("another registered web on dead", "deregister web at dead", "MemberDead; skipped=no-proof"),
+            ("p>web is queued on dead 200 after web", "deregister p at dead", "MemberDead; skipped=no-proof"),
             ("web is queued on dead 200", "deregister web at dead", "Gone; already-removed"),
             (
                 "web is queued on dead, caller registered web on dead",

@@ -1,5 +1,7 @@
 //! A queued removal. Each attempt reads Consul afresh, and needs a leader.
 
+use std::time::Duration;
+
 use super::facts::Query;
 use super::health::{self, Health};
 use super::history::RETENTION;
@@ -75,6 +77,11 @@ pub fn one_404_proves_nothing(s: &Situation, _: &mut Progress) -> Flow {
     if pending.work == Work::CatalogEntry || found(s)?.is_some() {
         return Ok(());
     }
+    // What the watcher was missing well before the call is no reload's doing, and a later instance would be a new one.
+    let is_watched = pending.work == Work::Confirm && s.intent.key.is_watched() && s.standing.history_is_complete;
+    if is_watched && absence::is_settled(s.sighting(agent, &s.intent.key.id)?, Duration::MAX, absence::SETTLES_IN) {
+        return Ok(());
+    }
     absence::wait_until_settled(s, agent, &s.intent.key.id, absence::SETTLES_IN)
 }
 
@@ -136,9 +143,12 @@ pub fn caller_will_not_ask_again(s: &Situation, p: &mut Progress) -> Flow {
     let (Some((pending, _, instance)), Origin::Queue { saw_return, .. }) = (found(s)?, &s.intent.origin) else {
         return Ok(());
     };
-    let is_guess = pending.node_was_chosen && pending.work != Work::Confirm;
     let is_spared_destination = s.policy.spare_healthy && pending.follows.is_some() && instance.destination.is_none();
-    if pending.acknowledged && *saw_return && !is_guess && !is_spared_destination { deliver(s, p) } else { Ok(()) }
+    if pending.acknowledged && *saw_return && !pending.node_was_chosen && !is_spared_destination {
+        deliver(s, p)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn health_spares_it(s: &Situation, p: &mut Progress) -> Flow {

@@ -123,6 +123,12 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
         let side = if site.agent.is_some() { &mut family.doubtful } else { &mut family.certain };
         side.extend(entries.instances.iter().map(by_id));
     }
+    if site.state == NodeState::Dead && member.destination.is_some() {
+        // The agent may have died before it could tell the catalog of a proxy.
+        let is_unlisted = |it: &&Instance| it.destination.is_some() && !family.certain.contains_key(&it.id);
+        let stays = |it: &Instance| s.tables.pending.get(&key.neighbour(&it.id)).is_none();
+        family.is_filtered |= remembered(s, &key, member).into_iter().filter(is_unlisted).any(stays);
+    }
     family.doubtful.retain(|id, _| !family.certain.contains_key(id));
     Ok(family)
 }

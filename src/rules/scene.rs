@@ -220,6 +220,7 @@ impl Scene {
             "acls are off" => (self.standing.acls_are_off, self.standing.accepts_unknown_ids) = (true, true),
             "no fallback token" => self.standing.has_fallback_token = false,
             "several agents" => (self.standing.several_agents, self.standing.own_node) = (true, None),
+            "the version is unknown" => self.standing.knows_version = false,
             "reloading" => self.standing.agent_is_steady = false,
             _ => {}
         }

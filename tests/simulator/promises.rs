@@ -56,6 +56,8 @@ struct Call {
     found: Vec<Local>,
     /// The processes of that family that were listening then.
     was_listening: bool,
+    /// The IDs of that family whose catalog entry was of an earlier definition then.
+    outdated: Vec<String>,
     forwarded: u32,
     was_delayed: bool,
     consuls_reply: Option<(u16, Bytes)>,
@@ -144,6 +146,9 @@ impl World {
         let agent = family.and_then(|it| self.consul.agent_named(it.node));
         let was_listening =
             agent.is_some_and(|agent| found.iter().any(|it| agent.listening.contains(&it.service.port)));
+        let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
+        let is_outdated = |local: &&Local| entry_of(local).is_some_and(|it| it.service.port != local.service.port);
+        let outdated = found.iter().filter(is_outdated).map(|it| it.service.id.clone()).collect();
         self.ledger.ever_registered.extend(found.iter().map(|it| it.service.id.clone()));
         let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) = Default::default();
         let order = order.clone();
@@ -155,6 +160,7 @@ impl World {
             summary,
             found,
             was_listening,
+            outdated,
             forwarded,
             was_delayed,
             consuls_reply,
@@ -376,7 +382,8 @@ impl World {
         let is_queued = call.says("queued") && was_registered && matches!(family.client, Client::App | Client::Mesos);
         // An instance that was registered again around the shim cannot be told from its predecessor while it is out of sight.
         let went_by_memory = call.says("already-removed") || call.says("queued") && !call.says("catalog");
-        let is_mistaken = went_by_memory && !self.ledger.is_known(subject, call.began);
+        let met_reload = family.client == Client::App && self.has(Fault::Reloads) && call.changed.is_empty();
+        let is_mistaken = (went_by_memory || met_reload) && !self.ledger.is_known(subject, call.began);
         let is_owed = call.is_acknowledged() && !is_mistaken || is_queued && due == Due::InTheEnd;
         let is_left = self.is_on_node(family, subject)
             || self.is_in_catalog(family, subject) && !call.summary.contains("skipped");
@@ -449,7 +456,8 @@ impl World {
         let was_killed = self.ledger.killed_at.is_some_and(|at| at >= call.began);
         let health_counts = !call.is_acknowledged() || was_killed || family.client == Client::Script;
         let may_be_healthy = call.found.iter().any(|it| it.check.is_some())
-            && (call.was_listening
+            // A reload restarts a check's timer, and so can keep it passing.
+            && (call.was_listening || self.has(Fault::Reloads)
                 || self.consul.agent_named(family.node).is_some_and(|it| it.listening.contains(&local.service.port)));
         let may_be_a_replica = family.client == Client::Script && !self.setup.route_to_owner;
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
@@ -458,11 +466,23 @@ impl World {
         // What only the caller's own token may remove stays if that is deleted, or the shim is killed, before a reload ends.
         let is_registrant = local.service.token == call.order.token
             && self.ledger.registered_through_shim.contains_key(&local.service.serial);
-        let is_proven =
-            is_registrant || !self.setup.has_acls || call.order.id == local.service.id && call.says("catalog");
+        let is_proven = is_registrant
+            || !self.setup.has_acls
+            || call.order.id == local.service.id && call.says("catalog") && !call.says("already-removed");
         let has_lost_token = was_killed || self.consul.rights_of(call.order.token.as_deref()).is_none();
         let met_reload = self.has(Fault::Reloads) && call.changed.is_empty() || local.unloaded.end > call.began;
+        // The shim removed what the catalog showed, and finds another definition at the agent.
+        let has_changed = call.outdated.contains(&local.service.id)
+            && !self.ledger.is_known(local, call.began)
+            && call.says("catalog");
+        // Without proof of its own, it is queued only as a link, and stays if what it follows is registered again.
+        let is_renewed = |it: &Call| {
+            it.order.family == call.order.family && it.order.is_register() && it.ended.is_none_or(|at| at >= call.began)
+        };
+        let has_lost_leader = !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
         is_wanted_again
+            || has_lost_leader
+            || has_changed
             || !is_proven && has_lost_token && met_reload
             || is_just_wiped && !call.is_acknowledged()
             || health_counts && may_be_healthy && self.is_on_node(family, local)
