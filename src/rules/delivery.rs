@@ -245,6 +245,21 @@ mod tests {
     }
 
     #[test]
+    fn the_watch_for_a_reload_is_as_short_and_as_careful_as_it_can_be() {
+        check(&[
+            ("web is queued on here 200 confirm now", "deliver web", ""),
+            ("web is queued on here 200 confirm now, reloading", "deliver web", "waits: Watching"),
+            ("web is queued on live 200 confirm now", "deliver web on live", "waits: Watching"),
+            ("web is queued on here 200 confirm, here runs web, web is passing", "deliver web", "remove web at here"),
+            (
+                "web is queued on live 200 confirm chosen, live runs web, web is passing",
+                "deliver web on live",
+                "skipped=healthy; dropped",
+            ),
+        ]);
+    }
+
+    #[test]
     fn a_link_goes_only_after_what_it_follows() {
         check(&[
             (

@@ -15,6 +15,7 @@ pub mod command;
 mod dead_member;
 mod delivery;
 mod elsewhere;
+mod ending;
 mod facts;
 mod fan_out;
 mod health;
@@ -33,6 +34,7 @@ mod removal;
 pub mod rename;
 mod report;
 mod rule;
+mod sending;
 mod situation;
 pub mod stale;
 mod step;
@@ -112,7 +114,7 @@ const CARRY_OUT: &[Rule] = rules![
     removal::remove_at_agent,
     queueing::tell_agent_on_return,
     queueing::confirm_a_404,
-    removal::answer_caller,
+    ending::answer_caller,
     fan_out::links_on_agent,
     removal::remove_in_catalog,
     fan_out::links_in_catalog,
@@ -126,7 +128,7 @@ pub fn next(situation: &Situation, progress: &mut Progress) -> Step {
         true => Ok(()),
         false => locate(situation, progress)
             .and_then(|()| carry_out(situation, progress))
-            .and_then(|()| removal::finish(situation, progress)),
+            .and_then(|()| ending::finish(situation, progress)),
     };
     match outcome {
         Ok(()) => Step::Done,

@@ -1,27 +1,18 @@
 //! Remove and verify: the one way in which any target goes, whoever asked.
 
-use super::facts::{Credential, Place, Query, Removal};
+use super::facts::{Credential, Place, Query};
 use super::intent::{Agent, Origin};
 use super::progress::{Answer, Evidence, Progress, Stage, Target};
 use super::report::{Action, Reason};
+use super::sending::{Sent, keys_of, may_send, send, send_for_caller, uses_own_token, withhold};
 use super::situation::Situation;
-use super::step::{Flow, Pause, Step, commit, failed, stuck};
-use super::{authority, history, links, owners};
-use crate::consul::{Error, NodeState, Verdict};
-use crate::model::{Instance, Key, Kind, NodeName};
-use crate::store::{Change, Durability, Proof};
+use super::step::{Flow, Pause, Step, failed, stuck};
+use super::{authority, history};
+use crate::consul::{Error, Verdict};
+use crate::model::{Instance, Kind, NodeName};
 
 /// With more services than this, two indexed reads cost less than one scan of the node's entries.
 const CROWDED: usize = 200;
-
-enum Sent {
-    Accepted,
-    /// It was not there, which proves no right to it.
-    Unknown,
-    Refused(Error),
-    /// The shim did not send it, and the report says why.
-    Withheld,
-}
 
 /// After a wait, an agent that has the ID again has a new instance, whose links are needed.
 pub fn is_back(s: &Situation, p: &mut Progress) -> Flow {
@@ -220,110 +211,6 @@ fn entry_of(s: &Situation, p: &mut Progress, index: usize, node: &NodeName) -> F
     Ok(entry)
 }
 
-/// Sends with the caller's token, and rescues the call if that is dead.
-fn send_for_caller(s: &Situation, p: &mut Progress, index: usize, place: Place) -> Flow<Sent> {
-    let target = p.targets[index].clone();
-    if !may_send(s, p, &target, &place)? {
-        return Ok(Sent::Withheld);
-    }
-    // A token that Consul has just called dead is not tried again.
-    let refusal = match s.facts.own_verdict() {
-        Some(Verdict::DeadToken) => None,
-        _ => match send(s, &target.key, &place, Credential::Callers)? {
-            Sent::Refused(error) if s.intent.is_call() && error.verdict() == Some(Verdict::DeadToken) => Some(error),
-            sent => return Ok(sent),
-        },
-    };
-    let refused = || Sent::Refused(refusal.clone().unwrap_or(Error::Unusable("the token is dead".to_owned())));
-    if let Err(reason) = authority::may_rescue(s, &target) {
-        p.skip(reason);
-        return Ok(refused());
-    }
-    if !*s.read::<bool>(Query::TokenIsDead)? {
-        return Ok(refused());
-    }
-    match send(s, &target.key, &place, Credential::Fallback)? {
-        Sent::Refused(error) => {
-            p.skip(Reason::FallbackTokenRefused);
-            p.report.error = Some(error.to_string());
-            Ok(refused())
-        }
-        sent => {
-            p.did(Action::FallbackToken);
-            Ok(sent)
-        }
-    }
-}
-
-/// The last questions, asked while nothing else can touch the instance.
-fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place) -> Flow<bool> {
-    if target.instance.is_consuls_own(target.key.kind) {
-        p.skip(Reason::Reserved);
-        return Ok(false);
-    }
-    s.lock(keys_of(target))?;
-    let follows = target.follows.as_ref().filter(|_| !target.has_left()).map(|it| &it.id);
-    let is_superseded = s.is_registered_again(&target.key) || s.is_linked_again(&target.key, follows);
-    match &s.intent.origin {
-        // A register cancels what it should by itself, so the next attempt sees what is left.
-        Origin::Queue { pending, .. }
-            if is_superseded
-                || s.is_linked_again(&target.key, pending.follows.as_ref())
-                || s.tables.pending.get(&s.intent.key) != Some(pending) =>
-        {
-            return Err(Step::Wait(Pause::Watching));
-        }
-        Origin::Orphan { link, .. } if target.stage == Stage::OnAgent && !links::is_watched(s, link) => {
-            return Ok(false);
-        }
-        _ if is_superseded => {
-            p.skip(Reason::Changed);
-            return Ok(false);
-        }
-        _ => {}
-    }
-    let lease = owners::lease_of_another(s, &target.key).filter(|_| matches!(place, Place::Catalog(_)));
-    if let Some(remaining) = lease {
-        p.skip(Reason::OwnerProtected);
-        if target.follows.is_none() && !target.has_left() {
-            p.answer = Answer::Protected(remaining);
-        }
-    }
-    Ok(lease.is_none())
-}
-
-/// The instance, and until it has left, the one that it follows and what they have in common.
-fn keys_of(target: &Target) -> Vec<Key> {
-    if target.has_left() {
-        return vec![target.key.clone()];
-    }
-    let family = (target.key.kind == Kind::Service).then(|| target.instance.family_id());
-    let related = family.into_iter().chain(target.follows.as_ref().map(|it| &it.id));
-    related.map(|id| target.key.neighbour(id)).chain([target.key.clone()]).collect()
-}
-
-fn send(s: &Situation, key: &Key, place: &Place, credential: Credential) -> Flow<Sent> {
-    let removal = Removal { key: key.clone(), place: place.clone(), credential };
-    match s.facts.sent.get(&removal) {
-        None => Err(Step::Send(removal)),
-        Some(Ok(())) => Ok(Sent::Accepted),
-        Some(Err(error)) if error.verdict() == Some(Verdict::Unknown) => Ok(Sent::Unknown),
-        Some(Err(error)) if error.is_transient() || error.may_have_arrived() => Err(failed(error)),
-        Some(Err(error)) => Ok(Sent::Refused(error.clone())),
-    }
-}
-
-/// An operator can mend the shim's own token, so its refusal is waited out. A caller's is final.
-fn uses_own_token(s: &Situation) -> bool {
-    !s.intent.is_call()
-        && !matches!(&s.intent.origin, Origin::Queue { pending, .. } if pending.proof == Proof::CallersToken)
-}
-
-fn withhold(p: &mut Progress, reason: Reason) -> Sent {
-    p.skip(reason);
-    Sent::Withheld
-}
-
 fn stays(s: &Situation, p: &mut Progress, index: usize, sent: Sent) -> Flow {
     match sent {
         Sent::Refused(Error::Unaddressable) => p.skip(Reason::Unaddressable),
@@ -364,58 +251,6 @@ fn for_each_target(p: &mut Progress, mut apply: impl FnMut(&mut Progress, usize)
     waiting
 }
 
-/// A dead member's caller gets 200 only once the removal is queued, since until
-/// then only its retries can keep the instance from coming back.
-pub fn answer_caller(s: &Situation, p: &mut Progress) -> Flow {
-    let Some(subject) = p.removed_subject().filter(|_| s.intent.is_call()) else { return Ok(()) };
-    let is_owed_to_agent = s.intent.is_forwarded() && subject.site.state == NodeState::Dead && subject.tell_on_return;
-    if is_owed_to_agent && p.queued.get(&subject.key) != Some(&true) {
-        p.answer = Answer::MemberDead;
-    } else if subject.stage == Stage::NotSeen {
-        p.already_removed(s);
-    } else {
-        p.acknowledge(s);
-    }
-    Ok(())
-}
-
-/// Drops what is kept about everything that has gone, and the record that started background work.
-pub fn finish(s: &Situation, p: &mut Progress) -> Flow {
-    p.is_finished = true;
-    let mut changes = Vec::from_iter(history::links_are_done(s, p));
-    for target in p.targets.iter().filter(|it| !s.is_registered_again(&it.key)) {
-        let key = &target.key;
-        if target.follows.is_some() {
-            // If it stays, the watcher must not do later what Consul has refused now.
-            changes.extend(links::end(s.tables, key));
-        }
-        if target.has_left() {
-            changes.push(Change::Lease(key.folded(), None));
-        }
-        // An agent that has not heard of the removal restores the instance, and the entry is needed then.
-        let left_agent = target.stage == Stage::Gone && target.site.agent.is_some();
-        if left_agent || target.has_left() && s.tables.ledger.get(key).is_some_and(|it| !it.at_agent) {
-            changes.push(Change::Ledger(key.clone(), None));
-        }
-        let is_earlier = s.tables.pending.get(key).is_some_and(|it| it.recorded_at <= s.intent.since);
-        if left_agent && is_earlier && s.intent.is_call() {
-            changes.push(Change::Pending(key.clone(), None));
-        }
-    }
-    match &s.intent.origin {
-        Origin::Queue { pending, .. } if s.tables.pending.get(&s.intent.key) == Some(pending) => {
-            p.report.was_dropped = pending.is_owed() && p.removed_subject().is_none() && !p.report.skipped.is_empty();
-            changes.push(Change::Pending(s.intent.key.clone(), None));
-        }
-        Origin::Orphan { link, .. } if links::is_watched(s, link) => {
-            changes.push(Change::Link(Key::watched(&link.proxy.id), None));
-        }
-        _ => {}
-    }
-    let is_urgent = p.has_left_a_link || !s.intent.is_call();
-    commit(changes, if is_urgent { Durability::Kill } else { Durability::Later })
-}
-
 #[cfg(test)]
 mod tests {
     use crate::rules::scene::check;
@@ -436,32 +271,6 @@ mod tests {
             ("here has web, here lists web=other, the agent cannot sync", "deregister web", ""),
             ("here runs web, the agent cannot sync, web is registered meanwhile", "deregister web", "skipped=changed"),
             ("here lists consul", "deregister consul", "skipped=reserved"),
-        ]);
-    }
-
-    #[test]
-    fn a_dead_token_is_rescued_only_for_what_it_registered() {
-        check(&[
-            (
-                "here runs web, the token is dead, caller registered web on here",
-                "deregister web",
-                "remove web at here with the fallback token; Gone; fallback-token",
-            ),
-            (
-                "here runs web, the token is dead, another registered web on here",
-                "deregister web",
-                "skipped=fallback-trust",
-            ),
-            (
-                "here runs web, the token is dead, caller registered web on here, the leader knows the token",
-                "deregister web",
-                "",
-            ),
-            (
-                "here runs web, the token is dead, caller registered web=other on here",
-                "deregister web",
-                "skipped=fallback-trust",
-            ),
         ]);
     }
 }

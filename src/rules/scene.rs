@@ -174,6 +174,8 @@ impl Scene {
                 let has = |word: &str| details.contains(&word);
                 let follows = details.last().filter(|_| has("after")).map(|it| id(it));
                 let work = if follows.is_some() { Work::Instance } else { Work::InstanceAndLinks };
+                let work = if has("confirm") { Work::Confirm } else { work };
+                let recorded_at = if has("now") { NOW } else { A_MINUTE_AGO };
                 let pending = Pending {
                     instance: Some(instance(text)),
                     node_id: if has("wiped") { "old" } else { "" }.to_owned(),
@@ -181,7 +183,7 @@ impl Scene {
                     follows,
                     proof: Proof::Ledger,
                     token: TOKEN,
-                    recorded_at: if has("long-ago") { Timestamp::UNIX_EPOCH } else { A_MINUTE_AGO },
+                    recorded_at: if has("long-ago") { Timestamp::UNIX_EPOCH } else { recorded_at },
                     acknowledged: has("200"),
                     node_was_chosen: has("chosen"),
                 };
@@ -262,7 +264,8 @@ impl Scene {
                 Origin::Command { planned: parse(wire(&instance(text))), reason }
             }
         };
-        Intent { key, site, origin, caller, since: A_MINUTE_AGO }
+        let since = if let Origin::Queue { pending, .. } = &origin { pending.recorded_at } else { A_MINUTE_AGO };
+        Intent { key, site, origin, caller, since }
     }
 
     /// What was removed and queued, and then the answer and the header, or why the repair waits.

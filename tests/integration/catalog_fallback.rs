@@ -6,7 +6,7 @@ use crate::support::*;
 on_every_version!(acls_off, acls_on:
     an_id_on_one_agentless_node_is_removed_there,
     an_id_only_in_the_own_nodes_catalog_rows_is_removed_there,
-    a_repeat_succeeds_and_never_reaches_a_namesake,
+    a_repeat_succeeds_and_never_reaches_another_node,
     an_id_that_is_ambiguous_unknown_or_consuls_own_is_left_to_consul,
     a_catalog_deregister_fans_out_on_an_agentless_node,
     a_checks_row_is_cleared_on_the_own_node,
@@ -38,7 +38,7 @@ fn an_id_only_in_the_own_nodes_catalog_rows_is_removed_there(stage: Stage) {
     assert_eq!(stage.rows("k8s-sync"), ["web"]);
 }
 
-fn a_repeat_succeeds_and_never_reaches_a_namesake(stage: Stage) {
+fn a_repeat_succeeds_and_never_reaches_another_node(stage: Stage) {
     let mut shim = stage.shim("");
     shim.token(ROOT).register([service("replica", "web")]);
     stage.register_in_catalog("k8s-sync", [service("replica", "web")]);
@@ -104,7 +104,7 @@ fn a_checks_row_is_cleared_on_the_own_node(stage: Stage) {
 }
 
 #[test]
-fn a_repeat_reaches_no_namesake_if_the_instance_went_while_the_shim_was_down() {
+fn a_repeat_reaches_no_other_node_if_the_instance_went_while_the_shim_was_down() {
     let consul = Consul::start();
     let mut shim = consul.shim("");
     shim.register([service("replica", "web")]);

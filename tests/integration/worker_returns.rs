@@ -35,7 +35,7 @@ fn what_was_registered_again_or_is_healthy_stays_when_the_worker_returns() {
 }
 
 #[test]
-fn a_namesake_on_a_new_machine_at_the_same_address_stays() {
+fn the_same_id_on_a_new_machine_at_the_same_address_stays() {
     let consul = Consul::start();
     let mut old = consul.join("old", 2);
     let shim = consul.shim("--forward-proxy");
@@ -47,7 +47,7 @@ fn a_namesake_on_a_new_machine_at_the_same_address_stays() {
     let new = consul.join("new", 2);
     new.register([service("web", "web")]);
     eventually("the alive member wins", || mesos.try_get("/v1/agent/service/web").is_some());
-    stays(secs(4), "the namesake stays", || new.services() == ["web"]);
+    stays(secs(4), "the replica stays", || new.services() == ["web"]);
     assert_eq!(shim.status()["pending"][0]["node"], "old");
 }
 

@@ -40,7 +40,7 @@ impl<'a> Client<'a> {
         Self { world, shim, random, tokens, families: Vec::new(), tally: Tally::new() }
     }
 
-    /// Replaces the families that are in doubt. Returns the IDs that need a namesake on another node.
+    /// Replaces the families that are in doubt. Returns the IDs that need a replica on another node.
     pub fn renew(&mut self) -> Vec<String> {
         self.families.retain(|it| !it.frozen);
         self.families.iter_mut().for_each(|it| drop(it.history.drain(..it.history.len().saturating_sub(12))));
@@ -66,7 +66,7 @@ impl<'a> Client<'a> {
                 2..15 if family.is_present(member) => self.trespass(&mut family, member),
                 15..25 if family.is_present(member) => self.race(&mut family, member),
                 25..70 if family.is_present(member) => self.deregister(&mut family, member),
-                // Elsewhere than on the agent, a repeat that a crash overtakes may rightly find a namesake.
+                // Elsewhere than on the agent, a repeat that a crash overtakes may rightly find a replica.
                 25..35 if family.states[member] == just_removed && family.in_catalog => {
                     self.deregister(&mut family, member)
                 }

@@ -27,12 +27,12 @@ fn judge<'a>(
     consul: &Consul,
     worker: &Agent,
     families: impl Iterator<Item = &'a Family>,
-    namesakes: &[String],
+    replicated_ids: &[String],
 ) -> Result<(), String> {
     let lists = [worker.services(), consul.rows("worker"), consul.rows(AGENTLESS), consul.rows("replicas")];
     let [on_agent, worker_rows, agentless_rows, replicas] = lists.map(HashSet::<String>::from_iter);
-    if let Some(id) = namesakes.iter().find(|id| !replicas.contains(*id)) {
-        return Err(format!("the namesake {id:?} on another node was removed"));
+    if let Some(id) = replicated_ids.iter().find(|id| !replicas.contains(*id)) {
+        return Err(format!("the replica {id:?} on another node was removed"));
     }
     for family in families {
         for (id, state) in family.ids.iter().zip(family.states) {
@@ -61,12 +61,12 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
     let mut random = fastrand::Rng::with_seed(setting("MODEL_SEED", 1));
     let mut clients: Vec<Client> =
         (0..CLIENTS).map(|_| Client::new(&world, shim.keep_alive(), random.u64(..))).collect();
-    let (mut tally, mut namesakes) = (Tally::new(), Vec::new());
+    let (mut tally, mut replicated_ids) = (Tally::new(), Vec::new());
 
     for round in (0..).take_while(|_| world.calls.load(SeqCst) < calls) {
         let shared: Vec<String> = clients.iter_mut().flat_map(Client::renew).collect();
         consul.register_in_catalog("replicas", shared.iter().map(|id| service(id, "web")));
-        namesakes.extend(shared);
+        replicated_ids.extend(shared);
 
         let strike_at = world.calls.load(SeqCst) + random.usize(..CALLS_PER_ROUND * 4);
         thread::scope(|scope| {
@@ -94,7 +94,7 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
         })?;
 
         let (started, families) = (Instant::now(), || clients.iter().flat_map(|it| &it.families));
-        let verdict = || judge(&consul, &worker, families(), &namesakes);
+        let verdict = || judge(&consul, &worker, families(), &replicated_ids);
         eventually("it settles", || {
             shim.metric("pending_removals") == 0.0 && (verdict().is_ok() || started.elapsed() > patience)
         });
@@ -109,7 +109,7 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
     }
     // Long enough for the watcher to do any harm that it would.
     thread::sleep(secs(5));
-    judge(&consul, &worker, clients.iter().flat_map(|it| &it.families).filter(|it| !it.frozen), &namesakes)?;
+    judge(&consul, &worker, clients.iter().flat_map(|it| &it.families).filter(|it| !it.frozen), &replicated_ids)?;
     clients.iter().flat_map(|it| &it.tally).for_each(|(what, count)| *tally.entry(what).or_default() += count);
     tally.insert("all calls", world.calls.load(SeqCst));
     Ok(tally)
