@@ -79,7 +79,8 @@ pub fn one_404_proves_nothing(s: &Situation, _: &mut Progress) -> Flow {
     }
     // What the watcher was missing well before the call is no reload's doing, and a later instance would be a new one.
     let is_watched = pending.work == Work::Confirm && s.intent.key.is_watched() && s.standing.history_is_complete;
-    if is_watched && absence::is_settled(s.sighting(agent, &s.intent.key.id)?, Duration::MAX, absence::SETTLES_IN) {
+    let is_leftover = is_watched && s.tables.ledger.get(&s.intent.key).is_none_or(|it| !it.at_agent);
+    if is_leftover && absence::is_settled(s.sighting(agent, &s.intent.key.id)?, Duration::MAX, absence::SETTLES_IN) {
         return Ok(());
     }
     absence::wait_until_settled(s, agent, &s.intent.key.id, absence::SETTLES_IN)

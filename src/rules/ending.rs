@@ -2,6 +2,7 @@
 
 use super::intent::Origin;
 use super::progress::{Answer, Progress, Stage};
+use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, commit};
 use super::{history, links};
@@ -51,6 +52,11 @@ pub fn finish(s: &Situation, p: &mut Progress) -> Flow {
         Origin::Queue { pending, .. } if s.tables.pending.get(&s.intent.key) == Some(pending) => {
             p.report.was_dropped = pending.is_owed() && p.removed_subject().is_none() && !p.report.skipped.is_empty();
             changes.push(Change::Pending(s.intent.key.clone(), None));
+            let is_on_agent = [Reason::Changed, Reason::Healthy].iter().any(|it| p.report.skipped.contains(it));
+            let earlier = s.tables.history.get(&s.intent.key).filter(|it| it.is_removal());
+            if is_on_agent && p.targets.is_empty() && earlier.is_some() {
+                changes.push(Change::History(s.intent.key.clone(), history::seen_again(&s.intent.key, earlier)));
+            }
         }
         Origin::Orphan { link, .. } if links::is_watched(s, link) => {
             changes.push(Change::Link(Key::watched(&link.proxy.id), None));
