@@ -96,6 +96,7 @@ fn a_catalog_deregister_fans_out_on_an_agentless_node(stage: Stage) {
 fn a_checks_row_is_cleared_on_the_own_node(stage: Stage) {
     let shim = stage.shim("");
     let check = json!({ "Node": "server", "SkipNodeUpdate": true, "Check": { "CheckID": "disk", "Name": "disk" } });
+    stage.outlast_early_syncs();
     stage.put("/v1/catalog/register", check).ok();
     stage.alone().put("/v1/agent/check/deregister/disk", "");
     assert_eq!(stage.check_rows("server"), ["disk", "serfHealth"]);

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
@@ -33,6 +34,7 @@ pub struct Agent {
     api: Api,
     config: Value,
     dir: TempDir,
+    ready_at: Instant,
 }
 
 /// A cluster, which dereferences to its one server. That node is named `server`.
@@ -164,7 +166,15 @@ impl Agent {
             config["ports"]["grpc_tls"] = json!(-1);
         }
         let api = if extra.get("acl").is_some() { Api::at(address).token(ROOT) } else { Api::at(address) };
-        let mut agent = Self { process: None, name: name.into(), address, api, config: config.and(extra), dir };
+        let mut agent = Self {
+            process: None,
+            name: name.into(),
+            address,
+            api,
+            config: config.and(extra),
+            dir,
+            ready_at: Instant::now(),
+        };
         agent.start();
         agent
     }
@@ -180,10 +190,18 @@ impl Agent {
             node["Node"]["TaggedAddresses"].as_object()?;
             agent.config.get("acl").map_or(Some(()), |_| agent.try_get("/v1/acl/token/self").map(drop))
         };
+        let mut panics = 0;
         eventually("the agent is ready", || {
-            assert!(self.process.as_mut().unwrap().is_running(), "the agent exited");
+            if !self.process.as_mut().unwrap().is_running() {
+                // A 1.7 client with ACLs can race its own start, and panic before it has a list of servers.
+                let log = fs::read_to_string(self.path(format!("{}.log", self.name))).unwrap();
+                panics += 1;
+                assert!(log.matches(").checkServers(0x0").count() >= panics, "the agent exited");
+                self.spawn();
+            }
             is_ready(self).is_some()
         });
+        self.ready_at = Instant::now();
     }
 
     pub fn spawn(&mut self) {
@@ -221,8 +239,14 @@ impl Agent {
         self.process.as_ref().unwrap()
     }
 
+    /// On finding a server, an agent starts another full sync at a random moment in the next 3 s, and shows no sign of it.
+    pub fn outlast_early_syncs(&self) {
+        std::thread::sleep(Duration::from_millis(3500).saturating_sub(self.ready_at.elapsed()));
+    }
+
     /// Puts rows on its node that it does not know. Its next full sync, a minute away, would remove them.
     pub fn plant_rows(&self, services: impl IntoIterator<Item = Value>) {
+        self.outlast_early_syncs();
         self.register_in_catalog(&self.name, services);
     }
 
