@@ -1,5 +1,6 @@
 //! Plays one seed. Each life of the shim has a runtime of its own, so dropping that is `kill -9`.
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,6 +52,7 @@ pub fn run(seed: u64, variant: Variant) -> World {
     let mut world = World::new(seed, variant);
     world.populate();
     let (world, disk, mut play) = (Arc::new(Mutex::new(world)), SimulatedDisk::new(), Play::default());
+    let log = variant.keeps_history.then(|| add_log_to_history(&world));
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         runtime.block_on(async {
@@ -66,7 +68,26 @@ pub fn run(seed: u64, variant: Variant) -> World {
         drop(runtime);
         world.lock().pass_time_without_shim(&mut play);
     }
+    drop(log);
     Arc::into_inner(world).unwrap().into_inner()
+}
+
+/// The shim's own log says why it did what it did.
+fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
+    struct Log(Shared);
+    impl io::Write for Log {
+        fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+            self.0.lock().note(|| format!("    log: {}", String::from_utf8_lossy(line).trim()));
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let world = world.clone();
+    let log = tracing_subscriber::fmt().without_time().with_target(false).with_writer(move || Log(world.clone()));
+    tracing::subscriber::set_default(log.finish())
 }
 
 async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, flaw: Option<Flaw>) {

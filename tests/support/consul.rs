@@ -138,11 +138,11 @@ impl Consul {
         eventually("the node is dead", || self.health_of(&agent.name).as_deref() == Some("critical"));
     }
 
-    /// Stops a client agent cleanly, which makes it leave the cluster.
+    /// Makes a client agent leave the cluster, as SIGTERM would. A 1.7 agent has been seen to ignore that signal.
     pub fn shut_down(&self, agent: &mut Agent) {
-        agent.signal(Signal::TERM);
-        agent.process.take().unwrap().wait();
+        let _it_may_hang_up_first = agent.try_send(&agent.request("PUT", "/v1/agent/leave").with_body(""));
         eventually("the node has left", || !self.nodes().contains(&agent.name));
+        agent.kill();
     }
 }
 
