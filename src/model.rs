@@ -228,6 +228,11 @@ impl Instance {
             && (self.port == found.port || port_left_open)
     }
 
+    /// Whether the two differ in their address and port at the most.
+    pub fn is_same_service(&self, other: &Self) -> bool {
+        (&self.id, &self.name, &self.destination) == (&other.id, &other.name, &other.destination)
+    }
+
     /// The ID that this instance and everything linked to it have in common.
     pub fn family_id(&self) -> &Id {
         self.destination.as_ref().map_or(&self.id, |it| &it.id)

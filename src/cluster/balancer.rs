@@ -5,8 +5,10 @@ use std::fmt;
 
 use crate::model::NodeName;
 
-/// A balancer that picks one of two agents at random passes for one agent once in 32,768 starts, until it is next asked.
-const AGREEING: usize = 16;
+/// A balancer that picks one of two agents at random passes for one agent once in eight million starts.
+pub(super) const AGREEING: usize = 24;
+/// On how many new connections an ID is asked for, before its absence is believed.
+pub(super) const SECOND_OPINIONS: usize = 12;
 /// At one answer in ten seconds, a balancer that has gone is forgotten in about ten minutes.
 const REMEMBERED: usize = 64;
 

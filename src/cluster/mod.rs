@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use self::balancer::{Answers, SeveralAgents};
+use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
 use self::members::MemberCache;
 use crate::consul::{Client, Error, Grants, Identity, Token};
-use crate::model::{Home, NodeName};
+use crate::model::{Home, Id, NodeName};
 
 /// Makes a client for the agent of the member at an address.
 pub type Dial = Box<dyn Fn(IpAddr) -> Client + Send + Sync>;
@@ -93,6 +93,26 @@ impl Cluster {
         timeout(limit, ask).await.unwrap_or(Err(Error::Timeout(limit)))
     }
 
+    /// For an ID that the own node has in the catalog and its agent seems to lack. That is also
+    /// what a load balancer shows that has gained an agent, so new connections are tried.
+    pub async fn is_on_another_agent(&self, client: &Client, id: &Id) -> Result<bool, Error> {
+        if !self.upstream.lock().answers.may_be_balanced() {
+            return Ok(false);
+        }
+        let (client, mut is_found) = (client.clone().on_new_connections(), false);
+        for _ in 0..SECOND_OPINIONS {
+            is_found = is_found || client.agent_service(id).await.is_ok_and(|it| it.is_some());
+        }
+        // A reload that has just ended shows the same, so the names decide.
+        for _ in 0..AGREEING {
+            if is_found && self.several_agents().is_none() {
+                let identity = client.identity().await?;
+                self.upstream.lock().answers.add(&identity.node, identity.is_dialled_directly);
+            }
+        }
+        Ok(self.several_agents().is_some())
+    }
+
     pub fn several_agents(&self) -> Option<SeveralAgents> {
         self.upstream.lock().answers.several()
     }
@@ -125,6 +145,10 @@ impl Cluster {
 
     pub fn set_fallback_grants(&self, grants: Option<Grants>) {
         *self.fallback_grants.lock() = grants;
+    }
+
+    pub fn is_token_unexamined(&self) -> bool {
+        !self.acls_are_off() && self.fallback_token.borrow().is_some() && self.fallback_grants.lock().is_none()
     }
 
     /// Whether the shim's own lookups can be trusted to show everything.

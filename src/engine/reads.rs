@@ -61,6 +61,7 @@ impl Reader {
             }
             Query::CheckEntry(node, id) => Value::Checks(client.catalog_checks(node, Some(id.as_str())).await?),
             Query::EntryChecks(node, id) => Value::Checks(client.catalog_service_checks(node, id).await?),
+            Query::IsOnAnotherAgent(id) => Value::Yes(engine.cluster.is_on_another_agent(&client, id).await?),
             Query::Member(node) => Value::Member(client.members().await?.named(node).cloned()),
             Query::Search(id) => return Ok(list(client.nodes_with(id).await?, Value::Nodes)),
             Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),

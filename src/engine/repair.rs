@@ -158,7 +158,7 @@ impl Repair {
                 Origin::Orphan { .. } => "orphan",
             },
             outcome: report.outcome(),
-            node: self.engine.name_of(&report.removed.first().unwrap_or(key).home).to_string(),
+            node: self.engine.name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home).to_string(),
             id: text(&key.id),
             datacenter: key.scope.datacenter.clone(),
             partition: key.scope.partition.clone(),
@@ -237,7 +237,12 @@ impl Repair {
             Ok(outcome) => outcome,
             Err(_) => {
                 self.guard.take().into_iter().for_each(|guard| self.since_facts.release(guard));
-                audience.wait_for(self, task).await
+                let outcome = audience.wait_for(self, task).await;
+                if !matches!(query, Query::Service(..)) {
+                    // The agent may have gained or lost an instance meanwhile, and asking again is cheap.
+                    self.facts.read.retain(|earlier, _| !matches!(earlier, Query::Service(..)));
+                }
+                outcome
             }
         };
         let fact = outcome.unwrap_or_else(|error| Fact::Failed(Error::Unusable(error.to_string())));

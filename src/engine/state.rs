@@ -96,6 +96,7 @@ impl Engine {
             knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
             accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
             has_fallback_token: cluster.fallback_token().is_some(),
+            is_token_unexamined: cluster.is_token_unexamined(),
             sees_all: cluster.sees_all(),
             history_is_complete: upstream.is_watched_whole,
             agent_is_steady: upstream.is_steady,

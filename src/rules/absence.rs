@@ -44,7 +44,7 @@ impl Lists {
         self.departures.retain(|_, (left_at, _)| at.saturating_sub(*left_at) < DEPARTURES_KEPT);
         self.unexplained.retain(|(then, _)| at.saturating_sub(*then) < SETTLES_IN);
         let before = std::mem::replace(&mut self.ids, ids);
-        let Some((began, _)) = self.run.filter(|(_, latest)| at.saturating_sub(*latest) < LONGEST_GAP) else {
+        let Some((began, latest)) = self.run.filter(|(_, latest)| at.saturating_sub(*latest) < LONGEST_GAP) else {
             (self.run, self.steady_since) = (Some((at, at)), at);
             return;
         };
@@ -61,7 +61,9 @@ impl Lists {
         self.unexplained.push_back((at, changes));
         let is_churning = changes > 0 && self.unexplained.iter().map(|(_, count)| count).sum::<usize>() >= MANY_CHANGES;
         let lost = self.departures.values().filter(|(_, is_explained)| !is_explained);
-        if has_comeback || is_churning || self.ids.is_empty() && lost.count() >= MANY_CHANGES {
+        // Two lists that are far apart may each have met a reload.
+        let was_unwatched = at.saturating_sub(latest) >= SETTLES_IN;
+        if has_comeback || is_churning || was_unwatched || self.ids.is_empty() && lost.count() >= MANY_CHANGES {
             self.steady_since = at;
         }
     }
@@ -97,14 +99,14 @@ pub fn is_settled(sighting: Sighting, age: Duration, window: Duration) -> bool {
     missing_for.is_some_and(|it| it >= window && (sighting.steady_for >= window || it >= LONGEST_RELOAD))
 }
 
-/// For an ID that the agent has just answered 404 for.
-pub fn wait_until_settled(s: &Situation, agent: Agent, id: &Id, window: Duration) -> Flow {
+/// For an ID that the agent has just answered 404 for, and that has been in question for `age`.
+pub fn wait_until_settled(s: &Situation, agent: Agent, id: &Id, age: Duration, window: Duration) -> Flow {
     let mut sighting = s.sighting(agent, id)?;
     if s.intent.key.kind == Kind::Check || s.intent.key.scope != Scope::default() {
         // The lists show a reload all the same, but an ID in them is something else's.
         sighting.missing_for = Some(sighting.answering_for);
     }
-    match is_settled(sighting, s.age(s.intent.since), window) {
+    match is_settled(sighting, age, window) {
         true => Ok(()),
         false => Err(Step::Wait(Pause::Watching)),
     }
@@ -116,7 +118,7 @@ pub fn has_gone(s: &Situation, agent: Agent, key: &Key) -> Flow<bool> {
         return Ok(false);
     }
     if !s.tables.history.get(key).is_some_and(|it| matches!(it.state, State::Vanished | State::Removed { .. })) {
-        wait_until_settled(s, agent, &key.id, SETTLES_IN)?;
+        wait_until_settled(s, agent, &key.id, s.age(s.intent.since), SETTLES_IN)?;
     }
     Ok(true)
 }
@@ -126,13 +128,14 @@ mod tests {
     use super::*;
     use crate::model::build::id;
 
-    /// One list a second, with a letter for each ID. Calls through the shim explain the capitals.
+    /// One list a second, with a letter for each ID, or `?` for none. Calls through the shim explain the capitals.
     fn is_x_settled(lists: &str) -> bool {
         let mut seen = Lists::default();
         for (second, list) in (0..).zip(lists.split(' ')) {
             let ids = list.chars().filter(char::is_ascii_alphabetic).map(|it| id(&it.to_string())).collect();
             match list {
                 "away" => seen.interrupt(),
+                "?" => {}
                 _ => seen.add(ids, |id| id.as_str() < "a", Duration::from_secs(second)),
             }
         }
@@ -146,6 +149,8 @@ mod tests {
             ("ax a a a a a", false),
             ("a a a ax a a a", false),
             ("a a a away a a a a", false),
+            ("a a ? ? ? a", true),
+            ("a a ? ? ? ? a", false),
             // The reaper, direct callers and calls through the shim are no reload.
             ("abx ab ab a a ac ac", true),
             ("ABCDEx ABCDE A ABCDE - ABCDE A", true),

@@ -87,7 +87,8 @@ pub fn recheck_at_agent(s: &Situation, p: &mut Progress) -> Flow {
     match found {
         None if reason != StaleReason::OrphanedProxy && is_nested_sidecar(&planned.instance) => p.remove_nothing(),
         None => {
-            absence::wait_until_settled(s, agent, &planned.instance.id, SETTLES_IN).and_then(|()| p.remove_nothing())
+            absence::wait_until_settled(s, agent, &planned.instance.id, s.age(s.intent.since), SETTLES_IN)?;
+            p.remove_nothing()
         }
         Some((row, _)) if (&row.instance, &row.tags) != (&planned.instance, &planned.tags) => {
             differs(p, REGISTERED_AGAIN)
@@ -118,7 +119,7 @@ fn is_back(s: &Situation, agent: Agent, id: &Id) -> Flow<bool> {
     if s.sighting(agent, id)?.missing_for.is_none() {
         return Ok(true);
     }
-    absence::wait_until_settled(s, agent, id, SETTLES_IN)?;
+    absence::wait_until_settled(s, agent, id, s.age(s.intent.since), SETTLES_IN)?;
     Ok(s.on_agent(agent, Kind::Service, id)?.is_some())
 }
 

@@ -5,10 +5,10 @@ use super::progress::{Answer, Progress, Stage, Target};
 use super::queueing::{self, Told};
 use super::report::Reason;
 use super::situation::Situation;
-use super::step::Flow;
+use super::step::{Flow, commit};
 use super::{authority, history};
 use crate::model::Kind;
-use crate::store::{Pending, State, Work};
+use crate::store::{Change, Durability, Pending, State, Work};
 
 pub fn member_is_dead(s: &Situation, p: &mut Progress) -> Flow {
     let (Origin::AgentCall { also_dead, .. }, None) = (&s.intent.origin, s.intent.site.agent) else { return Ok(()) };
@@ -35,6 +35,7 @@ pub fn remove_from_dead(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow
 
 /// A member that left has no entries, yet restores them all when it starts again.
 fn promise_removal(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
+    let mut renewed = Vec::new();
     for site in sites {
         let key = s.intent.key.on(&site.home);
         let (queued, earlier) = (s.tables.pending.get(&key), s.tables.history.get(&key));
@@ -50,15 +51,18 @@ fn promise_removal(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
         let instance = instance.or(earlier.and_then(|it| it.instance.as_ref()));
         // Even a repeat is queued if it can be: it may have been only a link, or registered again unseen.
         let is_whole = queued.is_some_and(|it| it.work == Work::InstanceAndLinks);
-        let can_add = !is_whole && authority::proof_of_unsent(s, site, instance).is_some();
+        let has_proof = authority::proof_of_unsent(s, site, instance).is_some();
         if is_repeat {
             p.already_removed(s);
+            // The caller still wants it gone, so it no longer matters if an earlier process missed a register.
+            renewed.extend((is_whole && has_proof).then(|| Change::Pending(key.clone(), queued.cloned())));
         }
-        if (can_add || !is_repeat) && queueing::queue_unsent(s, p, site, instance, Told::Gone)? {
+        if (has_proof && !is_whole || !is_repeat) && queueing::queue_unsent(s, p, site, instance, Told::Gone)? {
             p.acknowledge(s);
         }
     }
-    p.remove_nothing()
+    p.remove_nothing()?;
+    commit(renewed, Durability::Later)
 }
 
 #[cfg(test)]
@@ -87,6 +91,11 @@ mod tests {
             ("another registered web on dead", "deregister web at dead", "MemberDead; skipped=no-proof"),
             ("p>web is queued on dead 200 after web", "deregister p at dead", "MemberDead; skipped=no-proof"),
             ("web is queued on dead 200", "deregister web at dead", "Gone; already-removed"),
+            (
+                "web is queued on dead 200, caller registered web on dead",
+                "deregister web at dead",
+                "queue web InstanceAndLinks; Gone; already-removed",
+            ),
             (
                 "web is queued on dead, caller registered web on dead",
                 "deregister web at dead",

@@ -11,7 +11,7 @@ use super::progress::{Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit, failed, stuck};
-use super::{absence, authority, fan_out, history, queueing};
+use super::{absence, authority, fan_out, history, queueing, sending};
 use crate::consul::Identity;
 use crate::model::{Home, Instance, Kind};
 use crate::store::{Durability, Pending, Proof, Work};
@@ -59,6 +59,14 @@ pub fn right_agent(s: &Situation, _: &mut Progress) -> Flow {
     }
 }
 
+/// Until the shim knows what its token may see, it cannot tell whether a proxy is the last.
+pub fn token_is_examined(s: &Situation, _: &mut Progress) -> Flow {
+    match s.standing.is_token_unexamined && sending::uses_own_token(s) {
+        true => Err(Step::Wait(Pause::Watching)),
+        false => Ok(()),
+    }
+}
+
 /// A link goes only after the instance that the caller named, and stays if that stays.
 pub fn after_its_leader(s: &Situation, p: &mut Progress) -> Flow {
     let Some((Pending { follows: Some(leader), .. }, agent, _)) = found(s)? else { return Ok(()) };
@@ -80,10 +88,8 @@ pub fn one_404_proves_nothing(s: &Situation, _: &mut Progress) -> Flow {
     // What the watcher was missing well before the call is no reload's doing, and a later instance would be a new one.
     let is_watched = pending.work == Work::Confirm && s.intent.key.is_watched() && s.standing.history_is_complete;
     let is_leftover = is_watched && s.tables.ledger.get(&s.intent.key).is_none_or(|it| !it.at_agent);
-    if is_leftover && absence::is_settled(s.sighting(agent, &s.intent.key.id)?, Duration::MAX, absence::SETTLES_IN) {
-        return Ok(());
-    }
-    absence::wait_until_settled(s, agent, &s.intent.key.id, absence::SETTLES_IN)
+    let age = if is_leftover { Duration::MAX } else { s.age(s.intent.since) };
+    absence::wait_until_settled(s, agent, &s.intent.key.id, age, absence::SETTLES_IN)
 }
 
 /// The agent lacks it, and its links and its catalog entry may remain.
@@ -131,7 +137,7 @@ pub fn is_still_needed(s: &Situation, p: &mut Progress) -> Flow {
         let is_listed = family.certain.contains_key(&proxy.id);
         match s.tables.pending.get(&key) {
             Some(queued) if queued.follows.is_none() && is_listed => return Err(Step::Wait(Pause::Watching)),
-            Some(queued) if queued.work == Work::Confirm => {}
+            Some(queued) if queued.follows.is_none() && queued.work == Work::Confirm => {}
             _ if is_listed || !absence::has_gone(s, agent, &key)? => return p.leave(Reason::Changed),
             _ => {}
         }
@@ -185,11 +191,12 @@ fn is_new_machine(s: &Situation) -> Flow<bool> {
 fn queue_links(s: &Situation, p: &mut Progress, pending: &Pending, instance: &Instance) -> Flow {
     let site = &s.intent.site;
     let family = fan_out::family(s, site, instance, true)?;
+    let is_as_binding = |it: &Pending| it.acknowledged || !pending.acknowledged || it.work == Work::CatalogEntry;
     for link in fan_out::followers(s, p, site, instance, &family)? {
         let key = s.intent.key.neighbour(&link.id);
         let proof = authority::proof_for(s, site, &link, Some(instance));
         match proof.or(s.intent.caller.token_is_at_hand.then_some(Proof::CallersToken)) {
-            _ if s.tables.pending.get(&key).is_some() && !p.queued.contains_key(&key) => {}
+            _ if s.tables.pending.get(&key).is_some_and(is_as_binding) && !p.queued.contains_key(&key) => {}
             _ if links::is_registered_since(s, &key, pending.recorded_at) => p.skip(Reason::Changed),
             None => p.skip(Reason::NoProof),
             Some(proof) => {
@@ -241,6 +248,8 @@ mod tests {
             ("web is queued on here entry, here runs web", "deliver web", "skipped=changed"),
             ("web is queued on live, live runs web, another agent answers", "deliver web on live", "waits: Stuck"),
             ("web is queued on here, reloading", "deliver web", "waits: Watching"),
+            ("web is queued on here, here runs web, the token is unexamined", "deliver web", "waits: Watching"),
+            ("web is queued on here 200 confirm, here runs web=other", "deliver web", "skipped=changed"),
             ("web is queued on here, here lists web", "deliver web", "remove web from here; catalog"),
         ]);
     }
@@ -278,6 +287,23 @@ mod tests {
             ("p>web is queued on here after web, here runs p>web, reloading", "deliver p", "waits: Watching"),
             ("p>web is queued on here after web, here runs p>web", "deliver p", "remove p at here"),
             ("web is queued on here after a, here runs web b>web", "deliver web", "skipped=changed"),
+            // A proxy that would only go with its destination is no reason for that to go.
+            (
+                "a>web is queued on here 200, b>web is queued on here confirm after web, here runs web a>web b>web, acls are off",
+                "deliver a",
+                "remove a at here",
+            ),
+            (
+                "web is queued on here 200 after a, b>web is queued on here confirm after web, here runs web b>web",
+                "deliver web",
+                "skipped=changed; dropped",
+            ),
+            // The link's own caller got an error, and this one got 200.
+            (
+                "p>web is queued on here 200, web is queued on here, here runs web p>web, acls are off",
+                "deliver p",
+                "queue web InstanceAndLinks; remove p at here; queued",
+            ),
         ]);
     }
 }

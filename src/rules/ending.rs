@@ -8,7 +8,7 @@ use super::step::{Flow, commit};
 use super::{history, links};
 use crate::consul::NodeState;
 use crate::model::Key;
-use crate::store::{Change, Durability};
+use crate::store::{Change, Durability, Work};
 
 /// A dead member's caller gets 200 only once the removal is queued, since until
 /// then only its retries can keep the instance from coming back.
@@ -50,13 +50,12 @@ pub fn finish(s: &Situation, p: &mut Progress) -> Flow {
     }
     match &s.intent.origin {
         Origin::Queue { pending, .. } if s.tables.pending.get(&s.intent.key) == Some(pending) => {
-            p.report.was_dropped = pending.is_owed() && p.removed_subject().is_none() && !p.report.skipped.is_empty();
+            // A watch for a reload that finds another instance under the ID has nothing left to remove.
+            let is_replaced = pending.work == Work::Confirm && p.report.skipped.contains(&Reason::Changed);
+            let stays = p.removed_subject().is_none() && !p.report.skipped.is_empty();
+            p.report.was_dropped = pending.is_owed() && stays && !is_replaced;
             changes.push(Change::Pending(s.intent.key.clone(), None));
-            let is_on_agent = [Reason::Changed, Reason::Healthy].iter().any(|it| p.report.skipped.contains(it));
-            let earlier = s.tables.history.get(&s.intent.key).filter(|it| it.is_removal());
-            if is_on_agent && p.targets.is_empty() && earlier.is_some() {
-                changes.push(Change::History(s.intent.key.clone(), history::seen_again(&s.intent.key, earlier)));
-            }
+            changes.extend(history::after_sparing(s, p));
         }
         Origin::Orphan { link, .. } if links::is_watched(s, link) => {
             changes.push(Change::Link(Key::watched(&link.proxy.id), None));

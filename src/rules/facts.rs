@@ -34,6 +34,8 @@ pub enum Query {
     CheckEntry(NodeName, Id),
     /// `Checks`: the catalog's for one service.
     EntryChecks(NodeName, Id),
+    /// `Yes` if the upstream, which has answered 404 for this ID, turns out to be several agents.
+    IsOnAnotherAgent(Id),
     /// `Member`.
     Member(NodeName),
     /// `Nodes`: all that have this service ID.

@@ -13,7 +13,7 @@ use super::progress::{Look, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, failed};
-use super::{absence, health, removal};
+use super::{absence, health, history, removal};
 use crate::consul::{NodeState, Row};
 use crate::model::{Id, Instance, Key, Kind};
 use crate::store::{History, State, Work};
@@ -121,7 +121,8 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
         let entries = s.entries(node, root)?;
         family.is_filtered |= entries.is_filtered && site.agent.is_none();
         let side = if site.agent.is_some() { &mut family.doubtful } else { &mut family.certain };
-        side.extend(entries.instances.iter().map(by_id));
+        let record = |entry: &Instance| s.tables.history.get(&key.neighbour(&entry.id));
+        side.extend(entries.instances.into_iter().map(|it| by_id(&history::as_last_listed(record(&it), it))));
     }
     if site.state == NodeState::Dead && member.destination.is_some() {
         // The agent may have died before it could tell the catalog of a proxy.
@@ -158,7 +159,7 @@ pub fn followers(
         let queued = s.tables.pending.get(&key.neighbour(&it.id)).filter(|_| !s.intent.is_call());
         removed.destination.is_some()
             && it.destination.is_some()
-            && queued.is_some_and(|it| it.work != Work::CatalogEntry)
+            && queued.is_some_and(|it| it.work != Work::CatalogEntry && it.follows.is_none())
     };
     let is_other_proxy = |it: &&Instance| removed.destination.is_some() && it.destination.is_some();
     let (in_doubt, rest): (Vec<&Instance>, Vec<&Instance>) = family.doubtful.values().partition(is_other_proxy);

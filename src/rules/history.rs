@@ -9,6 +9,7 @@ use super::absence::{self, Lists};
 use super::intent::Site;
 use super::policy::Standing;
 use super::progress::{Evidence, Progress, Stage, Target};
+use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, commit};
 use crate::consul::NodeState;
@@ -36,6 +37,12 @@ pub fn seen_again(key: &Key, earlier: Option<&History>) -> Option<History> {
         kept if !kept.is_removal() => Some(kept.clone()),
         removal => (key.home == Home::ThisAgent).then(|| History { state: State::Vanished, ..removal.clone() }),
     }
+}
+
+/// An agent that cannot sync leaves an old address or port in the catalog, so its own list knows better.
+pub fn as_last_listed(record: Option<&History>, entry: Instance) -> Instance {
+    let listed = record.filter(|it| it.state == State::Present).and_then(|it| it.instance.as_ref());
+    listed.filter(|it| it.is_same_service(&entry)).cloned().unwrap_or(entry)
 }
 
 /// Whether a deregister now is a repeat of the one that made this record.
@@ -83,6 +90,13 @@ pub fn links_are_done(s: &Situation, p: &Progress) -> Option<Change> {
     let record = s.tables.history.get(&subject.key).filter(|it| matches!(it.state, State::Removed { .. }))?;
     let done = History { state: State::Removed { links_done: true }, ..record.clone() };
     Some(Change::History(subject.key.clone(), Some(done)))
+}
+
+/// A queued removal that found its instance healthy or changed has seen it again.
+pub fn after_sparing(s: &Situation, p: &Progress) -> Option<Change> {
+    let (key, earlier) = (&s.intent.key, s.tables.history.get(&s.intent.key).filter(|it| it.is_removal())?);
+    let is_on_agent = [Reason::Changed, Reason::Healthy].iter().any(|it| p.report.skipped.contains(it));
+    (is_on_agent && p.targets.is_empty()).then(|| Change::History(key.clone(), seen_again(key, Some(earlier))))
 }
 
 /// What a list of this agent's services changes. `is_contested` tells whether a

@@ -93,6 +93,7 @@ const DELIVERY: &[Rule] = rules![
     delivery::expired,
     delivery::node_is_dead,
     delivery::right_agent,
+    delivery::token_is_examined,
     delivery::after_its_leader,
     delivery::one_404_proves_nothing,
     delivery::is_absent,

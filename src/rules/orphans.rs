@@ -82,7 +82,10 @@ pub fn missing_side_stays_away(s: &Situation, _: &mut Progress) -> Flow {
     }
     match s.on_agent(Agent::Upstream, Kind::Service, &missing.id)? {
         Some(_) => Err(Step::Wait(Pause::Watching)),
-        None => absence::wait_until_settled(s, Agent::Upstream, &missing.id, s.policy.orphan_grace.min(SETTLES_IN)),
+        None => {
+            let (age, window) = (s.age(s.intent.since), s.policy.orphan_grace.min(SETTLES_IN));
+            absence::wait_until_settled(s, Agent::Upstream, &missing.id, age, window)
+        }
     }
 }
 

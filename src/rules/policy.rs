@@ -64,6 +64,8 @@ pub struct Standing {
     /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.
     pub accepts_unknown_ids: bool,
     pub has_fallback_token: bool,
+    /// ACLs are on, and Consul has yet to say what the fallback token may do.
+    pub is_token_unexamined: bool,
     /// The shim's own lookups can be trusted to show everything.
     pub sees_all: bool,
     /// The watcher has listed the agent with nothing hidden, so the history knows its services.

@@ -117,9 +117,7 @@ pub fn remove_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
 fn remove_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -> Flow {
     let sent = match entry_of(s, p, index, &node)? {
         None => Sent::Unknown,
-        Some(entry) if p.targets[index].instance.describes(&entry) => {
-            send_for_caller(s, p, index, Place::Catalog(node))?
-        }
+        Some(entry) if is_its_entry(&p.targets[index], &entry) => send_for_caller(s, p, index, Place::Catalog(node))?,
         Some(_) => withhold(p, Reason::Changed),
     };
     match sent {
@@ -132,6 +130,11 @@ fn remove_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -
         sent => return stays(s, p, index, sent),
     }
     Ok(())
+}
+
+/// Where an agent has just answered 404, an entry with another address or port is only out of date.
+fn is_its_entry(target: &Target, entry: &Instance) -> bool {
+    target.instance.describes(entry) || target.site.agent.is_some() && target.instance.is_same_service(entry)
 }
 
 /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.

@@ -223,6 +223,7 @@ impl Scene {
             "no fallback token" => self.standing.has_fallback_token = false,
             "several agents" => (self.standing.several_agents, self.standing.own_node) = (true, None),
             "the version is unknown" => self.standing.knows_version = false,
+            "the token is unexamined" => self.standing.is_token_unexamined = true,
             "reloading" => self.standing.agent_is_steady = false,
             _ => {}
         }
@@ -396,6 +397,7 @@ impl Scene {
                 name.as_str(),
                 entries(name).filter(|it| it.id == *id || it.family_id() == id).map(wire).collect(),
             )]),
+            Query::IsOnAnotherAgent(_) => Value::Yes(self.is("another agent answers")),
             Query::IsClear(..) => Value::Yes(false),
             Query::CheckEntry(name, id) if *id == Id::serf_health() => {
                 let status = member(name.as_str()).map(|it| if it.is_alive() { "passing" } else { "critical" });

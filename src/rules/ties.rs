@@ -2,7 +2,7 @@
 
 use super::elsewhere::continue_removal;
 use super::facts::Query;
-use super::history::{is_recent_removal, record};
+use super::history::{as_last_listed, is_recent_removal, record};
 use super::intent::Site;
 use super::policy::CatalogFallback;
 use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
@@ -27,7 +27,10 @@ pub fn own_catalog_entry(s: &Situation, p: &mut Progress) -> Flow {
         Some(entry) => {
             p.answer = Answer::Consuls;
             p.report.actions.remove(&Action::AlreadyRemoved);
-            p.remove(Target::new(s, site, &entry, Stage::InCatalog))
+            if site.home == Home::ThisAgent && *s.read::<bool>(Query::IsOnAnotherAgent(entry.id.clone()))? {
+                return p.leave(Reason::SeveralAgents);
+            }
+            p.remove(Target::new(s, site, &as_last_listed(p.history_before.as_ref(), entry), Stage::InCatalog))
         }
         None => Ok(()),
     }
@@ -136,6 +139,7 @@ mod tests {
                 "deregister web",
                 "remove web from dead; Gone; catalog",
             ),
+            ("here lists web, another agent answers", "deregister web", "skipped=several-agents"),
             ("here lists web, --catalog-fallback off", "deregister web", "skipped=catalog-fallback"),
         ]);
     }

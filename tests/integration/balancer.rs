@@ -50,6 +50,24 @@ fn a_deregister_gets_200_only_if_it_reached_the_right_agent() {
 }
 
 #[test]
+fn a_balancer_that_gains_an_agent_is_noticed_by_the_first_deregister_that_it_misleads() {
+    let (consul, other, ids) = cluster();
+    let balancer = Relay::to(&consul.net, consul.address);
+    let shim = consul.shim_for(balancer.address, "");
+    shim.token(ROOT).deregister(&ids[0]).ok();
+    // Deregisters go astray, while the shim's own reads reach either agent.
+    let (agents, turns) = ([other.address, consul.address].map(Api::at), AtomicUsize::new(0));
+    balancer.script(move |exchange| {
+        let turn = if exchange.is("PUT", "/v1/agent/") { 0 } else { turns.fetch_add(1, Relaxed) % 2 };
+        Exchange { request: exchange.request.clone(), agent: &agents[turn] }.pass()
+    });
+    for id in &ids[1..6] {
+        assert_ne!(shim.token(ROOT).deregister(id).did("skipped=several-agents").status(), 200);
+    }
+    assert_eq!([consul.services(), consul.rows("server")], [&ids[1..6]; 2]);
+}
+
+#[test]
 fn sweep_removes_nothing_healthy_and_doctor_names_the_cause() {
     let (consul, other, ids) = cluster();
     for by_connection in [false, true] {

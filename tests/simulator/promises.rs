@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::clients::{AMBIGUOUS_NAME, Client, Family, Order, Repeat};
-use super::consul::Local;
+use super::consul::{Check, CheckKind, Local};
 use super::network::CallNumber;
 use super::world::{AGENTS, Fault, World};
 
@@ -37,6 +37,8 @@ pub struct Ledger {
     registered_through_shim: BTreeMap<u64, Duration>,
     /// By serial, when the watcher was first shown an instance of its agent.
     listed: BTreeMap<u64, Duration>,
+    /// By serial, when the shim was last shown a passing check that it had reason to believe.
+    shown_healthy: BTreeMap<u64, Duration>,
     /// The IDs that the shim cannot have missed on its own node.
     ties: BTreeSet<String>,
     ever_registered: BTreeSet<String>,
@@ -54,8 +56,8 @@ struct Call {
     summary: String,
     /// The family as the call found it.
     found: Vec<Local>,
-    /// The processes of that family that were listening then.
-    was_listening: bool,
+    /// How many instances had left by then.
+    departures: usize,
     /// The IDs of that family whose catalog entry was of an earlier definition then.
     outdated: Vec<String>,
     forwarded: u32,
@@ -143,9 +145,6 @@ impl World {
         self.operation(kind, || format!("{path} {body} with {token:?} via {forwarded_to:?}"));
         let family = order.family.map(|it| &self.families[it]);
         let found: Vec<Local> = family.into_iter().flat_map(|it| self.members_of(it)).cloned().collect();
-        let agent = family.and_then(|it| self.consul.agent_named(it.node));
-        let was_listening =
-            agent.is_some_and(|agent| found.iter().any(|it| agent.listening.contains(&it.service.port)));
         let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
         let is_outdated = |local: &&Local| entry_of(local).is_some_and(|it| it.service.port != local.service.port);
         let outdated = found.iter().filter(is_outdated).map(|it| it.service.id.clone()).collect();
@@ -159,7 +158,7 @@ impl World {
             status,
             summary,
             found,
-            was_listening,
+            departures: self.consul.departures.len(),
             outdated,
             forwarded,
             was_delayed,
@@ -252,6 +251,20 @@ impl World {
                     readable(request)
                 )
             });
+        }
+        if let Some(id) =
+            readable(request).strip_prefix("/v1/agent/checks?filter=ServiceID==").filter(|_| status == 200)
+        {
+            let agent = &self.consul.agents[agent];
+            // A TTL comes back from a restart with its saved status.
+            let is_believable = |it: &&Local| {
+                let is_up = agent.listening.contains(&it.service.port);
+                let has_reported =
+                    |check: &Check| check.kind == CheckKind::Tcp || now >= check.changed_at + check.period;
+                it.check.as_ref().is_some_and(|check| check.is_passing && (is_up || has_reported(check)))
+            };
+            let healthy = agent.services.get(id.trim().trim_matches('"')).filter(is_believable);
+            self.ledger.shown_healthy.extend(healthy.map(|it| (it.service.serial, now)));
         }
         if let Some(call) = self.ledger.call_of(request) {
             call.consuls_reply = Some((status, response.body().clone()));
@@ -409,8 +422,8 @@ impl World {
         } else {
             Some(call).filter(|it| it.is_acknowledged())?
         };
-        let is_clean =
-            !last.says("partial") && last.summary.replace("skipped=was-here", "").matches("skipped").count() == 0;
+        let is_own_tie = last.says("skipped=was-here") && matches!(family.client, Client::App | Client::Mesos);
+        let is_clean = !last.says("partial") && last.summary.matches("skipped").count() == usize::from(is_own_tie);
         let is_known = |it: &Local| self.ledger.is_known(it, call.began);
         let is_first = !call.says("already-removed") && call.subject().is_some_and(is_known);
         let is_renewed = self.ledger.calls.iter().any(|it| {
@@ -418,8 +431,11 @@ impl World {
                 && it.order.is_register()
                 && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
         });
-        let has_newcomer =
-            self.members_of(family).any(|it| call.found.iter().all(|found| found.service.serial != it.service.serial));
+        let departed = self.consul.departures[call.departures..].iter().filter(|it| it.node == family.node);
+        let mut since = self.members_of(family).map(|it| &it.service).chain(departed.map(|it| &it.service));
+        let has_newcomer = since.any(|it| {
+            it.id.starts_with(&family.id) && call.found.iter().all(|found| found.service.serial != it.serial)
+        });
         if !is_clean || !is_first || is_renewed || has_newcomer || self.is_excused(family, call, call.subject()?) {
             return None;
         }
@@ -455,10 +471,12 @@ impl World {
         });
         let was_killed = self.ledger.killed_at.is_some_and(|at| at >= call.began);
         let health_counts = !call.is_acknowledged() || was_killed || family.client == Client::Script;
-        let may_be_healthy = call.found.iter().any(|it| it.check.is_some())
-            // A reload restarts a check's timer, and so can keep it passing.
-            && (call.was_listening || self.has(Fault::Reloads)
-                || self.consul.agent_named(family.node).is_some_and(|it| it.listening.contains(&local.service.port)));
+        // The agent would take a nested sidecar along, so its health counts too.
+        let speaks_for_it =
+            |it: &&Local| it.service.id == local.service.id || it.service.is_nested && local.service.id == family.id;
+        let was_shown_healthy =
+            |it: &Local| self.ledger.shown_healthy.get(&it.service.serial).is_some_and(|at| *at >= call.began);
+        let was_healthy = call.found.iter().chain(self.members_of(family)).filter(speaks_for_it).any(was_shown_healthy);
         let may_be_a_replica = family.client == Client::Script && !self.setup.route_to_owner;
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
         let is_just_wiped = self.ledger.wiped_at.is_some_and(|at| call.began < at + IDENTITY_READ_WITHIN)
@@ -485,7 +503,7 @@ impl World {
             || has_changed
             || !is_proven && has_lost_token && met_reload
             || is_just_wiped && !call.is_acknowledged()
-            || health_counts && may_be_healthy && self.is_on_node(family, local)
+            || health_counts && was_healthy
             || may_be_a_replica
     }
 }

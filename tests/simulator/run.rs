@@ -20,6 +20,7 @@ use crate::cluster::Cluster;
 use crate::consul::write::Route;
 use crate::consul::{self, Token};
 use crate::engine::{self, Answer, Engine};
+use crate::model::{Home, Key};
 use crate::rules::{self, Policy, Trust};
 use crate::store::Limits;
 use crate::store::simulated::SimulatedDisk;
@@ -180,9 +181,10 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
                 world.check_promises(Due::AfterReload);
             }
             let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
-            let queued = engine.read(|tables| tables.pending.iter().next().map(|(key, it)| (key.clone(), it.clone())));
-            // Behind a balancer, what was queued before the shim found that out stays queued.
-            let queued = queued.filter(|_| !world.has(Fault::Balancer));
+            // Behind a balancer, what was queued for the upstream before the shim found that out stays queued.
+            let can_go = |key: &Key| key.home != Home::ThisAgent || !world.has(Fault::Balancer);
+            let queued = engine
+                .read(|it| it.pending.iter().find(|(key, _)| can_go(key)).map(|(key, it)| (key.clone(), it.clone())));
             if is_reloading || queued.is_some() || !tasks.is_empty() || !world.network.is_quiet() {
                 idle_since = now;
             }
