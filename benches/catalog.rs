@@ -3,21 +3,14 @@
 use std::process::Command;
 
 use crate::figures::{milliseconds, report};
+use crate::load::fill_catalog;
 use crate::support::*;
-
-const PER_NODE: usize = 10;
 
 /// Every instance is an orphaned proxy, so that a sweep has to list them all.
 fn fill(consul: &Consul, instances: usize) {
-    const WRITERS: usize = 16;
-    let write = |first: usize| {
-        let api = consul.keep_alive();
-        for node in (first..instances / PER_NODE).step_by(WRITERS) {
-            let pod = |n: usize| proxy(&format!("pod-{node}-{n}"), "gone", &format!("web-{}", node % 500));
-            api.register_in_catalog(&format!("node-{node}"), (0..PER_NODE).map(pod));
-        }
-    };
-    std::thread::scope(|scope| (0..WRITERS).for_each(|first| drop(scope.spawn(move || write(first)))));
+    fill_catalog(consul, instances, |n| {
+        proxy(&format!("pod-{}-{}", n / 10, n % 10), "gone", &format!("web-{}", n / 10 % 500))
+    });
 }
 
 /// A command's seconds and peak MiB, after checking how many instances it listed.

@@ -8,12 +8,15 @@ mod support;
 mod catalog;
 mod deadlines;
 mod figures;
+mod growth;
+mod load;
 mod pass_through;
 mod proxies;
 mod soak;
+mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 14] = [
     ("cpu", pass_through::cpu),
     ("counts", pass_through::counts),
     ("latency", pass_through::latency),
@@ -21,6 +24,12 @@ const BENCHMARKS: [(&str, fn()); 8] = [
     ("writes", writes::run),
     ("catalog", catalog::run),
     ("deadlines", deadlines::run),
+    ("sidecars", storms::sidecars),
+    ("unknown", storms::unknown_ids),
+    ("queued", storms::queued_removals),
+    ("bodies", storms::large_bodies),
+    ("tables", growth::tables),
+    ("idle", growth::idle),
     ("soak", soak::run),
 ];
 

@@ -101,9 +101,7 @@ impl Server {
 
     /// User and system time of all its threads, in microseconds.
     pub fn cpu_time(&self) -> f64 {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
-        let stats = threads.filter_map(|it| fs::read_to_string(it.ok()?.path().join("schedstat")).ok());
-        stats.map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap() / 1000.0).sum()
+        self.process.cpu_seconds() * 1e6
     }
 }
 

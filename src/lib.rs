@@ -15,6 +15,7 @@ mod stall;
 mod store;
 mod telemetry;
 mod triggers;
+mod turns;
 mod upstream;
 
 #[cfg(any(test, fuzzing))]

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use crate::cluster::Cluster;
 use crate::config::{self, Reloader, UpstreamSettings, tls};
-use crate::consul::{Client, Identity, Token, over_pool};
+use crate::consul::{CallOptions, Client, Identity, Token, over_pool};
 use crate::upstream::{Address, Connector, Pool, Pools, Tls};
 
 /// Consul's default for `limits.http_max_conns_per_client`.
@@ -33,17 +33,17 @@ pub fn pools(settings: &UpstreamSettings, reloader: &mut Reloader) -> Result<Arc
     Ok(Arc::new(Pools::new(pool(&settings.upstream, settings, reloader)?, settings.agent_port())))
 }
 
-pub fn client(pool: Arc<Pool>, call_limit: Duration) -> Client {
-    Client::new(pool.address().clone(), over_pool(pool), call_limit)
+pub fn client(pool: Arc<Pool>, options: &CallOptions) -> Client {
+    Client::new(pool.address().clone(), over_pool(pool), options)
 }
 
 pub fn cluster(
     pools: &Arc<Pools>,
-    call_limit: Duration,
+    options: CallOptions,
     fallback_token: watch::Receiver<Option<Token>>,
     last_identity: Option<Identity>,
 ) -> Arc<Cluster> {
-    let (upstream, pools) = (client(pools.upstream.clone(), call_limit), pools.clone());
-    let dial = Box::new(move |address| client(pools.member(address), call_limit));
+    let (upstream, pools) = (client(pools.upstream.clone(), &options), pools.clone());
+    let dial = Box::new(move |address| client(pools.member(address), &options));
     Arc::new(Cluster::new(upstream, dial, fallback_token, last_identity))
 }

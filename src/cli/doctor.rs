@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::{Finished, connect, output};
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
-use crate::consul::{self, Client, Identity, Token};
+use crate::consul::{self, CallOptions, Client, Identity, Token};
 use crate::model::Id;
 use crate::store::{OpenError, Store};
 use crate::upstream;
@@ -129,7 +129,7 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
     };
     let (fallback, operator) = (settings.fallback_token(), config::operator_token().ok().flatten());
     let token = watch::channel(fallback.as_ref().ok().cloned().flatten()).1;
-    let cluster = connect::cluster(&pools, connect::COMMAND_TIMEOUT, token, None);
+    let cluster = connect::cluster(&pools, CallOptions::within(connect::COMMAND_TIMEOUT), token, None);
     let agent = cluster.agent.clone();
     let identity = match cluster.identify(operator.as_ref(), connect::COMMAND_TIMEOUT * 2).await {
         Ok(identity) => Some(Identity::clone(&identity)),

@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use super::{Finished, connect};
 use crate::clock::Clock;
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
-use crate::consul::Token;
+use crate::consul::{CallOptions, Token};
 use crate::engine::{self, Engine};
 use crate::proxy::{self, Listener, Proxy};
 use crate::rules::Policy;
@@ -50,7 +50,8 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
     let store = Store::open(&state_dir, limits)?;
     let listeners = listen(&settings)?;
 
-    let cluster = connect::cluster(&pools, settings.write_timeout, fallback_token, engine::last_identity(&store));
+    let calls = CallOptions { counts: options.own_calls.clone(), ..CallOptions::within(settings.write_timeout) };
+    let cluster = connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
     let metrics = Arc::new(Metrics::new());
     let journal = Arc::new(Journal::new(metrics.clone()));
     let engine_options =
@@ -134,6 +135,8 @@ fn proxy_options(
         header_timeout: settings.header_timeout,
         idle_timeout: settings.idle_timeout,
         stall_timeout: settings.stall_timeout,
+        write_timeout: settings.write_timeout,
+        own_calls: Arc::default(),
         max_connections: settings.max_connections.unwrap_or(ceiling),
     })
 }

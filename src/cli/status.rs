@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use super::{Finished, connect, output};
 use crate::config::{Listen, Reloader, ServeSettings};
+use crate::consul::CallOptions;
 use crate::model::age;
 use crate::triggers::PendingRemoval;
 use crate::upstream::Address;
@@ -61,7 +62,7 @@ impl Status {
     pub(super) async fn run(self) -> Finished {
         let address = self.address.clone().or_else(|| self.own_address()).ok_or("give --address")?;
         let shim = connect::pool(&address, &self.settings.consul, &mut Reloader::default())?;
-        let shim = connect::client(shim, connect::COMMAND_TIMEOUT);
+        let shim = connect::client(shim, &CallOptions::within(connect::COMMAND_TIMEOUT));
         let reply = shim.relay(Request::get("/_shim/status").body(Bytes::new())?).await;
         let reply = reply.map_err(|error| format!("{error}; is the shim running there? See --address"))?;
         let report: Report = serde_json::from_slice(reply.0.body())

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,8 @@ use super::Cluster;
 use crate::consul::{Error, Member, Members};
 use crate::model::NodeName;
 
-/// A member list older than this is read again before it is used.
-const MAX_AGE: Duration = Duration::from_millis(500);
+/// A list is used for twenty times as long as it took to read, within these bounds.
+const USED_FOR: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Locked across the read, so that concurrent callers share one.
@@ -40,7 +41,7 @@ impl Cluster {
     /// Ends when gossip declares this member dead.
     pub async fn until_dead(&self, node: &NodeName) {
         loop {
-            sleep(MAX_AGE).await;
+            sleep(USED_FOR.start).await;
             if self.members().await.is_ok_and(|all| all.named(node).is_some_and(|it| !it.is_alive())) {
                 return;
             }
@@ -49,15 +50,17 @@ impl Cluster {
 
     async fn read_members(&self) -> Result<Arc<Members>, Error> {
         let mut cache = self.members.0.lock().await;
-        if let Some((members, read_at)) = &*cache
-            && read_at.elapsed() < MAX_AGE
+        if let Some((members, used_until)) = &*cache
+            && Instant::now() < *used_until
         {
             return Ok(members.clone());
         }
+        let asked_at = Instant::now();
         let members = Arc::new(self.agent.with_any_token(self.fallback_token()).members().await?);
         let addresses: HashSet<IpAddr> = members.iter().map(|it| it.addr).collect();
         self.member_agents.retain(|ip, _| addresses.contains(ip));
-        *cache = Some((members.clone(), Instant::now()));
+        *cache =
+            Some((members.clone(), Instant::now() + (asked_at.elapsed() * 20).clamp(USED_FOR.start, USED_FOR.end)));
         Ok(members)
     }
 }

@@ -74,6 +74,12 @@ impl Cluster {
         upstream.identity.is_some() && upstream.answers.are_conclusive()
     }
 
+    /// The identity, if the upstream is one agent that has not restarted since it gave it.
+    pub fn unchanged_identity(&self) -> Option<Arc<Identity>> {
+        let is_one = self.is_identified() && self.several_agents().is_none();
+        self.identity().filter(|it| is_one && self.agent.known_identity().as_ref() == Some(it))
+    }
+
     /// Asks the upstream who it is, with the caller's token if the fallback token
     /// will not do. One that may be a load balancer is asked again, on new connections.
     pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {

@@ -1,45 +1,23 @@
 //! Calls under `/v1/agent/`.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, StatusCode};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+use super::batches::Batches;
 use super::client::{Call, parse};
 use super::wire::or_default;
 use super::{Check, Client, Error, Listing, Reply, Row, escape};
-use crate::model::{Id, Instance, Kind, NodeName};
+use crate::model::{Id, Instance, Kind};
 
 /// An agent is not replaced by another build faster than this.
 const DECODING_KNOWN_FOR: Duration = Duration::from_secs(1);
-
-/// Who an agent says it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
-    pub node: NodeName,
-    /// Changes when the agent's data directory is wiped.
-    pub node_id: String,
-    pub datacenter: String,
-    pub version: String,
-    pub enterprise: bool,
-    pub acls: bool,
-    /// `Some(0)` is no limit; `None` is an agent that does not say.
-    pub connection_limit: Option<usize>,
-    /// It listens on the very address that was dialled, so no load balancer is in between.
-    pub is_dialled_directly: bool,
-}
-
-impl Identity {
-    /// The major and minor version, which are zero if they are unknown.
-    pub fn release(&self) -> (u32, u32) {
-        let mut numbers = self.version.split(['.', '-', '+']).map(|it| it.parse().unwrap_or(0));
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
-    }
-}
 
 /// What an agent takes an ID in a path for. Some builds decode a path twice.
 pub enum PathReading {
@@ -56,47 +34,14 @@ struct HealthReport {
     checks: Vec<Check>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct AgentSelf {
-    config: SelfConfig,
-    #[serde(default)]
-    debug_config: DebugConfig,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct SelfConfig {
-    node_name: NodeName,
-    #[serde(rename = "NodeID", default)]
-    node_id: String,
-    datacenter: String,
-    version: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct DebugConfig {
-    #[serde(rename = "ACLsEnabled")]
-    acls: Option<bool>,
-    #[serde(rename = "HTTPMaxConnsPerClient")]
-    connection_limit: Option<i64>,
-    #[serde(rename = "VersionMetadata")]
-    edition: String,
-    #[serde(rename = "HTTPAddrs", deserialize_with = "or_default")]
-    http_addresses: Vec<String>,
-    #[serde(rename = "HTTPSAddrs", deserialize_with = "or_default")]
-    https_addresses: Vec<String>,
-}
-
-/// Selects the service with this ID and every proxy that names it.
-pub(super) fn family_filter(id: &Id) -> String {
-    format!("ID=={} or ({})", escape::literal(id.as_str()), proxy_filter(id))
+/// Selects the services with these IDs, and every proxy that names one.
+pub(super) fn family_filter(ids: &[Id]) -> String {
+    format!("{} or ({})", escape::any_of("ID", ids), proxy_filter(ids))
 }
 
 /// The test of `Kind` must come first, or the agent drops the connection.
-fn proxy_filter(destination: &Id) -> String {
-    format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID=={}"#, escape::literal(destination.as_str()))
+fn proxy_filter(destinations: &[Id]) -> String {
+    format!(r#"Kind=="connect-proxy" and {}"#, escape::any_of("Proxy.DestinationServiceID", destinations))
 }
 
 /// Whether `/v1/agent/service/<id>` would be another endpoint.
@@ -108,29 +53,6 @@ fn is_another_route(id: &Id) -> bool {
 }
 
 impl Client {
-    /// Needs `agent:read`.
-    pub async fn identity(&self) -> Result<Identity, Error> {
-        let (AgentSelf { config, debug_config: debug }, _) = self.read(Call::get("/v1/agent/self")).await?;
-        let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
-        let dialled = without_scheme(&self.address().to_string());
-        let listeners = || debug.http_addresses.iter().chain(&debug.https_addresses);
-        // A remote agent behind a local balancer may listen on the same loopback address as that, among others.
-        let is_remote = |it: &String| {
-            without_scheme(it).and_then(|it| it.parse::<SocketAddr>().ok()).is_some_and(|it| !it.ip().is_loopback())
-        };
-        let may_be_remote = listeners().any(is_remote) && !is_remote(&self.address().to_string());
-        Ok(Identity {
-            is_dialled_directly: !may_be_remote && listeners().any(|it| without_scheme(it) == dialled),
-            node: config.node_name,
-            node_id: config.node_id,
-            datacenter: config.datacenter,
-            enterprise: config.version.contains("+ent") || debug.edition.starts_with("ent"),
-            version: config.version,
-            acls: debug.acls.unwrap_or(true),
-            connection_limit: debug.connection_limit.map(|it| it.try_into().unwrap_or(0)),
-        })
-    }
-
     /// Whether the agent answers at all. It needs no token and no leader.
     pub async fn ping(&self) -> Result<(), Error> {
         // It does not wait behind the shim's other calls.
@@ -145,31 +67,26 @@ impl Client {
 
     /// The services that have this text as their ID or as their name.
     pub async fn agent_services_called(&self, text: &Id) -> Result<Listing<Row>, Error> {
-        let literal = escape::literal(text.as_str());
-        let mut listing: Listing<Row> =
-            self.agent_map("/v1/agent/services", Some(format!("ID=={literal} or Service=={literal}"))).await?;
-        listing.items.retain(|row| row.instance.id == *text || row.instance.name == text.as_str());
-        Ok(listing)
+        let filter = |ids: &[Id]| format!("{} or {}", escape::any_of("ID", ids), escape::any_of("Service", ids));
+        let rows = self.shared_list(&self.agent.rows, ("/v1/agent/services", "called"), text, filter).await?;
+        Ok(rows.only(|row| row.instance.id == *text || row.instance.name == text.as_str()))
     }
 
-    /// The proxies that name this ID. Each term of a filter costs the agent a test of every service.
+    /// The proxies that name this ID.
     pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Instance>, Error> {
-        let listing = self.agent_map::<Row>("/v1/agent/services", Some(proxy_filter(destination))).await?;
-        Ok(listing.map(|row| row.instance))
+        let rows = self.shared_list(&self.agent.rows, ("/v1/agent/services", "proxies"), destination, proxy_filter);
+        let names_it = |row: &Row| row.instance.destination.as_ref().is_some_and(|it| it.id == *destination);
+        Ok(rows.await?.only(names_it).map(|row| row.instance))
     }
 
     /// The checks of one service.
     pub async fn service_checks(&self, service: &Id) -> Result<Vec<Check>, Error> {
-        let filter = format!("ServiceID=={}", escape::literal(service.as_str()));
-        let mut checks = self.agent_map::<Check>("/v1/agent/checks", Some(filter)).await?.items;
-        checks.retain(|check| check.service_id == service.as_str());
-        Ok(checks)
+        Ok(self.agent_checks("ServiceID", service).await?.only(|check| check.service_id == service.as_str()).items)
     }
 
     pub async fn agent_check(&self, id: &Id) -> Result<Option<Instance>, Error> {
-        let filter = format!("CheckID=={}", escape::literal(id.as_str()));
-        let checks = self.agent_map::<Check>("/v1/agent/checks", Some(filter)).await?.items;
-        Ok(checks.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
+        let checks = self.agent_checks("CheckID", id).await?;
+        Ok(checks.items.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
     }
 
     /// One service, at a cost that does not grow with the others. Returns `None`
@@ -247,9 +164,26 @@ impl Client {
         Ok(it_does)
     }
 
+    async fn agent_checks(&self, field: &'static str, id: &Id) -> Result<Arc<Listing<Check>>, Error> {
+        self.shared_list(&self.agent.checks, ("/v1/agent/checks", field), id, move |ids| escape::any_of(field, ids))
+            .await
+    }
+
+    /// `name` tells this filter from others of the same list.
+    async fn shared_list<T: DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        batches: &Arc<Batches<Listing<T>>>,
+        (path, name): (&'static str, &str),
+        id: &Id,
+        filter: impl Fn(&[Id]) -> String + Copy + Send + 'static,
+    ) -> Result<Arc<Listing<T>>, Error> {
+        let read = move |client: Self, ids: Vec<Id>| async move { client.agent_map(path, Some(filter(&ids))).await };
+        self.shared(batches, &format!("{path} {name}"), id, read).await
+    }
+
     async fn agent_map<T>(&self, path: &str, filter: Option<String>) -> Result<Listing<T>, Error>
     where
-        T: for<'de> Deserialize<'de> + Send + 'static,
+        T: DeserializeOwned + Send + 'static,
     {
         let call = Call::get(path).with("filter", filter.as_deref());
         let (map, partial) = self.read::<Option<BTreeMap<String, T>>>(call).await?;

@@ -1,6 +1,7 @@
 //! Reads and removals in the catalog. Every read goes to the leader.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
@@ -12,7 +13,7 @@ use super::agent::family_filter;
 use super::client::Call;
 use super::wire::or_default;
 use super::{Check, Client, Error, Listing, Node, Reply, Row, escape};
-use crate::model::{Id, Kind, NodeName, SERF_HEALTH};
+use crate::model::{Id, Kind, NodeName};
 
 /// Before 1.14 the documented search lists every name, each of which costs a call.
 const MAX_NAMES_SEARCHED: usize = 16;
@@ -30,50 +31,34 @@ impl Client {
     /// A node with all its rows, or one family's. The list is empty for a node
     /// that is absent or hidden.
     pub async fn catalog_node(&self, name: &NodeName, family: Option<&Id>) -> Result<Listing<Node>, Error> {
-        let Some(path) = path_with_name("/v1/catalog/node-services/", name.as_str()) else {
-            return self.dump_node(name).await;
+        let Some(id) = family else { return self.node_entries(name, None).await };
+        let node = name.clone();
+        let read = move |client: Self, ids: Vec<Id>| {
+            let node = node.clone();
+            async move { client.node_entries(&node, Some(family_filter(&ids))).await }
         };
-        let call = Call::get(path).with("filter", family.map(family_filter).as_deref());
-        let (reply, partial) = self.read::<Option<NodeServices>>(call.consistent()).await?;
-        let node = reply.and_then(|it| Some(Node { services: it.services, ..it.node? }));
-        let mut listing = local_only(node.into_iter().collect(), partial);
-        listing.items.retain(|node| node.name == *name);
-        Ok(listing)
+        let shared = self.shared(&self.agent.entries, name.as_str(), id, read).await?;
+        Ok(Listing { items: shared.items.iter().map(|it| it.with_family(id)).collect(), partial: shared.partial })
     }
 
     /// A node's checks, or the one with this ID.
     pub async fn catalog_checks(&self, name: &NodeName, id: Option<&str>) -> Result<Vec<Check>, Error> {
-        let mut checks = self.node_checks(name, id.map(|id| format!("CheckID=={}", escape::literal(id)))).await?;
-        checks.retain(|check| id.is_none_or(|id| check.id == id));
-        Ok(checks)
+        let Some(id) = id.and_then(Id::new) else { return Ok(self.node_checks(name, None).await?.items) };
+        Ok(self.shared_checks(name, "CheckID", &id).await?.only(|check| check.id == id.as_str()).items)
     }
 
     /// The checks of one instance.
     pub async fn catalog_service_checks(&self, name: &NodeName, service: &Id) -> Result<Vec<Check>, Error> {
-        let filter = format!("ServiceID=={}", escape::literal(service.as_str()));
-        let mut checks = self.node_checks(name, Some(filter)).await?;
-        checks.retain(|check| check.service_id == service.as_str());
-        Ok(checks)
+        Ok(self.shared_checks(name, "ServiceID", service).await?.only(|it| it.service_id == service.as_str()).items)
     }
 
-    async fn node_checks(&self, name: &NodeName, filter: Option<String>) -> Result<Vec<Check>, Error> {
-        let mut checks = match path_with_name("/v1/health/node/", name.as_str()) {
-            Some(path) => self.list(Call::get(path).with("filter", filter.as_deref())).await?.items,
-            None => self.dump_node(name).await?.items.pop().unwrap_or_default().checks,
-        };
-        checks.retain(|check: &Check| check.node == *name);
-        Ok(checks)
-    }
-
-    /// Every node that has this service ID, with at least its family and `serfHealth` check.
+    /// Every node that has this service ID, with its family.
     pub async fn nodes_with(&self, id: &Id) -> Result<Listing<Node>, Error> {
-        let filter = format!("Services.ID=={}", escape::literal(id.as_str()));
-        let mut found = match self.dump(Some(&filter)).await {
-            Err(error) if !error.is_transient() => self.search_by_name(id).await?,
-            found => found?,
-        };
-        found.items.retain(|node| node.row(id).is_some());
-        Ok(found)
+        let read = |client: Self, ids: Vec<Id>| async move { client.search(&ids).await };
+        let found = self.shared(&self.agent.searches, "", id, read).await?;
+        let holders = found.items.iter().filter(|node| node.row(id).is_some());
+        let holders: BTreeMap<&NodeName, Node> = holders.map(|node| (&node.name, node.with_family(id))).collect();
+        Ok(Listing { items: holders.into_values().collect(), partial: found.partial })
     }
 
     /// Whether the node has no proxy for a service of this name. False proves nothing.
@@ -106,6 +91,51 @@ impl Client {
             body["Datacenter"] = json!(datacenter);
         }
         self.call(Call::new(Method::PUT, "/v1/catalog/deregister").json(&body)).await
+    }
+
+    async fn node_entries(&self, name: &NodeName, filter: Option<String>) -> Result<Listing<Node>, Error> {
+        let Some(path) = path_with_name("/v1/catalog/node-services/", name.as_str()) else {
+            return self.dump_node(name).await;
+        };
+        let call = Call::get(path).with("filter", filter.as_deref());
+        let (reply, partial) = self.read::<Option<NodeServices>>(call.consistent()).await?;
+        let node = reply.and_then(|it| Some(Node { services: it.services, ..it.node? }));
+        let mut listing = local_only(node.into_iter().collect(), partial);
+        listing.items.retain(|node| node.name == *name);
+        Ok(listing)
+    }
+
+    async fn shared_checks(&self, name: &NodeName, field: &'static str, id: &Id) -> Result<Arc<Listing<Check>>, Error> {
+        let node = name.clone();
+        let read = move |client: Self, ids: Vec<Id>| {
+            let node = node.clone();
+            async move { client.node_checks(&node, Some(escape::any_of(field, &ids))).await }
+        };
+        self.shared(&self.agent.checks, &format!("{field} {name}"), id, read).await
+    }
+
+    async fn node_checks(&self, name: &NodeName, filter: Option<String>) -> Result<Listing<Check>, Error> {
+        let mut items = match path_with_name("/v1/health/node/", name.as_str()) {
+            Some(path) => self.list(Call::get(path).with("filter", filter.as_deref())).await?.items,
+            None => self.dump_node(name).await?.items.pop().unwrap_or_default().checks,
+        };
+        items.retain(|check: &Check| check.node == *name);
+        Ok(Listing { items, partial: false })
+    }
+
+    /// The dump is the cheapest search on every version: the documented one, from 1.14, costs the leader more.
+    async fn search(&self, ids: &[Id]) -> Result<Listing<Node>, Error> {
+        match self.dump(Some(&escape::any_of("Services.ID", ids))).await {
+            Err(error) if !error.is_transient() => {}
+            found => return found,
+        }
+        let mut found = Listing { items: Vec::new(), partial: false };
+        for id in ids {
+            let Listing { items, partial } = self.search_by_name(id).await?;
+            found.items.extend(items);
+            found.partial |= partial;
+        }
+        Ok(found)
     }
 
     /// One call for any size of catalog. It is undocumented, and an agent can block it.
@@ -148,8 +178,8 @@ impl Client {
     async fn read_each(&self, names: Listing<NodeName>, family: Option<&Id>) -> Result<Listing<Node>, Error> {
         let read = |name: NodeName| async move {
             let mut listing = self.catalog_node(&name, family).await?;
-            if let Some(node) = listing.items.first_mut() {
-                node.checks = self.catalog_checks(&name, family.map(|_| SERF_HEALTH)).await?;
+            if let (Some(node), None) = (listing.items.first_mut(), family) {
+                node.checks = self.catalog_checks(&name, None).await?;
             }
             Ok::<_, Error>(listing)
         };

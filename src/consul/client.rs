@@ -7,13 +7,16 @@ use bytes::Bytes;
 use http::{Method, Request};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use strum::VariantArray;
 use tokio::time::{Instant, timeout};
 use tower::ServiceExt;
 
+use super::batches::{Batches, Topic};
+use super::identity::KnownIdentity;
 use super::request::TOKEN_HEADER;
-use super::stack::{self, Transport};
-use super::{Error, Reply, Token, Verdict, escape};
-use crate::model::Scope;
+use super::stack::{self, CallOptions, Lane, Transport};
+use super::{Check, Error, Listing, Node, Reply, Row, Token, Verdict, escape};
+use crate::model::{Id, Scope};
 use crate::upstream::{Address, NewConnection};
 
 /// Anything larger would hold up other callers for a millisecond while it is parsed.
@@ -33,8 +36,14 @@ pub struct Client {
 pub(super) struct Agent {
     address: Address,
     direct: Transport,
-    layered: Transport,
+    /// By lane.
+    layered: Vec<Transport>,
     call_limit: Duration,
+    pub identity: KnownIdentity,
+    pub rows: Arc<Batches<Listing<Row>>>,
+    pub checks: Arc<Batches<Listing<Check>>>,
+    pub entries: Arc<Batches<Listing<Node>>>,
+    pub searches: Arc<Batches<Listing<Node>>>,
     /// Whether it decodes paths twice, and when that was found out.
     pub decodes_twice: Mutex<Option<(bool, Instant)>>,
 }
@@ -80,11 +89,21 @@ fn push_parameter(target: &mut String, name: &str, value: &[u8]) {
 }
 
 impl Client {
-    /// Any one call may run for `call_limit`.
-    pub fn new(address: Address, direct: Transport, call_limit: Duration) -> Self {
-        let layered = stack::layered(direct.clone(), call_limit);
+    pub fn new(address: Address, direct: Transport, options: &CallOptions) -> Self {
+        let agent = Agent {
+            address,
+            layered: Lane::VARIANTS.iter().map(|lane| stack::layered(direct.clone(), *lane, options)).collect(),
+            direct,
+            call_limit: options.time_limit,
+            identity: KnownIdentity::default(),
+            rows: Batches::new(),
+            checks: Batches::new(),
+            entries: Batches::new(),
+            searches: Batches::rationed(),
+            decodes_twice: Mutex::default(),
+        };
         Self {
-            agent: Arc::new(Agent { address, direct, layered, call_limit, decodes_twice: Mutex::default() }),
+            agent: Arc::new(agent),
             tokens: vec![None],
             scope: Scope::default(),
             patience: None,
@@ -122,16 +141,15 @@ impl Client {
 
     /// Sends a request exactly as it is, once and at once, and reads the whole reply.
     pub async fn relay(&self, request: Request<Bytes>) -> Result<Reply, Error> {
-        send(&self.agent.direct, request, self.patience.unwrap_or(self.agent.call_limit)).await
+        self.send(&self.agent.direct, request, self.patience.unwrap_or(self.agent.call_limit)).await
     }
 
     pub(super) async fn call(&self, call: Call) -> Result<Reply, Error> {
         let mut tokens = self.tokens.iter();
         let mut token = tokens.next().and_then(Option::as_ref);
-        // A read may have to wait for the one before it.
-        let patience = self.patience.unwrap_or(self.agent.call_limit.saturating_mul(2));
+        let lane = &self.agent.layered[Lane::of(&call.method, &call.target) as usize];
         loop {
-            let reply = send(&self.agent.layered, self.request(&call, token)?, patience).await?;
+            let reply = self.send(lane, self.request(&call, token)?, self.patience_in_line()).await?;
             match (reply.verdict(), tokens.next()) {
                 (Verdict::DeadToken | Verdict::Denied, Some(next)) => token = next.as_ref(),
                 _ => return Ok(reply),
@@ -139,17 +157,57 @@ impl Client {
         }
     }
 
+    /// A read of `list` that also serves whoever else is asking about it with the same token.
+    pub(super) async fn shared<T, F>(
+        &self,
+        batches: &Arc<Batches<T>>,
+        list: &str,
+        id: &Id,
+        read: impl Fn(Self, Vec<Id>) -> F + Clone + Send + 'static,
+    ) -> Result<Arc<T>, Error>
+    where
+        T: Send + Sync + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let (mut tokens, patience) = (self.tokens.iter().cloned(), self.patience_in_line());
+        let mut token = tokens.next().flatten();
+        loop {
+            let hash = token.as_ref().map(|it| blake3::hash(it.expose()));
+            let topic = Topic { list: list.to_owned(), token: hash, scope: self.scope.clone() };
+            let (client, read) = (Self { patience: None, ..self.with_token(token) }, read.clone());
+            let asking = timeout(patience, batches.ask(topic, id, move |ids| read(client.clone(), ids)));
+            match (asking.await.unwrap_or(Err(Error::Timeout(patience))), tokens.next()) {
+                (Err(error), Some(next)) if error.is_denial() => token = next,
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+
+    pub(super) async fn accepted(&self, call: Call) -> Result<Reply, Error> {
+        let reply = self.call(call).await?;
+        if reply.verdict() == Verdict::Accepted { Ok(reply) } else { Err(reply.into()) }
+    }
+
     /// The reply's JSON, and whether Consul says that ACLs filtered it.
     pub(super) async fn read<T>(&self, call: Call) -> Result<(T, bool), Error>
     where
         T: DeserializeOwned + Send + 'static,
     {
-        let reply = self.call(call).await?;
-        if reply.verdict() != Verdict::Accepted {
-            return Err(reply.into());
-        }
+        let reply = self.accepted(call).await?;
         let filtered = reply.is_filtered();
         Ok((parse(reply.0.into_body()).await?, filtered))
+    }
+
+    /// A read may have to wait for the one before it.
+    fn patience_in_line(&self) -> Duration {
+        self.patience.unwrap_or(self.agent.call_limit.saturating_mul(2))
+    }
+
+    async fn send(&self, transport: &Transport, request: Request<Bytes>, patience: Duration) -> Result<Reply, Error> {
+        let outcome = timeout(patience, transport.clone().oneshot(request)).await;
+        let outcome = outcome.unwrap_or(Err(Error::Timeout(patience)));
+        self.agent.identity.note(&outcome);
+        outcome
     }
 
     fn request(&self, call: &Call, token: Option<&Token>) -> Result<Request<Bytes>, Error> {
@@ -174,10 +232,6 @@ impl Client {
         let request = request.uri(target).body(call.body.clone());
         request.map_err(|_| Error::Unaddressable)
     }
-}
-
-async fn send(transport: &Transport, request: Request<Bytes>, patience: Duration) -> Result<Reply, Error> {
-    timeout(patience, transport.clone().oneshot(request)).await.unwrap_or(Err(Error::Timeout(patience)))
 }
 
 pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(json: Bytes) -> Result<T, Error> {

@@ -47,21 +47,27 @@ impl Member {
 }
 
 #[derive(Debug, Default)]
-pub struct Members(BTreeMap<NodeName, Member>);
+pub struct Members {
+    by_name: BTreeMap<NodeName, Member>,
+    by_address: BTreeMap<IpAddr, Vec<NodeName>>,
+}
 
 impl FromIterator<Member> for Members {
     fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
-        Self(members.into_iter().map(|it| (it.name.clone(), it)).collect())
+        let by_name: BTreeMap<NodeName, Member> = members.into_iter().map(|it| (it.name.clone(), it)).collect();
+        let mut by_address = BTreeMap::<_, Vec<_>>::new();
+        by_name.values().for_each(|it| by_address.entry(it.addr.to_canonical()).or_default().push(it.name.clone()));
+        Self { by_name, by_address }
     }
 }
 
 impl Members {
     pub fn iter(&self) -> impl Iterator<Item = &Member> {
-        self.0.values()
+        self.by_name.values()
     }
 
     pub fn named(&self, name: &NodeName) -> Option<&Member> {
-        self.0.get(name)
+        self.by_name.get(name)
     }
 
     pub fn state_of(&self, node: &Node) -> NodeState {
@@ -72,7 +78,9 @@ impl Members {
     /// have had one address; if any is alive, only the alive ones count.
     pub fn at(&self, host: &str) -> Vec<&Member> {
         let mut found: Vec<&Member> = match host.parse::<IpAddr>() {
-            Ok(ip) => self.iter().filter(|it| it.addr.to_canonical() == ip.to_canonical()).collect(),
+            Ok(ip) => {
+                self.by_address.get(&ip.to_canonical()).into_iter().flatten().filter_map(|it| self.named(it)).collect()
+            }
             Err(_) => self.named(&host.into()).into_iter().collect(),
         };
         if found.iter().any(|it| it.is_alive()) {

@@ -3,10 +3,12 @@
 
 mod acl;
 mod agent;
+mod batches;
 mod catalog;
 mod client;
 mod escape;
 mod gojson;
+mod identity;
 mod members;
 mod reply;
 mod request;
@@ -19,14 +21,15 @@ pub mod write;
 use std::time::Duration;
 
 pub use acl::{Access, Grants, Resource};
-pub use agent::{Identity, PathReading};
+pub use agent::PathReading;
 pub use client::Client;
+pub use identity::Identity;
 pub use members::{Member, Members};
 pub use reply::{Reply, Verdict};
 pub use request::{is_endless, is_parked, scope_of, token_of};
-pub use stack::over_pool;
 #[cfg(test)]
-pub use stack::{MAX_CALLS, Transport};
+pub use stack::Transport;
+pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};
 pub use token::Token;
 pub use txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
 pub use wire::{Check, Listing, Node, NodeState, Row};

@@ -53,6 +53,12 @@ impl Reply {
         }
     }
 
+    /// Consul has turned the call away unread, as `limits.request_limits` makes it do.
+    pub fn is_overload(&self) -> bool {
+        matches!(self.0.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+            && !self.is_health_report()
+    }
+
     /// The agent's health route answers 429 and 503 for a service that is warning or critical, with JSON.
     pub(super) fn is_health_report(&self) -> bool {
         self.0.body().trim_ascii().starts_with(b"{")

@@ -15,6 +15,14 @@ pub struct Listing<T> {
 }
 
 impl<T> Listing<T> {
+    /// One asker's part of a shared read.
+    pub(super) fn only(&self, is_wanted: impl Fn(&T) -> bool) -> Self
+    where
+        T: Clone,
+    {
+        Self { items: self.items.iter().filter(|it| is_wanted(it)).cloned().collect(), partial: self.partial }
+    }
+
     pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Listing<U> {
         Listing { items: self.items.into_iter().map(convert).collect(), partial: self.partial }
     }
@@ -143,6 +151,8 @@ impl Check {
 pub struct Node {
     #[serde(rename = "Node")]
     pub name: NodeName,
+    #[serde(rename = "ID")]
+    pub id: String,
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
@@ -163,6 +173,19 @@ pub enum NodeState {
 impl Node {
     pub fn row(&self, id: &Id) -> Option<&Row> {
         self.services.iter().find(|row| row.instance.id == *id)
+    }
+
+    /// Every agent gives its node this key, which it does before the leader adds `serfHealth`.
+    pub fn has_had_an_agent(&self) -> bool {
+        self.meta.contains_key("consul-network-segment")
+    }
+
+    /// The node with no checks, and only the entries of this ID and its proxies.
+    pub(super) fn with_family(&self, id: &Id) -> Self {
+        let family = self.services.iter().filter(|row| row.instance.id == *id || row.instance.family_id() == id);
+        let (name, meta, peer_name) = (self.name.clone(), self.meta.clone(), self.peer_name.clone());
+        let (id, services, checks) = (self.id.clone(), family.cloned().collect(), Vec::new());
+        Self { name, id, meta, services, checks, modify_index: self.modify_index, peer_name }
     }
 
     pub fn instances(&self) -> Vec<Instance> {

@@ -1,44 +1,53 @@
-//! What the engine remembers of each agent between repairs: its recent lists, and who it is.
+//! What the engine remembers of each agent between repairs: its recent lists, and whose turn it is.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::locks::{ChangeCursor, KeyLocks};
-use crate::consul::{Client, Error, Identity};
+use crate::consul::{Client, Error, Lane};
 use crate::model::{Home, Id, Instance, Key, Kind, Scope};
 use crate::rules::absence::{Lists, SETTLES_IN};
-use crate::rules::{Agent, Sighting};
+use crate::rules::{Agent, Place, Sighting};
+use crate::turns::Turns;
+use crate::upstream::Epoch;
 
 /// Repairs that wait on one agent share a list for at least this long, and for
 /// ten times as long as the list took, up to the watcher's own interval.
 const LIST_SHARED_FOR: std::ops::Range<Duration> = Duration::from_millis(400)..Duration::from_secs(2);
-const IDENTITY_SHARED_FOR: Duration = Duration::from_secs(1);
+/// Callers' registers and deregisters that are at one agent at once. The agent does them
+/// one at a time, so more would only take connections from other requests.
+const MAX_CALLERS: usize = 64;
+/// Half of what the servers' lane takes, which leaves room for reads.
+const MAX_CATALOG_REMOVALS: usize = Lane::Servers.limit() / 2;
 /// Longer than the longest pause between two attempts at a removal.
 const IDLE: Duration = Duration::from_secs(60);
 
 pub(super) struct Agents {
     started: Instant,
     known: Mutex<BTreeMap<Agent, Arc<Known>>>,
+    /// The watcher's latest list of the upstream was whole.
+    is_watched_whole: AtomicBool,
+    catalog_removals: Turns,
 }
 
-/// Each async lock is held across its read, so that those who wait share the result.
-#[derive(Default)]
 struct Known {
     lists: Mutex<Lists>,
-    /// The watcher's latest list was whole.
-    is_watched_whole: Mutex<bool>,
+    /// Held across the read, so that those who wait share the result.
     latest_list: tokio::sync::Mutex<Option<LatestList>>,
-    identity: tokio::sync::Mutex<Option<(Identity, Instant)>>,
+    callers: Turns,
+    removals: Turns,
 }
 
 struct LatestList {
     /// From just before it was asked for.
     cursor: Arc<ChangeCursor>,
     shared_until: Instant,
+    epoch: Epoch,
 }
 
 /// One list of an agent's services.
@@ -66,18 +75,30 @@ pub(super) struct Source<'a> {
 
 impl Agents {
     pub fn new() -> Self {
-        Self { started: Instant::now(), known: Mutex::default() }
+        let catalog_removals = Turns::new(MAX_CATALOG_REMOVALS);
+        Self { started: Instant::now(), known: Mutex::default(), is_watched_whole: false.into(), catalog_removals }
     }
 
     pub fn upstream(&self) -> Summary {
         let known = self.of(Agent::Upstream);
         let lists = known.lists.lock();
-        let is_watched_whole = *known.is_watched_whole.lock();
+        let is_watched_whole = self.is_watched_whole.load(Relaxed);
         Summary { is_watched_whole, is_steady: lists.steady_for() >= SETTLES_IN, services: lists.len() }
     }
 
     pub fn set_watched_whole(&self, is_whole: bool) {
-        *self.of(Agent::Upstream).is_watched_whole.lock() = is_whole;
+        self.is_watched_whole.store(is_whole, Relaxed);
+    }
+
+    pub fn callers(&self, agent: Agent) -> Turns {
+        self.of(agent).callers.clone()
+    }
+
+    pub fn removals(&self, place: &Place) -> Turns {
+        match place {
+            Place::Agent(agent) => self.of(*agent).removals.clone(),
+            Place::Catalog(_) => self.catalog_removals.clone(),
+        }
     }
 
     pub fn with_lists<T>(&self, agent: Agent, read: impl FnOnce(&Lists) -> T) -> T {
@@ -88,18 +109,8 @@ impl Agents {
     pub fn interrupt(&self, agent: Agent) {
         let known = self.of(agent);
         known.lists.lock().interrupt();
-        // If a lock is taken, a fresh read is under way.
+        // If the lock is taken, a fresh read is under way.
         known.latest_list.try_lock().iter_mut().for_each(|it| **it = None);
-        known.identity.try_lock().iter_mut().for_each(|it| **it = None);
-    }
-
-    pub async fn identity(&self, agent: Agent, client: &Client) -> Result<Identity, Error> {
-        let known = self.of(agent);
-        let mut cached = known.identity.lock().await;
-        match &*cached {
-            Some((identity, at)) if at.elapsed() < IDENTITY_SHARED_FOR => Ok(identity.clone()),
-            _ => Ok(cached.insert((client.identity().await?, Instant::now())).0.clone()),
-        }
     }
 
     pub async fn sighting(&self, source: Source<'_>, id: &Id) -> Result<Sighting, Error> {
@@ -121,7 +132,7 @@ impl Agents {
         self.known.lock().retain(|agent, known| {
             let Ok(mut latest) = known.latest_list.try_lock() else { return true };
             latest.take_if(|it| it.shared_until.elapsed() > IDLE);
-            latest.is_some() || *agent == Agent::Upstream
+            latest.is_some() || *agent == Agent::Upstream || known.callers.is_in_use() || known.removals.is_in_use()
         });
     }
 
@@ -139,13 +150,21 @@ impl Agents {
             latest.as_ref().is_some_and(|it| it.cursor.saw_activity(&key))
         };
         let is_explained = |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
+        let epoch = source.client.epoch();
+        if latest.as_ref().is_some_and(|it| it.epoch != epoch) {
+            known.lists.lock().note_restart();
+        }
         known.lists.lock().add(instances.keys().cloned().collect(), is_explained, asked_at - self.started);
         let shared_for = (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
-        *latest = Some(LatestList { cursor: cursor.clone(), shared_until: Instant::now() + shared_for });
+        *latest = Some(LatestList { cursor: cursor.clone(), shared_until: Instant::now() + shared_for, epoch });
         Ok(Listed { instances, is_filtered: listing.partial, cursor })
     }
 
     fn of(&self, agent: Agent) -> Arc<Known> {
-        self.known.lock().entry(agent).or_default().clone()
+        let new = || {
+            let (callers, removals) = (Turns::new(MAX_CALLERS), Turns::new(Lane::AgentRemoval.limit()));
+            Arc::new(Known { lists: Mutex::default(), latest_list: Default::default(), callers, removals })
+        };
+        self.known.lock().entry(agent).or_insert_with(new).clone()
     }
 }

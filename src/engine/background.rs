@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::queue::Ending;
 use super::repair::{Nobody, Repair, Stop};
 use super::state::Engine;
-use crate::rules::{Intent, Origin, Pause};
+use crate::rules::{self, Intent, Origin, Pause};
 use crate::store::Proof;
 
 impl Engine {
@@ -26,7 +26,7 @@ impl Engine {
         };
         let has_removed = !repair.progress.report.removed.is_empty();
         if matches!(ending, Ending::Wait(_)) && has_removed {
-            repair.queue_what_is_left().await;
+            repair.queue(rules::when_unfinished).await;
         }
         if matches!(ending, Ending::Done) || has_removed {
             repair.log();

@@ -16,6 +16,7 @@ use super::state::Engine;
 use crate::consul::{Client, Error, PathReading, Reply, Token};
 use crate::model::{Home, Id, Kind};
 use crate::rules::{self, Action, Agent, Intent, Origin, Pause, Query, Reason, Report, Site};
+use crate::turns::Turn;
 
 /// What a caller's own call may be held up for the sake of looking first.
 pub const LOOK_TIMEOUT: Duration = Duration::from_millis(800);
@@ -45,6 +46,8 @@ pub enum Answer {
     Protected(Duration),
     /// Earlier calls about the same instance have not finished.
     Busy,
+    /// The agent has answered none of the calls that are ahead in line.
+    NoTurn,
 }
 
 #[derive(Debug)]
@@ -78,13 +81,15 @@ struct Caller {
     /// The agent that its call is for. `None` if that is dead.
     agent: Option<Agent>,
     request: Option<Request<Bytes>>,
+    /// Held until its own call has been answered.
+    turn: Option<Turn>,
     own_answer: Option<Answer>,
     responder: Option<Responder>,
     arrived: Instant,
     look_ends: Instant,
     /// `None` until its own call has been answered, or it is clear that there will be none.
     reply_by: Option<Instant>,
-    /// Room to go on after the reply.
+    /// Room to wait out a failure after the reply.
     lingering: Option<OwnedSemaphorePermit>,
 }
 
@@ -97,6 +102,10 @@ impl Engine {
         (mut request, token): (Request<Bytes>, Option<Token>),
         responder: Responder,
     ) {
+        let turn = match self.admit(addressed.agent).await {
+            Ok(turn) => turn,
+            Err(refusal) => return drop(responder.send(refusal.into())),
+        };
         let (arrived, mut repair) = (Instant::now(), Repair::new(self, intent, token));
         if let (Origin::AgentCall { .. }, Some(agent)) = (&repair.intent.origin, addressed.agent) {
             // If this fails, so will the look that follows, and that is reported.
@@ -105,6 +114,7 @@ impl Engine {
         let mut caller = Caller {
             agent: addressed.agent,
             request: Some(request),
+            turn,
             own_answer: None,
             responder: Some(responder),
             arrived,
@@ -140,8 +150,12 @@ impl Caller {
             };
             self.wait_for(repair, sleep(pause.unwrap_or(WATCH_EVERY))).await;
             let is_overdue = self.reply_by.is_some_and(|it| it.elapsed() > LINGER);
-            if self.responder.is_none() && (self.lingering.is_none() || is_overdue) {
-                return repair.queue_what_is_left().await;
+            if self.responder.is_none() {
+                self.lingering =
+                    self.lingering.take().or_else(|| repair.engine.lingering.clone().try_acquire_owned().ok());
+                if self.lingering.is_none() || is_overdue {
+                    return repair.queue(rules::when_giving_up).await;
+                }
             }
             repair.start_again();
         }
@@ -181,8 +195,7 @@ impl Audience for Caller {
                 return outcome;
             }
             repair.progress.did(Action::Partial);
-            repair.queue_what_is_left().await;
-            self.lingering = repair.engine.lingering.clone().try_acquire_owned().ok();
+            repair.queue(rules::when_unfinished).await;
             self.reply(repair);
         }
         step.await
@@ -211,6 +224,7 @@ impl Audience for Caller {
             }
             None => Err(Error::Unusable("the call has been sent already".to_owned())),
         };
+        self.turn = None;
         repair.facts.own_call = Some(outcome.as_ref().map(Reply::verdict).map_err(Error::clone));
         self.own_answer = Some(outcome.into());
         self.reply_by = Some(Instant::now() + REPLY_BUDGET.saturating_sub(held_up).max(LEAST_WINDOW));

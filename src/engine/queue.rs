@@ -17,8 +17,8 @@ use crate::model::{Home, Key};
 use crate::rules::Pause;
 use crate::upstream;
 
-/// The most attempts that run at once for one node.
-const ATTEMPTS_PER_NODE: usize = 8;
+/// The most attempts that run at once for one node. They share their reads, and take turns to send.
+const ATTEMPTS_PER_NODE: usize = 128;
 pub(super) const WATCH_EVERY: Duration = Duration::from_millis(500);
 /// Jitter at most doubles a delay.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -333,10 +333,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn while_an_agent_is_unreachable_one_attempt_stands_for_all() {
-        let queue = queue_of(many("n", 100));
+        let queue = queue_of(many("n", 200));
         let unreachable = || Ending::Wait(Pause::Failed(Error::Timeout(Duration::ZERO)));
         started(&queue).await.iter().for_each(|key| drop(queue.finish(key, unreachable())));
-        assert_eq!((queue.stuck(), started(&queue).await.len()), (100, 0));
+        assert_eq!((queue.stuck(), started(&queue).await.len()), (200, 0));
         let (probe, _) = queue.next().await;
         assert_eq!(started(&queue).await, []);
         queue.finish(&probe, Ending::Done);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::agents::{Listed, Source};
 use super::state::Engine;
-use crate::consul::{Client, Error, Listing, Token};
-use crate::model::{Home, Scope};
+use crate::consul::{Client, Error, Listing, Member, Token};
+use crate::model::{Home, NodeName, Scope};
 use crate::rules::absence::Lists;
 use crate::rules::{Agent, Fact, Query, Value};
 
@@ -45,7 +45,7 @@ impl Reader {
             Query::Check(_, id) => Value::Instances(client.agent_check(id).await?.into_iter().collect()),
             Query::ServiceChecks(_, id) => Value::Checks(client.service_checks(id).await?),
             Query::Identity(agent) => {
-                let identity = engine.agents.identity(*agent, &client).await?;
+                let identity = client.identity_of_this_start().await?;
                 if *agent == Agent::Upstream && engine.cluster.own_node().is_some_and(|it| it != identity.node) {
                     engine.upstream_interrupted.notify_one();
                 }
@@ -62,11 +62,21 @@ impl Reader {
             Query::CheckEntry(node, id) => Value::Checks(client.catalog_checks(node, Some(id.as_str())).await?),
             Query::EntryChecks(node, id) => Value::Checks(client.catalog_service_checks(node, id).await?),
             Query::IsOnAnotherAgent(id) => Value::Yes(engine.cluster.is_on_another_agent(&client, id).await?),
-            Query::Member(node) => Value::Member(client.members().await?.named(node).cloned()),
+            Query::Member(node) => Value::Member(self.member(&client, node).await?),
             Query::Search(id) => return Ok(list(client.nodes_with(id).await?, Value::Nodes)),
             Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),
         };
         Ok(Fact::Whole(value))
+    }
+
+    /// An old list will do to say that a member is alive, since that removes nothing by itself.
+    async fn member(&self, client: &Client, node: &NodeName) -> Result<Option<Member>, Error> {
+        let cluster = &self.engine.cluster;
+        let recent = if cluster.sees_all() { cluster.members().await.ok() } else { None };
+        match recent.as_ref().and_then(|all| all.named(node)).filter(|it| it.is_alive()) {
+            Some(alive) => Ok(Some(alive.clone())),
+            None => Ok(client.members().await?.named(node).cloned()),
+        }
     }
 }
 
@@ -90,6 +100,7 @@ impl Engine {
     /// Whatever this agent says next may come from a new process.
     pub fn note_away(&self, agent: Agent) {
         self.agents.interrupt(agent);
+        self.client(agent).forget_identity();
         if agent == Agent::Upstream {
             self.upstream_interrupted.notify_one();
         }

@@ -20,6 +20,10 @@ impl Engine {
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
+        let turn = match self.admit(site.agent).await {
+            Ok(turn) => turn,
+            Err(refusal) => return refusal,
+        };
         let Ok(guard) =
             timeout(self.lock_timeout, self.locks.lock(register.keys().cloned().chain(register.destinations()))).await
         else {
@@ -27,6 +31,7 @@ impl Engine {
         };
         self.save_register(self.read(|tables| register::before(tables, &register))).await;
         let answer = self.forward(site, request).await;
+        drop(turn);
         let outcome = match &answer {
             Answer::Consul(reply) if reply.verdict() == Verdict::Accepted => Outcome::Accepted,
             Answer::Failed(error) if error.may_have_arrived() => Outcome::Unknown,

@@ -14,13 +14,16 @@ use crate::consul::{Error, Token, Verdict};
 use crate::model::{Id, Key};
 use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
 use crate::rules::{Query, Reason, Removal, Situation, Step};
-use crate::store::{Change, Durability, Work};
+use crate::store::{Change, Durability, Proof, Work};
 use crate::telemetry;
+use crate::turns::Turn;
 
 /// A repair lets other calls at its instances when a read takes longer than this.
 const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
 /// A removal keeps its locks until it is answered, so it is given up on sooner than a read.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+/// A removal that has waited longer for its turn is decided again, on fresh facts.
+const FACTS_LAST_FOR: Duration = Duration::from_secs(5);
 
 pub(super) struct Repair {
     pub engine: Arc<Engine>,
@@ -29,6 +32,8 @@ pub(super) struct Repair {
     pub progress: Progress,
     token: Option<Token>,
     guard: Option<KeyGuard>,
+    /// Its turn to send a removal, which it has waited for and not yet used.
+    turn: Option<(Place, Turn)>,
     since_start: ChangeCursor,
     since_facts: ChangeCursor,
     reading: BTreeMap<Query, AbortOnDropHandle<Fact>>,
@@ -92,6 +97,7 @@ impl Repair {
             progress: Progress::default(),
             token,
             guard: None,
+            turn: None,
             since_start: engine.cursor(),
             since_facts: engine.cursor(),
             reading: BTreeMap::new(),
@@ -116,7 +122,12 @@ impl Repair {
                     audience.forward(self).await;
                     self.forget_what_a_removal_changes();
                 }
-                Step::Send(removal) => self.send(removal, audience).await,
+                Step::Send(removal) if self.engine.policy.dry_run => self.pretend(removal),
+                Step::Send(removal) => match self.take_turn(&removal.place) {
+                    Some(turn) => self.send(removal, turn, audience).await,
+                    None if self.wait_for_turn(removal.place, audience).await => {}
+                    None => break Stop::Busy,
+                },
                 Step::Commit(changes, durability) => {
                     let saved = self.commit(changes, durability);
                     let unsaved = audience.wait_for(self, saved).await;
@@ -126,7 +137,7 @@ impl Repair {
                 Step::Done => break Stop::Done,
             }
         };
-        self.guard = None;
+        (self.guard, self.turn) = (None, None);
         self.reading.clear();
         stop
     }
@@ -139,8 +150,8 @@ impl Repair {
     }
 
     /// Queues what would be left undone if the process ended now.
-    pub async fn queue_what_is_left(&mut self) {
-        while let Step::Commit(changes, durability) = self.decide(rules::when_unfinished) {
+    pub async fn queue(&mut self, what_is_left: fn(&Situation, &mut Progress) -> Step) {
+        while let Step::Commit(changes, durability) = self.decide(what_is_left) {
             let unsaved = self.commit(changes, durability).await;
             self.facts.unsaved.extend(unsaved);
         }
@@ -233,14 +244,14 @@ impl Repair {
             self.start_read(query, audience.patience(query));
         }
         let Some(mut task) = self.reading.remove(&query) else { return };
+        let _counted = query.is_shared().then(|| self.engine.waiting.clone());
         let outcome = match audience.wait_for(self, timeout(READ_UNDER_LOCK, &mut task)).await {
             Ok(outcome) => outcome,
             Err(_) => {
-                self.guard.take().into_iter().for_each(|guard| self.since_facts.release(guard));
+                self.let_others_go();
                 let outcome = audience.wait_for(self, task).await;
-                if !matches!(query, Query::Service(..)) {
-                    // The agent may have gained or lost an instance meanwhile, and asking again is cheap.
-                    self.facts.read.retain(|earlier, _| !matches!(earlier, Query::Service(..)));
+                if !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)) {
+                    self.forget_services();
                 }
                 outcome
             }
@@ -249,29 +260,61 @@ impl Repair {
         self.facts.read.insert(query, fact);
     }
 
-    async fn send(&mut self, removal: Removal, audience: &mut impl Audience) {
-        if self.engine.policy.dry_run {
-            self.progress.skip(Reason::DryRun);
-            self.pretended.insert(removal.key.clone());
-            self.facts.sent.insert(removal, Ok(()));
-            return;
+    fn let_others_go(&mut self) {
+        self.guard.take().into_iter().for_each(|guard| self.since_facts.release(guard));
+        self.turn = None;
+    }
+
+    fn take_turn(&mut self, place: &Place) -> Option<Turn> {
+        let waited_for = self.turn.take().filter(|(it, _)| it == place).map(|(_, turn)| turn);
+        waited_for.or_else(|| self.engine.agents.removals(place).try_take(1))
+    }
+
+    /// Holds no lock meanwhile, so that callers' own calls go first. False if the line does not move.
+    async fn wait_for_turn(&mut self, place: Place, audience: &mut impl Audience) -> bool {
+        self.let_others_go();
+        let (turns, patience) = (self.engine.agents.removals(&place), self.engine.lock_timeout);
+        let (asked_at, _counted) = (Instant::now(), self.engine.waiting.clone());
+        self.turn = audience.wait_for(self, turns.take(1, patience)).await.map(|turn| (place, turn));
+        if asked_at.elapsed() > FACTS_LAST_FOR {
+            self.start_again();
+        } else {
+            self.forget_services();
         }
-        let Removal { key, place, credential } = &removal;
+        self.turn.is_some()
+    }
+
+    /// The agent may have gained or lost an instance during a wait, and asking again is cheap.
+    fn forget_services(&mut self) {
+        self.facts.read.retain(|query, _| !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)));
+    }
+
+    fn pretend(&mut self, removal: Removal) {
+        self.progress.skip(Reason::DryRun);
+        self.pretended.insert(removal.key.clone());
+        self.facts.sent.insert(removal, Ok(()));
+    }
+
+    async fn send(&mut self, removal: Removal, turn: Turn, audience: &mut impl Audience) {
+        let Removal { key, place, credential } = removal.clone();
         let token = match credential {
             Credential::Callers => self.token.clone(),
             Credential::Fallback => self.engine.cluster.fallback_token(),
         };
-        let agent = if let Place::Agent(agent) = place { *agent } else { Agent::Upstream };
-        let client = self.engine.client(agent).with_token(token).in_scope(&key.scope).within(SEND_TIMEOUT);
-        let sending = async {
+        let agent = if let Place::Agent(agent) = place { agent } else { Agent::Upstream };
+        let client = self.engine.client(agent).with_token(token).in_scope(&key.scope);
+        // Giving up does not stop Consul's work, so the call keeps its turn until it ends.
+        let sending = tokio::spawn(async move {
+            let _turn = turn;
             let reply = match place {
                 Place::Agent(_) => client.deregister_at_agent(key.kind, &key.id).await?,
-                Place::Catalog(node) => client.deregister_in_catalog(node, key.kind, &key.id).await?,
+                Place::Catalog(node) => client.deregister_in_catalog(&node, key.kind, &key.id).await?,
             };
             if reply.verdict() == Verdict::Accepted { Ok(()) } else { Err(Error::from(reply)) }
-        };
-        let outcome = audience.wait_for(self, sending).await;
-        if matches!(place, Place::Agent(_)) {
+        });
+        let outcome = audience.wait_for(self, timeout(SEND_TIMEOUT, sending)).await.ok().and_then(Result::ok);
+        let outcome = outcome.unwrap_or(Err(Error::Timeout(SEND_TIMEOUT)));
+        if matches!(removal.place, Place::Agent(_)) {
             self.forget_what_a_removal_changes();
         }
         self.facts.sent.insert(removal, outcome);
@@ -291,7 +334,8 @@ impl Repair {
         let mut undo = Vec::new();
         for change in &changes {
             let Change::Pending(key, Some(pending)) = change else { continue };
-            if let (Some(token), true) = (&self.token, self.intent.is_call() && pending.work == Work::Confirm) {
+            let needs_token = pending.work == Work::Confirm || pending.proof == Proof::CallersToken;
+            if let (Some(token), true) = (&self.token, self.intent.is_call() && needs_token) {
                 engine.keep_token(token);
             }
             if durability == Durability::PowerLoss {

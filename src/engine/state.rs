@@ -10,6 +10,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
 use super::agents::Agents;
+use super::call::Answer;
 use super::locks::{ChangeCursor, KeyLocks};
 use super::queue::Queue;
 use crate::clock::Clock;
@@ -20,15 +21,16 @@ use crate::rules::absence::LONGEST_RELOAD;
 use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
 use crate::store::{Change, Fingerprint, Full, LastAgent, Store, Tables};
 use crate::telemetry::Journal;
+use crate::turns::Turn;
 
-/// How many repairs may go on after their caller has been answered.
+/// How many repairs may wait out a failure after their caller has been answered.
 const MAX_LINGERING: usize = 1024;
 /// A caller's token is kept for a queued removal until any reload must have ended.
 const TOKEN_KEPT_FOR: Duration = LONGEST_RELOAD.saturating_add(Duration::from_secs(60));
 
 pub struct Options {
     pub policy: Policy,
-    /// For a wait behind other calls about the same instance.
+    /// For a wait behind other calls about the same instance, or in a line that does not move.
     pub lock_timeout: Duration,
     pub clock: Clock,
 }
@@ -48,6 +50,8 @@ pub struct Engine {
     pub(super) lock_timeout: Duration,
     pub(super) agents: Agents,
     pub(super) lingering: Arc<Semaphore>,
+    /// Each call or repair that is waiting holds a clone.
+    pub(super) waiting: Arc<()>,
     clock: Clock,
     /// For queued removals that go with their caller's own token.
     kept_tokens: Mutex<BTreeMap<Fingerprint, (Token, Instant)>>,
@@ -76,6 +80,7 @@ impl Engine {
             lock_timeout: options.lock_timeout,
             agents: Agents::new(),
             lingering: Arc::new(Semaphore::new(MAX_LINGERING)),
+            waiting: Arc::default(),
             clock: options.clock,
             kept_tokens: Mutex::default(),
         })
@@ -126,6 +131,16 @@ impl Engine {
 
     pub fn read<T>(&self, read: impl FnOnce(&Tables) -> T) -> T {
         read(&self.store.tables())
+    }
+
+    pub fn waiting_repairs(&self) -> usize {
+        Arc::strong_count(&self.waiting) - 1
+    }
+
+    /// Waits until a caller's own call may go to its agent. A dead agent has no line.
+    pub(super) async fn admit(&self, agent: Option<Agent>) -> Result<Option<Turn>, Answer> {
+        let (Some(agent), _counted) = (agent, self.waiting.clone()) else { return Ok(None) };
+        self.agents.callers(agent).take(1, self.lock_timeout).await.map(Some).ok_or(Answer::NoTurn)
     }
 
     pub fn store_failure(&self) -> Option<String> {

@@ -71,6 +71,8 @@ fn levels(proxy: &Proxy) -> Levels {
         pending,
         stuck: engine.queue.stuck(),
         oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
+        waiting_repairs: engine.waiting_repairs(),
+        own_calls: proxy.options.own_calls.by_lane(),
         ledger_entries,
         store_ok: engine.store_failure().is_none(),
     }

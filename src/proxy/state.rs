@@ -10,13 +10,17 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::consul::CallCounts;
 use crate::engine::Engine;
 use crate::telemetry::{Journal, Metrics};
+use crate::turns::Turns;
 use crate::upstream::{Pool, Pools};
 
 /// Fewer than the 20 connections that blocking queries leave on a default agent.
 const MAX_UPLOADS: usize = 8;
-/// The bodies of all registers and deregisters in progress.
+/// Registers and deregisters in progress, with the repairs that go on after their reply.
+const MAX_WRITES: usize = 4096;
+/// For their bodies, but for small ones.
 const MAX_WRITE_BYTES: usize = 64 * 1024 * 1024;
 
 pub struct Options {
@@ -29,7 +33,10 @@ pub struct Options {
     pub header_timeout: Duration,
     pub idle_timeout: Duration,
     pub stall_timeout: Duration,
+    pub write_timeout: Duration,
     pub max_connections: usize,
+    /// For the metrics.
+    pub own_calls: Arc<CallCounts>,
 }
 
 pub struct Proxy {
@@ -45,7 +52,8 @@ pub struct Proxy {
     pub(super) is_stopping: AtomicBool,
     pub(super) connections: Arc<Semaphore>,
     pub(super) uploads: Arc<Semaphore>,
-    pub(super) write_room: Arc<Semaphore>,
+    pub(super) writes: Turns,
+    pub(super) write_bytes: Turns,
 }
 
 impl Proxy {
@@ -60,7 +68,8 @@ impl Proxy {
         Arc::new(Self {
             connections: Arc::new(Semaphore::new(options.max_connections)),
             uploads: Arc::new(Semaphore::new(MAX_UPLOADS)),
-            write_room: Arc::new(Semaphore::new(MAX_WRITE_BYTES)),
+            writes: Turns::new(MAX_WRITES),
+            write_bytes: Turns::new(MAX_WRITE_BYTES),
             stop: CancellationToken::new(),
             is_stopping: AtomicBool::new(false),
             options,

@@ -13,17 +13,19 @@ use tokio::sync::oneshot;
 use super::headers;
 use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond, whole};
+use super::state::Proxy;
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
 use crate::triggers::request::{self, Call};
+use crate::turns::Turn;
 use crate::upstream::{self, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
 /// An oversized body is read this far, so that its sender gets the 413 and not a reset.
 const MAX_DISCARDED: usize = 16 * MAX_BODY;
-/// What a call counts as at the least, which allows 4,096 at once.
-const LEAST_BYTES: usize = 16 * 1024;
+/// A body up to this size takes no room, so large ones cannot keep it out.
+const SMALL_BODY: usize = 16 * 1024;
 const SUMMARY_HEADER: &str = "x-consul-shim";
 
 pub(super) async fn handle(
@@ -38,9 +40,8 @@ pub(super) async fn handle(
     if head.headers.contains_key(EXPECT) && body.size_hint().lower() > MAX_BODY as u64 {
         return Err(Refusal::TooLarge);
     }
-    let body = read_body(Upload::new(body, proxy.options.stall_timeout)).await?;
-    let bytes = body.len().max(LEAST_BYTES) as u32;
-    let room = proxy.write_room.clone().try_acquire_many_owned(bytes).map_err(|_| Refusal::TooManyWrites)?;
+    let (body, room) = read_body(proxy, body).await?;
+    let turn = proxy.writes.take(1, proxy.options.write_timeout).await.ok_or(Refusal::TooManyWrites)?;
     head.headers.remove(TRANSFER_ENCODING);
     if matches!(route, Route::Deregister(..) | Route::DeregisterInCatalog) {
         // The reply has to be read, and Consul would compress even an error.
@@ -61,7 +62,7 @@ pub(super) async fn handle(
     let engine = proxy.engine.clone();
     proxy.tasks.spawn(Box::pin(async move {
         request::handle(&engine, call, responder).await;
-        drop(room);
+        drop((turn, room));
     }));
     let Outcome { answer, summary } = answered.await.map_err(|_| Refusal::ShuttingDown)?;
     let mut response = to_response(answer, is_catalog).unwrap_or_else(|it| it.into_response(&proxy.metrics));
@@ -71,19 +72,30 @@ pub(super) async fn handle(
     Ok(response)
 }
 
-async fn read_body(body: Upload) -> Result<Bytes, Refusal> {
-    let (mut body, mut bytes, mut length) = (pin!(body), Vec::new(), 0);
-    while let Some(frame) = body.frame().await.filter(|_| length <= MAX_DISCARDED) {
-        let data = match frame {
-            Err(_) if length > MAX_BODY => break,
-            frame => frame.map_err(upstream::Error::Body)?.into_data().unwrap_or_default(),
+/// Takes room for a large body before it is read. Until then the client's own socket holds it.
+async fn read_body(proxy: &Proxy, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
+    let stated = body.size_hint().exact().map(|it| usize::try_from(it).unwrap_or(usize::MAX));
+    let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, proxy.options.stall_timeout)), Vec::new(), 0);
+    let mut room = None;
+    while length <= MAX_DISCARDED {
+        let expected = stated.unwrap_or(length);
+        if room.is_none() && (SMALL_BODY + 1..=MAX_BODY).contains(&expected) {
+            let most = stated.unwrap_or(MAX_BODY);
+            let taken = proxy.write_bytes.take(most as u32, proxy.options.stall_timeout).await;
+            room = Some(taken.ok_or(Refusal::TooManyWrites)?);
+            bytes.reserve_exact(most - bytes.len());
+        }
+        let data = match body.frame().await {
+            None => break,
+            Some(Err(_)) if length > MAX_BODY => break,
+            Some(frame) => frame.map_err(upstream::Error::Body)?.into_data().unwrap_or_default(),
         };
         length += data.len();
-        if length <= MAX_BODY {
+        if expected.max(length) <= MAX_BODY {
             bytes.extend_from_slice(&data);
         }
     }
-    if length > MAX_BODY { Err(Refusal::TooLarge) } else { Ok(bytes.into()) }
+    if length > MAX_BODY { Err(Refusal::TooLarge) } else { Ok((bytes.into(), room)) }
 }
 
 fn origin_of(peer: &Peer) -> Vec<u8> {
@@ -104,5 +116,6 @@ fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {
         Answer::MemberDead => Err(Refusal::MemberDead),
         Answer::Protected(remaining) => Err(Refusal::Protected(remaining)),
         Answer::Busy => Err(Refusal::Busy),
+        Answer::NoTurn => Err(Refusal::TooManyWrites),
     }
 }

@@ -70,7 +70,13 @@ impl Lists {
 
     /// The agent has stopped answering.
     pub fn interrupt(&mut self) {
-        (self.run, self.answering_since, self.was_away) = (None, None, true);
+        self.run = None;
+        self.note_restart();
+    }
+
+    /// It may be a new process, whose checks have started again.
+    pub fn note_restart(&mut self) {
+        (self.answering_since, self.was_away) = (None, true);
     }
 
     pub fn len(&self) -> usize {

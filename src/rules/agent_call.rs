@@ -8,10 +8,10 @@ use super::progress::{Evidence, Look, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::{Known, Situation};
 use super::step::{Flow, Step, commit, failed};
-use super::{authority, links, queueing};
+use super::{authority, fan_out, links, queueing};
 use crate::consul::{Member, Row, Verdict};
 use crate::model::{Home, Id};
-use crate::store::Durability;
+use crate::store::{Durability, State};
 
 /// Behind a load balancer, the next call may reach another agent than the last.
 pub fn several_agents(s: &Situation, p: &mut Progress) -> Flow {
@@ -40,7 +40,9 @@ pub fn forward(s: &Situation, p: &mut Progress) -> Flow {
     }
     // On a busy agent, listing the proxies costs as much as the deregister.
     let proxies = match &p.look {
-        Some(Look::Found { instance, .. }) => links::proxies_query(s, agent, instance),
+        Some(Look::Found { instance, .. }) if !fan_out::history_will_do(s, key, instance) => {
+            links::proxies_query(s, agent, instance)
+        }
         _ => None,
     };
     Err(Step::Forward(proxies.into_iter().collect()))
@@ -48,7 +50,10 @@ pub fn forward(s: &Situation, p: &mut Progress) -> Flow {
 
 fn look(s: &Situation, agent: Agent, id: &Id) -> Flow<Look> {
     let (service, sidecar) = (Query::Service(agent, id.clone()), Query::Service(agent, id.nested_sidecar()));
-    s.read_together(service.clone(), [sidecar.clone()])?;
+    // The history tells whether the second read is likely to be needed.
+    let record = s.tables.history.get(&s.intent.key).filter(|it| it.state == State::Present);
+    let may_be_a_parent = record.and_then(|it| it.instance.as_ref()).is_some_and(|it| it.destination.is_none());
+    s.read_together(service.clone(), may_be_a_parent.then(|| sidecar.clone()))?;
     let found = match s.try_read::<Option<Row>>(service)? {
         Ok(known) => known.value.as_ref(),
         // An agent that is syncing with a stalled server lists its services, but does not answer for one.
@@ -62,7 +67,10 @@ fn look(s: &Situation, agent: Agent, id: &Id) -> Flow<Look> {
     };
     let Some(found) = found else { return Ok(Look::Absent) };
     // It goes with its parent, and cannot be looked at afterwards.
-    let nested_sidecar = s.try_read::<Option<Row>>(sidecar)?.ok().and_then(|it| it.value.clone());
+    let nested_sidecar = match found.instance.destination {
+        None => s.try_read::<Option<Row>>(sidecar)?.ok().and_then(|it| it.value.clone()),
+        Some(_) => None,
+    };
     Ok(Look::Found { instance: found.instance.clone(), nested_sidecar: nested_sidecar.map(|it| it.instance) })
 }
 

@@ -50,6 +50,8 @@ pub fn right_agent(s: &Situation, _: &mut Progress) -> Flow {
     if s.standing.several_agents && s.intent.key.home == Home::ThisAgent {
         return Err(stuck("the upstream is several agents"));
     }
+    // Any reply shows whether the agent has restarted since it last said who it is.
+    found(s).or_else(|step| if matches!(step, Step::Read(..)) { Err(step) } else { Ok(None) })?;
     match s.try_read::<Identity>(Query::Identity(agent))? {
         Ok(identity) if s.intent.site.node.as_ref() == Some(&identity.value.node) => Ok(()),
         Ok(identity) => Err(stuck(format!("the agent at that address is {:?}", identity.value.node.as_str()))),
@@ -168,14 +170,21 @@ pub fn health_spares_it(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 pub fn deliver(s: &Situation, p: &mut Progress) -> Flow {
-    let Some((pending, _, instance)) = found(s)? else { return Ok(()) };
+    let Some((pending, agent, instance)) = found(s)? else { return Ok(()) };
     let (key, site) = (&s.intent.key, &s.intent.site);
+    let takes_links = matches!(pending.work, Work::InstanceAndLinks | Work::Confirm)
+        && pending.follows.is_none()
+        && key.kind == Kind::Service;
     if let Some(node) = &site.node {
-        // Only a leader can answer this, and without one nothing is removed.
-        s.entry(node, key.kind, &key.id)?;
+        if takes_links {
+            let family = instance.family_id();
+            s.read_together(Query::Entries(node.clone(), family.clone()), [Query::Proxies(agent, family.clone())])?;
+        } else {
+            // Only a leader can answer this or the above, and without one nothing is removed.
+            s.entry(node, key.kind, &key.id)?;
+        }
     }
-    let takes_links = matches!(pending.work, Work::InstanceAndLinks | Work::Confirm) && pending.follows.is_none();
-    if takes_links && key.kind == Kind::Service {
+    if takes_links {
         queue_links(s, p, pending, instance)?;
     }
     p.remove(Target::new(s, site, instance, Stage::OnAgent))

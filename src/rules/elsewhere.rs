@@ -125,18 +125,14 @@ fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance) -
 }
 
 fn route_to_owner(s: &Situation, p: &mut Progress, site: &Site, agent: Agent, entry: &Instance) -> Flow {
+    // This goes first, as any reply shows whether the agent has restarted since it last said who it is.
+    let found = s.try_read::<Option<Row>>(Query::Service(agent, entry.id.clone()))?;
     // Several agents can share an address. A token that may not ask settles for the instance matching.
     let is_owner = match s.try_read::<Identity>(Query::Identity(agent))? {
         Err(error) if error.is_denial() => Ok(None),
         identity => identity.map(|it| Some(site.node.as_ref() == Some(&it.value.node))),
     };
-    let found = match is_owner {
-        Ok(is_owner) => {
-            s.try_read::<Option<Row>>(Query::Service(agent, entry.id.clone()))?.map(|it| (is_owner, it.value))
-        }
-        Err(error) => Err(error),
-    };
-    match found {
+    match is_owner.and_then(|is_owner| Ok((is_owner, found?.value))) {
         Ok((Some(true) | None, Some(row))) if row.instance == *entry => {
             p.did(Action::Routed);
             p.remove(Target::new(s, site, entry, Stage::OnAgent))

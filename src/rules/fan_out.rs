@@ -1,7 +1,8 @@
 //! Finds the links that go with a removed instance.
 //!
 //! An agent's list alone will not do, since a reload takes services out of it.
-//! The history and the catalog show what it may be missing.
+//! The history and the catalog show what it may be missing. The list is costly too,
+//! so it is not read for a destination whose proxies those two can be trusted to have.
 
 use std::collections::BTreeMap;
 
@@ -32,10 +33,10 @@ pub struct Family {
 pub fn links_on_agent(s: &Situation, p: &mut Progress) -> Flow {
     let Some(subject) = subject(s, p).filter(|_| !p.has_listed_agent) else { return Ok(()) };
     let Some(agent) = subject.site.agent else { return Ok(()) };
-    let is_known = subject.key.is_watched() && s.standing.history_is_complete;
-    let needs_catalog = subject.instance.destination.is_some() && !(is_known && s.standing.agent_is_steady);
-    let expects_links =
-        subject.instance.destination.is_some() || !remembered(s, &subject.key, &subject.instance).is_empty();
+    let needs_catalog = subject.instance.destination.is_some() && !is_well_known(s, &subject.key);
+    let expects_links = subject.instance.destination.is_some()
+        || history_will_do(s, &subject.key, &subject.instance)
+        || !remembered(s, &subject.key, &subject.instance).is_empty();
     if let (Some(node), Some(proxies), false) =
         (&subject.site.node, links::proxies_query(s, agent, &subject.instance), expects_links)
     {
@@ -56,6 +57,16 @@ pub fn links_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
     }
     p.has_listed_catalog = true;
     Ok(())
+}
+
+fn is_well_known(s: &Situation, key: &Key) -> bool {
+    key.is_watched() && s.standing.history_is_complete && s.standing.agent_is_steady
+}
+
+/// A proxy that is too new for the history is in the catalog, which every call's repair reads.
+/// To miss one would remove nothing, whereas a destination goes only on the agent's own word.
+pub fn history_will_do(s: &Situation, key: &Key, removed: &Instance) -> bool {
+    s.intent.is_call() && removed.destination.is_none() && is_well_known(s, key) && s.standing.own_node.is_some()
 }
 
 /// Background work queues each link instead, so that each is judged by its own checks.
@@ -101,13 +112,15 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
     let mut family = Family::default();
     if let Some(agent) = site.agent {
         family.doubtful.extend(remembered(s, &key, member).into_iter().map(by_id));
-        match s.try_read::<Vec<Instance>>(Query::Proxies(agent, root.clone()))? {
-            Ok(proxies) => {
+        let listed = (!history_will_do(s, &key, member)).then(|| Query::Proxies(agent, root.clone()));
+        match listed.map(|query| s.try_read::<Vec<Instance>>(query)).transpose()? {
+            None => {}
+            Some(Ok(proxies)) => {
                 family.certain.extend(proxies.value.iter().map(by_id));
                 family.is_filtered = proxies.is_filtered;
             }
-            Err(error) if error.is_denial() => family.is_filtered = true,
-            Err(error) => return Err(failed(error)),
+            Some(Err(error)) if error.is_denial() => family.is_filtered = true,
+            Some(Err(error)) => return Err(failed(error)),
         }
         if member.destination.is_some() {
             match s.try_read::<Option<Row>>(Query::Service(agent, root.clone()))? {

@@ -38,7 +38,11 @@ pub enum Checks {
 pub fn judge(s: &Situation, agent: Agent, instance: &Instance, state: Checks) -> Flow<Health> {
     let (sighting, mut health) = (s.sighting(agent, &instance.id)?, Health::Removable);
     let may_be_reloading = sighting.steady_for < SETTLES_IN || s.age(s.intent.since) < SETTLES_IN;
-    for id in [instance.id.clone(), instance.id.nested_sidecar()] {
+    let ids = [instance.id.clone(), instance.id.nested_sidecar()];
+    let in_catalog = ids.iter().filter_map(|id| Some(Query::EntryChecks(s.intent.site.node.clone()?, id.clone())));
+    let others = in_catalog.chain([Query::ServiceChecks(agent, ids[1].clone())]);
+    s.read_together(Query::ServiceChecks(agent, ids[0].clone()), others)?;
+    for id in ids {
         let checks = s.read::<Vec<Check>>(Query::ServiceChecks(agent, id.clone()))?;
         let settle_times = settle_times(s, &s.intent.key.neighbour(&id), checks);
         health = health.max(match state {

@@ -50,7 +50,7 @@ pub use facts::{Credential, Fact, Facts, Place, Query, Removal, Sighting, Value}
 pub use intent::{Agent, Caller, Intent, Origin, Site, StaleReason};
 pub use policy::{CatalogFallback, FanOut, Policy, Standing, Trust};
 pub use progress::{Answer, Progress};
-pub use queueing::when_unfinished;
+pub use queueing::{when_giving_up, when_unfinished};
 pub use report::{Action, Reason, Report};
 #[cfg(test)]
 pub use rule::TAKEN_OUT;

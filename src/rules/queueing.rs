@@ -94,6 +94,18 @@ pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
     Step::Done
 }
 
+/// For a call's repair that cannot go on: the links that it has found are queued as well.
+pub fn when_giving_up(s: &Situation, p: &mut Progress) -> Step {
+    let is_left = |it: &Target| it.follows.is_some() && it.stage == Stage::OnAgent;
+    for link in p.targets.clone().into_iter().filter(is_left) {
+        let proof = authority::proof_of(s, &link).filter(|it| authority::can_deliver(s, *it).is_ok());
+        if let Err(step) = queue(s, p, link.key.clone(), pending_for(s, &link, proof.unwrap_or(Proof::CallersToken))) {
+            return step;
+        }
+    }
+    when_unfinished(s, p)
+}
+
 pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: Proof) -> Pending {
     Pending {
         instance: instance.cloned(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::facts::{Fact, Facts, FromValue, Query, Sighting};
-use super::intent::{Agent, Intent, Site};
+use super::intent::{Agent, Intent, Origin, Site};
 use super::policy::{Policy, Standing};
 use super::step::{Flow, Step, failed};
 use crate::consul::{Check, Error, Member, Node, NodeState, Row};
@@ -122,15 +122,31 @@ impl<'a> Situation<'a> {
 
     /// Another node, with the way to its agent if that is alive.
     pub fn site_of(&self, node: &NodeName) -> Flow<Site> {
+        let (serf, entries) = (
+            Query::CheckEntry(node.clone(), Id::serf_health()),
+            Query::Entries(node.clone(), self.intent.key.id.clone()),
+        );
+        self.read_together(serf.clone(), [entries.clone()])?;
+        let (serf, listed) = (self.read::<Vec<Check>>(serf)?, self.read::<Vec<Node>>(entries)?.first());
+        // The member list is large, and the catalog nearly always says enough.
+        let needs_member = match NodeState::of(serf, None) {
+            // An agent that has left has no node, and one that has just joined has no `serfHealth`.
+            NodeState::Agentless => listed.is_none_or(Node::has_had_an_agent),
+            NodeState::Live => self.policy.route_to_owner && !matches!(self.intent.origin, Origin::CatalogCall),
+            NodeState::Dead => false,
+        };
         // The member list is this datacenter's only.
-        let member = self.intent.key.scope.datacenter.is_none().then(|| Query::Member(node.clone()));
-        let serf = Query::CheckEntry(node.clone(), Id::serf_health());
-        self.read_together(serf.clone(), member.clone())?;
-        let member = member.map(|it| self.read::<Option<Member>>(it)).transpose()?.and_then(Option::as_ref);
-        let state = NodeState::of(self.read::<Vec<Check>>(serf)?, member.map(Member::is_alive));
+        let member = match needs_member && self.intent.key.scope.datacenter.is_none() {
+            true => self.read::<Option<Member>>(Query::Member(node.clone()))?.as_ref(),
+            false => None,
+        };
+        let state = NodeState::of(serf, member.map(Member::is_alive));
         let site = match member {
             Some(member) => Site::of_member(member, self.standing),
-            None => Site::in_catalog(Home::Node(node.clone()), node.clone(), state),
+            None => Site {
+                node_id: listed.map(|it| it.id.clone()).unwrap_or_default(),
+                ..Site::in_catalog(Home::Node(node.clone()), node.clone(), state)
+            },
         };
         Ok(Site { state, agent: site.agent.filter(|_| state == NodeState::Live), is_own: false, ..site })
     }

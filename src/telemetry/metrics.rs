@@ -38,6 +38,9 @@ pub struct Levels {
     pub pending: usize,
     pub stuck: usize,
     pub oldest_pending_seconds: u64,
+    pub waiting_repairs: usize,
+    /// The total so far of each kind.
+    pub own_calls: Vec<(&'static str, u64)>,
     pub ledger_entries: usize,
     pub store_ok: bool,
 }
@@ -59,6 +62,8 @@ pub struct Metrics {
     pending: Gauge,
     stuck: Gauge,
     oldest_pending: Gauge,
+    waiting_repairs: Gauge,
+    own_calls: Labelled<1, Counter>,
     ledger_entries: Gauge,
     store_ok: Gauge,
 }
@@ -92,6 +97,12 @@ impl Metrics {
             pending: add(r, "pending_removals", "Recorded removals not yet delivered"),
             stuck: add(r, "stuck_removals", "Pending removals whose last attempt failed"),
             oldest_pending: add(r, "oldest_pending_removal_age_seconds", "Age of the oldest pending removal"),
+            waiting_repairs: add(
+                r,
+                "waiting_repairs",
+                "Calls and repairs that wait for their turn, or for a shared read",
+            ),
+            own_calls: add(r, "own_calls", "Calls to Consul that the shim made on its own account"),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
             registry,
@@ -160,6 +171,11 @@ impl Metrics {
         set(&self.pending, levels.pending);
         set(&self.stuck, levels.stuck);
         set(&self.oldest_pending, levels.oldest_pending_seconds.try_into().unwrap_or(usize::MAX));
+        set(&self.waiting_repairs, levels.waiting_repairs);
+        for (kind, total) in &levels.own_calls {
+            let counter = self.own_calls.get_or_create(&[("kind", *kind)]);
+            counter.inc_by(total.saturating_sub(counter.get()));
+        }
         set(&self.ledger_entries, levels.ledger_entries);
         set(&self.store_ok, levels.store_ok.into());
         let mut text = String::new();

@@ -50,7 +50,11 @@ impl Monitor {
     }
 
     pub(super) async fn look(&mut self) {
-        let complaint = match self.engine.identify(None, IDENTIFY_TIMEOUT).await {
+        let identity = match self.engine.cluster.unchanged_identity() {
+            Some(identity) => Ok(identity),
+            None => self.engine.identify(None, IDENTIFY_TIMEOUT).await,
+        };
+        let complaint = match identity {
             Ok(identity) => {
                 self.pause = LOOK_EVERY;
                 identity.connection_limit.into_iter().for_each(&self.on_limit);

@@ -2,6 +2,7 @@
 //! agent reaps one side of a link, which it does with no HTTP call.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +17,10 @@ use crate::model::{Id, Instance, Key};
 use crate::rules::{Caller, FanOut, Intent, Origin, history, orphans};
 use crate::store::Link;
 
-/// With `LEAST_PAUSE`, a change is noticed within 2 s.
-const PAUSE: Duration = Duration::from_millis(1750);
+/// Between two lists: 50 times as long as the last took, within these bounds.
+/// Lists that were 5 s apart could not tell a reload from an absence.
+const PAUSE: Range<Duration> = Duration::from_secs(2)..Duration::from_millis(3500);
+/// When a proxy has been registered: ten times as long, and at least this.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Watcher {
@@ -43,10 +46,15 @@ impl Watcher {
     pub async fn run(mut self, tasks: TaskTracker) {
         let orphans = self.orphans.clone();
         let watch = async {
+            let mut took = Duration::ZERO;
             loop {
-                sleep(LEAST_PAUSE).await;
-                let _either = timeout(PAUSE, self.orphans.engine.links_changed.notified()).await;
+                let pause = (took * 50).clamp(PAUSE.start, PAUSE.end);
+                let least = (took * 10).clamp(LEAST_PAUSE, pause);
+                sleep(least).await;
+                let _either = timeout(pause - least, self.orphans.engine.links_changed.notified()).await;
+                let began = Instant::now();
                 self.look().await;
+                took = began.elapsed();
             }
         };
         tokio::join!(biased; watch, schedule::run(orphans, &tasks));

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use address::Address;
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use connect::{Connector, Io, Tls, tune_socket};
-pub use pool::{NewConnection, Pool};
+pub use pool::{Epoch, NewConnection, Pool};
 pub use pools::Pools;
 pub use slots::Class;
 

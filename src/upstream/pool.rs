@@ -8,14 +8,15 @@ use http::header::HOST;
 use http::{HeaderValue, Request, Response};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::connection::Connection;
 use super::resend::Resend;
 use super::slots::{Class, Slots};
 use super::{Address, Connector, Error, RequestBody, ResponseBody};
+use crate::turns::while_line_moves;
 
-/// How long a request waits for a connection when all are in use.
+/// How long a request waits for a connection while none comes free.
 const SLOT_WAIT: Duration = Duration::from_secs(5);
 /// Well under the 120 s after which newer agents close an idle connection,
 /// so that a write never races that close.
@@ -31,6 +32,10 @@ const KEPT_FROM_PARKED: usize = 2;
 #[derive(Clone, Copy)]
 pub struct NewConnection;
 
+/// Changes whenever the agent may have restarted, which ends all its connections.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epoch(pub u64);
+
 pub struct Pool {
     address: Address,
     host: HeaderValue,
@@ -45,6 +50,15 @@ struct State {
     slots: Slots,
     /// Oldest first. The newest is reused first, so that the surplus ages out.
     idle: Vec<(Box<Connection>, Instant)>,
+    epoch: Epoch,
+}
+
+impl State {
+    fn drop_closed_connections(&mut self) {
+        let before = self.idle.len();
+        self.idle.retain_mut(|(connection, _)| connection.is_reusable());
+        self.epoch.0 += u64::from(self.idle.len() < before);
+    }
 }
 
 /// A slot in the pool, and the connection that fills it.
@@ -94,6 +108,10 @@ impl Pool {
         (state.slots.busy, state.idle.len())
     }
 
+    pub fn epoch(&self) -> Epoch {
+        self.state.lock().epoch
+    }
+
     /// Sends a request. If a pooled connection turns out to be dead, tries once
     /// more on a new one, provided that the request was never written or is harmless.
     pub async fn send(
@@ -109,12 +127,13 @@ impl Pool {
             Some(lease) => lease,
             None => Box::pin(self.wait_for_lease(class)).await?,
         };
-        lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
+        let unwanted = lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
+        let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
         loop {
             let reused = lease.connection.is_some();
             let mut connection = match lease.connection.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.open()).await?,
+                None => Box::pin(self.open(was_connected)).await?,
             };
             let resend = reused.then(|| Resend::of(&request)).flatten();
             match connection.exchange(request).await {
@@ -123,6 +142,7 @@ impl Pool {
                     return Ok(response.map(|body| ResponseBody { body, lease }));
                 }
                 Err(mut failure) => {
+                    self.state.lock().epoch.0 += 1;
                     let unsent = failure.take_message().filter(|_| reused);
                     request = unsent
                         .or_else(|| resend?.into_request())
@@ -132,8 +152,14 @@ impl Pool {
         }
     }
 
-    async fn open(&self) -> Result<Box<Connection>, Error> {
-        let stream = self.connector.connect(&self.address).await?;
+    async fn open(&self, was_connected: bool) -> Result<Box<Connection>, Error> {
+        {
+            // Only a connection that has stayed open shows that this is still the same process.
+            let mut state = self.state.lock();
+            state.drop_closed_connections();
+            state.epoch.0 += u64::from(!was_connected && state.idle.is_empty() && state.slots.busy == 1);
+        }
+        let stream = self.connector.connect(&self.address).await.inspect_err(|_| self.state.lock().epoch.0 += 1)?;
         let connection = Connection::over(stream).await;
         connection.map_err(|error| Error::during_exchange(&self.address, &error, true))
     }
@@ -166,7 +192,7 @@ impl Pool {
             may_go.notify_one();
             None
         };
-        let lease = timeout(SLOT_WAIT, waiting).await.ok().flatten();
+        let lease = while_line_moves(waiting, SLOT_WAIT, || self.state.lock().slots.returned).await.flatten();
         lease.ok_or_else(|| Error::Full {
             address: self.address.clone(),
             allowed: self.state.lock().slots.allowed(class),
@@ -190,12 +216,13 @@ async fn close_idle(pool: Weak<Pool>) {
     loop {
         sleep(SURPLUS_IDLE_TIMEOUT).await;
         let Some(pool) = pool.upgrade() else { return };
-        let idle = &mut pool.state.lock().idle;
-        let mut newer = idle.len();
-        idle.retain_mut(|(connection, since)| {
+        let mut state = pool.state.lock();
+        state.drop_closed_connections();
+        let mut newer = state.idle.len();
+        state.idle.retain(|(_, since)| {
             newer -= 1;
             let limit = if newer < IDLE_KEPT { IDLE_TIMEOUT } else { SURPLUS_IDLE_TIMEOUT };
-            since.elapsed() < limit && connection.is_reusable()
+            since.elapsed() < limit
         });
     }
 }

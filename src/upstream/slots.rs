@@ -1,6 +1,6 @@
 //! Shares out the connections that an agent allows one address.
 
-/// Who wants a connection. Each class leaves room for the ones after it.
+/// Who wants a connection. No class can take all the room from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     /// Held for minutes, so it is refused rather than queued.
@@ -14,7 +14,10 @@ pub enum Class {
 pub(super) struct Slots {
     pub limit: usize,
     pub busy: usize,
-    parked: usize,
+    /// How many slots have been given back.
+    pub returned: u64,
+    /// By class.
+    held: [usize; 3],
 }
 
 impl Slots {
@@ -31,23 +34,25 @@ impl Slots {
     }
 
     pub fn take(&mut self, class: Class) -> bool {
-        let free = match class {
-            Class::Parked => self.parked < self.allowed(class) && self.busy < self.allowed(Class::Ordinary),
-            Class::Ordinary | Class::Repair => self.busy < self.allowed(class),
-        };
-        self.busy += usize::from(free);
-        self.parked += usize::from(free && class == Class::Parked);
-        free
+        let with_parked = self.held[Class::Parked as usize]
+            + self.held[if class == Class::Repair { Class::Repair } else { Class::Ordinary } as usize];
+        let is_free = self.may_free_up(class)
+            && with_parked < self.allowed(Class::Ordinary)
+            && self.busy < self.allowed(Class::Repair);
+        self.busy += usize::from(is_free);
+        self.held[class as usize] += usize::from(is_free);
+        is_free
     }
 
     pub fn give_back(&mut self, class: Class) {
         self.busy -= 1;
-        self.parked -= usize::from(class == Class::Parked);
+        self.held[class as usize] -= 1;
+        self.returned += 1;
     }
 
     /// Whether waiting could help: parked queries do not end soon.
     pub fn may_free_up(&self, class: Class) -> bool {
-        class != Class::Parked || self.parked < self.allowed(class)
+        class != Class::Parked || self.held[class as usize] < self.allowed(class)
     }
 }
 
@@ -65,5 +70,13 @@ mod tests {
         assert_eq!(fill(200), [160, 20, 10]);
         assert_eq!(fill(10), [6, 2, 1]);
         assert_eq!(fill(10_000), [9744, 128, 64]);
+    }
+
+    #[test]
+    fn a_storm_of_repairs_leaves_room_for_ordinary_requests() {
+        let mut slots = Slots { limit: 200, ..Slots::default() };
+        let taken =
+            [Class::Parked, Class::Repair, Class::Ordinary].map(|it| (0..200).filter(|_| slots.take(it)).count());
+        assert_eq!(taken, [160, 20, 10]);
     }
 }

@@ -162,7 +162,9 @@ impl Both {
     fn call_at_random(&mut self, random: &mut fastrand::Rng) {
         let (agent, id, node) = (random.usize(..2), random.choice(IDS).unwrap(), random.choice(NODES).unwrap());
         let token = random.choice(["syncer", "syncer", "fallback", "web", "web", "api", "made-up", ""]).unwrap();
-        let proxies = format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID=="{id}""#);
+        // Alone, or as a shared read asks.
+        let is = if random.bool() { format!(r#"=="{id}""#) } else { format!(r#" matches "(?s)^(?:{id}|api)$""#) };
+        let proxies = format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID{is}"#);
         let nested = json!({ "Connect": { "SidecarService": { "Port": 9, "Check": { "TTL": "3600s" } } } });
         let body = match id {
             "web" if random.bool() => service(id, "web").and(nested),
@@ -181,24 +183,19 @@ impl Both {
             7 => (format!("/v1/agent/service/{id}"), None),
             8 => ("/v1/agent/services".to_owned(), None),
             9 => (
-                filtered(
-                    "/v1/agent/services",
-                    &if random.bool() { proxies } else { format!(r#"ID=="{id}" or Service=="{id}""#) },
-                ),
+                filtered("/v1/agent/services", &if random.bool() { proxies } else { format!("ID{is} or Service{is}") }),
                 None,
             ),
-            10 => (filtered("/v1/agent/checks", &format!(r#"ServiceID=="{id}""#)), None),
-            11 => {
-                (filtered(&format!("/v1/catalog/node-services/{node}"), &format!(r#"ID=="{id}" or ({proxies})"#)), None)
-            }
+            10 => (filtered("/v1/agent/checks", &format!("ServiceID{is}")), None),
+            11 => (filtered(&format!("/v1/catalog/node-services/{node}"), &format!("ID{is} or ({proxies})")), None),
             12 => (
                 filtered(
                     &format!("/v1/health/node/{node}"),
-                    &if random.bool() { format!(r#"ServiceID=="{id}""#) } else { r#"CheckID=="serfHealth""#.into() },
+                    &if random.bool() { format!("ServiceID{is}") } else { r#"CheckID=="serfHealth""#.into() },
                 ),
                 None,
             ),
-            13 => (filtered("/v1/internal/ui/nodes", &format!(r#"Services.ID=="{id}""#)), None),
+            13 => (filtered("/v1/internal/ui/nodes", &format!("Services.ID{is}")), None),
             14 => ("/v1/agent/members".to_owned(), None),
             _ if !self.consul.has_acls() => return,
             _ => {

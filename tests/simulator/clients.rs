@@ -105,8 +105,14 @@ impl World {
         }
     }
 
+    /// Now and then a whole node is drained, or filled, at once.
+    pub fn next_orders(&mut self) -> Vec<Order> {
+        let count = if self.one_in(400) { 3 * FAMILIES } else { 1 };
+        (0..count).filter_map(|_| self.next_order()).collect()
+    }
+
     /// `None` if the client has gone around the shim, or has nothing to do.
-    pub fn next_order(&mut self) -> Option<Order> {
+    fn next_order(&mut self) -> Option<Order> {
         if !self.repeats.is_empty() && self.one_in(4) {
             return Some(self.repeats.swap_remove(self.random.usize(..self.repeats.len())).0);
         }

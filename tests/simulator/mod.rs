@@ -4,11 +4,13 @@
 //! calls and faults, and then a calm in which everything that was promised must come true.
 //! `SIM_SEED` replays one seed. `SIM_OPERATIONS` sets how long a search is.
 
+mod calls;
 mod clients;
 mod consul;
 mod faults;
 mod network;
 mod promises;
+mod removals;
 mod run;
 mod world;
 
@@ -66,7 +68,7 @@ fn the_promises_hold() {
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
-    for expected in repairs.into_iter().chain(faults).filter(|_| operations > 1) {
+    for expected in repairs.into_iter().chain(faults).chain(["shared reads", "full lanes"]).filter(|_| operations > 1) {
         assert!(total.of(expected) > 0, "no {expected}");
     }
 }
@@ -94,6 +96,7 @@ fn each_fault_is_found_again_when_its_rule_is_taken_out() {
         (Without("queueing::tell_agent_on_return"), &[Agents], 0, "and is not gone"),
         (Without("orphans::is_healthy"), &[Neglect], 0, "is healthy"),
         (Without("agent_call::several_agents"), &[Balancer], 0, "got 200, and is not gone"),
+        (StaleReads, &[], 0, "on a read from before"),
         (TrustsAnyToken, &[], 0, "nobody with the right asked"),
     ] {
         let broken = |seed: u64, flaw: Option<Flaw>| {

@@ -12,9 +12,9 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::consul::Liveness;
-use super::world::{Shared, World};
-use crate::consul::{Client, Error, MAX_CALLS, Reply, Transport};
-use crate::upstream::{self, Address};
+use super::world::{Flaw, Shared, World};
+use crate::consul::{CallOptions, Client, Error, Lane, Reply, Transport};
+use crate::upstream::{self, Address, Epoch};
 
 /// Marks a caller's own request with its number, to tell it from the shim's.
 #[derive(Clone, Copy)]
@@ -25,6 +25,8 @@ pub struct Network {
     pub is_flaky: bool,
     /// Calls that an agent has yet to get to. They take effect even if the shim has given up, or died.
     held: Vec<Held>,
+    /// Only for [`Flaw::StaleReads`].
+    cache: BTreeMap<String, Response<Bytes>>,
     /// The shim's own calls that it is waiting for, by the agent that it dialled.
     running: BTreeMap<IpAddr, Vec<(Method, Uri, Option<http::HeaderValue>)>>,
 }
@@ -66,7 +68,7 @@ pub fn client(world: &Shared, ip: IpAddr, call_limit: Duration) -> Client {
     let (world, address) = (world.clone(), Address::Tcp { host: ip.to_string(), port: 8500, tls: false });
     let dialled = address.clone();
     let transport = tower::service_fn(move |request| exchange(world.clone(), ip, dialled.clone(), request));
-    Client::new(address, Transport::new(transport), call_limit)
+    Client::new(address, Transport::new(transport), &CallOptions::within(call_limit))
 }
 
 async fn exchange(world: Shared, ip: IpAddr, address: Address, request: Request<Bytes>) -> Result<Reply, Error> {
@@ -94,7 +96,11 @@ async fn exchange(world: Shared, ip: IpAddr, address: Address, request: Request<
     if !world.lock().take_step() {
         return std::future::pending().await;
     }
-    Ok(Reply(outcome?))
+    // A restart ends an agent's connections, unless they are a balancer's.
+    let starts = world.lock().consul.agents.iter().find(|it| it.address == ip).map_or(0, |it| it.starts);
+    let mut response = outcome?;
+    response.extensions_mut().insert(Epoch(starts));
+    Ok(Reply(response))
 }
 
 impl World {
@@ -104,9 +110,19 @@ impl World {
         let calls = self.network.running.entry(ip).or_default();
         let is_twice = call.0 == Method::GET && calls.contains(call);
         calls.push(call.clone());
-        if is_twice || calls.len() > MAX_CALLS {
-            let what = format!("{} calls are running at {ip}, with {} twice: {is_twice}", calls.len(), call.1);
-            self.break_promise("app-", what);
+        let lane_of = |(method, target, _): &(Method, Uri, _)| Lane::of(method, target.path());
+        let (lane, running) = (lane_of(call), calls.iter().filter(|it| lane_of(it) == lane_of(call)).count());
+        if running == lane.limit() {
+            self.tally.add("full lanes");
+        }
+        if call.1.query().is_some_and(|it| it.contains("matches")) {
+            self.tally.add("shared reads");
+        }
+        if is_twice || running > lane.limit() {
+            self.break_promise(
+                "app-",
+                format!("{running} calls are running in {lane:?} at {ip}, with {} twice: {is_twice}", call.1),
+            );
         }
     }
 
@@ -116,7 +132,17 @@ impl World {
         }
         let now = self.now();
         let agent = self.consul.agents.iter().position(|it| it.address == ip).unwrap_or_else(|| self.random.usize(..2));
+        // This is what a cache would do, or sharing a read that is already running.
+        let is_cached =
+            self.flaw == Some(Flaw::StaleReads) && request.uri().path().starts_with("/v1/catalog/node-services");
+        if let Some(earlier) = self.network.cache.get(&request.uri().to_string()).filter(|_| is_cached) {
+            return Outcome::Answer(earlier.clone());
+        }
         self.watch_call(agent, &request);
+        if let Some(response) = is_cached.then(|| self.serve(agent, &request, false)).flatten() {
+            self.network.cache.insert(request.uri().to_string(), response.clone());
+            return Outcome::Answer(response);
+        }
         let fault = if self.network.is_flaky && self.one_in(12) { self.random.u8(..12) } else { u8::MAX };
         let (kind, sent) = match (self.consul.agents[agent].liveness, fault) {
             (Liveness::Crashed | Liveness::Left, _) => return Outcome::Refused,
@@ -136,7 +162,7 @@ impl World {
             _ => return self.deliver(agent, request, now),
         };
         self.tally.add(kind);
-        self.note(|| format!("  {kind}: {} {}", request.method(), super::promises::readable(&request)));
+        self.note(|| format!("  {kind}: {} {}", request.method(), super::calls::readable(&request)));
         sent
     }
 

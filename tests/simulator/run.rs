@@ -61,7 +61,7 @@ pub fn run(seed: u64, variant: Variant) -> World {
             tokio::select! {
                 biased;
                 () = killed.notified() => {}
-                () = live(&world, &disk, &mut play, variant.flaw) => {}
+                () = live(&world, &disk, &mut play) => {}
             }
             world.lock().now();
         });
@@ -91,16 +91,16 @@ fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
     tracing::subscriber::set_default(log.finish())
 }
 
-async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, flaw: Option<Flaw>) {
-    let (engine, tasks) = (boot(world, disk, flaw), TaskTracker::new());
+async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
+    let (engine, tasks) = (boot(world, disk), TaskTracker::new());
     let _loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(drop)), &tasks).await;
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let now = world.lock().now();
         let storm_ends_at = *play.storm_ends_at.get_or_insert(now + STORM);
         while world.lock().now() < storm_ends_at && world.lock().broken.is_none() {
             let pause = world.lock().storm(play);
-            let order = world.lock().next_order();
-            order.map(|order| tasks.spawn(call(world.clone(), engine.clone(), order)));
+            let orders = world.lock().next_orders();
+            orders.into_iter().for_each(|order| drop(tasks.spawn(call(world.clone(), engine.clone(), order))));
             sleep(pause).await;
         }
         calm(world, &engine, &tasks, play).await;
@@ -108,10 +108,10 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play, flaw: Optio
     }
 }
 
-fn boot(world: &Shared, disk: &SimulatedDisk, flaw: Option<Flaw>) -> Arc<Engine> {
-    let (setup, now) = {
+fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
+    let (setup, flaw, now) = {
         let world = world.lock();
-        (world.setup.clone(), world.consul.now)
+        (world.setup.clone(), world.flaw, world.consul.now)
     };
     let (for_disk, for_members) = (world.clone(), world.clone());
     let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());

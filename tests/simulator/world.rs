@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::calls::Ledger;
 use super::clients::{Family, Repeat};
 use super::consul::{Cluster, Rights};
 use super::network::Network;
-use super::promises::Ledger;
 
 /// The shim's own agent comes first.
 pub const AGENTS: [&str; 3] = ["here", "w1", "w2"];
@@ -32,6 +32,7 @@ pub struct Variant {
 pub enum Flaw {
     Without(&'static str),
     TrustsAnyToken,
+    StaleReads,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +71,7 @@ pub struct Broken {
 
 pub struct World {
     pub setup: Setup,
+    pub flaw: Option<Flaw>,
     pub random: fastrand::Rng,
     pub consul: Cluster,
     pub network: Network,
@@ -131,6 +133,7 @@ impl World {
         let mut world = Self {
             consul: Cluster::new(setup.minor, setup.has_acls, &AGENTS),
             setup,
+            flaw: variant.flaw,
             random,
             network: Network::default(),
             families: Vec::new(),

@@ -6,6 +6,7 @@
 mod api;
 mod bodies;
 mod consul;
+mod crowd;
 mod net;
 mod newer;
 mod pki;
@@ -18,6 +19,7 @@ mod wire;
 pub use api::{Api, escape};
 pub use bodies::*;
 pub use consul::{Agent, Consul, ROOT, Token, consul_command};
+pub use crowd::{at_once, send_what_is_taken};
 pub use net::{Blackhole, HTTP_PORT, Net};
 pub use newer::newer_consul;
 pub use pki::Authority;

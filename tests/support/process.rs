@@ -50,6 +50,13 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
+    /// User and system time, of all its threads.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let stats = threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("schedstat")).ok());
+        stats.map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+    }
+
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }

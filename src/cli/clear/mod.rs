@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Finished, connect};
 use crate::clock::Clock;
 use crate::config::{self, Reloader, UpstreamSettings, non_empty};
+use crate::consul::CallOptions;
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, Options};
 use crate::rules::stale::Selector;
@@ -132,7 +133,8 @@ impl Common {
 
     async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
         let token = watch::channel(config::operator_token()?).1;
-        let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, TIMEOUT, token, None);
+        let options = CallOptions { waits_out_overload: true, ..CallOptions::within(TIMEOUT) };
+        let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let options = Options { policy: Policy::default(), lock_timeout: TIMEOUT, clock: Clock::System };
         Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), TIMEOUT).await

@@ -1,5 +1,6 @@
 //! The layers between the shim's own calls and an agent. A caller's own call passes through none of them.
 
+mod lanes;
 mod retry;
 mod share;
 
@@ -12,29 +13,50 @@ use http_body_util::{BodyExt, Limited};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
-use self::retry::RetryReadOnce;
+pub use self::lanes::{CallCounts, Lane};
+pub use self::retry::OVERLOAD_BACKOFF;
+use self::retry::Retry;
 use self::share::ShareReads;
 use super::{Error, Reply};
 use crate::upstream::{self, Class, Pool, RequestBody};
 
-/// The most calls of its own that the shim has running at one agent.
-pub const MAX_CALLS: usize = 16;
 /// A catalog of about 400,000 instances.
 const MAX_REPLY: usize = 256 * 1024 * 1024;
 
 /// Sends a request to one agent, once, and reads the whole reply.
 pub type Transport = BoxCloneSyncService<Request<Bytes>, Reply, Error>;
 
-pub(super) fn layered(transport: Transport, limit: Duration) -> Transport {
+#[derive(Clone)]
+pub struct CallOptions {
+    /// For any one call.
+    pub time_limit: Duration,
+    /// For a command, which has no queue to come back to.
+    pub waits_out_overload: bool,
+    pub counts: Arc<CallCounts>,
+}
+
+impl CallOptions {
+    pub fn within(time_limit: Duration) -> Self {
+        Self { time_limit, waits_out_overload: false, counts: Arc::default() }
+    }
+}
+
+pub(super) fn layered(transport: Transport, lane: Lane, options: &CallOptions) -> Transport {
+    let (limit, counts) = (options.time_limit, options.counts.clone());
     let stack = ServiceBuilder::new()
         // First, so that those who share a read also share its place in the queue.
         .layer_fn(ShareReads::new)
         // Consul has no defence of its own against many costly calls at once.
-        .concurrency_limit(MAX_CALLS)
+        .concurrency_limit(lane.limit())
         .map_err(move |error: BoxError| error.downcast().map_or(Error::Timeout(limit), |error| *error))
         // Below the limit, so that waiting for a turn is not blamed on the agent.
         .timeout(limit)
-        .retry(RetryReadOnce::default())
+        .retry(Retry::new(options.waits_out_overload))
+        // Last, so that it counts what Consul gets.
+        .map_request(move |request| {
+            counts.add(lane);
+            request
+        })
         .service(transport);
     Transport::new(stack)
 }
@@ -44,7 +66,8 @@ pub fn over_pool(pool: Arc<Pool>) -> Transport {
 }
 
 async fn exchange(pool: Arc<Pool>, request: Request<Bytes>) -> Result<Reply, Error> {
-    let (head, body) = pool.send(request.map(RequestBody::Whole), Class::Repair).await?.into_parts();
+    let (mut head, body) = pool.send(request.map(RequestBody::Whole), Class::Repair).await?.into_parts();
+    head.extensions.insert(pool.epoch());
     let body = Limited::new(body, MAX_REPLY).collect().await;
     let body = body.map_err(|error| match error.downcast_ref() {
         Some(error) => upstream::Error::during_exchange(pool.address(), error, false).into(),
@@ -63,9 +86,14 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
+    const MAX_CALLS: usize = Lane::Servers.limit();
 
     /// An agent that takes a second over each call, and answers with the second in which it began.
     fn agent(status: u16) -> (Transport, Arc<Mutex<Vec<u64>>>) {
+        agent_with(status, &CallOptions::within(5 * SECOND))
+    }
+
+    fn agent_with(status: u16, options: &CallOptions) -> (Transport, Arc<Mutex<Vec<u64>>>) {
         let (epoch, starts) = (Instant::now(), Arc::new(Mutex::new(Vec::new())));
         let seen = starts.clone();
         let transport = Transport::new(service_fn(move |_| {
@@ -76,7 +104,7 @@ mod tests {
                 Ok(Reply(Response::builder().status(status).body(began.to_string().into()).unwrap()))
             }
         }));
-        (layered(transport, 5 * SECOND), starts)
+        (layered(transport, Lane::Servers, options), starts)
     }
 
     async fn call(stack: &Transport, method: &str, path: &str, token: &str) -> Bytes {
@@ -121,6 +149,21 @@ mod tests {
             let (stack, starts) = agent(500);
             call(&stack, method, "/a", "t").await;
             assert_eq!(starts.lock().len(), calls, "{method}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_command_waits_out_an_overload_wherever_a_late_call_is_safe() {
+        for (status, method, path, calls) in [
+            (429, "GET", "/a", 10),
+            (503, "PUT", "/v1/txn", 10),
+            (500, "PUT", "/v1/txn", 1),
+            (429, "PUT", "/v1/agent/service/deregister/a", 1),
+        ] {
+            let options = CallOptions { waits_out_overload: true, ..CallOptions::within(60 * SECOND) };
+            let (stack, starts) = agent_with(status, &options);
+            call(&stack, method, path, "t").await;
+            assert_eq!((starts.lock().len(), options.counts.by_lane()[3].1), (calls, calls as u64), "{status} {path}");
         }
     }
 }

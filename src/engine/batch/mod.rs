@@ -10,6 +10,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::BackoffBuilder;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
@@ -20,7 +21,7 @@ pub use self::item::{Item, ItemResult, RemoveAt};
 use super::queue::WATCH_EVERY;
 use super::repair::{Nobody, Repair, Stop};
 use super::state::Engine;
-use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Members, Node, Row};
+use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, Row};
 use crate::model::{Id, Key, Kind, NodeName, Scope};
 use crate::rules::command::{self, Decision};
 use crate::rules::{Agent, Caller, Intent, Origin, Pause, Site, StaleReason};
@@ -101,14 +102,21 @@ impl Run<'_> {
             caller: Caller::default(),
             since: self.started_at,
         };
+        let mut backoff = OVERLOAD_BACKOFF.build();
         loop {
             let mut repair = Repair::new(engine, intent.clone(), engine.cluster.fallback_token());
-            match repair.run(&mut Nobody).await {
+            let pause = match repair.run(&mut Nobody).await {
                 Stop::Done => return Ok(Some(command::decision(&repair.progress))),
+                // A read has had its retries by now, and a removal has not.
+                Stop::Wait(Pause::Failed(Error::Refused(reply)))
+                    if reply.is_overload() && !repair.facts.sent.is_empty() =>
+                {
+                    backoff.next().ok_or(Error::Refused(reply))?
+                }
                 Stop::Wait(Pause::Failed(error)) => return Err(error),
-                Stop::Wait(_) | Stop::Busy => {}
-            }
-            if self.batch.interrupted.run_until_cancelled(sleep(WATCH_EVERY)).await.is_none() {
+                Stop::Wait(_) | Stop::Busy => WATCH_EVERY,
+            };
+            if self.batch.interrupted.run_until_cancelled(sleep(pause)).await.is_none() {
                 return Ok(None);
             }
         }

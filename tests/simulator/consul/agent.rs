@@ -68,6 +68,8 @@ pub struct Agent {
     pub address: Ipv4Addr,
     /// Goes up with each wipe, and is part of its node ID.
     pub generation: u32,
+    /// Goes up each time that it starts.
+    pub starts: u64,
     pub liveness: Liveness,
     pub services: BTreeMap<String, Local>,
     /// The ports of its machine on which some process listens.
@@ -96,6 +98,7 @@ impl Agent {
             name: name.into(),
             address: Ipv4Addr::new(127, 0, 0, host),
             generation: 0,
+            starts: 0,
             liveness: Liveness::Running,
             services: BTreeMap::new(),
             listening: BTreeSet::new(),
@@ -130,6 +133,7 @@ impl Agent {
         }
         (self.full_sync_at, self.reload_ends_at) = (now + Duration::from_secs(1), now);
         self.deleted.clear();
+        self.starts += 1;
         for local in self.services.values_mut() {
             local.unloaded = Range::default();
             let Some(check) = &mut local.check else { continue };

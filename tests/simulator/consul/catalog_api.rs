@@ -18,7 +18,13 @@ impl Cluster {
             ("/v1/catalog/node-services", _) => match node {
                 Some(node) if rights.reads_nodes() => {
                     let (services, has_hidden) = services(node, rights, &filter);
-                    self.list(call, format!(r#"{{"Node":{{"Node":"{name}"}},"Services":[{services}]}}"#), has_hidden)
+                    let of_agent = |id: &String| format!(r#","ID":"{id}","Meta":{{"consul-network-segment":""}}"#);
+                    let more = node.id.as_ref().map(of_agent).unwrap_or_default();
+                    self.list(
+                        call,
+                        format!(r#"{{"Node":{{"Node":"{name}"{more}}},"Services":[{services}]}}"#),
+                        has_hidden,
+                    )
                 }
                 _ => self.list(call, r#"{"Node":null,"Services":null}"#.to_owned(), node.is_some()),
             },

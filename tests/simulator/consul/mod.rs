@@ -7,7 +7,7 @@
 mod agent;
 mod agent_api;
 mod catalog_api;
-mod filter;
+pub mod filter;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -31,6 +31,8 @@ pub struct Rights {
 pub struct Node {
     /// `None` for an agentless node.
     pub is_alive: Option<bool>,
+    /// That of the agent which last synced it.
+    pub id: Option<String>,
     /// Each with its checks as its agent last reported them.
     pub entries: BTreeMap<String, Local>,
 }
@@ -172,6 +174,9 @@ impl Cluster {
             return;
         }
         let Some(node) = self.catalog.get_mut(&agent.name) else { return };
+        if agent.full_sync_at <= now || node.id.is_none() {
+            node.id = Some(agent.node_id());
+        }
         if agent.is_reloading(now) {
             // A call that was just ahead of the reload syncs what has been unloaded so far.
             for local in agent.services.values_mut().filter(|it| agent.syncs_while_reloading && !it.is_loaded(now)) {

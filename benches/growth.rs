@@ -1,0 +1,63 @@
+//! What grows with the shim's tables, and with its agent.
+
+use std::thread::sleep;
+
+use crate::figures::report;
+use crate::load::{fill_catalog, id_of, restart_with};
+use crate::support::*;
+
+/// The shim's own CPU for a call, as its ledger, leases, queue and history fill.
+pub fn tables() {
+    const CALLS: usize = 500;
+    let consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    consul.crash(&mut worker);
+    let shim =
+        consul.shim("--forward-proxy --protect-owners --owner-lease 1h --max-ledger 110000 --max-pending 110000");
+    let (api, mesos, mut filled) = (shim.keep_alive(), shim.proxying_to(worker.address), 0);
+    for entries in [1000, 10_000, 100_000] {
+        fill_catalog(&shim, entries, |n| proxy(&id_of(n), "web", "web"));
+        at_once(&mesos, 64, entries - filled, |api, n| drop(api.deregister(&id_of(filled + n)).ok().did("queued")));
+        filled = entries;
+        assert!(shim.metric("ledger_entries").min(shim.metric("pending_removals")) >= entries as f64);
+        sleep(secs(3));
+        let microseconds = |call: &dyn Fn(&str)| {
+            let before = shim.process().cpu_seconds();
+            (0..CALLS).for_each(|n| call(&format!("web-{n}")));
+            (shim.process().cpu_seconds() - before) * 1e6 / CALLS as f64
+        };
+        let mut rounds: [Vec<f64>; 3] = Default::default();
+        for _ in 0..7 {
+            rounds[0].push(microseconds(&|id| api.register([service(id, "web")])));
+            rounds[1].push(microseconds(&|id| drop(api.deregister(id).ok())));
+            rounds[2].push(microseconds(&|_| drop(api.get("/_shim/metrics").ok())));
+        }
+        for (call, rounds) in ["register", "deregister", "scrape"].iter().zip(&rounds) {
+            report(&format!("The shim's CPU for a {call}, {entries} entries"), "µs", rounds);
+        }
+    }
+}
+
+/// What a shim that has no callers costs its agent, and itself.
+pub fn idle() {
+    const SECONDS: u64 = 40;
+    for services in [100, 5000] {
+        let mut consul = Consul::with_acls();
+        restart_with(&mut consul.server, ROOT, (0..services).map(|n| service(&id_of(n), &format!("web-{}", n % 100))));
+        let percent = |processes: &[&Process]| {
+            sleep(secs(5));
+            let before: Vec<f64> = processes.iter().map(|it| it.cpu_seconds()).collect();
+            sleep(secs(SECONDS));
+            Vec::from_iter(
+                processes.iter().zip(before).map(|(it, before)| (it.cpu_seconds() - before) * 100.0 / SECONDS as f64),
+            )
+        };
+        let alone = percent(&[consul.process()])[0];
+        let shim = consul.shim("");
+        let both = percent(&[consul.process(), shim.process()]);
+        println!(
+            "{services} services, % of a core: agent alone {alone:.2}, with the shim {:.2}, the shim {:.2}",
+            both[0], both[1]
+        );
+    }
+}

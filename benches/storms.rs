@@ -1,0 +1,116 @@
+//! Storms of deregisters, direct and through the shim, each on an agent of its own.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use crate::load::{Load, fill_catalog, id_of, own_calls, restart_with, under_load};
+use crate::support::*;
+
+/// Every caller has a connection of its own, and gives up on none. Returns how many got 200.
+fn deregister_all(api: &Api, callers: usize, ids: &[String]) -> usize {
+    let accepted = AtomicUsize::new(0);
+    at_once(api, callers, ids.len(), |api, n| {
+        let is_ok = api.try_send(&api.deregistration(&ids[n])).is_ok_and(|it| it.status() == 200);
+        accepted.fetch_add(usize::from(is_ok), Relaxed);
+    });
+    accepted.into_inner()
+}
+
+fn compare(label: &str, [direct, proxied]: [Load; 2]) {
+    println!("{label}, direct: {direct}\n{label}, through the shim: {proxied}");
+    let (time, cpu) = (proxied.seconds / direct.seconds, proxied.agent_cpu / direct.agent_cpu);
+    println!("{label}: {time:.2}× the time, {cpu:.2}× the agent's CPU");
+}
+
+/// Half of the agent's services are sidecars. Direct, only the sidecars go.
+pub fn sidecars() {
+    const REMOVED: usize = 500;
+    for services in [2500, 5000] {
+        let loads = [false, true].map(|is_proxied| {
+            let mut consul = Consul::with_acls();
+            let token = consul.token_for("web").secret;
+            let family = |n: usize| {
+                let (id, name) = (id_of(n), format!("web-{}", n % 100));
+                [service(&id, &name), proxy(&format!("{id}-sidecar-proxy"), &id, &name)]
+            };
+            restart_with(&mut consul.server, &token, (0..services / 2).flat_map(family));
+            let shim = is_proxied.then(|| consul.shim(""));
+            let api = shim.as_deref().unwrap_or(&consul).token(&token);
+            std::thread::sleep(secs(8));
+            let sidecars: Vec<String> = (0..REMOVED).map(|n| id_of(n) + "-sidecar-proxy").collect();
+            let load = under_load(&consul, &api, || {
+                assert_eq!(deregister_all(&api, 150, &sidecars), REMOVED);
+                let has_gone = |n: usize| consul.get(&format!("/v1/agent/service/{}", id_of(n))).status() == 404;
+                (0..REMOVED)
+                    .filter(|_| is_proxied)
+                    .for_each(|n| eventually_within(secs(300), "it goes", || has_gone(n)));
+            });
+            let left = services - if is_proxied { 2 * REMOVED } else { REMOVED };
+            eventually("they have gone", || consul.services().len() == left && consul.rows("server").len() == left);
+            shim.iter().for_each(own_calls);
+            load
+        });
+        compare(&format!("500 sidecars of {services} services"), loads);
+    }
+}
+
+/// Every fiftieth ID is a real instance on another node, which only the shim finds.
+pub fn unknown_ids() {
+    const INSTANCES: usize = 20_000;
+    let consul = Consul::start();
+    fill_catalog(&consul, INSTANCES, |n| service(&id_of(n), &format!("web-{}", n % 500)));
+    let shim = consul.shim("");
+    for round in 0..3 {
+        let numbers = round * 1000..(round + 1) * 1000;
+        let ids: Vec<String> = numbers.clone().map(|n| id_of(if n % 50 == 0 { n } else { INSTANCES + n })).collect();
+        let loads = [&**consul, &*shim].map(|api| under_load(&consul, api, || _ = deregister_all(api, 50, &ids)));
+        for n in numbers.step_by(50) {
+            assert!(!consul.rows(&format!("node-{}", n / 10)).contains(&id_of(n)), "{n} was not found");
+        }
+        compare("1,000 unknown IDs", loads);
+    }
+    own_calls(&shim);
+}
+
+/// With ACLs off, the shim queues whatever is deregistered while its agent is away.
+pub fn queued_removals() {
+    for count in [5000, 10_000] {
+        let ids: Vec<String> = (0..count).map(id_of).collect();
+        let loads = [false, true].map(|is_proxied| {
+            let mut consul = Consul::start();
+            restart_with(&mut consul.server, "", (0..count).map(|n| service(&ids[n], &format!("web-{}", n % 100))));
+            if !is_proxied {
+                return under_load(&consul, &consul, || assert_eq!(deregister_all(&consul, 8, &ids), count));
+            }
+            let shim = consul.shim("");
+            consul.server.kill();
+            at_once(&shim, 50, count, |api, n| drop(api.deregister(&ids[n]).is(502).did("queued")));
+            consul.server.spawn();
+            eventually("it has a leader", || consul.try_get("/v1/catalog/nodes?consistent").is_some());
+            let is_done = || shim.metric("pending_removals") == 0.0;
+            let load = under_load(&consul, &shim, || eventually_within(secs(900), "all are delivered", is_done));
+            consul.comes_to_have([]);
+            own_calls(&shim);
+            load
+        });
+        let [direct, proxied] = loads.each_ref().map(|it| count as f64 / it.seconds);
+        compare(&format!("{count} queued removals"), loads);
+        println!("{count} queued removals: {proxied:.0} a second, and {direct:.0} direct");
+    }
+}
+
+pub fn large_bodies() {
+    const BODY: usize = 1_000_000;
+    let consul = Consul::start();
+    let shim = consul.shim("");
+    let before = shim.process().memory("VmRSS");
+    let head = format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: a\r\nContent-Length: {BODY}\r\n\r\n");
+    let load = under_load(&consul, &shim, || {
+        let _open = send_what_is_taken(shim.address, 600, &[head.as_bytes(), &[b' '; BODY - 1]].concat());
+        let started = Instant::now();
+        shim.register([service("web", "web")]);
+        println!("A small register beside them: {:.1?}", started.elapsed());
+    });
+    let grown = (shim.process().memory("VmHWM") - before) / 1024;
+    println!("600 unfinished bodies of 1 MB: the shim grew by {grown} MiB; {load}");
+}

@@ -1,0 +1,149 @@
+//! Who an agent is, which is read once for each start of that agent.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::client::{Call, parse};
+use super::wire::or_default;
+use super::{Client, Error, Reply};
+use crate::model::NodeName;
+use crate::upstream::Epoch;
+
+/// A proxy in between can keep its connections open while the agent restarts.
+const KNOWN_THROUGH_A_PROXY: Duration = Duration::from_secs(30);
+
+/// Who an agent says it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub node: NodeName,
+    /// Changes when the agent's data directory is wiped.
+    pub node_id: String,
+    pub datacenter: String,
+    pub version: String,
+    pub enterprise: bool,
+    pub acls: bool,
+    /// `Some(0)` is no limit; `None` is an agent that does not say.
+    pub connection_limit: Option<usize>,
+    /// It listens on the very address that was dialled, so no load balancer is in between.
+    pub is_dialled_directly: bool,
+}
+
+impl Identity {
+    /// The major and minor version, which are zero if they are unknown.
+    pub fn release(&self) -> (u32, u32) {
+        let mut numbers = self.version.split(['.', '-', '+']).map(|it| it.parse().unwrap_or(0));
+        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct KnownIdentity {
+    said: Mutex<Option<(Identity, Epoch, Instant)>>,
+    latest: Mutex<Epoch>,
+    asking: tokio::sync::Mutex<()>,
+}
+
+impl KnownIdentity {
+    /// Every exchange with the agent shows whether it may have restarted.
+    pub fn note(&self, outcome: &Result<Reply, Error>) {
+        if let Some(epoch) = outcome.as_ref().ok().and_then(|reply| reply.0.extensions().get()) {
+            *self.latest.lock() = *epoch;
+        }
+        self.said.lock().take_if(|(_, epoch, _)| match outcome {
+            Ok(reply) => reply.0.extensions().get() != Some(&*epoch),
+            Err(error) => matches!(error, Error::Transport(_)),
+        });
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AgentSelf {
+    config: SelfConfig,
+    #[serde(default)]
+    debug_config: DebugConfig,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct SelfConfig {
+    node_name: NodeName,
+    #[serde(rename = "NodeID", default)]
+    node_id: String,
+    datacenter: String,
+    version: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DebugConfig {
+    #[serde(rename = "ACLsEnabled")]
+    acls: Option<bool>,
+    #[serde(rename = "HTTPMaxConnsPerClient")]
+    connection_limit: Option<i64>,
+    #[serde(rename = "VersionMetadata")]
+    edition: String,
+    #[serde(rename = "HTTPAddrs", deserialize_with = "or_default")]
+    http_addresses: Vec<String>,
+    #[serde(rename = "HTTPSAddrs", deserialize_with = "or_default")]
+    https_addresses: Vec<String>,
+}
+
+impl Client {
+    /// Asks only if the agent may have restarted since it last said. With many services in its
+    /// configuration files, that call is the costliest that it has.
+    pub async fn identity_of_this_start(&self) -> Result<Identity, Error> {
+        let _one_at_a_time = self.agent.identity.asking.lock().await;
+        match self.known_identity() {
+            Some(identity) => Ok(identity),
+            None => self.identity().await,
+        }
+    }
+
+    /// What it last said, unless a reply since then may have come from a new process.
+    pub fn known_identity(&self) -> Option<Identity> {
+        let said = self.agent.identity.said.lock();
+        let (identity, _, at) = said.as_ref()?;
+        (identity.is_dialled_directly || at.elapsed() < KNOWN_THROUGH_A_PROXY).then(|| identity.clone())
+    }
+
+    /// As of its latest reply.
+    pub fn epoch(&self) -> Epoch {
+        *self.agent.identity.latest.lock()
+    }
+
+    pub fn forget_identity(&self) {
+        *self.agent.identity.said.lock() = None;
+    }
+
+    /// Needs `agent:read`.
+    pub async fn identity(&self) -> Result<Identity, Error> {
+        let reply = self.accepted(Call::get("/v1/agent/self")).await?;
+        let epoch = reply.0.extensions().get().copied().unwrap_or_default();
+        let AgentSelf { config, debug_config: debug } = parse(reply.0.into_body()).await?;
+        let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
+        let dialled = without_scheme(&self.address().to_string());
+        let listeners = || debug.http_addresses.iter().chain(&debug.https_addresses);
+        // A remote agent behind a local balancer may listen on the same loopback address as that, among others.
+        let is_remote = |it: &String| {
+            without_scheme(it).and_then(|it| it.parse::<SocketAddr>().ok()).is_some_and(|it| !it.ip().is_loopback())
+        };
+        let may_be_remote = listeners().any(is_remote) && !is_remote(&self.address().to_string());
+        let identity = Identity {
+            is_dialled_directly: !may_be_remote && listeners().any(|it| without_scheme(it) == dialled),
+            node: config.node_name,
+            node_id: config.node_id,
+            datacenter: config.datacenter,
+            enterprise: config.version.contains("+ent") || debug.edition.starts_with("ent"),
+            version: config.version,
+            acls: debug.acls.unwrap_or(true),
+            connection_limit: debug.connection_limit.map(|it| it.try_into().unwrap_or(0)),
+        };
+        *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
+        Ok(identity)
+    }
+}

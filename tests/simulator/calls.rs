@@ -1,0 +1,307 @@
+//! Records every call between the callers, the shim and Consul, for the judges. It checks promise 1 itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use super::clients::{Family, Order, Repeat};
+use super::consul::{Check, CheckKind, Local, filter::Filter};
+use super::network::CallNumber;
+use super::world::{AGENTS, Fault, World};
+
+const ACTIONS: [&str; 8] =
+    ["linked", "catalog", "fallback-token", "routed", "retried", "already-removed", "queued", "partial"];
+/// For the shim to act on what it has been told, or for a check's status to stop being news.
+pub const MOMENT: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Ledger {
+    /// This round's.
+    pub calls: Vec<Call>,
+    /// By serial, when the call began that registered an instance through the shim and got 200.
+    pub registered_through_shim: BTreeMap<u64, Duration>,
+    /// By serial, when the watcher was first shown an instance of its agent.
+    pub listed: BTreeMap<u64, Duration>,
+    /// By serial, when the shim was last shown a passing check that it had reason to believe.
+    pub shown_healthy: BTreeMap<u64, Duration>,
+    /// By node and ID, how many instances had left when the shim last sent a read of that family's entries.
+    pub entries_read_after: BTreeMap<(String, String), usize>,
+    /// The IDs that the shim cannot have missed on its own node.
+    pub ties: BTreeSet<String>,
+    pub ever_registered: BTreeSet<String>,
+    pub killed_at: Option<Duration>,
+    /// The shim's own agent.
+    pub wiped_at: Option<Duration>,
+}
+
+pub struct Call {
+    pub order: Order,
+    pub began: Duration,
+    pub ended: Option<Duration>,
+    /// Zero if there was no answer.
+    pub status: u16,
+    pub summary: String,
+    /// The family as the call found it.
+    pub found: Vec<Local>,
+    /// How many instances had left by then.
+    pub departures: usize,
+    /// The IDs of that family whose catalog entry was of an earlier definition then.
+    pub outdated: Vec<String>,
+    pub forwarded: u32,
+    pub was_delayed: bool,
+    pub consuls_reply: Option<(u16, Bytes)>,
+    /// The instances that the caller's own request added or removed.
+    pub changed: Vec<u64>,
+    /// How many instances had left once that request had been served.
+    pub served_after: usize,
+}
+
+pub fn readable(request: &Request<Bytes>) -> String {
+    let target = percent_decode_str(&request.uri().to_string()).decode_utf8_lossy().replace("\\x2d", "-");
+    format!("{target} {}", String::from_utf8_lossy(request.body()))
+}
+
+pub fn token_of(request: &Request<Bytes>) -> Option<&str> {
+    request.headers().get("x-consul-token")?.to_str().ok()
+}
+
+impl Ledger {
+    pub fn has_had(&self, id: &str) -> bool {
+        self.ever_registered.contains(id)
+    }
+
+    pub fn note_delay(&mut self, request: &Request<Bytes>) {
+        self.call_of(request).into_iter().for_each(|call| call.was_delayed = true);
+    }
+
+    fn call_of(&mut self, request: &Request<Bytes>) -> Option<&mut Call> {
+        self.calls.get_mut(request.extensions().get::<CallNumber>()?.0)
+    }
+
+    /// Whether the shim has had every chance to know of this instance.
+    pub fn is_known(&self, local: &Local, now: Duration) -> bool {
+        let serial = local.service.serial;
+        self.registered_through_shim.contains_key(&serial)
+            || self.listed.get(&serial).is_some_and(|at| *at + MOMENT <= now)
+    }
+
+    /// The deregisters of `id`, by callers with the right, that did not end before `local` was registered through the shim.
+    pub fn asks<'l>(&'l self, id: &'l str, local: &Local) -> impl Iterator<Item = &'l Call> {
+        let registered = self.registered_through_shim.get(&local.service.serial).copied();
+        let is_later =
+            move |call: &&Call| registered.zip(call.ended).is_none_or(|(registered, ended)| registered <= ended);
+        self.calls
+            .iter()
+            .filter(move |it| it.order.id == id && it.order.is_rightful && !it.order.is_register())
+            .filter(is_later)
+    }
+
+    pub fn is_asked_for(&self, local: &Local) -> bool {
+        self.asks(&local.service.id, local).next().is_some()
+    }
+}
+
+impl Call {
+    pub fn says(&self, word: &str) -> bool {
+        self.summary.split(", ").any(|it| it == word)
+    }
+
+    /// An old agent says 200 of an unknown ID too, which is no claim of the shim's.
+    pub fn is_acknowledged(&self) -> bool {
+        self.status == 200 && (!self.changed.is_empty() || ACTIONS[..7].iter().any(|it| self.says(it)))
+    }
+
+    pub fn subject(&self) -> Option<&Local> {
+        self.found.iter().find(|it| it.service.id == self.order.id)
+    }
+
+    /// What fan-out must take along.
+    pub fn links(&self) -> Vec<&Local> {
+        let (proxies, destination): (Vec<_>, Vec<_>) =
+            self.found.iter().partition(|it| it.service.destination.is_some());
+        match self.subject() {
+            Some(subject) if subject.service.destination.is_none() => proxies,
+            Some(_) if proxies.len() == 1 => destination,
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl World {
+    pub fn begin_call(&mut self, order: &Order) -> usize {
+        let (began, kind) = (self.now(), if order.is_register() { "registers" } else { "deregisters" });
+        let Order { path, body, token, forwarded_to, .. } = order;
+        self.operation(kind, || format!("{path} {body} with {token:?} via {forwarded_to:?}"));
+        let family = order.family.map(|it| &self.families[it]);
+        let found: Vec<Local> = family.into_iter().flat_map(|it| self.members_of(it)).cloned().collect();
+        let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
+        let is_outdated = |local: &&Local| entry_of(local).is_some_and(|it| it.service.port != local.service.port);
+        let outdated = found.iter().filter(is_outdated).map(|it| it.service.id.clone()).collect();
+        self.ledger.ever_registered.extend(found.iter().map(|it| it.service.id.clone()));
+        let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) = Default::default();
+        let order = order.clone();
+        let call = Call {
+            order,
+            began,
+            ended,
+            status,
+            summary,
+            found,
+            departures: self.consul.departures.len(),
+            outdated,
+            forwarded,
+            was_delayed,
+            consuls_reply,
+            changed,
+            served_after: 0,
+        };
+        self.ledger.calls.push(call);
+        self.ledger.calls.len() - 1
+    }
+
+    pub fn end_call(&mut self, number: usize, status: u16, body: Option<&Bytes>, summary: &str) {
+        let now = self.now();
+        let call = &mut self.ledger.calls[number];
+        (call.ended, call.status, call.summary) = (Some(now), status, summary.to_owned());
+        ACTIONS.into_iter().filter(|it| call.says(it)).for_each(|it| self.tally.add(it));
+        let (order, began, is_acknowledged) = (call.order.clone(), call.began, call.is_acknowledged());
+        // Promise 1. Beside Consul's own reply, the shim may pass on its refusal of a repair, or say that a repair worked.
+        let is_consuls =
+            call.consuls_reply.as_ref().map(|(status, body)| (*status, Some(body))) == Some((status, body));
+        let is_explained =
+            is_consuls || !order.is_register() && (status == 403 || is_acknowledged) || matches!(status, 0 | 429 | 502);
+        let is_granted = !order.is_rightful
+            && call.subject().is_some()
+            && (call.says("queued") && !call.says("already-removed") || !call.changed.is_empty());
+        if order.is_register() && status == 200 {
+            self.ledger.registered_through_shim.extend(call.changed.iter().map(|serial| (*serial, began)));
+            self.ledger.ties.extend(order.forwarded_to.is_none().then(|| order.id.clone()));
+        }
+        self.note(|| format!("  {} for {} of {:.3}: {status} {summary}", order.path, order.id, began.as_secs_f64()));
+        self.judge_freshness(number);
+        if !is_explained || is_granted {
+            self.break_promise(
+                order.id.get(..6).unwrap_or(&order.id),
+                format!("{} got {status} {summary:?}, for no reason", order.path),
+            );
+        }
+        if !order.is_register() && self.one_in(if matches!(status, 0 | 429 | 502) { 2 } else { 6 }) {
+            self.repeats.push(Repeat(order));
+        }
+    }
+
+    /// The shim has died under its callers.
+    pub fn abandon_calls(&mut self) {
+        let now = self.consul.now;
+        self.ledger.killed_at = Some(now);
+        self.ledger.listed.retain(|_, at| *at + MOMENT <= now);
+        for number in 0..self.ledger.calls.len() {
+            if self.ledger.calls[number].ended.is_none() {
+                self.end_call(number, 0, None, "");
+            }
+        }
+    }
+
+    /// The shim is sending this.
+    pub fn watch_call(&mut self, agent: usize, request: &Request<Bytes>) {
+        if let Some(call) = self.ledger.call_of(request) {
+            call.forwarded += 1;
+            if call.forwarded > 1 {
+                self.break_promise("app-", format!("{} was sent twice", readable(request)));
+            }
+        } else if let Some(id) = request.uri().path().strip_prefix("/v1/agent/service/deregister/") {
+            let local = self.consul.agents[agent].services.get(id).cloned();
+            self.judge_removal(AGENTS[agent], local, request);
+        } else if let Some(node) = request.uri().path().strip_prefix("/v1/catalog/node-services/") {
+            let target = percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy();
+            let filter = Filter::parse(target.split('&').find_map(|it| it.strip_prefix("filter=")));
+            let read = filter.values().map(|id| ((node.to_owned(), id.clone()), self.consul.departures.len()));
+            self.ledger.entries_read_after.extend(read);
+        } else if request.uri().path() == "/v1/catalog/deregister" {
+            let body: Value = serde_json::from_slice(request.body()).unwrap();
+            let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
+            // An entry whose agent no longer has the instance is nobody's.
+            let is_real =
+                |entry: &&Local| self.consul.instances(node).any(|it| it.service.serial == entry.service.serial);
+            self.judge_removal(node, self.consul.entry(node, id).filter(is_real).cloned(), request);
+        }
+    }
+
+    /// Consul has answered this. `departures` is how many there had been before.
+    pub fn watch_reply(
+        &mut self,
+        agent: usize,
+        request: &Request<Bytes>,
+        response: &Response<Bytes>,
+        departures: usize,
+    ) {
+        let (status, now) = (response.status().as_u16(), self.consul.now);
+        if self.history.is_some() && (request.method() == Method::PUT || readable(request).contains("app-")) {
+            let (body, token) = (String::from_utf8_lossy(response.body()), token_of(request).unwrap_or_default());
+            let who = if request.extensions().get::<CallNumber>().is_some() { "for its caller" } else { "by itself" };
+            self.note(|| {
+                format!(
+                    "    {} {who}, {token:?}: {} {} -> {status} {body:.150}",
+                    AGENTS[agent],
+                    request.method(),
+                    readable(request)
+                )
+            });
+        }
+        if request.uri().path() == "/v1/agent/checks" && status == 200 {
+            let agent = &self.consul.agents[agent];
+            // A TTL comes back from a restart with its saved status.
+            let is_believable = |it: &&Local| {
+                let is_up = agent.listening.contains(&it.service.port);
+                let has_reported =
+                    |check: &Check| check.kind == CheckKind::Tcp || now >= check.changed_at + check.period;
+                it.check.as_ref().is_some_and(|check| check.is_passing && (is_up || has_reported(check)))
+            };
+            let shown: BTreeMap<String, Value> = serde_json::from_slice(response.body()).unwrap();
+            let healthy =
+                shown.values().filter_map(|it| agent.services.get(it["ServiceID"].as_str()?)).filter(is_believable);
+            self.ledger.shown_healthy.extend(healthy.map(|it| (it.service.serial, now)));
+        }
+        if let Some(call) = self.ledger.call_of(request) {
+            call.consuls_reply = Some((status, response.body().clone()));
+            let node = call.order.family.map_or("", |it| self.families[it].node);
+            let is_added = |it: &&Local| {
+                let id = &it.service.id;
+                *id == call.order.id
+                    || id.strip_suffix("-sidecar-proxy") == Some(&call.order.id) && call.order.body.contains("Sidecar")
+            };
+            let added =
+                self.consul.instances(node).filter(is_added).filter(|_| call.order.is_register() && status == 200);
+            let removed =
+                self.consul.departures[departures..].iter().filter(|it| it.node == node).map(|it| it.service.serial);
+            call.served_after = self.consul.departures.len();
+            call.changed = added.map(|it| it.service.serial).chain(removed).collect();
+        } else if agent == 0 && status == 200 && request.uri() == "/v1/agent/services" && !self.network.is_flaky {
+            // The shim sets a list aside for whatever a call is touching just then.
+            let is_busy = |id: &str| {
+                self.ledger.calls.iter().rev().take(50).any(|it| {
+                    it.order.id[..5] == id[..5]
+                        && it.order.id.get(..6) == id.get(..6)
+                        && it.ended.is_none_or(|at| at + 6 * MOMENT > now)
+                })
+            };
+            let shown = self.consul.agents[0]
+                .services
+                .values()
+                .filter(|it| it.is_loaded(now) && !self.ledger.listed.contains_key(&it.service.serial));
+            let shown: Vec<u64> = shown
+                .filter(|it| !is_busy(&it.service.id) && !self.has(Fault::Balancer))
+                .map(|it| it.service.serial)
+                .collect();
+            self.ledger.listed.extend(shown.into_iter().map(|serial| (serial, now)));
+        }
+    }
+
+    pub fn members_of<'w>(&'w self, family: &'w Family) -> impl Iterator<Item = &'w Local> {
+        self.consul.instances(family.node).filter(|it| it.service.id.starts_with(&family.id))
+    }
+}
