@@ -22,12 +22,14 @@ fn compare(label: &str, [direct, proxied]: [Load; 2]) {
     println!("{label}: {time:.2}× the time, {cpu:.2}× the agent's CPU");
 }
 
-/// Half of the agent's services are sidecars. Direct, only the sidecars go.
+/// Half of the agent's services are sidecars.
 pub fn sidecars() {
     const REMOVED: usize = 500;
+    let sidecars: Vec<String> = (0..REMOVED).map(|n| id_of(n) + "-sidecar-proxy").collect();
+    let families: Vec<String> = sidecars.iter().cloned().chain((0..REMOVED).map(id_of)).collect();
     for services in [2500, 5000] {
-        let loads = [false, true].map(|is_proxied| {
-            let mut consul = Consul::with_acls();
+        let run = |ids: &[String], is_proxied: bool| {
+            let mut consul = Consul::with(Consul::acls().and(json!({ "connect": { "enabled": true } })));
             let token = consul.token_for("web").secret;
             let family = |n: usize| {
                 let (id, name) = (id_of(n), format!("web-{}", n % 100));
@@ -37,20 +39,20 @@ pub fn sidecars() {
             let shim = is_proxied.then(|| consul.shim(""));
             let api = shim.as_deref().unwrap_or(&consul).token(&token);
             std::thread::sleep(secs(8));
-            let sidecars: Vec<String> = (0..REMOVED).map(|n| id_of(n) + "-sidecar-proxy").collect();
+            let removed = if is_proxied { &families } else { ids };
             let load = under_load(&consul, &api, || {
-                assert_eq!(deregister_all(&api, 150, &sidecars), REMOVED);
-                let has_gone = |n: usize| consul.get(&format!("/v1/agent/service/{}", id_of(n))).status() == 404;
-                (0..REMOVED)
-                    .filter(|_| is_proxied)
-                    .for_each(|n| eventually_within(secs(300), "it goes", || has_gone(n)));
+                assert_eq!(deregister_all(&api, 150, ids), ids.len());
+                for id in &removed[ids.len()..] {
+                    eventually_within(secs(300), id, || consul.get(&format!("/v1/agent/service/{id}")).status() == 404);
+                }
             });
-            let left = services - if is_proxied { 2 * REMOVED } else { REMOVED };
+            let left = services - removed.len();
             eventually("they have gone", || consul.services().len() == left && consul.rows("server").len() == left);
             shim.iter().for_each(own_calls);
             load
-        });
-        compare(&format!("500 sidecars of {services} services"), loads);
+        };
+        println!("500 whole families of {services} services, direct: {}", run(&families, false));
+        compare(&format!("500 sidecars of {services} services"), [run(&sidecars, false), run(&sidecars, true)]);
     }
 }
 
@@ -63,6 +65,7 @@ pub fn unknown_ids() {
     for round in 0..3 {
         let numbers = round * 1000..(round + 1) * 1000;
         let ids: Vec<String> = numbers.clone().map(|n| id_of(if n % 50 == 0 { n } else { INSTANCES + n })).collect();
+        std::thread::sleep(secs(5));
         let loads = [&**consul, &*shim].map(|api| under_load(&consul, api, || _ = deregister_all(api, 50, &ids)));
         for n in numbers.step_by(50) {
             assert!(!consul.rows(&format!("node-{}", n / 10)).contains(&id_of(n)), "{n} was not found");

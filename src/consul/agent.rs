@@ -34,9 +34,9 @@ struct HealthReport {
     checks: Vec<Check>,
 }
 
-/// Selects the services with these IDs, and every proxy that names one.
+/// Selects the services with these IDs, and every proxy that names one. Brackets would treble the time to parse it.
 pub(super) fn family_filter(ids: &[Id]) -> String {
-    format!("{} or ({})", escape::any_of("ID", ids), proxy_filter(ids))
+    format!("{} or {}", proxy_filter(ids), escape::any_of("ID", ids))
 }
 
 /// The test of `Kind` must come first, or the agent drops the connection.

@@ -27,6 +27,18 @@ struct NodeServices {
     services: Vec<Row>,
 }
 
+#[derive(Deserialize)]
+struct IdsOnNode {
+    #[serde(rename = "Services", default, deserialize_with = "or_default")]
+    services: Vec<OnlyId>,
+}
+
+#[derive(Deserialize)]
+struct OnlyId {
+    #[serde(rename = "ID")]
+    id: String,
+}
+
 impl Client {
     /// A node with all its rows, or one family's. The list is empty for a node
     /// that is absent or hidden.
@@ -59,6 +71,12 @@ impl Client {
         let holders = found.items.iter().filter(|node| node.row(id).is_some());
         let holders: BTreeMap<&NodeName, Node> = holders.map(|node| (&node.name, node.with_family(id))).collect();
         Ok(Listing { items: holders.into_values().collect(), partial: found.partial })
+    }
+
+    /// Every service ID in the datacenter. It costs the leader as much as five searches.
+    pub async fn all_service_ids(&self) -> Result<Listing<String>, Error> {
+        let Listing { items, partial } = self.list::<IdsOnNode>(Call::get("/v1/internal/ui/nodes")).await?;
+        Ok(Listing { items: items.into_iter().flat_map(|it| it.services).map(|it| it.id).collect(), partial })
     }
 
     /// Whether the node has no proxy for a service of this name. False proves nothing.

@@ -5,6 +5,7 @@ mod agents;
 mod background;
 pub mod batch;
 mod call;
+mod catalog_ids;
 mod locks;
 mod queue;
 mod reads;

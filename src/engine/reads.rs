@@ -63,7 +63,12 @@ impl Reader {
             Query::EntryChecks(node, id) => Value::Checks(client.catalog_service_checks(node, id).await?),
             Query::IsOnAnotherAgent(id) => Value::Yes(engine.cluster.is_on_another_agent(&client, id).await?),
             Query::Member(node) => Value::Member(self.member(&client, node).await?),
-            Query::Search(id) => return Ok(list(client.nodes_with(id).await?, Value::Nodes)),
+            Query::WasNowhere(id) => Value::Yes(engine.catalog_ids.lately_lacked(&client, id).await),
+            Query::Search(id) => {
+                let found = client.nodes_with(id).await?;
+                found.items.iter().take(1).for_each(|_| engine.catalog_ids.note_found());
+                return Ok(list(found, Value::Nodes));
+            }
             Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),
         };
         Ok(Fact::Whole(value))

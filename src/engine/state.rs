@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::agents::Agents;
 use super::call::Answer;
+use super::catalog_ids::CatalogIds;
 use super::locks::{ChangeCursor, KeyLocks};
 use super::queue::Queue;
 use crate::clock::Clock;
@@ -49,6 +50,7 @@ pub struct Engine {
     pub(super) locks: KeyLocks,
     pub(super) lock_timeout: Duration,
     pub(super) agents: Agents,
+    pub(super) catalog_ids: CatalogIds,
     pub(super) lingering: Arc<Semaphore>,
     /// Each call or repair that is waiting holds a clone.
     pub(super) waiting: Arc<()>,
@@ -79,6 +81,7 @@ impl Engine {
             locks: KeyLocks::default(),
             lock_timeout: options.lock_timeout,
             agents: Agents::new(),
+            catalog_ids: CatalogIds::default(),
             lingering: Arc::new(Semaphore::new(MAX_LINGERING)),
             waiting: Arc::default(),
             clock: options.clock,
@@ -106,6 +109,7 @@ impl Engine {
             history_is_complete: upstream.is_watched_whole,
             agent_is_steady: upstream.is_steady,
             services_on_agent: upstream.services,
+            has_list_of_catalog: self.catalog_ids.is_recent(),
         }
     }
 
@@ -212,6 +216,7 @@ impl Engine {
     /// Drops from memory the tokens and the lists that nothing needs any more.
     pub fn tidy(&self) {
         self.agents.forget_idle();
+        self.catalog_ids.forget_if_old();
         let mut kept = self.kept_tokens.lock();
         if !kept.is_empty() {
             let needed: BTreeSet<_> = self.read(|it| it.pending.iter().filter_map(|(_, it)| it.token).collect());

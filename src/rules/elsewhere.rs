@@ -3,13 +3,13 @@
 use super::facts::Query;
 use super::intent::{Agent, Site};
 use super::policy::CatalogFallback;
-use super::progress::{Answer, Progress, Stage, Target};
+use super::progress::{Answer, Look, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
 use super::step::{Flow, commit, failed};
 use super::{authority, health, history, queueing};
 use crate::consul::{Check, Identity, Node, NodeState, Row, Verdict};
-use crate::model::{Home, Instance, Key};
+use crate::model::{Home, Instance, Key, Scope};
 use crate::store::{Change, Durability, History, State};
 
 pub fn search_is_allowed(s: &Situation, p: &mut Progress) -> Flow {
@@ -28,6 +28,29 @@ pub fn dead_token_has_no_claim(s: &Situation, p: &mut Progress) -> Flow {
         return Ok(());
     }
     p.leave(authority::may_use_fallback_token(s.standing, s.intent).err().unwrap_or(Reason::NotRegistrant))
+}
+
+/// Leaving an ID alone needs no fresh search, unless the shim itself has seen it on some node.
+pub fn was_nowhere(s: &Situation, p: &mut Progress) -> Flow {
+    let key = &s.intent.key;
+    let is_known = s.tables.ledger.on_any_node(key).next().is_some() || recent_removals(s).next().is_some();
+    let sees_all = s.standing.sees_all && key.scope == Scope::default() && !s.standing.is_enterprise;
+    match !is_known && sees_all && *s.read::<bool>(Query::WasNowhere(key.id.clone()))? {
+        true => p.leave(Reason::NotFound),
+        false => Ok(()),
+    }
+}
+
+/// In a storm of unknown IDs, the history and that list also stand in for the reads that look for a tie.
+pub fn was_nowhere_in_a_storm(s: &Situation, p: &mut Progress) -> Flow {
+    let has_tie = p.history_before.is_some() || s.tables.history.indexed_under(&s.intent.key).next().is_some();
+    let is_unknown = matches!(p.look, Some(Look::Absent))
+        && (s.facts.own_verdict() == Some(Verdict::Unknown) || s.standing.accepts_unknown_ids);
+    let is_searched = s.policy.catalog_fallback == CatalogFallback::All && !s.intent.is_forwarded();
+    match s.standing.has_list_of_catalog && s.standing.history_is_complete && is_unknown && is_searched && !has_tie {
+        true => was_nowhere(s, p),
+        false => Ok(()),
+    }
 }
 
 /// The shim has lately removed this ID from a node that still lacks it. A repeat must not go on to the next node.
@@ -156,6 +179,14 @@ mod tests {
     #[test]
     fn only_an_id_on_exactly_one_other_node_is_removed() {
         check(&[
+            ("k8s lists web, a list lacked it", "deregister web", "skipped=not-found"),
+            ("here saw web-1=web present, a list lacked it", "deregister web", "skipped=name-not-id"),
+            ("here saw web vanish, a list lacked it", "deregister web", "skipped=was-here"),
+            (
+                "k8s lists web, a list lacked it, another registered web on k8s",
+                "deregister web",
+                "remove web from k8s; Gone; catalog",
+            ),
             ("k8s lists web", "deregister web", "remove web from k8s; Gone; catalog"),
             ("dead lists web", "deregister web", "remove web from dead; Gone; catalog"),
             (

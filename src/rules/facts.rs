@@ -38,6 +38,8 @@ pub enum Query {
     IsOnAnotherAgent(Id),
     /// `Member`.
     Member(NodeName),
+    /// `Yes` if a list of the last few seconds shows that no node had this service ID. No proves nothing.
+    WasNowhere(Id),
     /// `Nodes`: all that have this service ID.
     Search(Id),
     /// `Yes` if the leader says that the caller's token does not exist.
@@ -63,7 +65,7 @@ impl Query {
     pub fn is_shared(&self) -> bool {
         use Query::*;
         matches!(self, ServicesCalled(..) | Proxies(..) | Check(..) | ServiceChecks(..))
-            || matches!(self, Entries(..) | CheckEntry(..) | EntryChecks(..) | Search(_))
+            || matches!(self, Entries(..) | CheckEntry(..) | EntryChecks(..) | WasNowhere(_) | Search(_))
     }
 
     /// Whether its answer still serves after a removal at an agent. The rules

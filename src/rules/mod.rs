@@ -68,6 +68,7 @@ const SERVICE_CALL: &[Rule] = rules![
     own_call::undo_note,
     agent_call::agent_is_away,
     agent_call::agent_had_it,
+    elsewhere::was_nowhere_in_a_storm,
     ties::own_catalog_entry,
     ties::former_node,
     ties::repeat,
@@ -76,6 +77,7 @@ const SERVICE_CALL: &[Rule] = rules![
     ties::name_not_id,
     elsewhere::search_is_allowed,
     elsewhere::dead_token_has_no_claim,
+    elsewhere::was_nowhere,
     elsewhere::repeat_elsewhere,
     elsewhere::only_other_node,
 ];

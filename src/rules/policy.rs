@@ -73,4 +73,6 @@ pub struct Standing {
     /// The watcher's latest lists show no sign of a reload.
     pub agent_is_steady: bool,
     pub services_on_agent: usize,
+    /// A storm of unknown IDs has made the shim list the catalog's IDs, in the last few seconds.
+    pub has_list_of_catalog: bool,
 }

@@ -8,7 +8,7 @@ use super::situation::Situation;
 use super::step::{Flow, Step};
 use crate::consul::{NodeState, Verdict};
 use crate::model::{Instance, Key};
-use crate::store::{Change, Durability, Pending, Proof, Work};
+use crate::store::{Change, Durability, History, Pending, Proof, State, Work};
 
 /// What the caller hears if the removal is queued.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,7 +81,13 @@ pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
     {
         return step;
     }
-    for target in p.targets.clone().into_iter().filter(|it| it.stage == Stage::LeftAgent && it.site.node.is_some()) {
+    // A repeat gets its 200 before the catalog has answered, and the call that it repeats may not live to see to that.
+    let is_unverified = |it: &&History| it.state == State::Removed { links_done: false } && !p.is_located;
+    let repeated = p.history_before.as_ref().filter(is_unverified).and_then(|it| it.instance.as_ref());
+    let repeated = repeated.filter(|_| p.report.actions.contains(&Action::AlreadyRemoved));
+    let repeated = repeated.map(|it| Target::new(s, &s.intent.site, it, Stage::LeftAgent));
+    let targets = p.targets.clone().into_iter().chain(repeated);
+    for target in targets.filter(|it| it.stage == Stage::LeftAgent && it.site.node.is_some()) {
         let proof = match &s.intent.origin {
             Origin::Queue { pending, .. } => pending.proof,
             _ => authority::proof_of_acceptance(s),

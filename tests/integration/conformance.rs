@@ -163,7 +163,7 @@ impl Both {
         let (agent, id, node) = (random.usize(..2), random.choice(IDS).unwrap(), random.choice(NODES).unwrap());
         let token = random.choice(["syncer", "syncer", "fallback", "web", "web", "api", "made-up", ""]).unwrap();
         // Alone, or as a shared read asks.
-        let is = if random.bool() { format!(r#"=="{id}""#) } else { format!(r#" matches "(?s)^(?:{id}|api)$""#) };
+        let is = if random.bool() { format!(r#"=="{id}""#) } else { format!(r#" matches "(?s)^(?:{id}$|ap)""#) };
         let proxies = format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID{is}"#);
         let nested = json!({ "Connect": { "SidecarService": { "Port": 9, "Check": { "TTL": "3600s" } } } });
         let body = match id {
@@ -187,7 +187,7 @@ impl Both {
                 None,
             ),
             10 => (filtered("/v1/agent/checks", &format!("ServiceID{is}")), None),
-            11 => (filtered(&format!("/v1/catalog/node-services/{node}"), &format!("ID{is} or ({proxies})")), None),
+            11 => (filtered(&format!("/v1/catalog/node-services/{node}"), &format!("{proxies} or ID{is}")), None),
             12 => (
                 filtered(
                     &format!("/v1/health/node/{node}"),

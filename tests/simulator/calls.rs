@@ -61,7 +61,7 @@ pub struct Call {
 }
 
 pub fn readable(request: &Request<Bytes>) -> String {
-    let target = percent_decode_str(&request.uri().to_string()).decode_utf8_lossy().replace("\\x2d", "-");
+    let target = percent_decode_str(&request.uri().to_string()).decode_utf8_lossy().into_owned();
     format!("{target} {}", String::from_utf8_lossy(request.body()))
 }
 
@@ -219,7 +219,9 @@ impl World {
         } else if let Some(node) = request.uri().path().strip_prefix("/v1/catalog/node-services/") {
             let target = percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy();
             let filter = Filter::parse(target.split('&').find_map(|it| it.strip_prefix("filter=")));
-            let read = filter.values().map(|id| ((node.to_owned(), id.clone()), self.consul.departures.len()));
+            let ids = self.families.iter().filter(|it| it.node == node).flat_map(Family::members);
+            let read = ids.filter(|id| filter.matches(|field| (field == "ID").then_some(id.as_str())));
+            let read = read.map(|id| ((node.to_owned(), id), self.consul.departures.len()));
             self.ledger.entries_read_after.extend(read);
         } else if request.uri().path() == "/v1/catalog/deregister" {
             let body: Value = serde_json::from_slice(request.body()).unwrap();

@@ -110,6 +110,7 @@ impl Scene {
                 entries(name).filter(|it| it.id == *id || it.family_id() == id).map(wire).collect(),
             )]),
             Query::IsOnAnotherAgent(_) => Value::Yes(self.is("another agent answers")),
+            Query::WasNowhere(_) => Value::Yes(self.is("a list lacked it")),
             Query::IsClear(..) => Value::Yes(false),
             Query::CheckEntry(name, id) if *id == Id::serf_health() => {
                 let status = member(name.as_str()).map(|it| if it.is_alive() { "passing" } else { "critical" });

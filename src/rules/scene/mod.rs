@@ -201,6 +201,7 @@ impl Scene {
             "several agents" => (self.standing.several_agents, self.standing.own_node) = (true, None),
             "the version is unknown" => self.standing.knows_version = false,
             "the token is unexamined" => self.standing.is_token_unexamined = true,
+            "a list lacked it" => self.standing.has_list_of_catalog = true,
             "reloading" => self.standing.agent_is_steady = false,
             _ => {}
         }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::Response;
 
-use super::wire::{Call, checks_of, denied, joined, reply, service_has, service_json};
+use super::wire::{Call, checks_of, denied, field_of, joined, reply, service_json};
 use super::{Blocked, Cluster, Local, Rights};
 
 impl Cluster {
@@ -112,9 +112,7 @@ impl Cluster {
                 self.list(call, format!("[{}]", joined(members)), !rights.reads_nodes())
             }
             "services" => {
-                let matching = loaded()
-                    .map(|it| &it.service)
-                    .filter(|it| filter.matches(|field, value| service_has(it, field, value)));
+                let matching = loaded().map(|it| &it.service).filter(|it| filter.matches(|field| field_of(it, field)));
                 let (shown, hidden): (Vec<_>, Vec<_>) = matching.partition(|it| rights.reads(&it.name));
                 let items = shown.into_iter().map(|it| format!("\"{}\":{}", it.id, service_json(it)));
                 self.list(call, format!("{{{}}}", joined(items)), !hidden.is_empty())

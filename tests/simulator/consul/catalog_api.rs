@@ -5,7 +5,7 @@ use http::Response;
 use serde_json::Value;
 
 use super::filter::Filter;
-use super::wire::{Call, checks_of, denied, joined, reply, service_has, service_json};
+use super::wire::{Call, checks_of, denied, field_of, joined, reply, service_json};
 use super::{Cluster, Departure, Node, Rights};
 
 impl Cluster {
@@ -57,7 +57,7 @@ impl Cluster {
     fn dump(&self, call: &Call, rights: &Rights, filter: &Filter) -> Response<Bytes> {
         let everything = Filter::parse(None);
         let is_picked = |node: &Node| {
-            filter.matches(|field, value| node.entries.values().any(|it| service_has(&it.service, field, value)))
+            filter.matches(|field| Vec::from_iter(node.entries.values().filter_map(|it| field_of(&it.service, field))))
         };
         let is_shown = |node: &Node| rights.reads_nodes() && is_picked(node);
         let nodes = self.catalog.iter().filter(|(_, node)| is_shown(node)).map(|(name, node)| {
@@ -95,13 +95,13 @@ impl Cluster {
 /// The entries that match and may be read, and whether any may not.
 fn services(node: &Node, rights: &Rights, filter: &Filter) -> (String, bool) {
     let all = || node.entries.values().map(|it| &it.service);
-    let matching = || all().filter(|it| filter.matches(|field, value| service_has(it, field, value)));
+    let matching = || all().filter(|it| filter.matches(|field| field_of(it, field)));
     let has_hidden = !rights.reads_all && matching().any(|it| !rights.reads(&it.name));
     (joined(matching().filter(|it| rights.reads(&it.name)).map(service_json)), has_hidden)
 }
 
 fn checks(name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
-    let serf = node.is_alive.filter(|_| filter.matches(|field, value| (field, value) == ("CheckID", "serfHealth"))).map(|is_alive| {
+    let serf = node.is_alive.filter(|_| filter.matches(|field| (field == "CheckID").then_some("serfHealth"))).map(|is_alive| {
         let status = if is_alive { "passing" } else { "critical" };
         format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":""}}"#)
     });

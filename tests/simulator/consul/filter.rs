@@ -1,37 +1,31 @@
-//! As much of Consul's filter language as the shim uses: `==`, `matches` with a list, `and`, `or` and brackets.
+//! As much of Consul's filter language as the shim uses: `==`, `matches` with a list of starts, `and` and `or`.
 
-/// Any one of these must hold in full. Each term is a field, and the values that it may have.
+/// Any one of these must hold in full. Each term is a field, and how it may start, with `$` for its end.
 pub struct Filter(Vec<Vec<(String, Vec<String>)>>);
 
 impl Filter {
-    /// The shim escapes every byte of a literal that could be read as syntax, and puts brackets only around `and`.
+    /// The shim escapes every byte of a literal that could be read as syntax, and the model's IDs have none.
     pub fn parse(text: Option<&str>) -> Self {
         let Some(text) = text else { return Self(vec![Vec::new()]) };
         Self(text.split(" or ").map(|all| all.split(" and ").map(term).collect()).collect())
     }
 
-    pub fn matches(&self, has: impl Fn(&str, &str) -> bool) -> bool {
-        self.0.iter().any(|all| all.iter().all(|(field, values)| values.iter().any(|value| has(field, value))))
-    }
-
-    /// Every value that it names.
-    pub fn values(&self) -> impl Iterator<Item = &String> {
-        self.0.iter().flatten().flat_map(|(_, values)| values)
+    /// `values_of` gives a field's value, or in a list those of all its items.
+    pub fn matches<'v, V: IntoIterator<Item = &'v str>>(&self, values_of: impl Fn(&str) -> V) -> bool {
+        let fits =
+            |value: &str, start: &String| start.strip_suffix('$').map_or(value.starts_with(start), |it| it == value);
+        let holds = |(field, starts): &(String, Vec<String>)| {
+            values_of(field).into_iter().any(|value| starts.iter().any(|start| fits(value, start)))
+        };
+        self.0.iter().any(|all| all.iter().all(holds))
     }
 }
 
 fn term(text: &str) -> (String, Vec<String>) {
-    let text = text.trim_matches(['(', ')']);
-    if let Some((field, pattern)) = text.split_once(" matches ") {
-        // The model's IDs have no character that becomes a wildcard.
-        let list = pattern.strip_prefix(r#""(?s)^(?:"#).unwrap().strip_suffix(r#")$""#).unwrap();
-        return (field.to_owned(), list.split('|').map(str::to_owned).collect());
+    if let Some((field, pattern)) = text.split_once(r#" matches "(?s)^"#) {
+        let (start, rests) = pattern.strip_suffix(r#")""#).unwrap().split_once("(?:").unwrap();
+        return (field.to_owned(), rests.split('|').map(|rest| format!("{start}{rest}")).collect());
     }
     let (field, literal) = text.split_once("==").unwrap();
-    let mut parts = literal.trim_matches('"').split("\\x");
-    let start = parts.next().unwrap().to_owned();
-    let unescape = |text: String, part: &str| {
-        format!("{text}{}{}", char::from(u8::from_str_radix(&part[..2], 16).unwrap()), &part[2..])
-    };
-    (field.to_owned(), vec![parts.fold(start, unescape)])
+    (field.to_owned(), vec![format!("{}$", literal.trim_matches('"'))])
 }

@@ -64,12 +64,12 @@ pub fn service_json(Service { id, name, port, destination, .. }: &Service) -> St
     }
 }
 
-pub fn service_has(service: &Service, field: &str, value: &str) -> bool {
+pub fn field_of<'s>(service: &'s Service, field: &str) -> Option<&'s str> {
     match field {
-        "ID" | "Services.ID" => service.id == value,
-        "Service" => service.name == value,
-        "Kind" => service.destination.is_some() == (value == "connect-proxy"),
-        "Proxy.DestinationServiceID" => service.destination.as_ref().is_some_and(|(id, _)| id == value),
+        "ID" | "Services.ID" => Some(&service.id),
+        "Service" => Some(&service.name),
+        "Kind" => service.destination.as_ref().map(|_| "connect-proxy"),
+        "Proxy.DestinationServiceID" => service.destination.as_ref().map(|(id, _)| id.as_str()),
         _ => panic!("the model cannot filter services by {field}"),
     }
 }
@@ -83,14 +83,12 @@ pub fn checks_of(node: &str, local: &Local, filter: &Filter) -> Vec<(String, Str
     });
     let maintenance = local.is_in_maintenance.then_some(("_service_maintenance:", "maintenance", "critical", ""));
     let describe = |(prefix, kind, status, output)| {
-        let has = |field: &str, value: &str| {
-            Some(service.as_str()) == if field == "ServiceID" { Some(value) } else { value.strip_prefix(prefix) }
-        };
-        filter.matches(has).then(|| {
+        let id = format!("{prefix}{service}");
+        filter.matches(|field| [if field == "ServiceID" { service } else { &id }.as_str()]).then(|| {
             let json = format!(
                 r#"{{"Node":"{node}","CheckID":"{prefix}{service}","ServiceID":"{service}","ServiceName":"{name}","Status":"{status}","Output":"{output}","Type":"{kind}"}}"#
             );
-            (format!("{prefix}{service}"), json)
+            (id.clone(), json)
         })
     };
     maintenance.into_iter().chain(own).filter_map(describe).collect()

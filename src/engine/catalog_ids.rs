@@ -1,0 +1,86 @@
+//! In a storm of unknown IDs, one list of the catalog's IDs takes the place of most searches.
+//! It only ever says that an ID was nowhere, which removes nothing. An ID that it has gets a fresh search.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use crate::consul::Client;
+use crate::model::Id;
+
+/// From when it was asked for.
+const LIST_USED_FOR: Duration = Duration::from_secs(3);
+/// This many IDs that were not found, or not yet, within that time.
+const STORM: usize = 8;
+/// The pause until the next list is at least this many times as long as the last took.
+const REST_FACTOR: u32 = 10;
+/// The real IDs in a storm wait for one another, to share a search.
+const SEARCH_EVERY: Duration = Duration::from_millis(750);
+
+#[derive(Default)]
+pub(super) struct CatalogIds {
+    /// When each of the latest was asked about.
+    not_found: Mutex<VecDeque<Instant>>,
+    /// Held across the read, so that those who wait share it.
+    latest: tokio::sync::Mutex<Option<List>>,
+}
+
+struct List {
+    /// `None` if it could not be read whole, or is too old.
+    ids: Option<HashSet<String>>,
+    asked_at: Instant,
+    next_at: Instant,
+}
+
+impl CatalogIds {
+    /// False unless a recent list shows that no node had this ID. `catalog` must see everything.
+    pub async fn lately_lacked(&self, catalog: &Client, id: &Id) -> bool {
+        let is_storm = self.note_asked();
+        let mut latest = self.latest.lock().await;
+        if is_storm && latest.as_ref().is_none_or(|it| it.next_at <= Instant::now()) {
+            let asked_at = Instant::now();
+            // If its asker gives up, Consul goes on working on the list.
+            *latest = Some(List { ids: None, asked_at, next_at: asked_at + LIST_USED_FOR * REST_FACTOR });
+            let listing = catalog.clone().within(LIST_USED_FOR).all_service_ids().await;
+            let ids = listing.ok().filter(|it| !it.partial).map(|it| it.items.into_iter().collect());
+            *latest =
+                Some(List { ids, asked_at, next_at: asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR) });
+        }
+        let recent = latest.as_ref().filter(|it| it.asked_at.elapsed() < LIST_USED_FOR);
+        let Some(List { ids: Some(ids), asked_at, .. }) = recent else { return false };
+        if !ids.contains(id.as_str()) {
+            return true;
+        }
+        let beats = asked_at.elapsed().div_duration_f64(SEARCH_EVERY).ceil();
+        let next_search = *asked_at + SEARCH_EVERY.mul_f64(beats);
+        drop(latest);
+        sleep_until(next_search).await;
+        false
+    }
+
+    pub fn is_recent(&self) -> bool {
+        let is_recent = |list: &List| list.ids.is_some() && list.asked_at.elapsed() < LIST_USED_FOR;
+        self.latest.try_lock().is_ok_and(|latest| latest.as_ref().is_some_and(is_recent))
+    }
+
+    pub fn note_found(&self) {
+        self.not_found.lock().pop_back();
+    }
+
+    pub fn forget_if_old(&self) {
+        let Ok(mut latest) = self.latest.try_lock() else { return };
+        latest.iter_mut().filter(|it| it.asked_at.elapsed() >= LIST_USED_FOR).for_each(|it| it.ids = None);
+    }
+
+    /// Whether that makes a storm.
+    fn note_asked(&self) -> bool {
+        let mut times = self.not_found.lock();
+        times.retain(|at| at.elapsed() < LIST_USED_FOR);
+        let is_storm = times.len() >= STORM;
+        times.drain(..usize::from(is_storm));
+        times.push_back(Instant::now());
+        is_storm
+    }
+}
