@@ -211,4 +211,16 @@ mod tests {
             ),
         ]);
     }
+
+    #[test]
+    fn a_repair_that_gives_up_queues_what_it_has_left() {
+        check(&[
+            ("here runs web p>web, p meets an overload, it gives up", "deregister web", "queue p Instance; queued"),
+            (
+                "here saw web unfinished, the leader is lost, it gives up",
+                "deregister web",
+                "queue web CatalogEntry; Gone; already-removed, queued",
+            ),
+        ]);
+    }
 }

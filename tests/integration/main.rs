@@ -30,6 +30,7 @@ mod scripts;
 mod settings;
 mod shutdown;
 mod state;
+mod storms;
 mod sweep;
 mod switches;
 mod ties;

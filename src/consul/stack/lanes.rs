@@ -33,7 +33,7 @@ impl Lane {
         match self {
             Self::AgentLookup | Self::Servers => 16,
             Self::AgentList => 4,
-            Self::AgentRemoval => 8,
+            Self::AgentRemoval => 32,
         }
     }
 }

@@ -36,6 +36,9 @@ pub(super) fn node_of(agent: Agent) -> &'static str {
 
 impl Scene {
     pub(super) fn send(&mut self, Removal { key, place, credential }: &Removal) -> Result<(), Error> {
+        if self.is(&format!("{} meets an overload", key.id.as_str())) {
+            return Err(refusal(429, ""));
+        }
         let is_callers = *credential == Credential::Callers;
         let (node, at_agent) = match place {
             Place::Agent(agent) => (node_of(*agent), true),
@@ -66,6 +69,9 @@ impl Scene {
     pub(super) fn read(&self, query: &Query) -> Fact {
         if query.agent().is_some() && (self.is("the agent is away") || self.is("lookups fail")) {
             return Fact::Failed(Error::Timeout(Duration::ZERO));
+        }
+        if query.agent().is_none() && self.is("the leader is lost") {
+            return Fact::Failed(refusal(500, "No cluster leader"));
         }
         let on_agent = || self.agents.get(node_of(query.agent().unwrap())).into_iter().flatten();
         let row = |id: &Id| on_agent().find(|it| it.id == *id).map(|it| parse(wire(it)));

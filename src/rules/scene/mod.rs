@@ -250,12 +250,12 @@ impl Scene {
     /// What was removed and queued, and then the answer and the header, or why the repair waits.
     pub fn run(&mut self, start: &str) -> String {
         let (intent, mut facts, mut progress) = (self.intent(start), Facts::default(), Progress::default());
-        let mut said = Vec::new();
+        let (mut said, mut has_given_up) = (Vec::new(), false);
         loop {
             let (policy, standing, tables) = (&self.policy, &self.standing, &self.tables);
             let situation =
                 Situation { policy, standing, intent: &intent, facts: &facts, tables, locks: self, now: NOW };
-            let removal = match next(&situation, &mut progress) {
+            let removal = match if has_given_up { when_giving_up } else { next }(&situation, &mut progress) {
                 Step::Lock(_) => unreachable!(),
                 Step::Read(query, _) => {
                     facts.read.insert(query.clone(), self.read(&query));
@@ -281,6 +281,10 @@ impl Scene {
                     continue;
                 }
                 Step::Send(removal) => removal,
+                Step::Wait(_) if self.is("it gives up") && !has_given_up => {
+                    has_given_up = true;
+                    continue;
+                }
                 Step::Wait(pause) => break said.push(format!("waits: {}", <&str>::from(pause))),
                 Step::Done => break,
             };
