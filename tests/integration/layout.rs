@@ -44,9 +44,8 @@ fn the_rules_know_nothing_of_tokio_http_clocks_or_the_disk() {
         "triggers",
         "upstream",
     ];
-    let mut files = files("rules");
-    // It is a test's stand-in for Consul, and makes replies.
-    files.remove("scene").unwrap();
+    // This leaves out the folder `scene`, the tests' stand-in for Consul.
+    let files = files("rules");
     assert!(files.len() > 20);
     for (name, code) in files {
         let code = code.split('"').step_by(2).collect::<String>();
