@@ -150,7 +150,9 @@ impl World {
             || !self.setup.has_acls
             || call.order.id == local.service.id && call.says("catalog") && !call.says("already-removed");
         let has_lost_token = was_killed || self.consul.rights_of(call.order.token.as_deref()).is_none();
-        let met_reload = self.has(Fault::Reloads) && call.changed.is_empty() || local.unloaded.end > call.began;
+        let was_unloaded = |it: &Local| it.service.serial == local.service.serial && it.unloaded.end > call.began;
+        let met_reload =
+            self.has(Fault::Reloads) && call.changed.is_empty() || self.members_of(family).any(was_unloaded);
         // The shim removed what the catalog showed, and finds another definition at the agent.
         let has_changed = call.outdated.contains(&local.service.id)
             && !self.ledger.is_known(local, call.began)

@@ -174,9 +174,8 @@ impl Cluster {
             return;
         }
         let Some(node) = self.catalog.get_mut(&agent.name) else { return };
-        if agent.full_sync_at <= now || node.id.is_none() {
-            node.id = Some(agent.node_id());
-        }
+        // An agent sends its node's details before any service.
+        node.id = Some(agent.node_id());
         if agent.is_reloading(now) {
             // A call that was just ahead of the reload syncs what has been unloaded so far.
             for local in agent.services.values_mut().filter(|it| agent.syncs_while_reloading && !it.is_loaded(now)) {
