@@ -1,7 +1,7 @@
 //! Whether one removal may be sent, and with whose token.
 
 use super::facts::{Credential, Place, Query, Removal};
-use super::intent::Origin;
+use super::intent::{Agent, Origin};
 use super::progress::{Answer, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
@@ -61,9 +61,16 @@ pub fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place)
         p.skip(Reason::Reserved);
         return Ok(false);
     }
+    // The shim may have found that out only since the repair began.
+    if s.standing.several_agents && *place == Place::Agent(Agent::Upstream) && s.intent.is_call() {
+        p.skip(Reason::SeveralAgents);
+        return Ok(false);
+    }
     s.lock(keys_of(target))?;
     let follows = target.follows.as_ref().filter(|_| !target.has_left()).map(|it| &it.id);
-    let is_superseded = s.is_registered_again(&target.key) || s.is_linked_again(&target.key, follows);
+    // An ID that has since been registered on this node is no longer sought on another.
+    let has_gained_tie = target.follows.is_none() && !target.has_left() && s.is_registered_again(&s.intent.key);
+    let is_superseded = has_gained_tie || s.is_registered_again(&target.key) || s.is_linked_again(&target.key, follows);
     match &s.intent.origin {
         // A register cancels what it should by itself, so the next attempt sees what is left.
         Origin::Queue { pending, .. }

@@ -49,7 +49,7 @@ pub struct Call {
     pub found: Vec<Local>,
     /// How many instances had left by then.
     pub departures: usize,
-    /// The IDs of that family whose catalog entry was of an earlier definition then.
+    /// The IDs of that family whose catalog entry was of an earlier definition, or an earlier machine, then.
     pub outdated: Vec<String>,
     pub forwarded: u32,
     pub was_delayed: bool,
@@ -139,7 +139,10 @@ impl World {
         let family = order.family.map(|it| &self.families[it]);
         let found: Vec<Local> = family.into_iter().flat_map(|it| self.members_of(it)).cloned().collect();
         let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
-        let is_outdated = |local: &&Local| entry_of(local).is_some_and(|it| it.service.port != local.service.port);
+        let listed_id = family.and_then(|it| self.consul.catalog.get(it.node)?.id.clone());
+        let is_wiped = family.and_then(|it| self.consul.agent_named(it.node)).map(|it| it.node_id()) != listed_id;
+        let is_outdated =
+            |local: &&Local| entry_of(local).is_some_and(|it| is_wiped || it.service.port != local.service.port);
         let outdated = found.iter().filter(is_outdated).map(|it| it.service.id.clone()).collect();
         self.ledger.ever_registered.extend(found.iter().map(|it| it.service.id.clone()));
         let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) = Default::default();

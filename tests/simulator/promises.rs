@@ -21,7 +21,10 @@ impl World {
     pub fn judge_freshness(&mut self, number: usize) {
         let call = &self.ledger.calls[number];
         let Some(Family { id, node, .. }) = call.order.family.map(|it| &self.families[it]) else { return };
-        let is_verified = call.status == 200 && !call.says("partial") && !call.summary.contains("skipped");
+        // These words say that the 200 rests on something else, or that more is to come.
+        let is_qualified =
+            ["partial", "queued", "already-removed", "skipped"].iter().any(|it| call.summary.contains(it));
+        let is_verified = call.status == 200 && !is_qualified;
         let is_at_agent = call.order.path.contains("/agent/service/deregister/") && !call.changed.is_empty();
         let read_after = |id: &String| self.ledger.entries_read_after.get(&((*node).to_owned(), id.clone()));
         let is_fresh = read_after(id).max(read_after(&call.order.id)).is_some_and(|it| *it >= call.served_after);
