@@ -26,6 +26,10 @@ impl Turns {
         Self { free: Arc::new(Semaphore::new(at_once)), ended: Arc::default() }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.free.available_permits() == 0
+    }
+
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.free) > 1
     }

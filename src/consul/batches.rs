@@ -18,7 +18,7 @@ use crate::model::{Id, Scope};
 const MAX_IDS: usize = 128;
 /// The text of the IDs in one filter.
 const MAX_BYTES: usize = 8 * 1024;
-/// The next read does not wait longer than this for one that hangs.
+/// The next read does not wait longer than this for one that hangs, unless they are rationed.
 const SLOW_READ: Duration = Duration::from_secs(2);
 /// After a read, a crowd is left to gather for as long as the read took, times a quarter of its size, within these bounds.
 const MAX_REST_FACTOR: usize = 9;
@@ -104,7 +104,8 @@ impl<T: Send + Sync + 'static> Batches<T> {
                 outcome.is_ok()
             });
             // A failure, such as a wait for a leader, has cost Consul no work.
-            let has_failed = matches!(timeout(SLOW_READ, answering).await, Ok(Ok(false)));
+            let patience = if paid_off_at.is_some() { Duration::MAX } else { SLOW_READ };
+            let has_failed = matches!(timeout(patience, answering).await, Ok(Ok(false)));
             let took = if has_failed { Duration::ZERO } else { started.elapsed() };
             paid_off_at.take().into_iter().for_each(|mut it| *it = started.max(*it) + took * RATION);
             let factor = if is_full { 0 } else { ((served + self.line_length(&topic)) / 4).min(MAX_REST_FACTOR) };

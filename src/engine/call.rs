@@ -102,7 +102,7 @@ impl Engine {
         (mut request, token): (Request<Bytes>, Option<Token>),
         responder: Responder,
     ) {
-        let turn = match self.admit(addressed.agent).await {
+        let turn = match self.admit(addressed.agent.filter(|_| !matches!(intent.origin, Origin::CatalogCall))).await {
             Ok(turn) => turn,
             Err(refusal) => return drop(responder.send(refusal.into())),
         };

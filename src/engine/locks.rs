@@ -81,6 +81,12 @@ impl KeyLocks {
         ChangeCursor { locks: self.clone(), since, own_releases: HashMap::new() }
     }
 
+    /// Tells cursors that a proxy for these is waiting to be registered.
+    pub fn expect_proxy(&self, destinations: impl IntoIterator<Item = Key>) {
+        let mut state = self.0.lock();
+        destinations.into_iter().for_each(|key| state.touch(&key.folded(), |touched, now| touched.gained_proxy = now));
+    }
+
     fn is_held(&self, key: &Key) -> bool {
         self.0.lock().queues.get(&key.folded()).is_some_and(|queue| queue.held)
     }

@@ -20,7 +20,12 @@ impl Engine {
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
-        let turn = match self.admit(site.agent).await {
+        let agent = site.agent.filter(|_| register.at_agent);
+        if agent.is_some_and(|it| self.agents.callers(it).is_full()) {
+            // Repairs do not wait in this line, and must not take the destination meanwhile.
+            self.locks.expect_proxy(register.destinations());
+        }
+        let turn = match self.admit(agent).await {
             Ok(turn) => turn,
             Err(refusal) => return refusal,
         };

@@ -280,6 +280,7 @@ impl Repair {
             self.start_again();
         } else {
             self.forget_services();
+            self.facts.read.retain(|query, _| !matches!(query, Query::Proxies(..)));
         }
         self.turn.is_some()
     }

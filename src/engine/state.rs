@@ -141,7 +141,7 @@ impl Engine {
         Arc::strong_count(&self.waiting) - 1
     }
 
-    /// Waits until a caller's own call may go to its agent. A dead agent has no line.
+    /// Waits until a caller's own call may go to its agent. A dead agent has no line, and nor has the catalog.
     pub(super) async fn admit(&self, agent: Option<Agent>) -> Result<Option<Turn>, Answer> {
         let (Some(agent), _counted) = (agent, self.waiting.clone()) else { return Ok(None) };
         self.agents.callers(agent).take(1, self.lock_timeout).await.map(Some).ok_or(Answer::NoTurn)

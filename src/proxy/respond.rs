@@ -44,6 +44,8 @@ pub enum Refusal {
     TooLarge,
     #[error("too many registers and deregisters are in progress")]
     TooManyWrites,
+    #[error("the agent has answered none of the registers and deregisters that are ahead of this one")]
+    AgentSilent,
     #[error("too many request bodies are arriving at once")]
     TooManyUploads,
     #[error("earlier calls about the same instance have not finished")]
@@ -85,7 +87,7 @@ impl Refusal {
                 status
             }
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::TooManyWrites | Self::TooManyUploads | Self::Busy | Self::ShuttingDown => {
+            Self::TooManyWrites | Self::AgentSilent | Self::TooManyUploads | Self::Busy | Self::ShuttingDown => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             Self::WriteRestricted | Self::Forbidden(_) => StatusCode::FORBIDDEN,

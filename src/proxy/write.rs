@@ -9,6 +9,7 @@ use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use super::headers;
 use super::peer::Peer;
@@ -19,7 +20,7 @@ use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
 use crate::triggers::request::{self, Call};
 use crate::turns::Turn;
-use crate::upstream::{self, Upload};
+use crate::upstream::{self, BodyError, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
 /// An oversized body is read this far, so that its sender gets the 413 and not a reset.
@@ -76,16 +77,22 @@ pub(super) async fn handle(
 async fn read_body(proxy: &Proxy, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
     let stated = body.size_hint().exact().map(|it| usize::try_from(it).unwrap_or(usize::MAX));
     let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, proxy.options.stall_timeout)), Vec::new(), 0);
-    let mut room = None;
+    let (mut room, mut deadline) = (None, None);
     while length <= MAX_DISCARDED {
         let expected = stated.unwrap_or(length);
         if room.is_none() && (SMALL_BODY + 1..=MAX_BODY).contains(&expected) {
             let most = stated.unwrap_or(MAX_BODY);
             let taken = proxy.write_bytes.take(most as u32, proxy.options.stall_timeout).await;
             room = Some(taken.ok_or(Refusal::TooManyWrites)?);
+            // A body that trickles in would keep its room from others for good.
+            deadline = Some(Instant::now() + proxy.options.stall_timeout);
             bytes.reserve_exact(most - bytes.len());
         }
-        let data = match body.frame().await {
+        let frame = match deadline {
+            Some(deadline) => timeout_at(deadline, body.frame()).await.unwrap_or(Some(Err(BodyError::Stalled))),
+            None => body.frame().await,
+        };
+        let data = match frame {
             None => break,
             Some(Err(_)) if length > MAX_BODY => break,
             Some(frame) => frame.map_err(upstream::Error::Body)?.into_data().unwrap_or_default(),
@@ -116,6 +123,6 @@ fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {
         Answer::MemberDead => Err(Refusal::MemberDead),
         Answer::Protected(remaining) => Err(Refusal::Protected(remaining)),
         Answer::Busy => Err(Refusal::Busy),
-        Answer::NoTurn => Err(Refusal::TooManyWrites),
+        Answer::NoTurn => Err(Refusal::AgentSilent),
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::facts::Query;
-use super::intent::Site;
+use super::intent::{Agent, Origin, Site};
 use super::links::{self, is_link};
 use super::policy::FanOut;
 use super::progress::{Look, Progress, Stage, Target};
@@ -145,6 +145,22 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
     }
     family.doubtful.retain(|id, _| !family.certain.contains_key(id));
     Ok(family)
+}
+
+/// The last question before a destination follows its proxy, since a wait may have passed after it was chosen.
+pub fn has_gained_a_proxy(s: &Situation, target: &Target, agent: Agent) -> Flow<bool> {
+    let is_queued_link = matches!(&s.intent.origin, Origin::Queue { pending, .. } if pending.follows.is_some());
+    if target.instance.destination.is_some() || target.follows.is_none() && !is_queued_link {
+        return Ok(false);
+    }
+    for proxy in s.read::<Vec<Instance>>(Query::Proxies(agent, target.key.id.clone()))? {
+        // The list may be from before the removal of the proxy that it follows.
+        let is_leader = target.follows.as_ref().is_some_and(|it| it.id == proxy.id);
+        if is_link(proxy, &target.instance) && (!is_leader || s.on_agent(agent, Kind::Service, &proxy.id)?.is_some()) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The other members of a family that the shim has not seen go. Of another agent it knows only what was registered through it.

@@ -7,7 +7,7 @@ use super::report::{Action, Reason};
 use super::sending::{Sent, keys_of, may_send, send, send_for_caller, uses_own_token, withhold};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, failed, stuck};
-use super::{authority, history};
+use super::{authority, fan_out, history};
 use crate::consul::{Error, Verdict};
 use crate::model::{Instance, Kind, NodeName};
 
@@ -65,6 +65,14 @@ fn look_again(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Fl
 }
 
 fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow {
+    let is_sent = s.facts.sent.keys().any(|it| it.key == p.targets[index].key);
+    if !is_sent && fan_out::has_gained_a_proxy(s, &p.targets[index], agent)? {
+        if !s.intent.is_call() {
+            return Err(Step::Wait(Pause::Watching));
+        }
+        let withheld = withhold(p, Reason::Changed);
+        return stays(s, p, index, withheld);
+    }
     match send_for_caller(s, p, index, Place::Agent(agent))? {
         Sent::Accepted => {
             (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);

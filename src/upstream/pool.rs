@@ -192,7 +192,7 @@ impl Pool {
             may_go.notify_one();
             None
         };
-        let lease = while_line_moves(waiting, SLOT_WAIT, || self.state.lock().slots.returned).await.flatten();
+        let lease = while_line_moves(waiting, SLOT_WAIT, || self.state.lock().slots.freed_for(class)).await.flatten();
         lease.ok_or_else(|| Error::Full {
             address: self.address.clone(),
             allowed: self.state.lock().slots.allowed(class),

@@ -10,14 +10,20 @@ pub enum Class {
     Repair,
 }
 
+impl Class {
+    /// The class that has one share together with parked queries, as far as this one is concerned.
+    fn beside_parked(self) -> Self {
+        if self == Self::Repair { Self::Repair } else { Self::Ordinary }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Slots {
     pub limit: usize,
     pub busy: usize,
-    /// How many slots have been given back.
-    pub returned: u64,
-    /// By class.
+    /// By class, how many slots are held, and how many have been given back.
     held: [usize; 3],
+    returned: [u64; 3],
 }
 
 impl Slots {
@@ -34,8 +40,7 @@ impl Slots {
     }
 
     pub fn take(&mut self, class: Class) -> bool {
-        let with_parked = self.held[Class::Parked as usize]
-            + self.held[if class == Class::Repair { Class::Repair } else { Class::Ordinary } as usize];
+        let with_parked = self.held[Class::Parked as usize] + self.held[class.beside_parked() as usize];
         let is_free = self.may_free_up(class)
             && with_parked < self.allowed(Class::Ordinary)
             && self.busy < self.allowed(Class::Repair);
@@ -47,7 +52,12 @@ impl Slots {
     pub fn give_back(&mut self, class: Class) {
         self.busy -= 1;
         self.held[class as usize] -= 1;
-        self.returned += 1;
+        self.returned[class as usize] += 1;
+    }
+
+    /// Goes up whenever a slot comes free in the share of this class.
+    pub fn freed_for(&self, class: Class) -> u64 {
+        self.returned[Class::Parked as usize] + self.returned[class.beside_parked() as usize]
     }
 
     /// Whether waiting could help: parked queries do not end soon.
@@ -78,5 +88,8 @@ mod tests {
         let taken =
             [Class::Parked, Class::Repair, Class::Ordinary].map(|it| (0..200).filter(|_| slots.take(it)).count());
         assert_eq!(taken, [160, 20, 10]);
+        // The watcher's regular calls must not keep a hopeless wait going.
+        slots.give_back(Class::Repair);
+        assert_eq!([Class::Ordinary, Class::Repair].map(|it| slots.freed_for(it)), [0, 1]);
     }
 }

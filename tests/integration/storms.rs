@@ -197,3 +197,49 @@ fn sweep_and_purge_back_off_while_consul_is_overloaded() {
         assert_eq!(consul.rows("k8s"), [left]);
     }
 }
+
+#[test]
+fn a_destination_that_gains_a_proxy_while_its_removal_waits_its_turn_stays() {
+    let consul = Consul::start();
+    let ids: Vec<String> = (0..33).map(|n| format!("web-{n}")).collect();
+    consul.register(ids.iter().flat_map(|id| pair(id)));
+    let (relay, gate) = (Relay::to(&consul.net, consul.address), Gate::default());
+    let held = gate.before("PUT", "/v1/agent/service/deregister/");
+    relay.script(move |it| if it.request.target().ends_with("-proxy") { it.pass() } else { held(it) });
+    let shim = consul.shim_for(relay.address, "");
+    let deregister = |api: &Api, n: usize| drop(api.deregister(&format!("{}-proxy", ids[n])).ok());
+    at_once(&shim, 32, 32, deregister);
+    eventually("every turn is taken", || relay.seen("PUT ").len() >= 64);
+    deregister(&shim, 32);
+    consul.register([proxy("newcomer", "web-32", "web-32")]);
+    gate.open();
+    shim.logs("skipped=\"changed\"");
+    consul.comes_to_have(["newcomer", "web-32"]);
+}
+
+#[test]
+fn catalog_calls_that_hang_hold_up_no_call_to_the_agent() {
+    let consul = Consul::start();
+    let (relay, gate) = (Relay::to(&consul.net, consul.address), Gate::default());
+    relay.script(gate.before("PUT", "/v1/catalog/register"));
+    let shim = consul.shim_for(relay.address, "");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            at_once(&shim, 70, 70, |api, n| api.register_in_catalog("k8s", [service(&n.to_string(), "web")]))
+        });
+        eventually("they are all at Consul", || relay.seen("/v1/catalog/register").len() == 70);
+        shim.register([service("web", "web")]);
+        shim.deregister("web").ok();
+        gate.open();
+    });
+}
+
+#[test]
+fn a_large_body_that_trickles_in_loses_its_room() {
+    let consul = Consul::start();
+    let shim = consul.shim("--stall-timeout 1s");
+    let mut connection = shim.connect().unwrap();
+    connection.write("PUT /v1/agent/service/register HTTP/1.1\r\nHost: a\r\nContent-Length: 99999\r\n\r\n").unwrap();
+    eventually("it is cut off", || connection.write(" ").is_err());
+    shim.reaches(r#"requests_total{route="register",code="4xx"}"#, 1);
+}
