@@ -82,21 +82,19 @@ impl Cluster {
 
     /// Asks the upstream who it is, with the caller's token if the fallback token
     /// will not do. One that may be a load balancer is asked again, on new connections.
+    /// `limit` is for each answer.
     pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {
         let client = self.agent.with_any_token(self.fallback_token().into_iter().chain(caller.cloned()));
-        let ask = async {
-            loop {
-                let may_be_balanced = self.upstream.lock().answers.may_be_balanced();
-                let client = if may_be_balanced { client.clone().on_new_connections() } else { client.clone() };
-                let identity = Arc::new(client.identity().await?);
-                let mut upstream = self.upstream.lock();
-                upstream.answers.add(&identity.node, identity.is_dialled_directly);
-                if upstream.answers.are_conclusive() {
-                    return Ok(upstream.identity.insert(identity).clone());
-                }
+        loop {
+            let may_be_balanced = self.upstream.lock().answers.may_be_balanced();
+            let client = if may_be_balanced { client.clone().on_new_connections() } else { client.clone() };
+            let identity = Arc::new(timeout(limit, client.identity()).await.unwrap_or(Err(Error::Timeout(limit)))?);
+            let mut upstream = self.upstream.lock();
+            upstream.answers.add(&identity.node, identity.is_dialled_directly);
+            if upstream.answers.are_conclusive() {
+                return Ok(upstream.identity.insert(identity).clone());
             }
-        };
-        timeout(limit, ask).await.unwrap_or(Err(Error::Timeout(limit)))
+        }
     }
 
     /// For an ID that the own node has in the catalog and its agent seems to lack. That is also

@@ -25,6 +25,8 @@ const MAX_REST_FACTOR: usize = 9;
 const MAX_REST: Duration = Duration::from_millis(500);
 /// Rationed reads run for a fifth of the time at the most, once they have used up two seconds.
 const RATION: u32 = 5;
+/// A read that takes longer has mostly waited, as it does for an election.
+const MOST_CHARGED: Duration = Duration::from_secs(1);
 const RATION_BURST: Duration = Duration::from_secs(2 * RATION as u64);
 
 /// What those who share a read have in common.
@@ -107,7 +109,7 @@ impl<T: Send + Sync + 'static> Batches<T> {
             let patience = if paid_off_at.is_some() { Duration::MAX } else { SLOW_READ };
             let has_failed = matches!(timeout(patience, answering).await, Ok(Ok(false)));
             let took = if has_failed { Duration::ZERO } else { started.elapsed() };
-            paid_off_at.take().into_iter().for_each(|mut it| *it = started.max(*it) + took * RATION);
+            paid_off_at.take().into_iter().for_each(|mut it| *it = started.max(*it) + took.min(MOST_CHARGED) * RATION);
             let factor = if is_full { 0 } else { ((served + self.line_length(&topic)) / 4).min(MAX_REST_FACTOR) };
             if factor > 0 {
                 sleep((took * factor as u32).min(MAX_REST)).await;

@@ -14,7 +14,6 @@ const LOOK_EVERY: Duration = Duration::from_secs(10);
 const LOOK_WHILE_AWAY: Duration = Duration::from_millis(500);
 /// The agent logs an error for every refusal.
 const LOOK_WHILE_REFUSED: Duration = Duration::from_secs(60);
-/// An upstream that may be a load balancer is asked several times.
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
