@@ -54,6 +54,10 @@ fn promise_removal(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
         let has_proof = authority::proof_of_unsent(s, site, instance).is_some();
         if is_repeat {
             p.already_removed(s);
+            if !has_proof && earlier.is_some_and(|it| it.state == State::Removed { links_done: false }) {
+                // Its links may be left, and only a queued removal could take them.
+                p.skip(Reason::NoProof);
+            }
             // The caller still wants it gone, so it no longer matters if an earlier process missed a register.
             renewed.extend((is_whole && has_proof).then(|| Change::Pending(key.clone(), queued.cloned())));
         }
@@ -90,6 +94,7 @@ mod tests {
             ("caller registered web on dead", "deregister web at dead", "queue web InstanceAndLinks; Gone; queued"),
             ("another registered web on dead", "deregister web at dead", "MemberDead; skipped=no-proof"),
             ("p>web is queued on dead 200 after web", "deregister p at dead", "MemberDead; skipped=no-proof"),
+            ("dead saw web unfinished", "deregister web at dead", "Gone; already-removed, skipped=no-proof"),
             ("web is queued on dead 200", "deregister web at dead", "Gone; already-removed"),
             (
                 "web is queued on dead 200, caller registered web on dead",

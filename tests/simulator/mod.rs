@@ -68,7 +68,9 @@ fn the_promises_hold() {
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
-    for expected in repairs.into_iter().chain(faults).chain(["shared reads", "full lanes"]).filter(|_| operations > 1) {
+    // A short run may have no burst that is large enough.
+    let load = ["shared reads"].into_iter().chain((operations >= 1_000_000).then_some("full lanes"));
+    for expected in repairs.into_iter().chain(faults).chain(load).filter(|_| operations > 1) {
         assert!(total.of(expected) > 0, "no {expected}");
     }
 }
@@ -76,8 +78,11 @@ fn the_promises_hold() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..3 {
-        let [first, second] =
-            [(); 2].map(|()| run(seed, Variant { keeps_history: true, ..Variant::default() }).history.unwrap());
+        let [first, second] = [(); 2].map(|()| {
+            let history = run(seed, Variant { keeps_history: true, ..Variant::default() }).history.unwrap();
+            // tracing can drop a line whose call site another test's thread reached first.
+            Vec::from_iter(history.into_iter().filter(|line| !line.contains("log: ")))
+        });
         assert!(first.len() > 500 && first == second, "seed {seed}");
     }
 }

@@ -188,7 +188,10 @@ impl Agent {
             // The node gets its tagged addresses from the agent's first sync.
             let node = agent.try_get(&format!("/v1/catalog/node/{}", agent.name))?.json();
             node["Node"]["TaggedAddresses"].as_object()?;
-            agent.config.get("acl").map_or(Some(()), |_| agent.try_get("/v1/acl/token/self").map(drop))
+            // For a moment after it starts, a 1.7 client does not know the anonymous token either.
+            let knows_tokens =
+                || agent.try_get("/v1/acl/token/self").and(agent.anonymous().try_get("/v1/agent/services"));
+            agent.config.get("acl").map_or(Some(()), |_| knows_tokens().map(drop))
         };
         let mut panics = 0;
         eventually("the agent is ready", || {
