@@ -71,7 +71,8 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
         let strike_at = world.calls.load(SeqCst) + random.usize(..CALLS_PER_ROUND * 4);
         thread::scope(|scope| {
             let running: Vec<_> = clients.iter_mut().map(|it| scope.spawn(|| it.work(CALLS_PER_ROUND))).collect();
-            eventually("it is time to strike", || {
+            // That is hundreds of calls away.
+            eventually_within(5 * PATIENCE, "it is time to strike", || {
                 world.calls.load(SeqCst) >= strike_at || running.iter().all(|it| it.is_finished())
             });
             let (kills_agent, kills_shim) = (round % 4 >= 2, round % 2 == 1);
