@@ -34,8 +34,8 @@ pub struct Ledger {
     pub ties: BTreeSet<String>,
     pub ever_registered: BTreeSet<String>,
     pub killed_at: Option<Duration>,
-    /// The shim's own agent.
-    pub wiped_at: Option<Duration>,
+    /// By node.
+    pub wiped_at: BTreeMap<&'static str, Duration>,
 }
 
 pub struct Call {

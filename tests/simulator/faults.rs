@@ -86,7 +86,7 @@ impl World {
         self.deliver_held();
         if kind == "wipes" {
             self.consul.wipe(index);
-            self.ledger.wiped_at = (index == 0).then_some(self.consul.now).or(self.ledger.wiped_at);
+            self.ledger.wiped_at.insert(AGENTS[index], self.consul.now);
         }
     }
 

@@ -144,8 +144,8 @@ impl World {
         let was_healthy = call.found.iter().chain(self.members_of(family)).filter(speaks_for_it).any(was_shown_healthy);
         let may_be_a_replica = family.client == Client::Script && !self.setup.route_to_owner;
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
-        let is_just_wiped = self.ledger.wiped_at.is_some_and(|at| call.began < at + IDENTITY_READ_WITHIN)
-            && family.client == Client::App;
+        let is_just_wiped =
+            self.ledger.wiped_at.get(family.node).is_some_and(|at| call.began < *at + IDENTITY_READ_WITHIN);
         // What only the caller's own token may remove stays if that is deleted, or the shim is killed, before a reload ends.
         let is_registrant = local.service.token == call.order.token
             && self.ledger.registered_through_shim.contains_key(&local.service.serial);
@@ -162,7 +162,8 @@ impl World {
             && call.says("catalog");
         // Without proof of its own, it is queued only as a link, and stays if what it follows is registered again.
         let is_renewed = |it: &Call| {
-            it.order.family == call.order.family && it.order.is_register() && it.ended.is_none_or(|at| at >= call.began)
+            let is_later = it.was_delayed || it.ended.is_none_or(|at| at >= call.began);
+            it.order.family == call.order.family && it.order.is_register() && is_later
         };
         let has_lost_leader = !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
         is_wanted_again
