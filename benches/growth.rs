@@ -1,5 +1,6 @@
 //! What grows with the shim's tables, and with its agent.
 
+use std::net::TcpListener;
 use std::thread::sleep;
 
 use crate::figures::report;
@@ -58,6 +59,36 @@ pub fn idle() {
         println!(
             "{services} services, % of a core: agent alone {alone:.2}, with the shim {:.2}, the shim {:.2}",
             both[0], both[1]
+        );
+    }
+}
+
+/// The worst case for the reaper: no check passes, so every instance is probed, and every one listens.
+pub fn zombies() {
+    const INSTANCES: usize = 5000;
+    const SECONDS: u64 = 60;
+    let mut consul = Consul::start();
+    let listeners = Vec::from_iter((0..INSTANCES).map(|_| TcpListener::bind(consul.net.unused_address()).unwrap()));
+    let app = |n: usize| {
+        let (address, name) = (listeners[n].local_addr().unwrap(), format!("web-{}", n % 100));
+        service(&id_of(n), &name).and(json!({ "Address": address.ip(), "Port": address.port() }))
+    };
+    restart_with(&mut consul.server, "", (0..INSTANCES).map(app));
+    let shim = consul.shim("--reap-dead-after 5m --reap-replaced-after 5m --reap-dead-nodes-after 1h");
+    for check in [json!({}), ttl_check("1h", "critical")] {
+        at_once(&shim, 8, INSTANCES, |api, n| api.register([app(n).and(check.clone())]));
+        let probes = || {
+            listeners.iter().for_each(|it| it.set_nonblocking(true).unwrap());
+            listeners.iter().map(|it| it.incoming().map_while(Result::ok).count()).sum::<usize>()
+        };
+        sleep(secs(10));
+        let (_, before) = (probes(), [shim.process(), consul.process()].map(Process::cpu_seconds));
+        sleep(secs(SECONDS));
+        let after = [shim.process(), consul.process()].map(Process::cpu_seconds);
+        let [own, agents] = [0, 1].map(|it| (after[it] - before[it]) * 100.0 / SECONDS as f64);
+        let rate = probes() as f64 / SECONDS as f64;
+        println!(
+            "{INSTANCES} instances with {check}, % of a core: the shim {own:.2}, its agent {agents:.2}; {rate:.0} probes a second"
         );
     }
 }

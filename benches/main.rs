@@ -16,7 +16,7 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 14] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("cpu", pass_through::cpu),
     ("counts", pass_through::counts),
     ("latency", pass_through::latency),
@@ -30,6 +30,7 @@ const BENCHMARKS: [(&str, fn()); 14] = [
     ("bodies", storms::large_bodies),
     ("tables", growth::tables),
     ("idle", growth::idle),
+    ("zombies", growth::zombies),
     ("soak", soak::run),
 ];
 

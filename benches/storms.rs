@@ -52,7 +52,9 @@ pub fn sidecars() {
             load
         };
         println!("500 whole families of {services} services, direct: {}", run(&families, false));
-        compare(&format!("500 sidecars of {services} services"), [run(&sidecars, false), run(&sidecars, true)]);
+        for _ in 0..3 {
+            compare(&format!("500 sidecars of {services} services"), [run(&sidecars, false), run(&sidecars, true)]);
+        }
     }
 }
 

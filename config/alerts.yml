@@ -2,6 +2,12 @@
 groups:
   - name: consul-shim
     rules:
+      # Every shim counts the same dead nodes, so those are taken once.
+      - record: consul_shim:zombies
+        expr: >
+          sum by (reason) (consul_shim_suspect_instances{reason!="dead-node"})
+          or max by (reason) (consul_shim_suspect_instances{reason="dead-node"})
+
       - alert: ConsulShimDown
         expr: up{job="consul-shim"} == 0
         for: 1m
@@ -62,6 +68,13 @@ groups:
         labels: { severity: info }
         annotations:
           summary: An agent has been away for nearly 72 hours, and will restore its services if it returns later.
+
+      - alert: ConsulShimBrakeHolds
+        expr: consul_shim_reap_brake == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Too much looks dead at once from {{ $labels.instance }}, so nothing is reaped. Run consul-shim status.
 
       - alert: ConsulShimReloadFailed
         expr: increase(consul_shim_reloads_total{outcome="failed"}[15m]) > 0

@@ -9,6 +9,7 @@ mod config;
 mod consul;
 mod engine;
 mod model;
+mod probe;
 mod proxy;
 mod rules;
 mod stall;

@@ -239,6 +239,28 @@ impl Instance {
     }
 }
 
+/// Where an instance should be listening.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Endpoint {
+    pub host: String,
+    pub port: u16,
+    /// Its agent is on this host, so a loopback address means the same to both.
+    pub is_on_this_host: bool,
+    /// The instance states no address of its own.
+    pub is_nodes_address: bool,
+}
+
+/// What came of a TCP connection to an [`Endpoint`]. The greatest is the best reason to leave it alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Probe {
+    /// Its host says that nothing listens there, or the network says that there is no such host.
+    Refused,
+    Silent,
+    /// It could not be tried, or must not be.
+    Unknown,
+    Accepted,
+}
+
 const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 pub const SERF_HEALTH: &str = "serfHealth";
 

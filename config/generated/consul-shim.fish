@@ -58,7 +58,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fallba
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
 own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
@@ -67,6 +67,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
@@ -80,10 +85,12 @@ json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-level -d 'error, warn, info or debug' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical-for -d 'The same, but watch for this long and list only those that are critical throughout' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node -d 'Only on this node. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l service -d 'Only this service. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l tag -d 'Only with this tag. Repeat it to require several' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l max-removals -d 'Remove nothing if more than this many instances and nodes would go' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l rate -d 'The most instances to remove in a second' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
@@ -95,7 +102,10 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstre
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical -d 'Also list instances on live nodes that have a critical check'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l agents -d 'Compare every live agent with the catalog, not only the upstream'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical -d 'Also list instances on live nodes that have a critical check which has run'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l replaced -d 'Also list instances that a newer one has replaced, on the same address and port'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l probe -d 'Also list instances with no passing check whose port refuses this host\'s connection'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l check -d 'Exit 2 if anything is stale'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l force -d 'Apply even if more than half of the members look dead'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l apply -d 'Remove what is listed'
@@ -109,6 +119,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node -
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l service -d 'Only this service. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l tag -d 'Only with this tag. Repeat it to require several' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l max-removals -d 'Remove nothing if more than this many instances and nodes would go' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l rate -d 'The most instances to remove in a second' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
@@ -147,7 +158,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fallb
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
 own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
@@ -156,6 +167,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
@@ -195,7 +211,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fallb
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
 proxies\t'Only a destination takes its proxies'
 off\t'Nothing takes anything with it'"
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l orphan-grace -d 'How long one side of a link must stay away before the rest is removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
 own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
@@ -204,6 +220,11 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r

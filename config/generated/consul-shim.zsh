@@ -54,7 +54,7 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 '--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
-'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--orphan-grace=[How long an instance must stay away from the agent before its links and its catalog entry are removed]:DURATION:_default' \
 '--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
 own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
@@ -63,6 +63,11 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
+'--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
+'--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
+'*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
@@ -80,10 +85,12 @@ off\:"Nowhere"))' \
 ;;
 (sweep)
 _arguments "${_arguments_options[@]}" : \
+'--critical-for=[The same, but watch for this long and list only those that are critical throughout]:DURATION:_default' \
 '*--node=[Only on this node. Repeatable]:NAME:_default' \
 '*--service=[Only this service. Repeatable]:NAME:_default' \
 '*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
 '*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--max-removals=[Remove nothing if more than this many instances and nodes would go]:COUNT:_default' \
 '--rate=[The most instances to remove in a second]:COUNT:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
 '--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
@@ -95,7 +102,10 @@ _arguments "${_arguments_options[@]}" : \
 '--upstream-server-name=[The name to expect in agents'\'' certificates (or CONSUL_TLS_SERVER_NAME)]:NAME:_default' \
 '--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
 '--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
-'--critical[Also list instances on live nodes that have a critical check]' \
+'--agents[Compare every live agent with the catalog, not only the upstream]' \
+'--critical[Also list instances on live nodes that have a critical check which has run]' \
+'--replaced[Also list instances that a newer one has replaced, on the same address and port]' \
+'--probe[Also list instances with no passing check whose port refuses this host'\''s connection]' \
 '(--apply)--check[Exit 2 if anything is stale]' \
 '--force[Apply even if more than half of the members look dead]' \
 '--apply[Remove what is listed]' \
@@ -114,6 +124,7 @@ off\:"Nothing takes anything with it"))' \
 '*--service=[Only this service. Repeatable]:NAME:_default' \
 '*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
 '*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--max-removals=[Remove nothing if more than this many instances and nodes would go]:COUNT:_default' \
 '--rate=[The most instances to remove in a second]:COUNT:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
 '--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
@@ -157,7 +168,7 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 '--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
-'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--orphan-grace=[How long an instance must stay away from the agent before its links and its catalog entry are removed]:DURATION:_default' \
 '--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
 own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
@@ -166,6 +177,11 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
+'--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
+'--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
+'*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
@@ -209,7 +225,7 @@ any\:"For any instance on the agent'\''s own node, and so for any made-up token"
 '--fan-out=[Which linked instances a removal takes along]:MODE:((both\:"A destination takes its proxies, and a last proxy takes its destination"
 proxies\:"Only a destination takes its proxies"
 off\:"Nothing takes anything with it"))' \
-'--orphan-grace=[How long one side of a link must stay away before the rest is removed]:DURATION:_default' \
+'--orphan-grace=[How long an instance must stay away from the agent before its links and its catalog entry are removed]:DURATION:_default' \
 '--catalog-fallback=[How far an ID that the agent does not have is looked for]:WHERE:((all\:"On the agent'\''s own node, and then on every other"
 own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
@@ -218,6 +234,11 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
+'--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
+'--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
+'*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \

@@ -18,8 +18,10 @@ use crate::clock::Clock;
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
 use crate::consul::{CallOptions, Token};
 use crate::engine::{self, Engine};
+use crate::probe::Prober;
 use crate::proxy::{self, Listener, Proxy};
 use crate::rules::Policy;
+use crate::rules::suspects::Reaping;
 use crate::store::{Limits, Store};
 use crate::telemetry::{Journal, Metrics, init_logs};
 use crate::triggers::{self, Monitor};
@@ -30,6 +32,7 @@ const DRAIN: Duration = Duration::from_secs(8);
 /// Descriptors kept for the store, listeners, reloads and refusals.
 const SPARE_DESCRIPTORS: u64 = 48;
 const MOST_CONNECTIONS: u64 = 50_000;
+const PROBES_A_SECOND: u32 = 40;
 
 pub(super) async fn serve(settings: ServeSettings) -> Finished {
     let _logs = init_logs(settings.log_format, settings.log_level);
@@ -54,8 +57,12 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
     let cluster = connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
     let metrics = Arc::new(Metrics::new());
     let journal = Arc::new(Journal::new(metrics.clone()));
-    let engine_options =
-        engine::Options { policy: policy(&settings)?, lock_timeout: settings.write_timeout, clock: Clock::System };
+    let engine_options = engine::Options {
+        policy: policy(&settings)?,
+        prober: Prober::new(PROBES_A_SECOND),
+        lock_timeout: settings.write_timeout,
+        clock: Clock::System,
+    };
     let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
     let tasks = TaskTracker::new();
     let proxy = Proxy::new(options, pools, engine.clone(), journal, metrics.clone(), tasks.clone());
@@ -167,6 +174,13 @@ fn policy(settings: &ServeSettings) -> Result<Policy, globset::Error> {
         catalog_fallback: settings.catalog_fallback,
         spare_healthy: settings.spare_healthy,
         orphan_grace: settings.orphan_grace,
+        reaping: Reaping {
+            dead_after: settings.reap_dead_after,
+            replaced_after: settings.reap_replaced_after,
+            dead_nodes_after: settings.reap_dead_nodes_after,
+            services: GlobSet::new(&settings.reap_service)?,
+            except: GlobSet::new(&settings.reap_except)?,
+        },
         trust: settings.fallback_trust,
         rescued_services: GlobSet::new(&settings.fallback_service)?,
         route_to_owner: settings.route_to_owner,

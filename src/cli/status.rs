@@ -13,6 +13,7 @@ use super::{Finished, connect, output};
 use crate::config::{Listen, Reloader, ServeSettings};
 use crate::consul::CallOptions;
 use crate::model::age;
+use crate::telemetry::SuspectRow;
 use crate::triggers::PendingRemoval;
 use crate::upstream::Address;
 
@@ -45,6 +46,10 @@ struct Report {
     pending: Vec<PendingRemoval>,
     stuck: Vec<PendingRemoval>,
     recent: Vec<Repair>,
+    #[serde(default)]
+    suspects: Vec<SuspectRow>,
+    suspects_unknown: Option<String>,
+    brake: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -92,9 +97,7 @@ impl Status {
 }
 
 fn render(report: &Report) -> String {
-    let ago = |then: Timestamp| {
-        format!("{:#}", jiff::SignedDuration::from_secs(age(then, Timestamp::now()).as_secs().cast_signed()))
-    };
+    let ago = |then: Timestamp| period(age(then, Timestamp::now()).as_secs());
     let mode = if report.dry_run { ", dry run" } else { "" };
     let mut text = output::escape(&format!(
         "consul-shim {}{mode}: {} pending, {} stuck, store {}",
@@ -110,6 +113,7 @@ fn render(report: &Report) -> String {
     if removals.clone().next().is_some() {
         text += &format!("\n{}", output::table(["STATE", "AGE", "NODE", "ID", "ERROR"], removals.map(removal)));
     }
+    text += &render_suspects(report);
     let repair = |it: &Repair| {
         let details: Vec<String> =
             it.actions.iter().cloned().chain(it.skipped.iter().map(|reason| format!("skipped={reason}"))).collect();
@@ -122,4 +126,20 @@ fn render(report: &Report) -> String {
         );
     }
     text
+}
+
+fn render_suspects(report: &Report) -> String {
+    let notes = [("The brake holds", &report.brake), ("Not every suspect is known", &report.suspects_unknown)];
+    let notes =
+        notes.iter().filter_map(|(what, cause)| Some(format!("\n{what}: {}.\n", output::escape(cause.as_ref()?))));
+    let row = |it: &SuspectRow| {
+        let fate = it.spared.as_ref().map_or("goes in time".to_owned(), |why| format!("stays: {why}"));
+        [it.reason.clone(), period(it.seconds), it.node.clone(), it.id.clone(), it.service.clone(), fate]
+    };
+    let table = output::table(["SUSPECT", "FOR", "NODE", "ID", "SERVICE", "REAPING"], report.suspects.iter().map(row));
+    notes.chain((!report.suspects.is_empty()).then(|| format!("\n{table}"))).collect()
+}
+
+fn period(seconds: u64) -> String {
+    format!("{:#}", jiff::SignedDuration::from_secs(seconds.cast_signed()))
 }

@@ -17,4 +17,4 @@ pub use layers::{describe, parse};
 pub use reload::Reloader;
 pub use settings::{ServeSettings, UpstreamSettings};
 pub use tokens::operator_token;
-pub use values::{Listen, non_empty};
+pub use values::{Listen, count_or_none, duration, non_empty};

@@ -98,7 +98,7 @@ pub struct ServeSettings {
     /// Which linked instances a removal takes along
     #[arg(long, value_name = "MODE", default_value = "both", help_heading = "Repairs")]
     pub fan_out: FanOut,
-    /// How long one side of a link must stay away before the rest is removed
+    /// How long an instance must stay away from the agent before its links and its catalog entry are removed
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Repairs")]
     pub orphan_grace: Duration,
     /// How far an ID that the agent does not have is looked for
@@ -119,6 +119,26 @@ pub struct ServeSettings {
     /// Repair nothing, and log what would have been repaired
     #[arg(long, help_heading = "Repairs")]
     pub dry_run: bool,
+
+    /// Deregister an instance that has had no passing check and a closed port for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    pub reap_dead_after: Option<Duration>,
+
+    /// Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    pub reap_replaced_after: Option<Duration>,
+
+    /// Remove a member's instances from the catalog once it has been failed for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    pub reap_dead_nodes_after: Option<Duration>,
+
+    /// Reap only the service names that match. Repeatable
+    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
+    pub reap_service: Vec<Glob>,
+
+    /// Never reap the service names that match. Repeatable
+    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
+    pub reap_except: Vec<Glob>,
 
     /// For a new connection's TLS handshake, and again for its first request's headers
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration, help_heading = "Limits")]

@@ -61,8 +61,12 @@ impl Client {
         if reply.0.status().is_success() { Ok(()) } else { Err(reply.into()) }
     }
 
-    pub async fn agent_services(&self) -> Result<Listing<Instance>, Error> {
-        Ok(self.agent_map::<Row>("/v1/agent/services", None).await?.map(|row| row.instance))
+    pub async fn agent_services(&self) -> Result<Listing<Row>, Error> {
+        self.agent_map("/v1/agent/services", None).await
+    }
+
+    pub async fn all_agent_checks(&self) -> Result<Listing<Check>, Error> {
+        self.agent_map("/v1/agent/checks", None).await
     }
 
     /// The services that have this text as their ID or as their name.

@@ -64,6 +64,14 @@ impl Client {
         Ok(self.shared_checks(name, "ServiceID", service).await?.only(|it| it.service_id == service.as_str()).items)
     }
 
+    /// The critical checks of the whole datacenter, or only those with this ID.
+    pub async fn critical_checks(&self, id: Option<&str>) -> Result<Vec<Check>, Error> {
+        let filter = id.map(|id| format!("CheckID=={}", escape::literal(id)));
+        let checks =
+            self.list::<Check>(Call::get("/v1/health/state/critical").with("filter", filter.as_deref())).await?;
+        Ok(checks.only(|check| id.is_none_or(|id| check.id == id)).items)
+    }
+
     /// Every node that has this service ID, with its family.
     pub async fn nodes_with(&self, id: &Id) -> Result<Listing<Node>, Error> {
         let read = |client: Self, ids: Vec<Id>| async move { client.search(&ids).await };
@@ -220,7 +228,7 @@ impl Client {
 }
 
 /// `None` for a name that some version would read as another in a path.
-fn path_with_name(route: &str, name: &str) -> Option<String> {
+pub(super) fn path_with_name(route: &str, name: &str) -> Option<String> {
     let odd = name.contains(['%', '/']) || name.contains(char::is_control) || matches!(name, "" | "." | "..");
     (!odd).then(|| format!("{route}{}", escape::url(name)))
 }

@@ -31,6 +31,7 @@ pub struct Client {
     /// How long to wait for a reply, if not for as long as the call may run.
     patience: Option<Duration>,
     uses_new_connections: bool,
+    is_background: bool,
 }
 
 pub(super) struct Agent {
@@ -108,6 +109,7 @@ impl Client {
             scope: Scope::default(),
             patience: None,
             uses_new_connections: false,
+            is_background: false,
         }
     }
 
@@ -133,6 +135,11 @@ impl Client {
 
     pub fn within(self, patience: Duration) -> Self {
         Self { patience: Some(patience), ..self }
+    }
+
+    /// Work that nobody waits for lets more askers gather for each shared read.
+    pub fn in_background(self, is_background: bool) -> Self {
+        Self { is_background, ..self }
     }
 
     pub fn on_new_connections(self) -> Self {
@@ -173,7 +180,12 @@ impl Client {
         let mut token = tokens.next().flatten();
         loop {
             let hash = token.as_ref().map(|it| blake3::hash(it.expose()));
-            let topic = Topic { list: list.to_owned(), token: hash, scope: self.scope.clone() };
+            let topic = Topic {
+                list: list.to_owned(),
+                token: hash,
+                scope: self.scope.clone(),
+                is_background: self.is_background,
+            };
             let (client, read) = (Self { patience: None, ..self.with_token(token) }, read.clone());
             let asking = timeout(patience, batches.ask(topic, id, move |ids| read(client.clone(), ids)));
             match (asking.await.unwrap_or(Err(Error::Timeout(patience))), tokens.next()) {

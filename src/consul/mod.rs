@@ -6,6 +6,7 @@ mod agent;
 mod batches;
 mod catalog;
 mod client;
+mod definitions;
 mod escape;
 mod gojson;
 mod identity;
@@ -32,7 +33,7 @@ pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};
 pub use token::Token;
 pub use txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
-pub use wire::{Check, Listing, Node, NodeState, Row};
+pub use wire::{Check, Listing, NODE_MAINTENANCE, Node, NodeState, Row};
 
 use crate::upstream;
 
@@ -48,6 +49,8 @@ pub enum Error {
     Unusable(String),
     #[error("Consul's API cannot address this ID")]
     Unaddressable,
+    #[error("the entry has changed or gone since it was read")]
+    Changed,
 }
 
 impl Error {
@@ -56,7 +59,7 @@ impl Error {
         match self {
             Self::Transport(_) | Self::Timeout(_) => true,
             Self::Refused(reply) => reply.verdict() == Verdict::Trouble,
-            Self::Unusable(_) | Self::Unaddressable => false,
+            Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
         }
     }
 
@@ -65,7 +68,7 @@ impl Error {
         match self {
             Self::Transport(error) => !matches!(error, upstream::Error::Full { .. }),
             Self::Timeout(_) => true,
-            Self::Refused(_) | Self::Unusable(_) | Self::Unaddressable => false,
+            Self::Refused(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
         }
     }
 

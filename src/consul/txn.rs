@@ -6,14 +6,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::client::{Call, parse};
-use super::{Client, Error, Node, Row};
+use super::{Client, Error, Node};
 use crate::model::{Instance, NodeName};
 
 /// The limit before 1.14.
 pub const MAX_TXN_OPERATIONS: usize = 64;
 
 pub enum Removal<'a> {
-    Row(&'a NodeName, &'a Row),
+    /// An entry, with the index that it was read at.
+    Row(&'a NodeName, &'a Instance, u64),
     /// The node must come from [`Client::catalog_node`], which gives its index.
     Node(&'a Node),
 }
@@ -42,7 +43,7 @@ impl Conflict {
 impl Removal<'_> {
     fn operation(&self) -> Value {
         match self {
-            Self::Row(node, Row { instance, modify_index, .. }) => json!({ "Service": {
+            Self::Row(node, instance, modify_index) => json!({ "Service": {
                 "Verb": "delete-cas",
                 "Node": node,
                 "Service": { "ID": instance.id, "Service": instance.name, "ModifyIndex": modify_index },
@@ -66,6 +67,14 @@ impl Client {
         }
         let Rollback { conflicts } = parse(reply.0.into_body()).await?;
         Ok(matches!(&conflicts[..], [only] if only.reason.ends_with("doesn't exist")))
+    }
+
+    pub async fn remove_if_unchanged(&self, removal: Removal<'_>) -> Result<(), Error> {
+        match self.remove_unchanged(&[removal]).await?.pop() {
+            None => Ok(()),
+            Some(conflict) if conflict.is_stale() => Err(Error::Changed),
+            Some(conflict) => Err(Error::Unusable(conflict.reason)),
+        }
     }
 
     /// Removes all of them, or none and says which stood in the way.

@@ -28,12 +28,17 @@ impl<T> Listing<T> {
     }
 }
 
-/// An instance with what only the operator commands need.
+pub const NODE_MAINTENANCE: &str = "_node_maintenance";
+
+/// An instance with what only the reaper and the operator commands need.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Service")]
 pub struct Row {
     pub instance: Instance,
+    pub kind: String,
     pub tags: Vec<String>,
+    /// Both are zero in an agent's list.
+    pub create_index: u64,
     pub modify_index: u64,
     pub(super) imported: bool,
 }
@@ -55,6 +60,8 @@ struct Service {
     #[serde(default, deserialize_with = "or_default")]
     tags: Vec<String>,
     #[serde(default)]
+    create_index: u64,
+    #[serde(default)]
     modify_index: u64,
     #[serde(default)]
     peer_name: String,
@@ -75,6 +82,14 @@ pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destinat
     Some(Destination { id, name })
 }
 
+#[cfg(test)]
+impl From<Instance> for Row {
+    fn from(instance: Instance) -> Self {
+        let (kind, tags, create_index, modify_index, imported) = Default::default();
+        Self { instance, kind, tags, create_index, modify_index, imported }
+    }
+}
+
 impl From<Service> for Row {
     fn from(wire: Service) -> Self {
         Self {
@@ -85,7 +100,9 @@ impl From<Service> for Row {
                 address: wire.address,
                 port: wire.port,
             },
+            kind: wire.kind,
             tags: wire.tags,
+            create_index: wire.create_index,
             modify_index: wire.modify_index,
             imported: !wire.peer_name.is_empty(),
         }
@@ -105,6 +122,7 @@ pub struct Check {
     pub output: String,
     #[serde(rename = "Type")]
     pub kind: String,
+    pub modify_index: u64,
 }
 
 impl Check {
@@ -132,12 +150,18 @@ impl Check {
     }
 
     pub fn is_maintenance(&self) -> bool {
-        self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:")
+        self.id == NODE_MAINTENANCE || self.id.starts_with("_service_maintenance:")
     }
 
     /// Whether its status is a result, and not the state that it started in.
     pub fn has_run(&self) -> bool {
         if self.is_ttl() { self.output.starts_with("TTL expired") } else { !self.output.is_empty() }
+    }
+
+    /// Whether it is critical and says why. One that has yet to run says nothing, and nor does its alias.
+    pub fn reports_failure(&self) -> bool {
+        let mirrors_no_result = self.is_alias() && self.output.ends_with(" failing: ") || self.mirrors_maintenance();
+        self.is_critical() && !self.output.is_empty() && !self.is_maintenance() && !mirrors_no_result
     }
 
     pub fn as_instance(&self) -> Option<Instance> {
@@ -153,6 +177,7 @@ pub struct Node {
     pub name: NodeName,
     #[serde(rename = "ID")]
     pub id: String,
+    pub address: String,
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
@@ -185,7 +210,16 @@ impl Node {
         let family = self.services.iter().filter(|row| row.instance.id == *id || row.instance.family_id() == id);
         let (name, meta, peer_name) = (self.name.clone(), self.meta.clone(), self.peer_name.clone());
         let (id, services, checks) = (self.id.clone(), family.cloned().collect(), Vec::new());
-        Self { name, id, meta, services, checks, modify_index: self.modify_index, peer_name }
+        Self {
+            name,
+            id,
+            address: self.address.clone(),
+            meta,
+            services,
+            checks,
+            modify_index: self.modify_index,
+            peer_name,
+        }
     }
 
     pub fn instances(&self) -> Vec<Instance> {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::locks::{ChangeCursor, KeyLocks};
-use crate::consul::{Client, Error, Lane};
-use crate::model::{Home, Id, Instance, Key, Kind, Scope};
+use crate::consul::{Client, Error, Lane, Row};
+use crate::model::{Home, Id, Key, Kind, Scope};
 use crate::rules::absence::{Lists, SETTLES_IN};
 use crate::rules::{Agent, Place, Sighting};
 use crate::turns::Turns;
@@ -52,7 +52,7 @@ struct LatestList {
 
 /// One list of an agent's services.
 pub struct Listed {
-    pub instances: BTreeMap<Id, Instance>,
+    pub rows: BTreeMap<Id, Row>,
     pub is_filtered: bool,
     /// From just before it was asked for.
     pub cursor: Arc<ChangeCursor>,
@@ -144,7 +144,7 @@ impl Agents {
     ) -> Result<Listed, Error> {
         let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
         let listing = source.client.agent_services().await?;
-        let instances: BTreeMap<Id, Instance> = listing.items.into_iter().map(|it| (it.id.clone(), it)).collect();
+        let rows: BTreeMap<Id, Row> = listing.items.into_iter().map(|it| (it.instance.id.clone(), it)).collect();
         let is_touched = |id: &Id| {
             let key = Key::new(&Scope::default(), source.home, Kind::Service, id);
             latest.as_ref().is_some_and(|it| it.cursor.saw_activity(&key))
@@ -154,10 +154,10 @@ impl Agents {
         if latest.as_ref().is_some_and(|it| it.epoch != epoch) {
             known.lists.lock().note_restart();
         }
-        known.lists.lock().add(instances.keys().cloned().collect(), is_explained, asked_at - self.started);
+        known.lists.lock().add(rows.keys().cloned().collect(), is_explained, asked_at - self.started);
         let shared_for = (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
         *latest = Some(LatestList { cursor: cursor.clone(), shared_until: Instant::now() + shared_for, epoch });
-        Ok(Listed { instances, is_filtered: listing.partial, cursor })
+        Ok(Listed { rows, is_filtered: listing.partial, cursor })
     }
 
     fn of(&self, agent: Agent) -> Arc<Known> {

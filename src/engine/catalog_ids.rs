@@ -5,7 +5,7 @@ use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::consul::Client;
 use crate::model::Id;
@@ -14,6 +14,8 @@ use crate::model::Id;
 const LIST_USED_FOR: Duration = Duration::from_secs(3);
 /// This many IDs that were not found, or not yet, within that time.
 const STORM: usize = 8;
+/// With many repairs close behind, the first of a storm wait this long rather than each start a search.
+const STORM_SHOWS_IN: Duration = Duration::from_millis(50);
 /// The pause until the next list is at least this many times as long as the last took.
 const REST_FACTOR: u32 = 10;
 /// The real IDs in a storm wait for one another, to share a search.
@@ -34,10 +36,19 @@ struct List {
     next_at: Instant,
 }
 
+impl List {
+    fn recent_ids(&self) -> Option<(&HashSet<String>, Instant)> {
+        Some((self.ids.as_ref().filter(|_| self.asked_at.elapsed() < LIST_USED_FOR)?, self.asked_at))
+    }
+}
+
 impl CatalogIds {
     /// False unless a recent list shows that no node had this ID. `catalog` must see everything.
-    pub async fn lately_lacked(&self, catalog: &Client, id: &Id) -> bool {
-        let is_storm = self.note_asked();
+    pub async fn lately_lacked(&self, catalog: &Client, id: &Id, waiting_repairs: usize) -> bool {
+        if !self.note_asked() && waiting_repairs >= STORM {
+            sleep(STORM_SHOWS_IN).await;
+        }
+        let is_storm = self.not_found.lock().len() > STORM;
         let mut latest = self.latest.lock().await;
         if is_storm && latest.as_ref().is_none_or(|it| it.next_at <= Instant::now()) {
             let asked_at = Instant::now();
@@ -48,21 +59,19 @@ impl CatalogIds {
             *latest =
                 Some(List { ids, asked_at, next_at: asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR) });
         }
-        let recent = latest.as_ref().filter(|it| it.asked_at.elapsed() < LIST_USED_FOR);
-        let Some(List { ids: Some(ids), asked_at, .. }) = recent else { return false };
+        let Some((ids, asked_at)) = latest.as_ref().and_then(List::recent_ids) else { return false };
         if !ids.contains(id.as_str()) {
             return true;
         }
         let beats = asked_at.elapsed().div_duration_f64(SEARCH_EVERY).ceil();
-        let next_search = *asked_at + SEARCH_EVERY.mul_f64(beats);
+        let next_search = asked_at + SEARCH_EVERY.mul_f64(beats);
         drop(latest);
         sleep_until(next_search).await;
         false
     }
 
     pub fn is_recent(&self) -> bool {
-        let is_recent = |list: &List| list.ids.is_some() && list.asked_at.elapsed() < LIST_USED_FOR;
-        self.latest.try_lock().is_ok_and(|latest| latest.as_ref().is_some_and(is_recent))
+        self.latest.try_lock().is_ok_and(|latest| latest.as_ref().and_then(List::recent_ids).is_some())
     }
 
     pub fn note_found(&self) {
@@ -71,16 +80,16 @@ impl CatalogIds {
 
     pub fn forget_if_old(&self) {
         let Ok(mut latest) = self.latest.try_lock() else { return };
-        latest.iter_mut().filter(|it| it.asked_at.elapsed() >= LIST_USED_FOR).for_each(|it| it.ids = None);
+        latest.iter_mut().filter(|it| it.recent_ids().is_none()).for_each(|it| it.ids = None);
     }
 
     /// Whether that makes a storm.
     fn note_asked(&self) -> bool {
         let mut times = self.not_found.lock();
         times.retain(|at| at.elapsed() < LIST_USED_FOR);
-        let is_storm = times.len() >= STORM;
-        times.drain(..usize::from(is_storm));
         times.push_back(Instant::now());
-        is_storm
+        let surplus = times.len().saturating_sub(STORM + 1);
+        times.drain(..surplus);
+        times.len() > STORM
     }
 }

@@ -13,6 +13,7 @@ mod register;
 mod repair;
 mod state;
 
+pub use agents::Listed;
 pub use call::{Answer, LOOK_TIMEOUT, Outcome, Responder};
 pub use queue::{Ending, Queue, Status};
 pub use state::{Engine, Options, last_identity};

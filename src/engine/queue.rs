@@ -18,7 +18,7 @@ use crate::rules::Pause;
 use crate::upstream;
 
 /// The most attempts that run at once for one node. They share their reads, and take turns to send.
-const ATTEMPTS_PER_NODE: usize = 128;
+const ATTEMPTS_PER_NODE: usize = 256;
 pub(super) const WATCH_EVERY: Duration = Duration::from_millis(500);
 /// Jitter at most doubles a delay.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()

@@ -16,6 +16,7 @@ pub(super) struct Reader {
     pub fallback_token: Option<Token>,
     pub callers_token: Option<Token>,
     pub scope: Scope,
+    pub is_background: bool,
 }
 
 impl Reader {
@@ -30,7 +31,7 @@ impl Reader {
 
     pub fn client(&self, agent: Agent) -> Client {
         let tokens = self.fallback_token.iter().chain(&self.callers_token).cloned();
-        self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope)
+        self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope).in_background(self.is_background)
     }
 
     async fn ask(&self, query: &Query, home: &Home) -> Result<Fact, Error> {
@@ -63,12 +64,15 @@ impl Reader {
             Query::EntryChecks(node, id) => Value::Checks(client.catalog_service_checks(node, id).await?),
             Query::IsOnAnotherAgent(id) => Value::Yes(engine.cluster.is_on_another_agent(&client, id).await?),
             Query::Member(node) => Value::Member(self.member(&client, node).await?),
-            Query::WasNowhere(id) => Value::Yes(engine.catalog_ids.lately_lacked(&client, id).await),
+            Query::WasNowhere(id) => {
+                Value::Yes(engine.catalog_ids.lately_lacked(&client, id, engine.waiting_repairs()).await)
+            }
             Query::Search(id) => {
                 let found = client.nodes_with(id).await?;
                 found.items.iter().take(1).for_each(|_| engine.catalog_ids.note_found());
                 return Ok(list(found, Value::Nodes));
             }
+            Query::Probe(endpoint) => Value::Probe(engine.prober.probe(endpoint).await),
             Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),
         };
         Ok(Fact::Whole(value))

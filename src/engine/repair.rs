@@ -10,8 +10,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::locks::{ChangeCursor, KeyGuard};
 use super::reads::Reader;
 use super::state::Engine;
-use crate::consul::{Error, Token, Verdict};
+use crate::consul::{self, Error, Token, Verdict};
 use crate::model::{Id, Key};
+use crate::rules::zombies::Suspicion;
 use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
 use crate::rules::{Query, Reason, Removal, Situation, Step};
 use crate::store::{Change, Durability, Proof, Work};
@@ -167,6 +168,11 @@ impl Repair {
                 Origin::CatalogCall | Origin::Command { .. } => "catalog",
                 Origin::Queue { .. } => "replay",
                 Origin::Orphan { .. } => "orphan",
+                Origin::Zombie { .. } => "zombie",
+            },
+            reason: match &self.intent.origin {
+                Origin::Zombie { sign, .. } => Some(Suspicion::from(sign).into()),
+                _ => None,
             },
             outcome: report.outcome(),
             node: self.engine.name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home).to_string(),
@@ -192,6 +198,7 @@ impl Repair {
             fallback_token: self.engine.cluster.fallback_token().filter(|_| may_lend),
             callers_token: self.token.clone(),
             scope: self.intent.key.scope.clone(),
+            is_background: !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. }),
         }
     }
 
@@ -253,6 +260,7 @@ impl Repair {
                 if !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)) {
                     self.forget_services();
                 }
+                self.forget_probes();
                 outcome
             }
         };
@@ -280,6 +288,7 @@ impl Repair {
             self.start_again();
         } else {
             self.forget_services();
+            self.forget_probes();
             self.facts.read.retain(|query, _| !matches!(query, Query::Proxies(..)));
         }
         self.turn.is_some()
@@ -290,6 +299,10 @@ impl Repair {
         self.facts.read.retain(|query, _| !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)));
     }
 
+    fn forget_probes(&mut self) {
+        self.facts.read.retain(|query, _| !matches!(query, Query::Probe(_)));
+    }
+
     fn pretend(&mut self, removal: Removal) {
         self.progress.skip(Reason::DryRun);
         self.pretended.insert(removal.key.clone());
@@ -297,7 +310,7 @@ impl Repair {
     }
 
     async fn send(&mut self, removal: Removal, turn: Turn, audience: &mut impl Audience) {
-        let Removal { key, place, credential } = removal.clone();
+        let Removal { key, place, credential, if_unchanged } = removal.clone();
         let token = match credential {
             Credential::Callers => self.token.clone(),
             Credential::Fallback => self.engine.cluster.fallback_token(),
@@ -307,9 +320,12 @@ impl Repair {
         // Giving up does not stop Consul's work, so the call keeps its turn until it ends.
         let sending = tokio::spawn(async move {
             let _turn = turn;
-            let reply = match place {
-                Place::Agent(_) => client.deregister_at_agent(key.kind, &key.id).await?,
-                Place::Catalog(node) => client.deregister_in_catalog(&node, key.kind, &key.id).await?,
+            let reply = match (place, if_unchanged) {
+                (Place::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
+                (Place::Catalog(node), Some((instance, index))) => {
+                    return client.remove_if_unchanged(consul::Removal::Row(&node, &instance, index)).await;
+                }
+                (Place::Catalog(node), None) => client.deregister_in_catalog(&node, key.kind, &key.id).await?,
             };
             if reply.verdict() == Verdict::Accepted { Ok(()) } else { Err(Error::from(reply)) }
         });

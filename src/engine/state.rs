@@ -18,10 +18,11 @@ use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
 use crate::model::{Home, NodeName};
+use crate::probe::Prober;
 use crate::rules::absence::LONGEST_RELOAD;
 use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
 use crate::store::{Change, Fingerprint, Full, LastAgent, Store, Tables};
-use crate::telemetry::Journal;
+use crate::telemetry::{Journal, Suspects};
 use crate::turns::Turn;
 
 /// How many repairs may wait out a failure after their caller has been answered.
@@ -31,6 +32,7 @@ const TOKEN_KEPT_FOR: Duration = LONGEST_RELOAD.saturating_add(Duration::from_se
 
 pub struct Options {
     pub policy: Policy,
+    pub prober: Prober,
     /// For a wait behind other calls about the same instance, or in a line that does not move.
     pub lock_timeout: Duration,
     pub clock: Clock,
@@ -39,6 +41,8 @@ pub struct Options {
 pub struct Engine {
     pub cluster: Arc<Cluster>,
     pub policy: Policy,
+    pub prober: Prober,
+    pub suspects: Suspects,
     /// Schedules the queued removals.
     pub queue: Queue,
     /// Asks the watcher to look sooner than it would.
@@ -73,6 +77,8 @@ impl Engine {
         Arc::new(Self {
             cluster,
             policy: options.policy,
+            prober: options.prober,
+            suspects: Suspects::default(),
             queue,
             links_changed: Notify::new(),
             upstream_interrupted: Notify::new(),

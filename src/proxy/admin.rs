@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond};
 use super::state::Proxy;
 use crate::model::age;
-use crate::telemetry::Levels;
+use crate::rules::zombies::Suspicion;
+use crate::telemetry::{Area, Findings, Levels};
 use crate::triggers::pending_removals;
 
 pub(super) const PREFIX: &str = "/_shim/";
@@ -44,12 +46,16 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
         "status" => {
             let (stuck, pending): (Vec<_>, Vec<_>) =
                 pending_removals(&proxy.engine).into_iter().partition(|it| it.error.is_some());
+            let Findings { rows, brake, unknown } = proxy.engine.suspects.all();
             let status = json!({
                 "version": env!("CARGO_PKG_VERSION"),
                 "dry_run": proxy.engine.policy.dry_run,
                 "store": store,
                 "pending": pending,
                 "stuck": stuck,
+                "suspects": rows,
+                "suspects_unknown": unknown,
+                "brake": brake,
                 "recent": proxy.journal.recent(),
             });
             json(StatusCode::OK, status)
@@ -63,6 +69,10 @@ fn levels(proxy: &Proxy) -> Levels {
     let (pending, oldest, ledger_entries) =
         engine.read(|it| (it.pending.len(), it.pending_by_age().next().map(|(at, _)| *at), it.ledger.len()));
     let (upstream_busy, upstream_idle) = proxy.upstream().usage();
+    let count_suspects = |reason: &Suspicion| {
+        let area = if *reason == Suspicion::DeadNode { Area::DeadNodes } else { Area::OwnAgent };
+        Some((reason.into(), engine.suspects.read(area, |it| it.count(reason.into()))?))
+    };
     Levels {
         client_connections: proxy.options.max_connections - proxy.connections.available_permits(),
         upstream_busy,
@@ -73,6 +83,10 @@ fn levels(proxy: &Proxy) -> Levels {
         oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
         waiting_repairs: engine.waiting_repairs(),
         own_calls: proxy.options.own_calls.by_lane(),
+        suspects: Suspicion::VARIANTS.iter().filter_map(count_suspects).collect(),
+        brake_holds: [Area::OwnAgent, Area::DeadNodes]
+            .iter()
+            .any(|area| engine.suspects.read(*area, |it| it.brake.is_some())),
         ledger_entries,
         store_ok: engine.store_failure().is_none(),
     }

@@ -31,7 +31,8 @@ pub struct Lists {
     run: Option<(Duration, Duration)>,
     steady_since: Duration,
     answering_since: Option<Duration>,
-    was_away: bool,
+    /// How often the agent has been seen to stop answering, or to restart.
+    restarts: u64,
     /// When each ID was first missed, and whether a call through the shim explains that.
     departures: BTreeMap<Id, (Duration, bool)>,
     unexplained: VecDeque<(Duration, usize)>,
@@ -76,7 +77,11 @@ impl Lists {
 
     /// It may be a new process, whose checks have started again.
     pub fn note_restart(&mut self) {
-        (self.answering_since, self.was_away) = (None, true);
+        (self.answering_since, self.restarts) = (None, self.restarts + 1);
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.restarts
     }
 
     pub fn len(&self) -> usize {
@@ -94,7 +99,7 @@ impl Lists {
             missing_for: (!self.ids.contains(id)).then(|| latest.saturating_sub(missed_at)),
             steady_for: self.steady_for(),
             answering_for: self.answering_since.map_or(Duration::ZERO, |since| latest.saturating_sub(since)),
-            was_away: self.was_away,
+            was_away: self.restarts > 0,
         }
     }
 }

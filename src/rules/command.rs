@@ -12,11 +12,12 @@ use super::links::are_linked;
 use super::progress::{Progress, Stage, Target};
 use super::situation::Situation;
 use super::step::Flow;
-use super::{fan_out, health};
+use super::{fan_out, health, reaping};
 use crate::consul::{Check, NodeState, Row};
 use crate::model::{Id, Instance, Kind};
 
 pub const REGISTERED_AGAIN: &str = "it was registered again";
+const NO_LONGER_STALE: &str = "it is no longer stale";
 
 /// What the rules have made of one instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub fn decision(progress: &Progress) -> Decision {
 }
 
 fn planned<'a>(s: &Situation<'a>) -> Option<(&'a Row, StaleReason)> {
-    let Origin::Command { planned, reason } = &s.intent.origin else { return None };
+    let Origin::Command { planned, reason, .. } = &s.intent.origin else { return None };
     Some((planned, *reason))
 }
 
@@ -65,6 +66,16 @@ pub fn is_still_linked(s: &Situation, p: &mut Progress) -> Flow {
             differs(p, "its destination is back")
         }
         _ => Ok(()),
+    }
+}
+
+pub fn is_still_a_zombie(s: &Situation, p: &mut Progress) -> Flow {
+    let Origin::Command { planned, sign: Some(sign), .. } = &s.intent.origin else { return Ok(()) };
+    // The next rule judges one that its agent no longer has.
+    let has_gone = |agent| s.on_agent(agent, Kind::Service, &planned.instance.id).map(|it| it.is_none());
+    match reaping::still_holds(s, planned, sign)? || s.intent.site.agent.map_or(Ok(false), has_gone)? {
+        true => Ok(()),
+        false => differs(p, NO_LONGER_STALE),
     }
 }
 
@@ -93,7 +104,7 @@ pub fn recheck_at_agent(s: &Situation, p: &mut Progress) -> Flow {
         Some((row, _)) if (&row.instance, &row.tags) != (&planned.instance, &planned.tags) => {
             differs(p, REGISTERED_AGAIN)
         }
-        Some((_, false)) => differs(p, "it is no longer stale"),
+        Some((_, false)) => differs(p, NO_LONGER_STALE),
         Some((row, true)) => p.remove(Target::new(s, &s.intent.site, &row.instance, Stage::OnAgent)),
     }
 }
@@ -131,7 +142,7 @@ fn is_nested_sidecar(instance: &Instance) -> bool {
 /// Whether what made an instance stale still holds, going by its agent's own checks.
 fn is_still_stale(reason: StaleReason, checks: &[Check]) -> bool {
     match reason {
-        StaleReason::Critical => checks.iter().any(health::has_failed) && !checks.iter().any(Check::is_maintenance),
+        StaleReason::Critical => checks.iter().any(Check::reports_failure) && !checks.iter().any(Check::is_maintenance),
         _ => health::while_running(checks, Duration::ZERO) == health::Health::Removable,
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::intent::Agent;
 use crate::consul::{Check, Error, Identity, Member, Node, Row, Verdict};
-use crate::model::{Id, Instance, Key, NodeName};
+use crate::model::{Endpoint, Id, Instance, Key, NodeName, Probe};
 
 /// Something to ask Consul. Each names the [`Value`] that answers it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +42,8 @@ pub enum Query {
     WasNowhere(Id),
     /// `Nodes`: all that have this service ID.
     Search(Id),
+    /// `Probe`. This one is not for Consul.
+    Probe(Endpoint),
     /// `Yes` if the leader says that the caller's token does not exist.
     TokenIsDead,
 }
@@ -117,6 +119,7 @@ values! {
     Sighting(Sighting),
     Nodes(Vec<Node>),
     Member(Option<Member>),
+    Probe(Probe),
     Yes(bool),
 }
 
@@ -148,6 +151,8 @@ pub struct Removal {
     pub key: Key,
     pub place: Place,
     pub credential: Credential,
+    /// For check-and-set: the catalog entry, and the index that it was read at.
+    pub if_unchanged: Option<(Instance, u64)>,
 }
 
 #[derive(Debug, Default)]

@@ -88,14 +88,6 @@ pub fn is_healthy<'a>(checks: impl IntoIterator<Item = &'a Check>) -> bool {
     checks.peek().is_some() && checks.all(|it| !it.is_critical() || it.mirrors_maintenance())
 }
 
-/// Whether a check is critical for a reason. A TTL is critical until its owner says otherwise.
-pub fn has_failed(check: &Check) -> bool {
-    check.is_critical()
-        && !check.is_maintenance()
-        && !check.mirrors_maintenance()
-        && (check.is_ttl() || check.has_run())
-}
-
 /// For an agent that came back `watched` ago. Its checks restart critical, or
 /// with a saved status, whatever the instance is doing. `settle_times` has the
 /// time that each needs, where that is known. A probe can outlast its interval,

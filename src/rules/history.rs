@@ -12,7 +12,7 @@ use super::progress::{Evidence, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, commit};
-use crate::consul::NodeState;
+use crate::consul::{NodeState, Row};
 use crate::model::{Home, Id, Instance, Key, Kind, NodeName, age};
 use crate::store::{Change, Durability, History, State, Tables};
 
@@ -104,12 +104,12 @@ pub fn after_sparing(s: &Situation, p: &Progress) -> Option<Change> {
 pub fn after_list(
     tables: &Tables,
     standing: &Standing,
-    (listed, lists): (&BTreeMap<Id, Instance>, &Lists),
+    (listed, lists): (&BTreeMap<Id, Row>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
     now: Timestamp,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for instance in listed.values() {
+    for Row { instance, .. } in listed.values() {
         let key = Key::watched(&instance.id);
         let earlier = tables.history.get(&key);
         let is_known = |it: &History| {
@@ -160,8 +160,8 @@ mod tests {
             ("here saw web maybe-removed", "", 6, ""),
         ] {
             let (mut scene, mut lists) = (Scene::new(facts), Lists::default());
-            let listed: BTreeMap<Id, Instance> =
-                listed.split_whitespace().map(instance).map(|it| (it.id.clone(), it)).collect();
+            let listed: BTreeMap<Id, Row> =
+                listed.split_whitespace().map(instance).map(|it| (it.id.clone(), it.into())).collect();
             (0..=seconds)
                 .for_each(|it| lists.add(listed.keys().cloned().collect(), |_| false, Duration::from_secs(it)));
             let is_contested = |key: &Key| key.id.as_str() == "busy";

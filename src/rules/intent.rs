@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::policy::Standing;
+use super::zombies::Sign;
 use crate::consul::{Member, NodeState, Row};
 use crate::model::{Home, Instance, Key, NodeName};
 use crate::store::{Fingerprint, Link, Pending};
@@ -39,8 +40,10 @@ pub enum Origin {
     },
     /// The watcher has seen one side of a link stay away. The key is the other side's.
     Orphan { link: Link, missing: Instance },
+    /// The reaper has seen this of the instance for its whole time.
+    Zombie { row: Row, sign: Sign },
     /// An instance in the plan of `sweep` or `purge`.
-    Command { planned: Row, reason: StaleReason },
+    Command { planned: Row, reason: StaleReason, sign: Option<Sign> },
 }
 
 /// Why `sweep` or `purge` lists an instance.
@@ -51,6 +54,8 @@ pub enum StaleReason {
     OrphanedProxy,
     NotOnAgent,
     Critical,
+    NotListening,
+    Replaced,
     Selected,
     Linked,
 }

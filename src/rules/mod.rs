@@ -29,6 +29,7 @@ mod policy;
 mod progress;
 pub mod prune;
 mod queueing;
+mod reaping;
 pub mod register;
 mod removal;
 pub mod rename;
@@ -38,7 +39,9 @@ mod sending;
 mod situation;
 pub mod stale;
 mod step;
+pub mod suspects;
 mod ties;
+pub mod zombies;
 
 #[cfg(test)]
 mod properties;
@@ -48,6 +51,7 @@ mod scene;
 pub use authority::may_use_fallback_token;
 pub use facts::{Credential, Fact, Facts, Place, Query, Removal, Sighting, Value};
 pub use intent::{Agent, Caller, Intent, Origin, Site, StaleReason};
+pub use links::is_link;
 pub use policy::{CatalogFallback, FanOut, Policy, Standing, Trust};
 pub use progress::{Answer, Progress};
 pub use queueing::{when_giving_up, when_unfinished};
@@ -60,6 +64,7 @@ use step::Flow;
 pub use step::{Pause, Step};
 
 use crate::model::Kind;
+use zombies::Sign;
 
 const SERVICE_CALL: &[Rule] = rules![
     agent_call::several_agents,
@@ -109,7 +114,23 @@ const DELIVERY: &[Rule] = rules![
 const ORPHAN: &[Rule] =
     rules![orphans::missing_side_stays_away, orphans::is_left_alone, orphans::is_healthy, orphans::follow];
 
-const COMMAND: &[Rule] = rules![command::is_still_linked, command::recheck_at_agent, command::recheck_in_catalog];
+const ZOMBIE: &[Rule] = rules![
+    reaping::sees_everything,
+    reaping::is_registered_again,
+    reaping::node_is_dead,
+    reaping::agent_lacks_it,
+    reaping::has_left_agent,
+    reaping::agent_is_not_reloading,
+    reaping::is_still_a_zombie,
+    reaping::reap,
+];
+
+const COMMAND: &[Rule] = rules![
+    command::is_still_linked,
+    command::is_still_a_zombie,
+    command::recheck_at_agent,
+    command::recheck_in_catalog
+];
 
 const CARRY_OUT: &[Rule] = rules![
     history::keep_history,
@@ -125,6 +146,18 @@ const CARRY_OUT: &[Rule] = rules![
 
 /// A command verifies its removals, and removes catalog entries, in batches.
 const CARRY_OUT_COMMAND: &[Rule] = rules![removal::remove_at_agent];
+
+/// No caller has shown a right to its links, so they have a rule of their own.
+const CARRY_OUT_REAPING: &[Rule] = rules![
+    history::keep_history,
+    reaping::port_is_still_closed,
+    removal::remove_at_agent,
+    reaping::take_proxies,
+    removal::remove_in_catalog
+];
+
+/// A dead agent restores its entries when it returns, and is meant to, so nothing is remembered or queued.
+const CARRY_OUT_ENTRY: &[Rule] = rules![removal::remove_in_catalog];
 
 pub fn next(situation: &Situation, progress: &mut Progress) -> Step {
     let outcome = match progress.is_finished {
@@ -151,6 +184,7 @@ fn locate(situation: &Situation, progress: &mut Progress) -> Flow {
         (Origin::CatalogCall, _) => CATALOG_CALL,
         (Origin::Queue { .. }, _) => DELIVERY,
         (Origin::Orphan { .. }, _) => ORPHAN,
+        (Origin::Zombie { .. }, _) => ZOMBIE,
         (Origin::Command { .. }, _) => COMMAND,
     };
     for rule in in_force(rules) {
@@ -163,11 +197,16 @@ fn locate(situation: &Situation, progress: &mut Progress) -> Flow {
 
 /// Applies the rules until none has anything to add. One that has to wait does not hold up the others.
 fn carry_out(situation: &Situation, progress: &mut Progress) -> Flow {
-    let is_command = matches!(situation.intent.origin, Origin::Command { .. });
+    let rules = match situation.intent.origin {
+        Origin::Command { .. } => CARRY_OUT_COMMAND,
+        Origin::Zombie { sign: Sign::NotOnAgent | Sign::DeadNode, .. } => CARRY_OUT_ENTRY,
+        Origin::Zombie { .. } => CARRY_OUT_REAPING,
+        _ => CARRY_OUT,
+    };
     let stages = |progress: &Progress| progress.targets.iter().map(|it| it.stage).collect::<Vec<_>>();
     'again: loop {
         let (before, mut waiting) = (stages(progress), Ok(()));
-        for rule in in_force(if is_command { CARRY_OUT_COMMAND } else { CARRY_OUT }) {
+        for rule in in_force(rules) {
             let outcome = (rule.apply)(situation, progress);
             // What an earlier rule has to do about a new stage comes first.
             if stages(progress) != before && !matches!(outcome, Err(Step::Commit(..))) {

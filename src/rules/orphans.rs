@@ -15,6 +15,7 @@ use super::progress::{Evidence, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, stuck};
+use crate::consul::Row;
 use crate::model::{Id, Instance, Key, Kind};
 use crate::store::{Change, Link, Tables};
 
@@ -31,14 +32,14 @@ pub struct Links {
 pub fn after_list(
     tables: &Tables,
     standing: &Standing,
-    (listed, lists): (&BTreeMap<Id, Instance>, &Lists),
+    (listed, lists): (&BTreeMap<Id, Row>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
 ) -> Links {
     let is_contested =
         |link: &Link| [&link.proxy, &link.destination].iter().any(|it| is_contested(&Key::watched(&it.id)));
     let mut links = Links::default();
     for (key, link) in tables.links.iter() {
-        let now = |side: &Instance| listed.get(&side.id).map(|it| side.describes(it));
+        let now = |side: &Instance| listed.get(&side.id).map(|it| side.describes(&it.instance));
         let has_gone = |side: &Instance| absence::is_settled(lists.sighting(&side.id), Duration::MAX, SETTLES_IN);
         let missing = match (now(&link.proxy), now(&link.destination)) {
             _ if !key.is_watched() => None,
@@ -55,8 +56,11 @@ pub fn after_list(
             None => links.changes.push(Change::Link(key.clone(), None)),
         }
     }
-    for proxy in listed.values() {
-        let Some(destination) = listed.get(proxy.family_id()).filter(|it| is_link(proxy, it)) else { continue };
+    for Row { instance: proxy, .. } in listed.values() {
+        let Some(destination) = listed.get(proxy.family_id()).map(|it| &it.instance).filter(|it| is_link(proxy, it))
+        else {
+            continue;
+        };
         let key = Key::watched(&proxy.id);
         if tables.links.get(&key).is_none_or(|it| (&it.proxy, &it.destination) != (proxy, destination)) {
             let link = Link { proxy: proxy.clone(), destination: destination.clone() };

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use globset::GlobSet;
 
+use super::suspects::Reaping;
 use crate::model::NodeName;
 
 #[derive(Clone, Debug, Default)]
@@ -13,6 +14,7 @@ pub struct Policy {
     pub spare_healthy: bool,
     pub route_to_owner: bool,
     pub orphan_grace: Duration,
+    pub reaping: Reaping,
     pub trust: Trust,
     /// The service names that may be rescued. Empty allows all.
     pub rescued_services: GlobSet,

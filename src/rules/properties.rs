@@ -64,6 +64,8 @@ fn recorded() -> impl Strategy<Value = (Instance, Entry)> {
                 check_settle_times,
                 registered_at,
                 unconfirmed_since: None,
+                first_registered_at: None,
+                has_listened: false,
             },
         )
     })
@@ -154,8 +156,8 @@ proptest! {
             "Proxy": it.destination.as_ref().map(|to| serde_json::json!({ "DestinationServiceID": to.id })),
         });
         let mut node: Node = serde_json::from_value(serde_json::json!({ "Services": all.iter().map(row).collect::<Vec<_>>() })).unwrap();
-        node.checks = checks.iter().map(|(id, status)| Check { service_id: (*id).into(), status: (*status).into(), ..Check::default() }).collect();
-        for (row, _) in stale(&node, state, &HashSet::new(), critical) {
+        node.checks = checks.iter().map(|(id, status)| Check { service_id: (*id).into(), status: (*status).into(), output: "ran".into(), ..Check::default() }).collect();
+        for (row, _) in stale(&node, state, &HashSet::new(), |_| critical) {
             let own: Vec<_> = checks.iter().filter(|(id, _)| *id == row.instance.id.as_str()).collect();
             let failing = own.iter().any(|(_, status)| *status == "critical");
             let orphaned = row.instance.destination.as_ref().is_some_and(|to| node.row(&to.id).is_none());

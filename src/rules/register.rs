@@ -11,7 +11,7 @@ use super::links::{self, is_link};
 use super::owners;
 use super::policy::{Policy, Standing};
 use crate::model::{Home, Instance, Key, Kind};
-use crate::store::{Change, Entry, Fingerprint, Link, Pending, Tables, Work};
+use crate::store::{Change, Entry, Fingerprint, Link, Pending, State, Tables, Work};
 
 #[derive(Debug)]
 pub struct Register {
@@ -93,6 +93,11 @@ pub fn after(
         if outcome != Outcome::Accepted {
             continue;
         }
+        let is_same = |known: &Instance| instance.is_some_and(|it| it.describes(known));
+        let earlier = tables.ledger.get(key).filter(|it| is_same(&it.instance));
+        // The ledger can outlast an instance that has left, and does not have one that came around the shim.
+        let present = tables.history.get(key).filter(|it| it.state == State::Present);
+        let seen_at = present.filter(|it| it.instance.as_ref().is_some_and(is_same)).map(|it| it.since);
         let entry = definition.as_ref().map(|it| Entry {
             instance: it.instance.clone(),
             // With ACLs off Consul has judged no token, so the entry must vouch for none once they are on.
@@ -100,6 +105,8 @@ pub fn after(
             at_agent: register.at_agent,
             check_settle_times: it.check_settle_times.clone(),
             registered_at: now,
+            first_registered_at: seen_at.map(|at| earlier.and_then(|it| it.first_registered_at).unwrap_or(at)),
+            has_listened: earlier.is_some_and(|it| it.has_listened),
             unconfirmed_since: None,
         });
         changes.push(Change::Ledger(key.clone(), entry));

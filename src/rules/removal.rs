@@ -1,7 +1,7 @@
 //! Remove and verify: the one way in which any target goes, whoever asked.
 
 use super::facts::{Credential, Place, Query};
-use super::intent::{Agent, Origin};
+use super::intent::Agent;
 use super::progress::{Answer, Evidence, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::sending::{Sent, keys_of, may_send, send, send_for_caller, uses_own_token, withhold};
@@ -48,7 +48,7 @@ pub fn remove_at_agent(s: &Situation, p: &mut Progress) -> Flow {
 
 fn look_again(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow {
     let target = &p.targets[index];
-    if let (Origin::Queue { .. } | Origin::Orphan { .. } | Origin::Command { .. }, 0) = (&s.intent.origin, index) {
+    if index == 0 && !s.intent.is_call() {
         // The rules that let it go must see the new facts too.
         return Err(Step::Wait(Pause::Watching));
     }
@@ -190,7 +190,8 @@ fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) ->
 /// What shows whether a lone instance has left the catalog.
 pub fn catalog_query(s: &Situation, p: &Progress, target: &Target, node: &NodeName) -> Query {
     let is_lone = p.targets.len() == 1 && target.stage != Stage::InCatalog && target.instance.destination.is_none();
-    match is_lone && target.key.is_watched() && s.standing.services_on_agent > CROWDED {
+    // Background work comes in crowds, which share one scan.
+    match is_lone && s.intent.is_call() && target.key.is_watched() && s.standing.services_on_agent > CROWDED {
         true => Query::IsClear(node.clone(), target.instance.clone()),
         false => Query::Entries(node.clone(), target.instance.family_id().clone()),
     }

@@ -6,7 +6,7 @@ use super::progress::{Answer, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, failed};
-use super::{authority, links, owners};
+use super::{authority, links, owners, reaping};
 use crate::consul::{Error, Verdict};
 use crate::model::{Key, Kind};
 use crate::store::Proof;
@@ -110,10 +110,12 @@ pub fn keys_of(target: &Target) -> Vec<Key> {
 }
 
 pub fn send(s: &Situation, key: &Key, place: &Place, credential: Credential) -> Flow<Sent> {
-    let removal = Removal { key: key.clone(), place: place.clone(), credential };
+    let removal =
+        Removal { key: key.clone(), place: place.clone(), credential, if_unchanged: reaping::entry_as_seen(s) };
     match s.facts.sent.get(&removal) {
         None => Err(Step::Send(removal)),
         Some(Ok(())) => Ok(Sent::Accepted),
+        Some(Err(Error::Changed)) => Ok(Sent::Unknown),
         Some(Err(error)) if error.verdict() == Some(Verdict::Unknown) => Ok(Sent::Unknown),
         Some(Err(error)) if error.is_transient() || error.may_have_arrived() => Err(failed(error)),
         Some(Err(error)) => Ok(Sent::Refused(error.clone())),

@@ -6,8 +6,8 @@ use super::health::is_healthy;
 use super::intent::StaleReason;
 use super::links::fan_out;
 use super::policy::FanOut;
-use crate::consul::{Check, Node, NodeState, Row};
-use crate::model::{Id, Instance, Kind};
+use crate::consul::{Check, Members, Node, NodeState, Row};
+use crate::model::{Id, Instance, Kind, NodeName};
 
 /// Any one of the nodes, services and IDs, and all of the tags and node meta.
 #[derive(Clone, Debug, Default)]
@@ -42,12 +42,13 @@ impl Selector {
     }
 }
 
-/// The stale entries of one node. `agent_lacks` holds the IDs that its agent is known not to have.
+/// The stale entries of one node. `agent_lacks` holds the IDs that its agent is known not to have,
+/// and `counts` picks the failing checks that make an instance `critical`.
 pub fn stale<'n>(
     node: &'n Node,
     state: NodeState,
     agent_lacks: &HashSet<Id>,
-    critical: bool,
+    counts: impl Fn(&Check) -> bool,
 ) -> Vec<(&'n Row, StaleReason)> {
     // The catalog keeps one entry for IDs that differ only in case.
     let present: HashSet<Id> = node.services.iter().map(|row| row.instance.id.folded()).collect();
@@ -74,12 +75,20 @@ pub fn stale<'n>(
             NodeState::Live if healthy() => None,
             NodeState::Live if orphaned => Some(StaleReason::OrphanedProxy),
             NodeState::Live if is_in_maintenance(instance) => None,
-            NodeState::Live => (critical
-                && checks_of(&instance.id).any(|it| it.is_critical() && !it.mirrors_maintenance()))
-            .then_some(StaleReason::Critical),
+            NodeState::Live => {
+                checks_of(&instance.id).any(|it| it.reports_failure() && counts(it)).then_some(StaleReason::Critical)
+            }
         }
     };
     node.services.iter().filter_map(|row| Some((row, reason(&row.instance)?))).collect()
+}
+
+/// Why the dead members are more likely cut off, if they are. One that left said so itself, and is no sign of that.
+pub fn partition(members: &Members, is_dead_in_catalog: impl Fn(&NodeName) -> bool) -> Option<String> {
+    let members = || members.iter().filter(|it| !it.has_left());
+    let (dead, all) =
+        (members().filter(|it| !it.is_alive() || is_dead_in_catalog(&it.name)).count(), members().count());
+    (dead * 2 > all).then(|| format!("{dead} of {all} members look dead, which is more likely a network partition"))
 }
 
 /// The selected entries of one node, and the links that go with them.

@@ -24,6 +24,12 @@ pub struct Entry {
     #[serde(rename = "turns")]
     pub check_settle_times: BTreeMap<String, Duration>,
     pub registered_at: Timestamp,
+    /// Set if the same instance was known before that register.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_registered_at: Option<Timestamp>,
+    /// Its port has accepted a probe.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_listened: bool,
     /// Since when it has been impossible to tell whether the instance still exists.
     pub unconfirmed_since: Option<Timestamp>,
 }

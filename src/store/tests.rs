@@ -24,6 +24,8 @@ fn fill(store: &Store, format: usize) {
     let (fingerprint, here) = (store.fingerprint(&[b"token"]), |text: &str| Key::watched(&id(text)));
     let (token, web) = (Some(fingerprint), service("web", "web"));
     let entry = Some(Entry {
+        first_registered_at: None,
+        has_listened: false,
         instance: web.clone(),
         token,
         at_agent: true,

@@ -17,6 +17,9 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 pub struct Repair {
     pub at: Timestamp,
     pub kind: &'static str,
+    /// Why the reaper took it for a zombie.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<&'static str>,
     pub outcome: &'static str,
     pub node: String,
     pub id: String,
@@ -57,6 +60,7 @@ impl Journal {
             ($level:ident, $message:literal) => {
                 tracing::$level!(
                     kind = repair.kind,
+                    reason = repair.reason,
                     outcome = repair.outcome,
                     node = repair.node,
                     id = repair.id,

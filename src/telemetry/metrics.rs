@@ -13,7 +13,7 @@ type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
 const ROUTES: [&str; 4] = ["pass", "register", "deregister", "shim"];
 const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 const UPSTREAM_CAUSES: [&str; 5] = ["connect", "tls", "broken", "timeout", "limit"];
-const REPAIR_KINDS: [&str; 5] = ["service", "check", "catalog", "replay", "orphan"];
+const REPAIR_KINDS: [&str; 6] = ["service", "check", "catalog", "replay", "orphan", "zombie"];
 const REPAIR_OUTCOMES: [&str; 6] = ["repaired", "queued", "partial", "skipped", "unneeded", "dry-run"];
 const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
 const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
@@ -41,6 +41,9 @@ pub struct Levels {
     pub waiting_repairs: usize,
     /// The total so far of each kind.
     pub own_calls: Vec<(&'static str, u64)>,
+    /// By reason. One that the shim cannot look for is left out, since zero would be a claim.
+    pub suspects: Vec<(&'static str, usize)>,
+    pub brake_holds: bool,
     pub ledger_entries: usize,
     pub store_ok: bool,
 }
@@ -64,6 +67,8 @@ pub struct Metrics {
     oldest_pending: Gauge,
     waiting_repairs: Gauge,
     own_calls: Labelled<1, Counter>,
+    suspects: Labelled<1, Gauge>,
+    brake: Gauge,
     ledger_entries: Gauge,
     store_ok: Gauge,
 }
@@ -103,6 +108,8 @@ impl Metrics {
                 "Calls and repairs that wait for their turn, or for a shared read",
             ),
             own_calls: add(r, "own_calls", "Calls to Consul that the shim made on its own account"),
+            suspects: add(r, "suspect_instances", "Instances that look like zombies, whether or not they are reaped"),
+            brake: add(r, "reap_brake", "Whether reaping is held, because too much looks dead at once"),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
             registry,
@@ -176,6 +183,11 @@ impl Metrics {
             let counter = self.own_calls.get_or_create(&[("kind", *kind)]);
             counter.inc_by(total.saturating_sub(counter.get()));
         }
+        self.suspects.clear();
+        for (reason, count) in &levels.suspects {
+            set(&self.suspects.get_or_create(&[("reason", *reason)]), *count);
+        }
+        set(&self.brake, levels.brake_holds.into());
         set(&self.ledger_entries, levels.ledger_entries);
         set(&self.store_ok, levels.store_ok.into());
         let mut text = String::new();

@@ -3,7 +3,9 @@
 mod journal;
 mod logs;
 mod metrics;
+mod suspects;
 
 pub use journal::{Journal, Repair};
 pub use logs::{LogFormat, init_logs};
 pub use metrics::{Levels, Metrics, Traffic};
+pub use suspects::{Area, Findings, SuspectRow, Suspects};

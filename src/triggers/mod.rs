@@ -3,6 +3,7 @@
 pub mod commands;
 mod monitor;
 mod prune;
+mod reaper;
 mod replay;
 pub mod request;
 mod schedule;
@@ -36,6 +37,7 @@ pub async fn start(engine: &Arc<Engine>, mut monitor: Monitor, tasks: &TaskTrack
     let _or_later = timeout(FIRST_LOOK, first_look).await;
     let mut loops = JoinSet::new();
     loops.spawn(monitor.run());
+    loops.spawn(reaper::run(engine.clone(), watcher.latest_list(), tasks.clone()));
     loops.spawn(watcher.run(tasks.clone()));
     loops.spawn(prune::run(engine.clone()));
     if !engine.policy.dry_run {

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::schedule::{self, Attempts};
-use crate::engine::{Ending, Engine, Queue};
+use crate::engine::{Ending, Engine, Listed, Queue};
 use crate::model::{Id, Instance, Key};
 use crate::rules::{Caller, FanOut, Intent, Origin, history, orphans};
 use crate::store::Link;
@@ -23,7 +24,11 @@ const PAUSE: Range<Duration> = Duration::from_secs(2)..Duration::from_millis(350
 /// When a proxy has been registered: ten times as long, and at least this.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
+/// `None` while the agent cannot be listed.
+pub(super) type LatestList = watch::Receiver<Option<Arc<Listed>>>;
+
 pub(super) struct Watcher {
+    latest: watch::Sender<Option<Arc<Listed>>>,
     orphans: Arc<Orphans>,
     /// By link, since when one side has been away. The grace starts anew with
     /// the process and after an outage, since nothing was watching meanwhile.
@@ -40,7 +45,11 @@ struct Orphans {
 impl Watcher {
     pub fn new(engine: Arc<Engine>) -> Self {
         let orphans = Arc::new(Orphans { engine, queue: Queue::default(), overdue: Mutex::default() });
-        Self { orphans, broken_since: BTreeMap::new() }
+        Self { latest: watch::Sender::default(), orphans, broken_since: BTreeMap::new() }
+    }
+
+    pub fn latest_list(&self) -> LatestList {
+        self.latest.subscribe()
     }
 
     pub async fn run(mut self, tasks: TaskTracker) {
@@ -61,8 +70,13 @@ impl Watcher {
     }
 
     pub async fn look(&mut self) {
-        let mut broken = self.find_broken().await.unwrap_or_default();
         let Orphans { engine, queue, overdue } = &*self.orphans;
+        let listed = match engine.cluster.several_agents() {
+            None => engine.list_upstream().await.ok().map(Arc::new),
+            Some(_) => None,
+        };
+        let mut broken = listed.as_ref().map(|it| self.find_broken(it)).unwrap_or_default();
+        self.latest.send_replace(listed);
         self.broken_since.retain(|key, _| broken.contains_key(key));
         // A destination waits until the grace of every one of its proxies is over.
         let mut in_grace = BTreeSet::<Id>::new();
@@ -81,17 +95,12 @@ impl Watcher {
         *overdue = broken.into_iter().filter_map(with_time).collect();
     }
 
-    /// `None` if there is no list to go by.
-    async fn find_broken(&self) -> Option<BTreeMap<Key, (Link, Instance)>> {
+    fn find_broken(&self, listed: &Listed) -> BTreeMap<Key, (Link, Instance)> {
         let engine = &self.orphans.engine;
-        if engine.cluster.several_agents().is_some() {
-            return None;
-        }
-        let listed = engine.list_upstream().await.ok()?;
         let (standing, is_contested) = (engine.standing(), |key: &Key| listed.cursor.saw_activity(key));
         let mut broken = BTreeMap::new();
         engine.with_upstreams_lists(|lists| {
-            let seen = (&listed.instances, lists);
+            let seen = (&listed.rows, lists);
             engine.update(|tables| history::after_list(tables, &standing, seen, is_contested, engine.now()));
             if engine.policy.fan_out != FanOut::Off {
                 engine.update(|tables| {
@@ -101,7 +110,7 @@ impl Watcher {
                 });
             }
         });
-        Some(broken)
+        broken
     }
 }
 

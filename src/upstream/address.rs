@@ -1,7 +1,7 @@
 //! Addresses in the forms that Consul's own clients take.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -24,6 +24,14 @@ impl Address {
 
     pub fn is_tls(&self) -> bool {
         matches!(self, Self::Tcp { tls: true, .. })
+    }
+
+    /// Going by its text alone.
+    pub fn is_on_this_host(&self) -> bool {
+        match self {
+            Self::Tcp { host, .. } => host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()),
+            Self::Unix(_) => true,
+        }
     }
 
     pub fn port(&self) -> u16 {

@@ -159,6 +159,23 @@ impl Both {
         self.agree(agent, token, "/v1/agent/service/register", Some(service));
     }
 
+    /// The two number their entries differently, so each gets a wrong index, then its own, and then that again.
+    fn remove_with_check_and_set(&mut self, node: &str, id: &str) {
+        let real = self.consul.get(&format!("/v1/catalog/node/{node}")).json()["Services"][id]["ModifyIndex"].as_u64();
+        let modelled = self.model.entry(node, id).map(|it| it.service.modify_index());
+        assert_eq!(real.is_some(), modelled.is_some());
+        let Some(indexes) = real.zip(modelled).map(<[u64; 2]>::from) else { return };
+        for (offset, status) in [(1, 409), (0, 200), (0, 409)] {
+            let [real, modelled] = indexes.map(|index| {
+                let entry = json!({ "ID": id, "Service": "web", "ModifyIndex": index + offset });
+                json!([{ "Service": { "Verb": "delete-cas", "Node": node, "Service": entry } }]).to_string()
+            });
+            let request = http::Request::put("/v1/txn").header("x-consul-token", "fallback").body(modelled.into());
+            let modelled = self.model.handle(0, &request.unwrap(), false).ok().unwrap().status().as_u16();
+            assert_eq!([self.consul.put("/v1/txn", real).status(), modelled], [status; 2]);
+        }
+    }
+
     fn call_at_random(&mut self, random: &mut fastrand::Rng) {
         let (agent, id, node) = (random.usize(..2), random.choice(IDS).unwrap(), random.choice(NODES).unwrap());
         let token = random.choice(["syncer", "syncer", "fallback", "web", "web", "api", "made-up", ""]).unwrap();
@@ -251,6 +268,8 @@ fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
         }
         both.model.agents[1].stop(how, both.model.now);
         both.settle(3);
+        both.agree(0, "fallback", &filtered("/v1/health/state/critical", r#"CheckID=="serfHealth""#), None);
+        both.remove_with_check_and_set("worker", "web-3");
         both.agree(0, "fallback", "/v1/catalog/deregister", Some(json!({ "Node": "worker", "ServiceID": "web-2" })));
         if wipes {
             both.worker.wipe();

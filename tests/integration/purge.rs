@@ -136,7 +136,7 @@ fn the_plan_warns_of_what_it_cannot_list() {
 #[test]
 fn the_last_call_before_each_removal_is_the_look_at_that_instance() {
     let consul = Consul::start();
-    consul.register([proxy("orphan", "absent", "web"), service("sick", "web").and(ttl_check("1h", "critical"))]);
+    consul.register([proxy("orphan", "absent", "web"), service("sick", "web").and(expired_check())]);
     consul.plant_rows(["ghost-1", "ghost-2"].map(|id| service(id, "web")));
     let relay = Relay::to(&consul.net, consul.address);
     let sweep = ["sweep", "--critical", "--apply", "--upstream", &relay.address.to_string()];

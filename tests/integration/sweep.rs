@@ -27,7 +27,7 @@ fn it_lists_what_is_stale_and_with_apply_removes_it_for_good() {
         proxy("orphan", "absent", "web"),
         proxy("healthy-orphan", "absent", "web").and(ttl_check("1h", "passing")),
         proxy("by-name", "", "web"),
-        service("sick", "web").and(ttl_check("1h", "critical")),
+        service("sick", "web").and(expired_check()),
     ]));
     consul.register_in_catalog("k8s-sync", [service("synced", "web"), proxy("orphan", "absent", "web")]);
     let check = json!({ "Check": { "Name": "probe", "ServiceID": "sick", "Status": "critical" } });
@@ -94,7 +94,7 @@ fn a_destination_that_acls_hide_is_not_taken_for_absent() {
 #[test]
 fn maintenance_mode_is_not_taken_for_a_critical_check() {
     let consul = Consul::start();
-    consul.register([with_sidecar("web", "web"), service("sick", "api").and(ttl_check("1h", "critical"))]);
+    consul.register([with_sidecar("web", "web"), service("sick", "api").and(expired_check())]);
     let sweep = || listed(&run(&mut operator(&consul, "sweep --critical --json")).exits(0), "reason");
     consul.put("/v1/agent/service/maintenance/web?enable=true", "").ok();
     assert_eq!(sweep(), ["server/sick critical"]);

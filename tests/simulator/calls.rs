@@ -65,6 +65,11 @@ pub fn readable(request: &Request<Bytes>) -> String {
     format!("{target} {}", String::from_utf8_lossy(request.body()))
 }
 
+/// The reaper's own looks have no filter, and no repair rests on them.
+fn is_for_a_repair(request: &Request<Bytes>) -> bool {
+    request.uri().query().is_some_and(|it| it.contains("filter="))
+}
+
 pub fn token_of(request: &Request<Bytes>) -> Option<&str> {
     request.headers().get("x-consul-token")?.to_str().ok()
 }
@@ -219,13 +224,18 @@ impl World {
         } else if let Some(id) = request.uri().path().strip_prefix("/v1/agent/service/deregister/") {
             let local = self.consul.agents[agent].services.get(id).cloned();
             self.judge_removal(AGENTS[agent], local, request);
-        } else if let Some(node) = request.uri().path().strip_prefix("/v1/catalog/node-services/") {
+        } else if let Some(node) =
+            request.uri().path().strip_prefix("/v1/catalog/node-services/").filter(|_| is_for_a_repair(request))
+        {
             let target = percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy();
             let filter = Filter::parse(target.split('&').find_map(|it| it.strip_prefix("filter=")));
             let ids = self.families.iter().filter(|it| it.node == node).flat_map(Family::members);
             let read = ids.filter(|id| filter.matches(|field| (field == "ID").then_some(id.as_str())));
             let read = read.map(|id| ((node.to_owned(), id), self.consul.departures.len()));
             self.ledger.entries_read_after.extend(read);
+        } else if request.uri().path() == "/v1/txn" {
+            let operation = &serde_json::from_slice::<Value>(request.body()).unwrap()[0]["Service"];
+            self.judge_entry_removal(operation["Node"].as_str().unwrap(), operation["Service"]["ID"].as_str().unwrap());
         } else if request.uri().path() == "/v1/catalog/deregister" {
             let body: Value = serde_json::from_slice(request.body()).unwrap();
             let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
@@ -257,11 +267,11 @@ impl World {
                 )
             });
         }
-        if request.uri().path() == "/v1/agent/checks" && status == 200 {
+        if request.uri().path() == "/v1/agent/checks" && status == 200 && is_for_a_repair(request) {
             let agent = &self.consul.agents[agent];
             // A TTL comes back from a restart with its saved status.
             let is_believable = |it: &&Local| {
-                let is_up = agent.listening.contains(&it.service.port);
+                let is_up = agent.is_answering(it.service.port);
                 let has_reported =
                     |check: &Check| check.kind == CheckKind::Tcp || now >= check.changed_at + check.period;
                 it.check.as_ref().is_some_and(|check| check.is_passing && (is_up || has_reported(check)))

@@ -33,7 +33,7 @@ pub struct Family {
     pub client: Client,
     /// Nobody touches it for the rest of the round, so that what it was promised can be checked.
     pub is_resting: bool,
-    port: u64,
+    pub port: u64,
     token: String,
 }
 
@@ -116,6 +116,9 @@ impl World {
         if !self.repeats.is_empty() && self.one_in(4) {
             return Some(self.repeats.swap_remove(self.random.usize(..self.repeats.len())).0);
         }
+        if self.has(Fault::Deaths) && !self.has(Fault::Balancer) && self.one_in(80) {
+            return Some(self.restart_with_a_new_id());
+        }
         let number = self.random.usize(..FAMILIES);
         let family = Some(self.families[number].clone()).filter(|it| !it.is_resting)?;
         let present: Vec<String> = self.present(&family).collect();
@@ -159,6 +162,9 @@ impl World {
             1 => ("maintenance", format!("/v1/agent/service/maintenance/{}?enable=true", family.id)),
             _ => ("calls around the shim", format!("/v1/agent/service/deregister/{id}")),
         };
+        if kind == "maintenance" {
+            self.processes.resting_since.insert(family.id.clone(), self.consul.now);
+        }
         self.operation(kind, || path.clone());
         self.call_directly(agent, &path, String::new(), "root");
     }
@@ -236,8 +242,12 @@ impl World {
         })
     }
 
-    fn listen(&mut self, node: &str, port: u64, is_up: bool) {
+    pub fn listen(&mut self, node: &str, port: u64, is_up: bool) {
+        if is_up && node == AGENTS[0] && !self.consul.agents[0].listening.contains(&port) {
+            self.processes.started_at.insert(port, self.consul.now);
+        }
         for agent in self.consul.agents.iter_mut().filter(|it| it.name == node) {
+            agent.hung.remove(&port);
             let _ = if is_up { agent.listening.insert(port) } else { agent.listening.remove(&port) };
         }
     }

@@ -32,6 +32,7 @@ impl World {
                 self.issue_token();
             }
             Fault::Neglect => (0..3).for_each(|_| self.neglect()),
+            Fault::Deaths => (0..3).for_each(|_| self.strike_a_process()),
             Fault::Kills | Fault::Tokens | Fault::Balancer => {}
         }
     }
@@ -95,6 +96,7 @@ impl World {
         if agent.liveness != Liveness::Running && self.consul.now >= agent.stopped_at + QUICKEST_RESTART {
             self.operation("returns", || AGENTS[index].to_owned());
             self.consul.agents[index].resume(self.consul.now);
+            self.processes.returned_at.insert(AGENTS[index], self.consul.now);
             self.settle_residents(index);
         }
     }

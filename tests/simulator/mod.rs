@@ -13,6 +13,7 @@ mod promises;
 mod removals;
 mod run;
 mod world;
+mod zombies;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -68,9 +69,11 @@ fn the_promises_hold() {
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
+    let reaped =
+        ["dead instances reaped", "replaced instances reaped", "entries of dead nodes reaped", "process hangs"];
     // A short run may have no burst that is large enough.
     let load = ["shared reads"].into_iter().chain((operations >= 1_000_000).then_some("full lanes"));
-    for expected in repairs.into_iter().chain(faults).chain(load).filter(|_| operations > 1) {
+    for expected in repairs.into_iter().chain(faults).chain(reaped).chain(load).filter(|_| operations > 1) {
         assert!(total.of(expected) > 0, "no {expected}");
     }
 }
@@ -101,6 +104,7 @@ fn each_fault_is_found_again_when_its_rule_is_taken_out() {
         (Without("queueing::tell_agent_on_return"), &[Agents], 0, "and is not gone"),
         (Without("orphans::is_healthy"), &[Neglect], 0, "is healthy"),
         (Without("agent_call::several_agents"), &[Balancer], 0, "got 200, and is not gone"),
+        (SilenceIsDeath, &[Deaths], 0, "the shim removes"),
         (StaleReads, &[], 0, "on a read from before"),
         (TrustsAnyToken, &[], 0, "nobody with the right asked"),
     ] {

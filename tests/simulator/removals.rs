@@ -30,7 +30,7 @@ impl World {
             }
             None => Err("was only named"),
         };
-        match verdict {
+        match verdict.or_else(|why| self.justify_reaping(node, &local).ok_or(why)) {
             Ok(why) => self.tally.add(why),
             Err(why) => {
                 self.break_promise(&id[..id.len().min(6)], format!("the shim removes {id} on {node}, which {why}"))

@@ -109,9 +109,9 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
 }
 
 fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
-    let (setup, flaw, now) = {
+    let (setup, flaw, now, reaping) = {
         let world = world.lock();
-        (world.setup.clone(), world.flaw, world.consul.now)
+        (world.setup.clone(), world.flaw, world.consul.now, world.reaping())
     };
     let (for_disk, for_members) = (world.clone(), world.clone());
     let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());
@@ -126,12 +126,18 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         route_to_owner: setup.route_to_owner,
         spare_healthy: setup.spare_healthy,
         orphan_grace: ORPHAN_GRACE,
+        reaping,
         trust: if flaw == Some(Flaw::TrustsAnyToken) { Trust::Any } else { Trust::Registrant },
         ..Policy::default()
     };
     let clock = Clock::Virtual(Timestamp::constant(1_800_000_000, 0) + now, Instant::now());
     let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
-    Engine::new(Arc::new(cluster), store, journal, engine::Options { policy, lock_timeout: WRITE_TIMEOUT, clock })
+    Engine::new(
+        Arc::new(cluster),
+        store,
+        journal,
+        engine::Options { policy, prober: super::zombies::prober(world), lock_timeout: WRITE_TIMEOUT, clock },
+    )
 }
 
 /// Does what the proxy does with a register or deregister.

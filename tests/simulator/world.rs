@@ -12,6 +12,7 @@ use super::calls::Ledger;
 use super::clients::{Family, Repeat};
 use super::consul::{Cluster, Rights};
 use super::network::Network;
+use super::zombies::Processes;
 
 /// The shim's own agent comes first.
 pub const AGENTS: [&str; 3] = ["here", "w1", "w2"];
@@ -33,6 +34,8 @@ pub enum Flaw {
     Without(&'static str),
     TrustsAnyToken,
     StaleReads,
+    /// A probe that gets no answer counts as refused.
+    SilenceIsDeath,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +48,8 @@ pub enum Fault {
     Tokens,
     /// Calls around the shim, processes that die, and maintenance.
     Neglect,
+    /// Processes die, hang, return and make new IDs, and the shim reaps.
+    Deaths,
     /// The upstream is a load balancer over `here` and `w1`.
     Balancer,
 }
@@ -79,6 +84,7 @@ pub struct World {
     /// Calls that their clients will make again.
     pub repeats: Vec<Repeat>,
     pub ledger: Ledger,
+    pub processes: Processes,
     /// All but the last two have been deleted.
     pub tokens: Vec<String>,
     /// How many more steps the shim takes before it is killed.
@@ -115,8 +121,16 @@ impl std::fmt::Debug for Tally {
 impl World {
     pub fn new(seed: u64, variant: Variant) -> Self {
         let mut random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let all =
-            [Fault::Network, Fault::Reloads, Fault::Agents, Fault::Leader, Fault::Kills, Fault::Tokens, Fault::Neglect];
+        let all = [
+            Fault::Network,
+            Fault::Reloads,
+            Fault::Agents,
+            Fault::Leader,
+            Fault::Kills,
+            Fault::Tokens,
+            Fault::Neglect,
+            Fault::Deaths,
+        ];
         let faults = match random.u8(..16) {
             0 | 1 => vec![Fault::Reloads],
             2 => all.into_iter().filter(|_| random.bool()).chain([Fault::Balancer]).collect(),
@@ -139,6 +153,7 @@ impl World {
             families: Vec::new(),
             repeats: Vec::new(),
             ledger: Ledger::default(),
+            processes: Processes::default(),
             tokens: Vec::new(),
             kill_in: None,
             killed: Arc::default(),

@@ -29,6 +29,11 @@ pub fn ttl_check(ttl: &str, status: &str) -> Value {
     json!({ "Check": { "TTL": ttl, "Status": status } })
 }
 
+/// A check that has run, and stays critical.
+pub fn expired_check() -> Value {
+    ttl_check("1ms", "passing")
+}
+
 /// An agent's service as consul-k8s's catalog sync would register it.
 pub fn catalog_entry(node: &str, mut service: Value) -> Value {
     service["Service"] = service.as_object_mut().unwrap().remove("Name").unwrap();

@@ -1,7 +1,7 @@
 //! Real Consul agents.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -222,6 +222,13 @@ impl Agent {
         }
         self.config = self.config.take().and(more);
         self.start();
+    }
+
+    /// Restarts it with its API on another address than the one that it gossips on.
+    pub fn listen_on(&mut self, host: IpAddr) {
+        self.address.set_ip(host);
+        self.api = Api::at(self.address);
+        self.reconfigure(json!({ "client_addr": host }));
     }
 
     pub fn kill(&mut self) {

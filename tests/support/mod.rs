@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used)]
 
 mod api;
+mod app;
 mod bodies;
 mod consul;
 mod crowd;
@@ -17,6 +18,7 @@ mod wait;
 mod wire;
 
 pub use api::{Api, escape};
+pub use app::App;
 pub use bodies::*;
 pub use consul::{Agent, Consul, ROOT, Token, consul_command};
 pub use crowd::{at_once, send_what_is_taken};

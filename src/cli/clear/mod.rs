@@ -21,22 +21,23 @@ use crate::config::{self, Reloader, UpstreamSettings, non_empty};
 use crate::consul::CallOptions;
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, Options};
+use crate::probe::Prober;
 use crate::rules::stale::Selector;
 use crate::rules::{FanOut, Policy};
 use crate::store::Store;
 use crate::telemetry::{Journal, Metrics};
-use crate::triggers::commands::{Plan, Survey};
+use crate::triggers::commands::{Plan, Scrutiny, Survey};
 
 /// A whole catalog can take a while.
 const TIMEOUT: Duration = Duration::from_secs(60);
+const PROBES_A_SECOND: u32 = 200;
 /// `sweep --check` found something.
 const FOUND: u8 = 2;
 
 #[derive(Args)]
 pub(super) struct Sweep {
-    /// Also list instances on live nodes that have a critical check
-    #[arg(long)]
-    critical: bool,
+    #[command(flatten)]
+    scrutiny: Scrutiny,
     /// Exit 2 if anything is stale
     #[arg(long, conflicts_with = "apply")]
     check: bool,
@@ -76,6 +77,9 @@ struct Common {
     /// Remove what is listed
     #[arg(long)]
     apply: bool,
+    /// Remove nothing if more than this many instances and nodes would go
+    #[arg(long, value_name = "COUNT", value_parser = config::count_or_none)]
+    max_removals: Option<usize>,
     /// The most instances to remove in a second
     #[arg(long, value_name = "COUNT", default_value = "500")]
     rate: NonZeroU32,
@@ -93,11 +97,18 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
 
 impl Sweep {
     pub(super) async fn run(self) -> Finished {
-        let survey = self.common.survey().await?;
-        let mut plan = Plan::sweep(&survey, &self.common.selector(Vec::new()), self.critical).await?;
-        let (dead, members) = survey.dead_members();
-        if dead * 2 > members {
-            let doubt = format!("{dead} of {members} members look dead, which is more likely a network partition");
+        let selector = self.common.selector(Vec::new());
+        if self.scrutiny.probe && self.common.apply && !selector.names_nodes() && !selector.names_instances() {
+            let advice = "--node, --node-meta, --service or --tag";
+            return Err(format!(
+                "one probe from afar proves little, so --probe with --apply needs a selector: {advice}"
+            )
+            .into());
+        }
+        let mut survey = self.common.survey().await?;
+        let findings = self.scrutiny.examine(&mut survey, &selector).await?;
+        let mut plan = Plan::sweep(&survey, &selector, &self.scrutiny, &findings).await?;
+        if let Some(doubt) = survey.partition() {
             if self.common.apply && !self.force {
                 return Err(format!("{doubt}; nothing was removed. If they really are dead, add --force").into());
             }
@@ -136,11 +147,21 @@ impl Common {
         let options = CallOptions { waits_out_overload: true, ..CallOptions::within(TIMEOUT) };
         let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
-        let options = Options { policy: Policy::default(), lock_timeout: TIMEOUT, clock: Clock::System };
+        let (policy, prober) = (Policy::default(), Prober::new(PROBES_A_SECOND));
+        let options = Options { policy, prober, lock_timeout: TIMEOUT, clock: Clock::System };
         Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), TIMEOUT).await
     }
 
     async fn finish(&self, survey: &Survey, mut plan: Plan<'_>) -> Finished {
+        if let Some((size, most)) = self.max_removals.map(|most| (plan.size(), most)).filter(|(size, most)| size > most)
+        {
+            let excess = format!("the plan has {size} removals, and --max-removals is {most}");
+            if self.apply {
+                return Err(format!("{excess}; nothing was removed. Leave out --apply to see it").into());
+            }
+            plan.warnings.push(excess);
+        }
+        let definitions = if self.json { Some(survey.definitions(&plan.items).await?) } else { None };
         if self.apply {
             // indicatif draws nothing unless standard error is a terminal.
             let style = ProgressStyle::with_template("{bar:40} {pos}/{len} ({eta} left)")?;
@@ -150,7 +171,7 @@ impl Common {
             batch.apply(&mut plan.items, &mut plan.nodes).await;
             bar.finish_and_clear();
         }
-        report::print(&plan, self.apply, self.json)?;
+        report::print(&plan, self.apply, definitions.as_deref())?;
         Ok(if self.apply && !plan.is_carried_out() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }

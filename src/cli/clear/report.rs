@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::cli::output;
 use crate::engine::batch::{ItemResult, RemoveAt};
@@ -18,6 +19,8 @@ struct Report<'a> {
     instances: Vec<InstanceLine<'a>>,
     nodes: Vec<NodeLine<'a>>,
     warnings: &'a [String],
+    not_examined: &'a [String],
+    unreachable_agents: Vec<AgentLine<'a>>,
     /// Instances and nodes by result, with every result present.
     summary: BTreeMap<&'static str, usize>,
 }
@@ -32,6 +35,13 @@ struct InstanceLine<'a> {
     remove_at: RemoveAt,
     #[serde(flatten)]
     result: Ending<'a>,
+    definition: Option<&'a Value>,
+}
+
+#[derive(Serialize)]
+struct AgentLine<'a> {
+    node: &'a str,
+    error: &'a str,
 }
 
 #[derive(Serialize)]
@@ -70,14 +80,16 @@ impl Ending<'_> {
     }
 }
 
-pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error>> {
+/// Prints JSON if it is given the `definitions` of the plan's instances.
+pub fn print(plan: &Plan, applied: bool, definitions: Option<&[Value]>) -> Result<(), Box<dyn Error>> {
     let count = |result: &'static str| (result, plan.results().filter(|it| Ending::from(*it).result == result).count());
     let report = Report {
         applied,
         instances: plan
             .items
             .iter()
-            .map(|item| InstanceLine {
+            .enumerate()
+            .map(|(place, item)| InstanceLine {
                 node: item.node.name.as_str(),
                 id: item.row.instance.id.as_str(),
                 service: &item.row.instance.name,
@@ -85,6 +97,7 @@ pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error
                 reason: item.reason,
                 remove_at: item.remove_at(),
                 result: (&item.result).into(),
+                definition: definitions.and_then(|all| all.get(place)),
             })
             .collect(),
         nodes: plan
@@ -93,12 +106,22 @@ pub fn print(plan: &Plan, applied: bool, json: bool) -> Result<(), Box<dyn Error
             .map(|(node, outcome)| NodeLine { node: node.name.as_str(), result: outcome.into() })
             .collect(),
         warnings: &plan.warnings,
+        not_examined: &plan.not_examined,
+        unreachable_agents: plan
+            .unreachable
+            .iter()
+            .map(|(node, error)| AgentLine { node: node.as_str(), error })
+            .collect(),
         summary: RESULTS.map(count).into(),
     };
-    if json {
+    if definitions.is_some() {
         return output::print_json(&report);
     }
-    output::print(&render(&report))?;
+    let unreachable = report.unreachable_agents.iter().map(|it| format!("the agent of {}: {}", it.node, it.error));
+    let unexamined = unreachable.chain(plan.not_examined.clone()).map(|it| format!("  {}\n", output::escape(&it)));
+    let unexamined: String = unexamined.collect();
+    let heading = if unexamined.is_empty() { "" } else { "\nNot examined:\n" };
+    output::print(&format!("{}{heading}{unexamined}", render(&report)))?;
     plan.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
     Ok(())
 }

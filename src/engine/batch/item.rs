@@ -5,6 +5,7 @@ use serde::Serialize;
 use crate::consul::{self, Node, NodeState, Row};
 use crate::model::{Id, NodeName};
 use crate::rules::StaleReason;
+use crate::rules::zombies::Sign;
 
 /// Where a removal stays removed.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -39,10 +40,16 @@ pub struct Item<'s> {
     pub state: NodeState,
     pub row: &'s Row,
     pub reason: StaleReason,
+    /// For one that is `not-listening` or `replaced`.
+    pub sign: Option<Sign>,
     pub result: ItemResult,
 }
 
 impl<'s> Item<'s> {
+    pub fn new(node: &'s Node, state: NodeState, row: &'s Row, reason: StaleReason) -> Self {
+        Self { node, state, row, reason, sign: None, result: ItemResult::Planned }
+    }
+
     /// The same for an instance and everything linked to it.
     pub fn family(&self) -> (&'s NodeName, &'s Id) {
         (&self.node.name, self.row.instance.family_id())

@@ -28,7 +28,8 @@ use crate::rules::{Agent, Caller, Intent, Origin, Pause, Site, StaleReason};
 
 const CONCURRENT_NODES: usize = 16;
 /// An agent that takes longer over saying who it is would hold up each of its removals as well.
-const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
+pub const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
+const NO_MEMBER: &str = "the node is not in the member list";
 
 pub struct Batch<'a> {
     pub engine: &'a Arc<Engine>,
@@ -58,6 +59,10 @@ impl Batch<'_> {
         }
         let by_node = at_agents.chunk_by_mut(|a, b| a.node.name == b.node.name);
         stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_at_agent(items)).await;
+        let (mut leftovers, mut in_catalog): (Vec<_>, Vec<_>) =
+            in_catalog.into_iter().partition(|it| it.reason == StaleReason::NotOnAgent);
+        let by_node = leftovers.chunk_by_mut(|a, b| a.node.name == b.node.name);
+        stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_leftovers(items)).await;
         let mut rest = &mut in_catalog[..];
         while !rest.is_empty() {
             let (batch, later) = rest.split_at_mut(run.next_batch_size(rest));
@@ -98,7 +103,7 @@ impl Run<'_> {
         let intent = Intent {
             key: Key::new(&Scope::default(), &site.home, Kind::Service, &item.row.instance.id),
             site: site.clone(),
-            origin: Origin::Command { planned: item.row.clone(), reason: item.reason },
+            origin: Origin::Command { planned: item.row.clone(), reason: item.reason, sign: item.sign.clone() },
             caller: Caller::default(),
             since: self.started_at,
         };
@@ -160,7 +165,7 @@ impl Run<'_> {
         if self.batch.interrupted.is_cancelled() {
             return Err(ItemResult::Interrupted);
         }
-        let missing = || ItemResult::Failed("the node is not in the member list".to_owned());
+        let missing = || ItemResult::Failed(NO_MEMBER.to_owned());
         let (site, agent) = self.live_site(node).ok_or_else(missing)?;
         let agent = self.client(agent).within(AGENT_TIMEOUT);
         match agent.identity().await {
@@ -188,28 +193,38 @@ impl Run<'_> {
         if !self.wait_for_rate(batch.len()).await {
             return batch.iter_mut().for_each(|it| it.result = ItemResult::Interrupted);
         }
-        let (on_live_node, rest): (Vec<_>, Vec<_>) =
-            batch.iter_mut().partition(|it| it.reason == StaleReason::NotOnAgent);
-        let (links, chosen): (Vec<_>, Vec<_>) = rest.into_iter().partition(|it| it.reason == StaleReason::Linked);
-        // A live agent may be given the instance at any moment, so each of those goes right after its own last look.
-        for wave in on_live_node.into_iter().map(|it| vec![it]).chain([chosen, links]) {
-            let decide = async |item: &Item<'_>| match item.reason {
-                StaleReason::NotOnAgent => self.decide(item, &self.batch.engine.own_site()).await,
-                _ => {
-                    let home = self.batch.engine.cluster.home_of(&item.node.name);
-                    self.decide(item, &Site::in_catalog(home, item.node.name.clone(), item.state)).await
-                }
-            };
-            let decisions = join_all(wave.iter().map(|it| decide(it))).await;
-            let mut ready = Vec::new();
-            for (item, decision) in wave.into_iter().zip(decisions) {
-                match decision {
-                    Ok(Some(Decision::RemoveEntry)) => ready.push((&item.node.name, item.row, &mut item.result)),
-                    decision => item.result = result_of(decision),
-                }
-            }
-            transactions::remove_entries(&self.catalog, ready).await;
+        let (links, chosen): (Vec<_>, Vec<_>) = batch.iter_mut().partition(|it| it.reason == StaleReason::Linked);
+        let site_of = |item: &Item<'_>| {
+            Site::in_catalog(self.batch.engine.cluster.home_of(&item.node.name), item.node.name.clone(), item.state)
+        };
+        for wave in [chosen, links] {
+            self.remove_entries(wave.into_iter().map(|it| (site_of(it), &mut **it)).collect()).await;
         }
+    }
+
+    /// `items` are entries that one live agent lacks. It may be given them at any
+    /// moment, so each goes right after its own last look.
+    async fn remove_leftovers(&self, items: &mut [&mut Item<'_>]) {
+        let site = self.live_site(&items[0].node.name);
+        for item in items {
+            match &site {
+                _ if !self.wait_for_rate(1).await => item.result = ItemResult::Interrupted,
+                Some((site, _)) => self.remove_entries(vec![(site.clone(), item)]).await,
+                None => item.result = ItemResult::Failed(NO_MEMBER.to_owned()),
+            }
+        }
+    }
+
+    async fn remove_entries(&self, wave: Vec<(Site, &mut Item<'_>)>) {
+        let decisions = join_all(wave.iter().map(|(site, item)| self.decide(item, site))).await;
+        let mut ready = Vec::new();
+        for ((_, item), decision) in wave.into_iter().zip(decisions) {
+            match decision {
+                Ok(Some(Decision::RemoveEntry)) => ready.push((&item.node.name, item.row, &mut item.result)),
+                decision => item.result = result_of(decision),
+            }
+        }
+        transactions::remove_entries(&self.catalog, ready).await;
     }
 
     /// Compares the results with the catalog, and clears the entries that agents left behind.

@@ -16,7 +16,8 @@ pub(super) async fn remove_entries(catalog: &Client, mut entries: Entries<'_>) {
 /// A transaction is all or nothing, so whatever stands in its way is taken out and the rest sent again.
 async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
     while !entries.is_empty() {
-        let removals: Vec<Removal> = entries.iter().map(|(node, row, _)| Removal::Row(node, row)).collect();
+        let removals: Vec<Removal> =
+            entries.iter().map(|(node, row, _)| Removal::Row(node, &row.instance, row.modify_index)).collect();
         let conflicts = match catalog.remove_unchanged(&removals).await {
             Ok(conflicts) if !conflicts.is_empty() => conflicts,
             outcome => {

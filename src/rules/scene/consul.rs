@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use super::Scene;
 use crate::consul::{Error, Identity, Member, Reply};
-use crate::model::{Id, Instance, NodeName};
+use crate::model::{Id, Instance, NodeName, Probe};
 use crate::rules::{Agent, Credential, Fact, Place, Query, Removal, Sighting, Value};
 
 fn refusal(status: u16, body: &'static str) -> Error {
@@ -35,7 +35,7 @@ pub(super) fn node_of(agent: Agent) -> &'static str {
 }
 
 impl Scene {
-    pub(super) fn send(&mut self, Removal { key, place, credential }: &Removal) -> Result<(), Error> {
+    pub(super) fn send(&mut self, Removal { key, place, credential, .. }: &Removal) -> Result<(), Error> {
         if self.is(&format!("{} meets an overload", key.id.as_str())) {
             return Err(refusal(429, ""));
         }
@@ -131,6 +131,9 @@ impl Scene {
                 let holders = self.catalog.iter().filter(|(_, all)| all.iter().any(|it| it.id == *id));
                 Value::Nodes(holders.map(|(name, all)| node(name, all.iter().map(wire).collect())).collect())
             }
+            Query::Probe(_) if self.is("the port accepts") => Value::Probe(Probe::Accepted),
+            Query::Probe(_) if self.is("the port is silent") => Value::Probe(Probe::Silent),
+            Query::Probe(_) => Value::Probe(Probe::Refused),
             Query::TokenIsDead => Value::Yes(!self.is("the leader knows the token")),
         };
         let is_list = matches!(query, Query::Proxies(..) | Query::Search(_));

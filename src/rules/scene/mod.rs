@@ -14,7 +14,7 @@ use self::consul::{member, node_of, parse, wire};
 use super::*;
 use crate::consul::{Check, Error, NodeState, Verdict};
 use crate::model::build::{id, proxy, service};
-use crate::model::{Home, Instance, Key, Scope};
+use crate::model::{Endpoint, Home, Instance, Key, Scope};
 use crate::store::{Change, Entry, Fingerprint, History, Limits, Link, Pending, Proof, State, Tables, Work};
 
 const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
@@ -143,8 +143,16 @@ impl Scene {
                 let (token, instance, check_settle_times) =
                     (TOKEN.filter(|_| who == "caller"), instance(text), BTreeMap::new());
                 let at_agent = node != "k8s";
-                let entry =
-                    Entry { instance, token, at_agent, check_settle_times, registered_at, unconfirmed_since: None };
+                let entry = Entry {
+                    instance,
+                    token,
+                    at_agent,
+                    check_settle_times,
+                    registered_at,
+                    first_registered_at: None,
+                    has_listened: false,
+                    unconfirmed_since: None,
+                };
                 Change::Ledger(key(node, text), Some(entry))
             }
             [text, "is", "queued", "on", node, ref details @ ..] => {
@@ -236,11 +244,23 @@ impl Scene {
                 key.id = if key.id == link.proxy.id { &link.destination } else { &link.proxy }.id.clone();
                 Origin::Orphan { link: link.clone(), missing: instance(text) }
             }
+            reason @ ("not-on-agent" | "not-listening" | "replaced" | "dead-node") => {
+                let sign = match reason {
+                    "not-on-agent" => Sign::NotOnAgent,
+                    "not-listening" => Sign::NotListening(Endpoint::default()),
+                    "replaced" => Sign::Replaced(instance("new=web").into()),
+                    _ => {
+                        site = Site::in_catalog(key.home.clone(), node.into(), NodeState::Dead);
+                        Sign::DeadNode
+                    }
+                };
+                Origin::Zombie { row: instance(text).into(), sign }
+            }
             reason => {
                 let reasons =
                     [StaleReason::Selected, StaleReason::Linked, StaleReason::Critical, StaleReason::NotOnAgent];
                 let reason = reasons.into_iter().find(|it| format!("{it:?}") == reason).unwrap();
-                Origin::Command { planned: parse(wire(&instance(text))), reason }
+                Origin::Command { planned: parse(wire(&instance(text))), reason, sign: None }
             }
         };
         let since = if let Origin::Queue { pending, .. } = &origin { pending.recorded_at } else { A_MINUTE_AGO };
@@ -272,8 +292,12 @@ impl Scene {
                         .site
                         .agent
                         .map_or_else(|| Place::Catalog(intent.site.node.clone().unwrap()), Place::Agent);
-                    let outcome =
-                        self.send(&Removal { key: intent.key.clone(), place, credential: Credential::Callers });
+                    let outcome = self.send(&Removal {
+                        key: intent.key.clone(),
+                        place,
+                        credential: Credential::Callers,
+                        if_unchanged: None,
+                    });
                     let outcome =
                         if self.is("the reply is lost") { Err(Error::Timeout(Duration::ZERO)) } else { outcome };
                     facts.own_call = Some(outcome.map_or_else(|it| it.verdict().ok_or(it), |()| Ok(Verdict::Accepted)));

@@ -1,14 +1,20 @@
 //! One reading of the datacenter, with the operator's token.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+
 use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource};
 use crate::engine::Engine;
-use crate::model::Id;
+use crate::engine::batch::Item;
+use crate::model::NodeName;
+use crate::rules::stale;
 
+const NODES_READ_AT_ONCE: usize = 8;
 const TOKEN_ADVICE: &str = "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE";
 
 pub struct Survey {
@@ -18,6 +24,8 @@ pub struct Survey {
     pub members: Members,
     /// ACLs may have hidden something.
     pub partial: bool,
+    /// The agents that could not be asked, each with the cause.
+    pub unreachable: BTreeMap<NodeName, String>,
 }
 
 impl Survey {
@@ -36,10 +44,17 @@ impl Survey {
             return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
         }
         let (members, partial) = (consul.members().await?, listing.partial || !cluster.sees_all());
-        Ok(Self { engine, nodes: listing.items, members, partial })
+        Ok(Self { engine, nodes: listing.items, members, partial, unreachable: BTreeMap::new() })
     }
 
-    fn consul(&self) -> Client {
+    pub(super) async fn read_again(&mut self) -> Result<(), consul::Error> {
+        let listing = self.consul().all_nodes().await?;
+        (self.nodes, self.members) = (listing.items, self.consul().members().await?);
+        self.partial |= listing.partial;
+        Ok(())
+    }
+
+    pub(super) fn consul(&self) -> Client {
         self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token())
     }
 
@@ -49,27 +64,28 @@ impl Survey {
         self.nodes.iter().find(|node| node.name == own)
     }
 
-    /// How many members look dead, and of how many. One that left said so itself, and is no sign of a partition.
-    pub fn dead_members(&self) -> (usize, usize) {
-        let dead_in_catalog: HashSet<_> =
-            self.nodes.iter().filter(|it| self.members.state_of(it) == NodeState::Dead).map(|it| &it.name).collect();
-        let members = || self.members.iter().filter(|it| !it.has_left());
-        (members().filter(|it| !it.is_alive() || dead_in_catalog.contains(&it.name)).count(), members().count())
+    /// Whether a loopback address on this node means the host that the command runs on.
+    pub(super) fn is_on_this_host(&self, node: &Node) -> bool {
+        let is_own = self.engine.cluster.own_node().as_ref() == Some(&node.name);
+        let gossips_on_loopback = self.members.named(&node.name).is_some_and(|it| it.addr.is_loopback());
+        self.engine.cluster.agent.address().is_on_this_host() && (is_own || gossips_on_loopback)
     }
 
-    /// The IDs in the upstream's own catalog entries for which it answers 404.
-    pub async fn missing_from_agent(&self, own: &Node) -> Result<HashSet<Id>, consul::Error> {
-        let consul = self.consul();
-        let listed: HashSet<Id> = consul.agent_services().await?.items.iter().map(|it| it.id.folded()).collect();
-        let mut missing = HashSet::new();
-        for id in own.services.iter().map(|row| &row.instance.id).filter(|id| !listed.contains(&id.folded())) {
-            match consul.agent_service(id).await {
-                Ok(None) => drop(missing.insert(id.clone())),
-                Err(error) if error.is_transient() => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(missing)
+    /// Why the dead members are more likely cut off, if they are.
+    pub fn partition(&self) -> Option<String> {
+        let dead: HashSet<_> =
+            self.nodes.iter().filter(|it| self.members.state_of(it) == NodeState::Dead).map(|it| &it.name).collect();
+        stale::partition(&self.members, |name| dead.contains(name))
+    }
+
+    /// The whole definition of each of these instances, or `null` for one that has gone. They are sorted by node.
+    pub async fn definitions(&self, items: &[Item<'_>]) -> Result<Vec<Value>, consul::Error> {
+        let read = async |items: &[Item<'_>]| {
+            let mut all: HashMap<String, Value> = self.consul().definitions(&items[0].node.name).await?;
+            Ok(Vec::from_iter(items.iter().map(|it| all.remove(it.row.instance.id.as_str()).unwrap_or_default())))
+        };
+        let by_node = stream::iter(items.chunk_by(|a, b| a.node.name == b.node.name));
+        by_node.map(read).buffered(NODES_READ_AT_ONCE).try_concat().await
     }
 
     /// Those of these service names that the token may not read.

@@ -74,12 +74,21 @@ pub struct Agent {
     pub services: BTreeMap<String, Local>,
     /// The ports of its machine on which some process listens.
     pub listening: BTreeSet<u64>,
+    /// Those whose process has stopped answering.
+    pub hung: BTreeSet<u64>,
     pub reload_ends_at: Duration,
     pub syncs_while_reloading: bool,
     pub full_sync_at: Duration,
     /// Services whose entries are still to be deleted, each with its token and whether that has been tried.
     pub(super) deleted: BTreeMap<String, (Option<String>, bool)>,
     pub stopped_at: Duration,
+}
+
+impl Service {
+    /// A register that changes nothing does not move an entry's index.
+    pub fn modify_index(&self) -> u64 {
+        self.port + 1
+    }
 }
 
 impl Local {
@@ -102,12 +111,17 @@ impl Agent {
             liveness: Liveness::Running,
             services: BTreeMap::new(),
             listening: BTreeSet::new(),
+            hung: BTreeSet::new(),
             reload_ends_at: Duration::ZERO,
             syncs_while_reloading: false,
             full_sync_at: Duration::ZERO,
             deleted: BTreeMap::new(),
             stopped_at: Duration::ZERO,
         }
+    }
+
+    pub fn is_answering(&self, port: u64) -> bool {
+        self.listening.contains(&port) && !self.hung.contains(&port)
     }
 
     pub fn node_id(&self) -> String {
@@ -181,7 +195,7 @@ impl Agent {
         }
         for local in self.services.values_mut() {
             let Some(check) = &mut local.check else { continue };
-            let is_up = self.listening.contains(&local.service.port);
+            let is_up = self.listening.contains(&local.service.port) && !self.hung.contains(&local.service.port);
             if check.due_at <= now || check.kind == CheckKind::Ttl && is_up {
                 check.due_at = now + check.period;
                 check.output = match (is_up, check.kind) {

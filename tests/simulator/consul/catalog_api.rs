@@ -15,10 +15,22 @@ impl Cluster {
         match (route, name) {
             ("/v1/catalog", "register") => self.register_in_catalog(&call.json(), rights),
             ("/v1/catalog", "deregister") => self.deregister_in_catalog(&call.json(), rights),
+            ("/v1", "txn") => self.remove_with_check_and_set(&call.json()[0]["Service"], rights),
+            ("/v1/health/state", "critical") => {
+                let failed =
+                    self.catalog.iter().filter(|(_, node)| node.is_alive == Some(false) && rights.reads_nodes());
+                self.list(
+                    call,
+                    format!("[{}]", joined(failed.map(|(name, node)| checks(name, node, rights, &filter)))),
+                    false,
+                )
+            }
             ("/v1/catalog/node-services", _) => match node {
                 Some(node) if rights.reads_nodes() => {
                     let (services, has_hidden) = services(node, rights, &filter);
-                    let of_agent = |id: &String| format!(r#","ID":"{id}","Meta":{{"consul-network-segment":""}}"#);
+                    let of_agent = |id: &String| {
+                        format!(r#","ID":"{id}","Address":"10.0.0.1","Meta":{{"consul-network-segment":""}}"#)
+                    };
                     let more = node.id.as_ref().map(of_agent).unwrap_or_default();
                     self.list(
                         call,
@@ -76,6 +88,15 @@ impl Cluster {
         reply(200, "true")
     }
 
+    fn remove_with_check_and_set(&mut self, operation: &Value, rights: &Rights) -> Response<Bytes> {
+        let (node, id) = (&operation["Node"], &operation["Service"]["ID"]);
+        let entry = self.entry(node.as_str().unwrap(), id.as_str().unwrap());
+        if entry.is_none_or(|it| operation["Service"]["ModifyIndex"] != it.service.modify_index()) {
+            return reply(409, r#"{"Errors":[{"OpIndex":0,"What":"index is stale"}]}"#);
+        }
+        self.deregister_in_catalog(&serde_json::json!({ "Node": node, "ServiceID": id }), rights)
+    }
+
     fn deregister_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
         let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
         match self.entry(node, id) {
@@ -103,7 +124,7 @@ fn services(node: &Node, rights: &Rights, filter: &Filter) -> (String, bool) {
 fn checks(name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
     let serf = node.is_alive.filter(|_| filter.matches(|field| (field == "CheckID").then_some("serfHealth"))).map(|is_alive| {
         let status = if is_alive { "passing" } else { "critical" };
-        format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":""}}"#)
+        format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":"","ModifyIndex":{}}}"#, node.serf_index)
     });
     let readable = node.entries.values().filter(|it| rights.reads(&it.service.name));
     joined(serf.into_iter().chain(readable.flat_map(|it| checks_of(name, it, filter)).map(|(_, json)| json)))

@@ -31,6 +31,8 @@ pub struct Rights {
 pub struct Node {
     /// `None` for an agentless node.
     pub is_alive: Option<bool>,
+    /// How often that has changed.
+    pub serf_index: u64,
     /// That of the agent which last synced it.
     pub id: Option<String>,
     /// Each with its checks as its agent last reported them.
@@ -163,7 +165,10 @@ impl Cluster {
             _ if !self.has_leader => {}
             agent::LEFT => drop(self.catalog.remove(&agent.name)),
             status if self.catalog.get(&agent.name).is_some_and(|it| it.is_alive == Some(status == agent::ALIVE)) => {}
-            status => self.catalog.entry(agent.name.clone()).or_default().is_alive = Some(status == agent::ALIVE),
+            status => {
+                let node = self.catalog.entry(agent.name.clone()).or_default();
+                (node.is_alive, node.serf_index) = (Some(status == agent::ALIVE), node.serf_index + 1);
+            }
         }
     }
 

@@ -55,11 +55,12 @@ pub fn joined(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(",")
 }
 
-pub fn service_json(Service { id, name, port, destination, .. }: &Service) -> String {
+pub fn service_json(service @ Service { id, name, port, destination, .. }: &Service) -> String {
+    let index = service.modify_index();
     match destination {
-        None => format!(r#"{{"ID":"{id}","Service":"{name}","Port":{port}}}"#),
+        None => format!(r#"{{"ID":"{id}","Service":"{name}","Port":{port},"ModifyIndex":{index}}}"#),
         Some((to, called)) => format!(
-            r#"{{"ID":"{id}","Service":"{name}","Port":{port},"Kind":"connect-proxy","Proxy":{{"DestinationServiceID":"{to}","DestinationServiceName":"{called}"}}}}"#
+            r#"{{"ID":"{id}","Service":"{name}","Port":{port},"ModifyIndex":{index},"Kind":"connect-proxy","Proxy":{{"DestinationServiceID":"{to}","DestinationServiceName":"{called}"}}}}"#
         ),
     }
 }

@@ -1,0 +1,71 @@
+//! What the reaper's latest looks have found, for the metrics and `/_shim/status`.
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Area {
+    OwnAgent,
+    DeadNodes,
+}
+
+/// A row of `/_shim/status`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SuspectRow {
+    pub reason: String,
+    pub node: String,
+    pub id: String,
+    pub service: String,
+    /// For how long it has been a suspect.
+    pub seconds: u64,
+    /// Why it stays. `None` if it goes when its time is up.
+    pub spared: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Findings {
+    pub rows: Vec<SuspectRow>,
+    /// Why nothing is reaped, if the brake holds.
+    pub brake: Option<String>,
+    /// What kept the shim from looking, if anything.
+    pub unknown: Option<String>,
+}
+
+impl Findings {
+    /// `None` if the shim could not look.
+    pub fn count(&self, reason: &str) -> Option<usize> {
+        self.unknown.is_none().then(|| self.rows.iter().filter(|it| it.reason == reason).count())
+    }
+}
+
+#[derive(Default)]
+pub struct Suspects(Mutex<[Findings; 2]>);
+
+impl Suspects {
+    /// A failed look is worth a warning only if the operator expects reaping.
+    pub fn publish(&self, area: Area, findings: Findings, is_reaping: bool) {
+        let earlier = std::mem::replace(&mut self.0.lock()[area as usize], findings.clone());
+        match (&earlier.brake, &findings.brake) {
+            (None, Some(cause)) => tracing::warn!(cause, "the brake holds, so nothing is reaped"),
+            (Some(_), None) if findings.unknown.is_none() => tracing::info!("the brake is released"),
+            _ => {}
+        }
+        if let (None, Some(cause), true) = (&earlier.unknown, &findings.unknown, is_reaping) {
+            tracing::warn!(cause, "the shim cannot look for zombies, so it reaps none");
+        }
+    }
+
+    pub fn read<T>(&self, area: Area, read: impl FnOnce(&Findings) -> T) -> T {
+        read(&self.0.lock()[area as usize])
+    }
+
+    /// Those of both areas.
+    pub fn all(&self) -> Findings {
+        let [own, dead] = self.0.lock().clone();
+        Findings {
+            rows: [own.rows, dead.rows].concat(),
+            brake: own.brake.or(dead.brake),
+            unknown: own.unknown.or(dead.unknown),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The instances of members that have failed, anywhere in the datacenter.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Look, PAUSE, Source, pause_for, reader};
+use crate::consul::{Error, Row};
+use crate::engine::Engine;
+use crate::model::{Home, Key, Kind, NodeName, SERF_HEALTH, Scope};
+use crate::rules::stale;
+use crate::rules::suspects::{Spared, Suspect};
+use crate::rules::zombies::Sign;
+use crate::telemetry::Area;
+
+/// Every shim reads the same nodes from the same leader.
+const MAX_NODES_READ: usize = 16;
+const READ_EVERY: Duration = Duration::from_secs(60);
+/// Nothing is likely to be registered on a dead node.
+const READ_IF_EMPTY_EVERY: Duration = Duration::from_secs(30 * 60);
+
+pub(super) struct DeadNodes {
+    nodes: BTreeMap<NodeName, DeadNode>,
+    pause: Duration,
+    has_looked: bool,
+}
+
+struct DeadNode {
+    /// That of its `serfHealth` check, which moves if it comes back between two looks.
+    failed_at_index: u64,
+    rows: Vec<Row>,
+    /// `None` reads it as soon as possible.
+    next_read: Option<Instant>,
+}
+
+impl DeadNodes {
+    pub fn new(engine: &Engine) -> Self {
+        Self { nodes: BTreeMap::new(), pause: pause_for(engine.policy.reaping.dead_nodes_after), has_looked: false }
+    }
+
+    async fn read(&mut self, engine: &Engine) -> Result<(), Error> {
+        let (catalog, own) = (reader(engine), engine.cluster.own_node());
+        let (failed, mut earlier) =
+            (catalog.critical_checks(Some(SERF_HEALTH)).await?, std::mem::take(&mut self.nodes));
+        for serf in failed.into_iter().filter(|it| Some(&it.node) != own.as_ref()) {
+            let new = DeadNode { failed_at_index: serf.modify_index, rows: Vec::new(), next_read: None };
+            // One that has been back is left out of this look, which starts its clocks again.
+            let node =
+                Some(earlier.remove(&serf.node).unwrap_or(new)).filter(|it| it.failed_at_index == serf.modify_index);
+            self.nodes.extend(node.map(|it| (serf.node, it)));
+        }
+        let mut due: Vec<_> = self.nodes.iter_mut().filter(|(_, it)| it.next_read < Some(Instant::now())).collect();
+        due.sort_by_key(|(_, it)| it.next_read);
+        for (name, node) in due.into_iter().take(MAX_NODES_READ) {
+            node.rows = catalog.catalog_node(name, None).await?.items.into_iter().flat_map(|it| it.services).collect();
+            node.rows.retain(|it| !it.instance.is_consuls_own(Kind::Service));
+            let pause = if node.rows.is_empty() { READ_IF_EMPTY_EVERY } else { READ_EVERY.min(self.pause * 2) };
+            node.next_read = Some(Instant::now() + pause);
+        }
+        Ok(())
+    }
+}
+
+impl Source for DeadNodes {
+    const AREA: Area = Area::DeadNodes;
+
+    async fn rest(&mut self) {
+        sleep(if std::mem::replace(&mut self.has_looked, true) { self.pause } else { PAUSE.start }).await;
+    }
+
+    async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
+        self.read(engine).await.map_err(|error| error.to_string())?;
+        let mut look = Look::default();
+        for (name, row) in self.nodes.iter().flat_map(|(name, node)| node.rows.iter().map(move |row| (name, row))) {
+            let key = Key::new(&Scope::default(), &Home::Node(name.clone()), Kind::Service, &row.instance.id);
+            look.suspects.push(engine.read(|it| Suspect::new(&engine.policy, it, (key, name), row, Sign::DeadNode)));
+        }
+        // The member list is large, so it is read only if something may be reaped.
+        if look.suspects.iter().any(|it| it.spared.is_none()) {
+            let members = reader(engine).members().await.map_err(|error| error.to_string())?;
+            look.suspects.retain(|it| members.named(&it.node).is_none_or(|member| !member.is_alive()));
+            look.brake = stale::partition(&members, |name| self.nodes.contains_key(name));
+            look.suspects.iter_mut().filter(|_| look.brake.is_some()).for_each(|it| it.spare(Spared::Partition));
+        }
+        Ok(look)
+    }
+}

@@ -1,0 +1,73 @@
+//! A stand-in for an application: a process of its own that listens on a port, and can be killed.
+
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Merge, Net, Process, Signal, eventually, service};
+
+const ADDRESS_VARIABLE: &str = "APP_LISTENS_ON";
+
+pub struct App {
+    pub address: SocketAddr,
+    process: Option<Process>,
+    dir: TempDir,
+}
+
+impl App {
+    pub fn start(net: &Net) -> Self {
+        let mut app = Self { address: net.unused_address(), process: None, dir: TempDir::new().unwrap() };
+        app.restart();
+        app
+    }
+
+    /// The test program runs itself, with only [`serve`] selected.
+    pub fn restart(&mut self) {
+        self.kill();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--ignored", "--exact", "support::app::serve", "--nocapture"]);
+        command.env(ADDRESS_VARIABLE, self.address.to_string());
+        let starts = self.said("listening");
+        self.process = Some(Process::spawn(&mut command, &self.dir.path().join("app.log")));
+        eventually("the app listens", || self.said("listening") > starts);
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// Stops it and fills its backlog, so that its port neither accepts nor refuses.
+    pub fn hang(&self) -> Vec<TcpStream> {
+        self.process.as_ref().unwrap().signal(Signal::STOP);
+        std::iter::from_fn(|| TcpStream::connect_timeout(&self.address, super::secs(1)).ok()).collect()
+    }
+
+    /// How many lines of its output have this text. It prints `received N` for each connection.
+    pub fn said(&self, text: &str) -> usize {
+        std::fs::read_to_string(self.dir.path().join("app.log")).unwrap_or_default().matches(text).count()
+    }
+
+    /// Its registration, with no check.
+    pub fn service(&self, id: &str, name: &str) -> Value {
+        service(id, name).and(json!({ "Address": self.address.ip(), "Port": self.address.port() }))
+    }
+
+    pub fn tcp_check(&self) -> Value {
+        json!({ "Check": { "TCP": self.address, "Interval": "1s" } })
+    }
+}
+
+#[test]
+#[ignore = "it is the body of an App, which other tests start"]
+fn serve() {
+    let listener = TcpListener::bind(std::env::var(ADDRESS_VARIABLE).unwrap()).unwrap();
+    socket2::SockRef::from(&listener).listen(8).unwrap();
+    println!("listening");
+    for mut connection in listener.incoming().flatten() {
+        println!("received {}", connection.read(&mut [0; 64]).unwrap_or(0));
+    }
+}
