@@ -144,16 +144,15 @@ pub fn apply_brake<'a>(
     suspects: &mut [Suspect],
     on_agent: impl ExactSizeIterator<Item = &'a Instance>,
 ) -> Option<usize> {
-    let qualifies = |it: &&Suspect| match it.reason() {
-        Suspicion::NotListening => true,
-        Suspicion::Replaced => it.spared.is_none(),
-        _ => false,
-    };
-    let ids: BTreeSet<_> = suspects.iter().filter(qualifies).map(|it| &it.key.id).collect();
+    let is_reapable = |it: &&Suspect| matches!(it.spared, None | Some(Spared::Silent | Spared::Probing));
+    let looks_dead =
+        |it: &&Suspect| it.reason() == Suspicion::NotListening || it.reason() == Suspicion::Replaced && is_reapable(it);
+    let ids: BTreeSet<_> = suspects.iter().filter(looks_dead).map(|it| &it.key.id).collect();
+    let at_risk: BTreeSet<_> = suspects.iter().filter(looks_dead).filter(is_reapable).map(|it| &it.key.id).collect();
+    // What would not be reaped is a sign of an outage all the same, and proxies count with their destinations.
     let total = on_agent.len();
-    // Proxies would go with their destinations, so they count with them.
     let count = on_agent.filter(|it| ids.contains(&it.id) || ids.contains(it.family_id())).count();
-    let holds = count > FEW && count * 2 > total;
+    let holds = at_risk.len() > FEW && count * 2 > total;
     let held = suspects.iter_mut().filter(|it| holds && it.reason() != Suspicion::NotOnAgent);
     held.for_each(|it| it.spare(Spared::Brake));
     holds.then_some(count)
@@ -240,9 +239,14 @@ mod tests {
 
     #[test]
     fn the_brake_holds_for_more_than_half_and_more_than_five() {
-        for (deaths, with_sidecars, others, holds) in
-            [(5, false, 0, false), (6, false, 6, false), (6, false, 5, true), (3, true, 0, true), (3, true, 6, false)]
-        {
+        for (deaths, with_sidecars, others, holds) in [
+            (5, false, 0, false),
+            (6, false, 6, false),
+            (6, false, 5, true),
+            (5, true, 0, false),
+            (6, true, 11, true),
+            (6, true, 12, false),
+        ] {
             let names = Vec::from_iter((0..deaths).map(|n| format!("web{n}")));
             let sidecars = names.iter().filter(|_| with_sidecars).map(|it| format!("{it}-p>{it}"));
             let all = names.iter().cloned().chain(sidecars).chain((0..others).map(|n| format!("api{n}")));
@@ -250,6 +254,17 @@ mod tests {
             let mut suspects = Vec::from_iter(names.iter().map(|it| dead(&policy(&[], &[]), it)));
             assert_eq!(apply_brake(&mut suspects, all.iter()).is_some(), holds, "{all:?}");
             assert!(suspects.iter().all(|it| it.spared == holds.then_some(Spared::Brake)));
+        }
+    }
+
+    #[test]
+    fn excepted_instances_show_an_outage_but_are_not_at_risk() {
+        for (web, legacy, healthy, holds) in [(6, 4, 9, true), (5, 9, 0, false)] {
+            let numbered = |name: &'static str, count: usize| (0..count).map(move |n| format!("{name}{n}"));
+            let names = Vec::from_iter(numbered("web", web).chain(numbered("legacy", legacy)));
+            let mut suspects = Vec::from_iter(names.iter().map(|it| dead(&policy(&[], &["legacy*"]), it)));
+            let all = Vec::from_iter(names.into_iter().chain(numbered("api", healthy)).map(|it| instance(&it)));
+            assert_eq!(apply_brake(&mut suspects, all.iter()).is_some(), holds);
         }
     }
 

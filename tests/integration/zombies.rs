@@ -123,7 +123,8 @@ fn the_clock_starts_again_with_the_shim_the_agent_or_a_register() {
     shim.saves("has_listened");
     app.kill();
     let seconds = |shim: &Shim| shim.status()["suspects"][0]["seconds"].as_u64();
-    let restarts: [&dyn Fn(&mut Shim, &mut Consul); 3] =
+    type Restart<'a> = &'a dyn Fn(&mut Shim, &mut Consul);
+    let restarts: [Restart; 3] =
         [&|shim, _| shim.crash_and_restart(), &|_, consul| consul.server.reconfigure(json!({})), &|shim, _| {
             shim.register([app.service("web", "web")])
         }];
@@ -250,9 +251,9 @@ fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
 #[test]
 fn a_dry_run_says_what_it_would_reap() {
     let consul = Consul::start();
+    consul.plant_rows([service("ghost", "db")]);
     let (shim, app) = (consul.shim("--dry-run --reap-replaced-after 1s --orphan-grace 1s"), App::start(&consul.net));
     shim.register(["old", "new"].map(|id| app.service(id, "web")));
-    consul.plant_rows([service("ghost", "db")]);
     shim.logs(r#"reason="replaced" outcome="dry-run" node="server" id="old""#);
     shim.logs(r#"reason="not-on-agent" outcome="dry-run" node="server" id="ghost""#);
     assert_eq!(consul.rows("server"), ["ghost", "new", "old"]);
