@@ -23,6 +23,9 @@ tests:
       - { series: 'consul_shim_suspect_instances{instance="a", reason="dead-node"}', values: 7 }
       - { series: 'consul_shim_suspect_instances{instance="b", reason="dead-node"}', values: 7 }
     promql_expr_test:
+      - expr: sum(consul_shim_suspect_instances{reason!="dead-node"} or max(consul_shim_suspect_instances{reason="dead-node"}))
+        eval_time: 0m
+        exp_samples: [{ value: 12 }]
       - expr: consul_shim:zombies
         eval_time: 0m
         exp_samples:

@@ -133,7 +133,11 @@ fn render_suspects(report: &Report) -> String {
     let notes =
         notes.iter().filter_map(|(what, cause)| Some(format!("\n{what}: {}.\n", output::escape(cause.as_ref()?))));
     let row = |it: &SuspectRow| {
-        let fate = it.spared.as_ref().map_or("goes in time".to_owned(), |why| format!("stays: {why}"));
+        let fate = match (&it.spared, &it.error) {
+            (Some(why), _) => format!("stays: {why}"),
+            (None, Some(cause)) => format!("stuck: {cause}"),
+            (None, None) => "goes in time".to_owned(),
+        };
         [it.reason.clone(), period(it.seconds), it.node.clone(), it.id.clone(), it.service.clone(), fate]
     };
     let table = output::table(["SUSPECT", "FOR", "NODE", "ID", "SERVICE", "REAPING"], report.suspects.iter().map(row));

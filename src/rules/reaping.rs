@@ -130,7 +130,7 @@ pub fn take_proxies(s: &Situation, p: &mut Progress) -> Flow {
     for proxy in family.certain.values().filter(|it| links::is_link(it, &subject.instance)) {
         let has_same_owner = token_of(&proxy.id).is_some_and(|it| Some(it) == token_of(&subject.key.id));
         match s.standing.acls_are_off || has_same_owner {
-            _ if s.policy.fan_out == FanOut::Off => {}
+            _ if s.policy.fan_out == FanOut::Off || s.policy.reaping.except.is_match(&proxy.name) => {}
             _ if links::is_registered_since(s, &subject.key.neighbour(&proxy.id), s.intent.since) => {
                 p.skip(Reason::Changed)
             }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::policy::Policy;
 use super::zombies::{Registered, Sign, Suspicion};
 use crate::consul::Row;
-use crate::model::{Instance, Key, NodeName};
+use crate::model::{Id, Instance, Key, NodeName};
 use crate::store::{Change, Entry, State, Tables};
 
 /// This many deaths at once can be believed, however small the agent.
@@ -34,6 +34,8 @@ pub enum Spared {
     ReapingOff,
     Excepted,
     NotThroughShim,
+    /// Another ID differs only in case, and the catalog has one entry for both.
+    SharedEntry,
     /// Its port neither accepts nor refuses, as when a process hangs with its backlog full.
     Silent,
     /// The other instances have yet to be probed, so the brake cannot judge.
@@ -138,6 +140,18 @@ fn reaped_after(policy: &Policy, reason: Suspicion) -> Option<Duration> {
     }
 }
 
+/// The agent would delete the one catalog entry that a suspect shares with a live instance.
+pub fn spare_case_twins<'a>(suspects: &mut [Suspect], on_agent: impl Iterator<Item = &'a Instance>) {
+    if suspects.iter().any(|it| it.spared.is_none()) {
+        let mut folded = BTreeSet::new();
+        let twins: BTreeSet<Id> = on_agent.map(|it| it.id.folded()).filter(|it| !folded.insert(it.clone())).collect();
+        suspects
+            .iter_mut()
+            .filter(|it| twins.contains(&it.key.id.folded()))
+            .for_each(|it| it.spare(Spared::SharedEntry));
+    }
+}
+
 /// If most of an agent's instances look dead, that is more likely an outage than a crowd of
 /// deaths. Says how many if the brake holds. An entry that the agent lacks is the agent's own verdict.
 pub fn apply_brake<'a>(
@@ -147,8 +161,13 @@ pub fn apply_brake<'a>(
     let is_reapable = |it: &&Suspect| matches!(it.spared, None | Some(Spared::Silent | Spared::Probing));
     let looks_dead =
         |it: &&Suspect| it.reason() == Suspicion::NotListening || it.reason() == Suspicion::Replaced && is_reapable(it);
-    let ids: BTreeSet<_> = suspects.iter().filter(looks_dead).map(|it| &it.key.id).collect();
-    let at_risk: BTreeSet<_> = suspects.iter().filter(looks_dead).filter(is_reapable).map(|it| &it.key.id).collect();
+    // An app in a crash loop leaves many IDs behind, and is still only one death.
+    let mut heirs = BTreeSet::new();
+    let is_new_death =
+        |it: &&Suspect| if let Sign::Replaced(heir) = &it.sign { heirs.insert(heir.instance.id.clone()) } else { true };
+    let deaths: Vec<&Suspect> = suspects.iter().filter(looks_dead).filter(is_new_death).collect();
+    let ids: BTreeSet<_> = deaths.iter().map(|it| &it.key.id).collect();
+    let at_risk: BTreeSet<_> = deaths.into_iter().filter(is_reapable).map(|it| &it.key.id).collect();
     // What would not be reaped is a sign of an outage all the same, and proxies count with their destinations.
     let total = on_agent.len();
     let count = on_agent.filter(|it| ids.contains(&it.id) || ids.contains(it.family_id())).count();

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use strum::{EnumDiscriminants, IntoStaticStr, VariantArray};
 
-use super::health::is_healthy;
 use crate::consul::{Check, Row};
 use crate::model::{Endpoint, Id, Kind, Probe};
 
@@ -69,10 +68,14 @@ impl<'a> Seen<'a> {
     }
 
     /// Unless a check has run and failed, it must have listened before, which spares UDP and
-    /// firewalled services. An owner that fails its own TTL is alive.
+    /// firewalled services.
     pub fn is_not_listening(&self, probe: Probe, has_listened: bool) -> bool {
-        let has_failed_check = self.checks.iter().any(|it| it.is_active() && it.has_run());
-        self.is_worth_probing() && probe <= Probe::Silent && (has_listened || has_failed_check)
+        self.is_worth_probing() && probe <= Probe::Silent && (has_listened || self.has_failed_check())
+    }
+
+    /// For `sweep`, which has one look. An app behind a sidecar often listens on loopback alone.
+    pub fn may_be_judged_by_one_probe(&self, has_live_proxy: bool) -> bool {
+        self.has_failed_check() || self.checks.is_empty() && !has_live_proxy
     }
 
     pub fn is_critical(&self) -> bool {
@@ -88,8 +91,19 @@ impl<'a> Seen<'a> {
 
     /// Whether it may go in favour of a newer one. That must not cost the service its only instance that takes traffic.
     pub fn gives_way_to(&self, newer: &Self) -> bool {
-        let has_owner = self.checks.iter().any(|it| it.is_ttl() && !it.is_critical());
-        !has_owner && !self.is_in_maintenance && (newer.takes_traffic() || !self.takes_traffic())
+        let reports_itself = |it: &&Check| it.is_ttl() && (!it.is_critical() || it.reports_failure() && !it.has_run());
+        let has_owner = self.is_in_maintenance || self.checks.iter().any(reports_itself);
+        !has_owner && (newer.keeps_taking_traffic() || !self.takes_traffic())
+    }
+
+    /// An owner that fails its own TTL is alive, so that is none.
+    fn has_failed_check(&self) -> bool {
+        self.checks.iter().any(|it| it.is_active() && it.is_critical() && it.has_run())
+    }
+
+    /// A TTL may pass only because it was registered so, by a process that then failed to start.
+    fn keeps_taking_traffic(&self) -> bool {
+        self.takes_traffic() && !self.checks.iter().any(|it| it.is_ttl())
     }
 
     fn takes_traffic(&self) -> bool {
@@ -127,12 +141,16 @@ pub fn overlaps<'a>(
         signs.extend(on_one_socket(&sharers));
     }
     // Replicas in networks of their own all register the same port, and differ only in their sidecars.
-    let proxies = all.iter().filter(|it| it.row.instance.destination.is_some());
-    let in_use = proxies.filter(|it| is_healthy(it.checks.iter().copied()) && !signs.contains_key(&it.row.instance.id));
-    for proxy in Vec::from_iter(in_use) {
-        signs.remove(proxy.row.instance.family_id());
+    for id in with_live_proxies(all.iter().filter(|it| !signs.contains_key(&it.row.instance.id))) {
+        signs.remove(id);
     }
     signs
+}
+
+/// The destinations of those proxies among these that have no failed check of their own.
+pub fn with_live_proxies<'s, 'a: 's>(all: impl IntoIterator<Item = &'s Seen<'a>>) -> HashSet<&'a Id> {
+    let live = all.into_iter().filter(|it| !it.has_failed_check());
+    live.filter_map(|it| Some(&it.row.instance.destination.as_ref()?.id)).collect()
 }
 
 /// `sharers` come newest first. One that was registered again after a newer one came has an owner.
@@ -141,9 +159,9 @@ fn on_one_socket<'a>(sharers: &[(&Seen<'a>, Registered)]) -> Vec<(&'a Id, Sign)>
     let name = |sharer: &(&Seen<'a>, Registered)| &sharer.0.row.instance.name;
     let newest_of_two_names = [sharers.first(), sharers.iter().find(|it| name(it) != name(&sharers[0]))];
     for sharer @ (seen, registered) in sharers {
-        // The newest of all, and the newest that takes traffic.
+        // The newest of all, and the newest that keeps taking traffic.
         let newest = newest_alike.entry(seen.likeness()).or_insert([Some(sharer), None]);
-        newest[1] = newest[1].or(seen.takes_traffic().then_some(sharer));
+        newest[1] = newest[1].or(seen.keeps_taking_traffic().then_some(sharer));
         let heir = newest.iter().flatten().find(|(it, when)| when.first > registered.last && seen.gives_way_to(it));
         let stranger = newest_of_two_names.iter().flatten().find(|it| name(it) != name(sharer));
         let stranger = stranger.filter(|(_, when)| when.first > registered.first && !seen.is_in_maintenance);
@@ -214,6 +232,10 @@ mod tests {
             ("a=web, b=api, c=web", "a replaced c, b shared-port c"),
             ("a=web, p>a port:1 tcp:passing, b=web, q>b port:2 tcp:passing", ""),
             ("a=web, p>a port:1 tcp:critical, b=web, q>b port:2 tcp:passing", "a replaced b"),
+            ("a=web, p>a port:1, b=web, q>b port:2", ""),
+            ("a=web, p>a port:1 tcp:passing alias:critical, b=web, q>b port:2", ""),
+            ("a=web tcp:passing, b=web ttl:passing", ""),
+            ("a=web ttl:critical, b=web", ""),
             ("consul, b=web", ""),
         ] {
             let (rows, checks) = node(text);

@@ -20,6 +20,8 @@ pub struct SuspectRow {
     pub seconds: u64,
     /// Why it stays. `None` if it goes when its time is up.
     pub spared: Option<String>,
+    /// Why the last attempt at its removal failed.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Default)]

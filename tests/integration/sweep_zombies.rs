@@ -15,7 +15,7 @@ fn without_flags_it_removes_no_zombie_and_says_what_it_did_not_examine() {
         app.service("admin", "admin"),
         app.service("old", "web"),
         app.service("new", "web"),
-        killed.service("killed", "api"),
+        killed.service("killed", "api").and(expired_check()),
         proxy("killed-proxy", "killed", "api").and(ttl_check("1h", "passing")),
     ]);
     killed.kill();
@@ -46,6 +46,7 @@ fn it_names_the_agents_that_it_could_not_reach_or_that_are_others() {
     let report = sweep(&consul, "--agents --apply").json();
     assert_eq!(report["unreachable_agents"][0]["node"], "hidden");
     run(&mut operator(&consul, "sweep --agents")).exits(0).says("the agent of hidden: ");
+    run(&mut operator(&consul, "sweep --agents --check")).exits(1);
 
     let _impostor = Relay::at((consul.net.host(2), HTTP_PORT).into(), consul.address);
     sweep(&consul, "--agents --apply").says("is the agent of server");
@@ -65,6 +66,22 @@ fn a_port_that_is_silent_or_cannot_be_probed_is_no_evidence() {
     found
         .says("(hung on server) whose port neither accepted nor refused")
         .says("2 instances (on-its-own-loopback on k8s");
+}
+
+#[test]
+fn a_closed_port_is_no_evidence_against_a_meshed_app_or_one_that_is_starting() {
+    let consul = Consul::start();
+    let (closed, envoy) = (consul.net.unused_address(), App::start(&consul.net));
+    let at_closed = |id: &str| service(id, id).and(json!({ "Address": closed.ip(), "Port": closed.port() }));
+    consul.register([
+        at_closed("killed"),
+        at_closed("meshed"),
+        proxy("proxy", "meshed", "meshed").and(envoy.tcp_check()).and(json!({ "Check": { "Status": "passing" } })),
+        at_closed("starting").and(json!({ "Check": { "TCP": closed, "Interval": "1000h" } })),
+    ]);
+    sweep(&consul, "--probe --node server --apply")
+        .says("2 instances (meshed on server, starting on server) with a closed");
+    consul.has(["meshed", "proxy", "starting"]);
 }
 
 #[test]

@@ -158,6 +158,38 @@ fn of_the_ids_that_an_app_makes_at_each_start_only_the_newest_stays() {
 }
 
 #[test]
+fn a_crash_loop_is_one_death_to_the_brake() {
+    let consul = Consul::start();
+    let (shim, app) = (consul.shim("--reap-replaced-after 2s"), App::start(&consul.net));
+    shim.register((0..9).map(|n| app.service(&format!("web-{n}"), "web")));
+    consul.comes_to_have(["web-8"]);
+}
+
+#[test]
+fn what_a_removal_would_harm_or_cannot_reach_stays_and_says_so() {
+    let consul = Consul::start();
+    let (shim, app) = (consul.shim("--reap-dead-after 1s --reap-except keep*"), App::start(&consul.net));
+    let closed = consul.net.unused_address();
+    let dead = |id: &str| {
+        service(id, "web").and(json!({ "Address": closed.ip(), "Port": closed.port() })).and(expired_check())
+    };
+    let kept = proxy("kept", "web", "web").and(json!({ "Name": "keep-proxy" })).and(ttl_check("1h", "passing"));
+    shim.register([
+        dead("Twin"),
+        app.service("twin", "api"),
+        dead("a//b"),
+        dead("web").and(json!({ "Tags": ["x"] })),
+        kept,
+    ]);
+    eventually("one goes", || consul.services() == ["Twin", "a//b", "kept", "twin"]);
+    let status = || run(&mut shim.command("status")).stdout;
+    eventually("it says why", || {
+        status().contains("stays: shared-entry") && status().contains("stuck: Consul's API cannot")
+    });
+    stays(secs(4), "the rest stay", || consul.services().len() == 4);
+}
+
+#[test]
 fn an_id_that_is_registered_again_after_a_newer_one_has_an_owner() {
     let consul = Consul::start();
     let (shim, app) = (consul.shim("--reap-replaced-after 2s"), App::start(&consul.net));

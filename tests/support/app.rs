@@ -42,7 +42,12 @@ impl App {
 
     /// Stops it and fills its backlog, so that its port neither accepts nor refuses.
     pub fn hang(&self) -> Vec<TcpStream> {
-        self.process.as_ref().unwrap().signal(Signal::STOP);
+        let process = self.process.as_ref().unwrap();
+        process.signal(Signal::STOP);
+        // A thread that still runs could take one more connection, and so leave room in the backlog.
+        let threads = || std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().flatten();
+        let states = || threads().map(|it| std::fs::read_to_string(it.path().join("status")).unwrap());
+        eventually("it has stopped", || states().all(|it| it.contains("T (stopped)")));
         std::iter::from_fn(|| TcpStream::connect_timeout(&self.address, super::secs(1)).ok()).collect()
     }
 

@@ -114,9 +114,13 @@ impl Sweep {
             }
             plan.warnings.push(doubt);
         }
-        let found = !plan.items.is_empty();
+        let (found, is_incomplete) = (!plan.items.is_empty(), self.scrutiny.agents && !plan.unreachable.is_empty());
         let code = self.common.finish(&survey, plan).await?;
-        Ok(if self.check && found { ExitCode::from(FOUND) } else { code })
+        Ok(match self.check {
+            true if found => ExitCode::from(FOUND),
+            true if is_incomplete => ExitCode::FAILURE,
+            _ => code,
+        })
     }
 }
 

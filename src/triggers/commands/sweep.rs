@@ -60,7 +60,7 @@ impl Scrutiny {
             stayed_critical = Some(checks.map(|it| (it.node.clone(), it.id.clone())).collect());
         }
         let lacking = survey.compare_agents(selector, self.agents).await?;
-        if self.lists_critical() {
+        if self.lists_critical() || self.probe {
             survey.read_check_outputs(selector).await;
         }
         Ok(Findings { lacking, stayed_critical })
@@ -114,23 +114,28 @@ impl<'s> Plan<'s> {
     }
 
     async fn add_not_listening(&mut self, survey: &'s Survey, selector: &Selector) {
-        let mut candidates = Vec::new();
+        let (mut candidates, mut in_doubt) = (Vec::new(), Vec::new());
         for (node, all) in self.unlisted(survey, selector) {
-            let is_on_this_host = survey.is_on_this_host(node);
-            let worth_it = all.into_iter().filter(|it| selector.takes_row(it.row) && it.is_worth_probing());
-            candidates
-                .extend(worth_it.filter_map(|it| Some((node, it.row, it.endpoint(&node.address, is_on_this_host)?))));
+            let (is_on_this_host, meshed) = (survey.is_on_this_host(node), zombies::with_live_proxies(&all));
+            for seen in all.iter().filter(|it| selector.takes_row(it.row) && it.is_worth_probing()) {
+                let Some(endpoint) = seen.endpoint(&node.address, is_on_this_host) else { continue };
+                let is_judged = seen.may_be_judged_by_one_probe(meshed.contains(&seen.row.instance.id));
+                candidates.push((node, seen.row, endpoint, is_judged));
+            }
         }
         let probes = stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
         let (mut silent, mut unknown) = (Vec::new(), Vec::new());
-        for (probe, (node, row, endpoint)) in probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await {
+        for (probe, (node, row, endpoint, is_judged)) in probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await {
             match probe {
                 Probe::Accepted => {}
+                Probe::Refused if !is_judged => in_doubt.push((node, row)),
                 Probe::Refused => self.add_zombie(survey, node, row, Sign::NotListening(endpoint)),
                 Probe::Silent => silent.push((node, row)),
                 Probe::Unknown => unknown.push((node, row)),
             }
         }
+        self.not_examined
+            .extend(some_of(&in_doubt, "with a closed port, but a live proxy or a check that has yet to fail"));
         self.not_examined.extend(some_of(&silent, "whose port neither accepted nor refused"));
         self.not_examined.extend(some_of(&unknown, "whose address cannot be probed from this host"));
     }

@@ -20,7 +20,7 @@ use self::own_agent::OwnAgent;
 use super::schedule::{self, Attempts};
 use super::watcher::LatestList;
 use crate::consul::{Client, NodeState};
-use crate::engine::{Ending, Engine, Queue};
+use crate::engine::{Ending, Engine, Queue, Status};
 use crate::model::Key;
 use crate::rules::absence::Lists;
 use crate::rules::suspects::{Clocks, Suspect};
@@ -82,7 +82,11 @@ async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTrack
             }
             reaper.queue_due(&mut suspects, started.elapsed());
             let is_reaping = engine.policy.reaping.durations().next().is_some();
-            engine.suspects.publish(S::AREA, Findings { rows: rows(suspects), brake, unknown }, is_reaping);
+            engine.suspects.publish(
+                S::AREA,
+                Findings { rows: rows(suspects, &reaper.queue), brake, unknown },
+                is_reaping,
+            );
         }
     };
     tokio::join!(biased; looks, schedule::run(reaper.clone(), tasks));
@@ -138,13 +142,14 @@ impl Attempts for Reaper {
 }
 
 /// One for each instance, under the first of its reasons.
-fn rows(mut suspects: Vec<Suspect>) -> Vec<SuspectRow> {
+fn rows(mut suspects: Vec<Suspect>, queue: &Queue) -> Vec<SuspectRow> {
     // One look also shows as `not-on-agent` what has just been registered, or unloaded by a reload.
     suspects.retain(|it| it.reason() != Suspicion::NotOnAgent || !it.held_for.is_zero());
     suspects.sort_by(|a, b| (&a.node, &a.key.id, a.reason()).cmp(&(&b.node, &b.key.id, b.reason())));
     suspects.dedup_by(|later, first| later.key == first.key);
     let row = |it: Suspect| SuspectRow {
         reason: <&str>::from(it.reason()).into(),
+        error: if let Status::Stuck(cause) = queue.status(&it.key) { Some(cause) } else { None },
         node: it.node.to_string(),
         id: it.key.id.as_str().to_owned(),
         service: it.row.instance.name,

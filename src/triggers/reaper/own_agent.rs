@@ -78,6 +78,7 @@ impl Source for OwnAgent {
         let mut suspects: Vec<Suspect> = signs.into_iter().map(suspect).collect();
         // A call through the shim may have overtaken the list.
         suspects.retain(|it| !listed.cursor.saw_register(&it.key));
+        suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.row.instance));
         let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.row.instance));
         let brake = held.map(|count| {
             format!("{count} of the agent's {} instances look dead at once, which is more likely an outage", all.len())
