@@ -91,7 +91,9 @@ pub fn restart_with(agent: &mut Agent, token: &str, services: impl Iterator<Item
     let has_synced = || {
         thread::sleep(secs(2));
         let listed = agent.try_get(&format!("/v1/catalog/node-services/{}", agent.name));
-        listed.is_some_and(|it| it.json()["Services"].as_array().is_some_and(|all| all.len() > count))
+        listed.is_some_and(|it| {
+            it.json()["Services"].as_array().is_some_and(|all| all.len() >= count + usize::from(agent.name == "server"))
+        })
     };
     eventually_within(secs(900), "the agent has synced its services", has_synced);
 }

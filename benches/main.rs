@@ -16,7 +16,7 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("cpu", pass_through::cpu),
     ("counts", pass_through::counts),
     ("latency", pass_through::latency),
@@ -27,7 +27,6 @@ const BENCHMARKS: [(&str, fn()); 16] = [
     ("sidecars", storms::sidecars),
     ("unknown", storms::unknown_ids),
     ("queued", storms::queued_removals),
-    ("queued-bare", storms::queued_removals_without_addresses),
     ("bodies", storms::large_bodies),
     ("tables", growth::tables),
     ("idle", growth::idle),

@@ -78,44 +78,37 @@ pub fn unknown_ids() {
 }
 
 /// With ACLs off, the shim queues whatever is deregistered while its agent is away.
-pub fn queued_removals() {
-    [5000, 10_000].into_iter().for_each(|count| agent_returns_to(count, json!({ "Address": "192.0.2.1" })));
-}
-
-/// Consul 1.16 never finds a service without an IP address in sync, and registers each again at every full sync.
-pub fn queued_removals_without_addresses() {
-    agent_returns_to(10_000, json!({}));
-}
-
 /// Direct calls meet an agent that has just come back too.
-fn agent_returns_to(count: usize, details: Value) {
-    let ids: Vec<String> = (0..count).map(id_of).collect();
-    let loads = [false, true].map(|is_proxied| {
-        let mut consul = Consul::start();
-        let services = (0..count).map(|n| service(&ids[n], &format!("web-{}", n % 100)).and(details.clone()));
-        restart_with(&mut consul.server, "", services);
-        let shim = is_proxied.then(|| consul.shim(""));
-        consul.server.kill();
-        shim.iter().for_each(|it| at_once(it, 50, count, |api, n| drop(api.deregister(&ids[n]).is(502).did("queued"))));
-        consul.server.spawn();
-        eventually("it has a leader", || consul.try_get("/v1/catalog/nodes?consistent").is_some());
-        let Some(shim) = shim else {
-            let until_gone = |api: &Api, n: usize| {
-                eventually_within(secs(900), "it is gone", || api.try_send(&api.deregistration(&ids[n])).is_ok());
-            };
-            let load = under_load(&consul, &consul, || at_once(&consul, 8, count, until_gone));
-            consul.comes_to_have([]);
-            return load;
-        };
-        let is_done = || shim.metric("pending_removals") == 0.0;
-        let load = under_load(&consul, &shim, || eventually_within(secs(900), "all are delivered", is_done));
-        consul.comes_to_have([]);
-        own_calls(&shim);
-        load
-    });
-    let [direct, proxied] = loads.each_ref().map(|it| count as f64 / it.seconds);
-    compare(&format!("{count} queued removals"), loads);
-    println!("{count} queued removals: {proxied:.0} a second, and {direct:.0} direct");
+pub fn queued_removals() {
+    for count in [5000, 10_000] {
+        let ids: Vec<String> = (0..count).map(id_of).collect();
+        let task = |n: usize| service(&ids[n], &format!("web-{}", n % 100)).and(json!({ "Address": "127.0.0.1" }));
+        let loads = [true, false].map(|is_proxied| {
+            let consul = Consul::start();
+            let mut agent = consul.join("worker", 2);
+            restart_with(&mut agent, "", (0..count).map(task));
+            let shim = is_proxied.then(|| consul.shim_for(agent.address, ""));
+            consul.crash(&mut agent);
+            shim.iter()
+                .for_each(|it| at_once(it, 50, count, |api, n| drop(api.deregister(&ids[n]).is(502).did("queued"))));
+            agent.spawn();
+            eventually("it has a leader", || agent.try_get("/v1/catalog/nodes?consistent").is_some());
+            let load = under_load(&agent, shim.as_deref().unwrap_or(&agent), || match &shim {
+                Some(shim) => {
+                    eventually_within(secs(900), "all are delivered", || shim.metric("pending_removals") == 0.0)
+                }
+                None => at_once(&agent, 8, count, |api, n| {
+                    eventually_within(secs(900), "it is gone", || api.try_send(&api.deregistration(&ids[n])).is_ok());
+                }),
+            });
+            agent.comes_to_have([]);
+            shim.iter().for_each(own_calls);
+            println!("{count} removals, queued: {is_proxied}; {:.0} a second", count as f64 / load.seconds);
+            load
+        });
+        let [proxied, direct] = loads;
+        compare(&format!("{count} queued removals"), [direct, proxied]);
+    }
 }
 
 pub fn large_bodies() {
