@@ -23,13 +23,11 @@ groups:
           summary: Requests on {{ $labels.instance }} get 502 ({{ $labels.cause }}). Run consul-shim doctor.
 
       - alert: ConsulShimNearConnectionLimit
-        expr: >
-          consul_shim_upstream_connections{state="busy"}
-          > ignoring(state) 0.7 * consul_shim_upstream_connection_limit
+        expr: consul_shim_upstream_connections_from_one_address > 0.7 * consul_shim_upstream_connection_limit
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: Blocking queries will soon get 429. Raise the agent's limits.http_max_conns_per_client.
+          summary: Blocking queries will soon be refused. Raise the agent's limits.http_max_conns_per_client.
 
       - alert: ConsulShimRefusesConnections
         expr: increase(consul_shim_refused_connections_total[5m]) > 0

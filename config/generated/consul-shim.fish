@@ -41,6 +41,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-cl
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -141,6 +142,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -194,6 +196,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r

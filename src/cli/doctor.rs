@@ -245,6 +245,9 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
             );
         }
         (Some(0), _) => found.ok(LIMIT, "the agent has none"),
+        _ if settings.address_per_caller && settings.consul.upstream.is_on_ipv4_loopback() => {
+            found.ok(LIMIT, "each caller's blocking queries have the agent's limit to themselves")
+        }
         (Some(limit), _) if limit > connect::DEFAULT_CONNECTION_LIMIT => {
             found.ok(LIMIT, format!("all callers share {limit} connections"))
         }

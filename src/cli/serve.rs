@@ -25,7 +25,7 @@ use crate::rules::suspects::Reaping;
 use crate::store::{Limits, Store};
 use crate::telemetry::{Journal, Metrics, init_logs};
 use crate::triggers::{self, Monitor};
-use crate::upstream::{Connector, Pool};
+use crate::upstream::{CallerPools, Connector, Pool};
 
 /// With the store's 1.5 s, the process exits within 10 s.
 const DRAIN: Duration = Duration::from_secs(8);
@@ -43,8 +43,8 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
 
     let ceiling = connection_ceiling();
     let mut reloader = Reloader::default();
-    let options = proxy_options(&settings, ceiling, &mut reloader)?;
     let pools = connect::pools(&settings.consul, &mut reloader)?;
+    let options = proxy_options(&settings, &pools.upstream, ceiling, &mut reloader)?;
     let adopt_limit = limit_setter(pools.upstream.clone(), settings.consul.upstream_max_conns, ceiling);
     adopt_limit(connect::DEFAULT_CONNECTION_LIMIT);
     let fallback_token = follow_fallback_token(&settings, &mut reloader)?;
@@ -121,6 +121,7 @@ fn limit_setter(pool: Arc<Pool>, stated: Option<usize>, ceiling: usize) -> impl 
 
 fn proxy_options(
     settings: &ServeSettings,
+    upstream: &Arc<Pool>,
     ceiling: usize,
     reloader: &mut Reloader,
 ) -> Result<proxy::Options, config::Error> {
@@ -139,12 +140,20 @@ fn proxy_options(
             .iter()
             .map(|it| Pool::new(it.clone(), Connector::default(), ceiling))
             .collect(),
+        caller_pools: caller_pools(settings, upstream),
         header_timeout: settings.header_timeout,
         idle_timeout: settings.idle_timeout,
         stall_timeout: settings.stall_timeout,
         write_timeout: settings.write_timeout,
         own_calls: Arc::default(),
         max_connections: settings.max_connections.unwrap_or(ceiling),
+    })
+}
+
+fn caller_pools(settings: &ServeSettings, upstream: &Arc<Pool>) -> Option<CallerPools> {
+    settings.address_per_caller.then(|| CallerPools::toward(upstream))?.unwrap_or_else(|error| {
+        tracing::warn!(cause = error.to_string(), "no other loopback address can be used, so callers share one limit");
+        None
     })
 }
 

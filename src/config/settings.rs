@@ -80,6 +80,10 @@ pub struct ServeSettings {
     #[arg(long, value_name = "HOST:PORT", value_parser = values::host_and_port, help_heading = "Listening")]
     pub forward_allow: Vec<Address>,
 
+    /// Toward an agent on IPv4 loopback, send each caller's blocking queries from a loopback address of their own
+    #[arg(long, default_value = "true", help_heading = "Consul")]
+    pub address_per_caller: bool,
+
     #[command(flatten)]
     pub consul: UpstreamSettings,
 

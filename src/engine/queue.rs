@@ -333,10 +333,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn while_an_agent_is_unreachable_one_attempt_stands_for_all() {
-        let queue = queue_of(many("n", 200));
+        let queue = queue_of(many("n", 300));
         let unreachable = || Ending::Wait(Pause::Failed(Error::Timeout(Duration::ZERO)));
         started(&queue).await.iter().for_each(|key| drop(queue.finish(key, unreachable())));
-        assert_eq!((queue.stuck(), started(&queue).await.len()), (200, 0));
+        assert_eq!((queue.stuck(), started(&queue).await.len()), (300, 0));
         let (probe, _) = queue.next().await;
         assert_eq!(started(&queue).await, []);
         queue.finish(&probe, Ending::Done);

@@ -13,6 +13,7 @@ use crate::model::age;
 use crate::rules::zombies::Suspicion;
 use crate::telemetry::{Area, Findings, Levels};
 use crate::triggers::pending_removals;
+use crate::upstream::CallerPools;
 
 pub(super) const PREFIX: &str = "/_shim/";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -40,7 +41,7 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
         }
         "metrics" => Ok(respond(StatusCode::OK, OPEN_METRICS, proxy.metrics.render(&levels(proxy)))),
         // It names nodes and instances, which other callers may have no right to read.
-        "status" if peer.ends.is_some_and(|ends| !ends.client.ip().to_canonical().is_loopback()) => {
+        "status" if peer.address().is_some_and(|it| !it.is_loopback()) => {
             Err(Refusal::Forbidden("/_shim/status is only for loopback and unix-socket callers".to_owned()))
         }
         "status" => {
@@ -68,15 +69,17 @@ fn levels(proxy: &Proxy) -> Levels {
     let engine = &proxy.engine;
     let (pending, oldest, ledger_entries) =
         engine.read(|it| (it.pending.len(), it.pending_by_age().next().map(|(at, _)| *at), it.ledger.len()));
-    let (upstream_busy, upstream_idle) = proxy.upstream().usage();
+    let mut usage = vec![proxy.upstream().usage()];
+    usage.extend(proxy.options.caller_pools.iter().flat_map(CallerPools::usage));
     let count_suspects = |reason: &Suspicion| {
         let area = if *reason == Suspicion::DeadNode { Area::DeadNodes } else { Area::OwnAgent };
         Some((reason.into(), engine.suspects.read(area, |it| it.count(reason.into()))?))
     };
     Levels {
         client_connections: proxy.options.max_connections - proxy.connections.available_permits(),
-        upstream_busy,
-        upstream_idle,
+        upstream_busy: usage.iter().map(|(busy, _)| busy).sum(),
+        upstream_idle: usage.iter().map(|(_, idle)| idle).sum(),
+        busiest_address: usage.iter().map(|(busy, _)| *busy).max().unwrap_or(0),
         upstream_limit: proxy.upstream().limit(),
         pending,
         stuck: engine.queue.stuck(),

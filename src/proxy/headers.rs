@@ -1,7 +1,7 @@
 //! Drops what concerns one hop only, which hyper leaves to us.
 
 use http::header::{
-    CONNECTION, CONTENT_LENGTH, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+    CONNECTION, CONTENT_LENGTH, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use http_body::Body;
@@ -27,10 +27,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
 pub fn prepare<B: Body>(request: &mut Request<B>) {
     strip_hop_by_hop(request.headers_mut());
     *request.version_mut() = Version::HTTP_11;
-    if let Some(authority) = request.uri().authority() {
-        if let Ok(host) = HeaderValue::from_str(authority.as_str()) {
-            request.headers_mut().insert(HOST, host);
-        }
+    if request.uri().authority().is_some() {
         *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     }
     // Without this, hyper would drop the body of a GET.

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream;
-use http::{Method, Request, Version};
+use http::header::CONNECTION;
+use http::{Method, Request, StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::Incoming;
@@ -19,7 +20,7 @@ use super::peer::Peer;
 use super::respond::{self, Refusal, Response, boxed};
 use super::{headers, upload};
 use crate::consul;
-use crate::upstream::{Class, Pool, RequestBody, ResponseBody};
+use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
 pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
@@ -33,11 +34,17 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
         false => Box::pin(upload::admit(proxy, request)).await?,
     };
     let class = if is_parked { Class::Parked } else { Class::Ordinary };
-    let mut response = tokio::select! {
+    let callers = proxy.options.caller_pools.as_ref().filter(|_| is_parked && Arc::ptr_eq(pool, proxy.upstream()));
+    let own_pool = callers.map(|it| it.of(peer.address()));
+    let response = tokio::select! {
         biased;
-        response = pool.send(request, class) => response?,
+        response = own_pool.as_ref().unwrap_or(pool).send(request, class) => response,
         () = proxy.stop.cancelled(), if is_parked => return Err(Refusal::ShuttingDown),
     };
+    if is_parked && is_over_limit(&response) {
+        proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
+    }
+    let mut response = response?;
     headers::strip_hop_by_hop(response.headers_mut());
     Ok(response.map(|body| {
         let body = match is_endless {
@@ -46,6 +53,17 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
         };
         if is_http2 && !body.is_end_stream() { pumped(body, proxy.options.stall_timeout) } else { body }
     }))
+}
+
+/// Beyond its connection limit, an old agent resets a new connection, and a newer one answers 429 and closes it.
+fn is_over_limit(outcome: &Result<http::Response<ResponseBody>, upstream::Error>) -> bool {
+    match outcome {
+        Ok(response) => {
+            response.status() == StatusCode::TOO_MANY_REQUESTS
+                && response.headers().get(CONNECTION).is_some_and(|it| it == "close")
+        }
+        Err(error) => matches!(error, upstream::Error::Full { .. } | upstream::Error::Broken { was_new: true, .. }),
+    }
 }
 
 /// hyper does not poll the body of an HTTP/2 stream that its client is not reading.

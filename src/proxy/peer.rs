@@ -1,6 +1,6 @@
 //! Who is calling.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -17,6 +17,13 @@ pub struct Peer {
     pub is_parked: AtomicBool,
     /// Whether it has closed its side of an HTTP/1 connection.
     pub has_hung_up: AtomicBool,
+}
+
+impl Peer {
+    /// `None` on a unix socket.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.ends.map(|ends| ends.client.ip().to_canonical())
+    }
 }
 
 /// The two ends of a TCP connection.

@@ -98,7 +98,7 @@ impl Refusal {
         };
         let advice = match status {
             StatusCode::TOO_MANY_REQUESTS => {
-                "; all callers of the shim share the agent's limits.http_max_conns_per_client, \
+                "; these requests of all callers share the agent's limits.http_max_conns_per_client, \
                  so raise that (and set --upstream-max-conns if the shim may not read it)"
             }
             _ if matches!(&self, Self::Agent(error) if is_turned_away(error)) => {

@@ -84,5 +84,5 @@ fn may_send(peer: &Peer, method: &Method) -> bool {
     let is_allowed = |ip: IpAddr| allowed.iter().any(|network| network.contains(&ip));
     allowed.is_empty()
         || matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS)
-        || peer.ends.is_none_or(|ends| is_allowed(ends.client.ip().to_canonical()))
+        || peer.address().is_none_or(is_allowed)
 }

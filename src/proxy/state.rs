@@ -14,7 +14,7 @@ use crate::consul::CallCounts;
 use crate::engine::Engine;
 use crate::telemetry::{Journal, Metrics};
 use crate::turns::Turns;
-use crate::upstream::{Pool, Pools};
+use crate::upstream::{CallerPools, Pool, Pools};
 
 /// Fewer than the 20 connections that blocking queries leave on a default agent.
 const MAX_UPLOADS: usize = 8;
@@ -30,6 +30,8 @@ pub struct Options {
     pub forward_proxy: bool,
     /// The targets of `--forward-allow`.
     pub allowed_targets: Vec<Arc<Pool>>,
+    /// `None` if blocking queries share the upstream's pool.
+    pub caller_pools: Option<CallerPools>,
     pub header_timeout: Duration,
     pub idle_timeout: Duration,
     pub stall_timeout: Duration,

@@ -106,8 +106,7 @@ async fn read_body(proxy: &Proxy, body: Incoming) -> Result<(Bytes, Option<Turn>
 }
 
 fn origin_of(peer: &Peer) -> Vec<u8> {
-    let address = peer.ends.map(|ends| ends.client.ip().to_canonical());
-    format!("{address:?} {:?}", peer.certificate.map(|it| it.to_hex())).into_bytes()
+    format!("{:?} {:?}", peer.address(), peer.certificate.map(|it| it.to_hex())).into_bytes()
 }
 
 fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {

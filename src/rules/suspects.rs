@@ -179,9 +179,9 @@ pub fn apply_brake<'a>(
 
 /// Times are since the shim started, so that setting the system's clock reaps nothing.
 #[derive(Default)]
-pub struct Clocks(BTreeMap<(Key, Suspicion), Clock>);
+pub struct Clocks(BTreeMap<(Key, Suspicion), Timer>);
 
-struct Clock {
+struct Timer {
     /// A change in any of these is a new register.
     of: (Instance, u64, Option<Timestamp>),
     since: Duration,
@@ -202,7 +202,7 @@ impl Clocks {
             let exposed_since = suspect.spared.is_none().then(|| exposed_since.unwrap_or(now));
             suspect.held_for = now.saturating_sub(since);
             suspect.exposed_for = now.saturating_sub(exposed_since.unwrap_or(now));
-            self.0.insert(key, Clock { of, since, exposed_since });
+            self.0.insert(key, Timer { of, since, exposed_since });
         }
     }
 

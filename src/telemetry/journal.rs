@@ -1,6 +1,7 @@
 //! Where a finished repair is logged, counted and kept for `/_shim/status`.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -97,10 +98,25 @@ impl Journal {
 
     pub fn table_is_full(&self, table: &'static str, setting: &'static str) {
         self.metrics.count_overflow(table);
-        let mut warned_at = self.warned_at.lock();
-        if warned_at.get(table).is_none_or(|at| at.elapsed() > WARN_EVERY) {
-            warned_at.insert(table, Instant::now());
+        if self.may_warn_of(table) {
             tracing::warn!(table, "a table of the store is full; raise {setting}");
         }
+    }
+
+    pub fn query_was_refused(&self, caller: Option<IpAddr>, is_limit_shared: bool) {
+        if self.may_warn_of("connections") {
+            tracing::warn!(
+                caller = caller.map(tracing::field::display),
+                is_limit_shared,
+                "a blocking query was refused, as happens beyond the agent's limits.http_max_conns_per_client"
+            );
+        }
+    }
+
+    fn may_warn_of(&self, subject: &'static str) -> bool {
+        let mut warned_at = self.warned_at.lock();
+        let is_due = warned_at.get(subject).is_none_or(|at| at.elapsed() > WARN_EVERY);
+        warned_at.extend(is_due.then(|| (subject, Instant::now())));
+        is_due
     }
 }

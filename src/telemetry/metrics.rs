@@ -34,6 +34,8 @@ pub struct Levels {
     pub client_connections: usize,
     pub upstream_busy: usize,
     pub upstream_idle: usize,
+    /// The most connections that are in use from one source address.
+    pub busiest_address: usize,
     pub upstream_limit: usize,
     pub pending: usize,
     pub stuck: usize,
@@ -61,6 +63,7 @@ pub struct Metrics {
     reloads: Labelled<2, Counter>,
     client_connections: Gauge,
     upstream_connections: Labelled<1, Gauge>,
+    busiest_address: Gauge,
     upstream_limit: Gauge,
     pending: Gauge,
     stuck: Gauge,
@@ -98,6 +101,11 @@ impl Metrics {
             reloads: add(r, "reloads", "Reloads of certificates and the fallback token"),
             client_connections: add(r, "client_connections", "Open client connections"),
             upstream_connections: add(r, "upstream_connections", "Connections to the upstream"),
+            busiest_address: add(
+                r,
+                "upstream_connections_from_one_address",
+                "The most that are busy from one source address",
+            ),
             upstream_limit: add(r, "upstream_connection_limit", "Connections that the upstream is taken to allow"),
             pending: add(r, "pending_removals", "Recorded removals not yet delivered"),
             stuck: add(r, "stuck_removals", "Pending removals whose last attempt failed"),
@@ -174,6 +182,7 @@ impl Metrics {
         for (state, level) in [("busy", levels.upstream_busy), ("idle", levels.upstream_idle)] {
             set(&self.upstream_connections.get_or_create(&[("state", state)]), level);
         }
+        set(&self.busiest_address, levels.busiest_address);
         set(&self.upstream_limit, levels.upstream_limit);
         set(&self.pending, levels.pending);
         set(&self.stuck, levels.stuck);

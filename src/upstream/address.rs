@@ -34,6 +34,10 @@ impl Address {
         }
     }
 
+    pub fn is_on_ipv4_loopback(&self) -> bool {
+        matches!(self, Self::Tcp { host, .. } if !host.contains(':')) && self.is_on_this_host()
+    }
+
     pub fn port(&self) -> u16 {
         match self {
             Self::Tcp { port, .. } => *port,
@@ -41,7 +45,12 @@ impl Address {
         }
     }
 
-    /// The value for a `Host` header.
+    /// The value for a `Host` header, which like Go's has no port if that is the scheme's own.
+    pub(super) fn host_header(&self) -> String {
+        let authority = self.authority();
+        authority.strip_suffix(if self.is_tls() { ":443" } else { ":80" }).unwrap_or(&authority).to_owned()
+    }
+
     pub fn authority(&self) -> String {
         match self {
             Self::Tcp { host, port, .. } if host.contains(':') => format!("[{host}]:{port}"),

@@ -10,6 +10,7 @@ use hyper::body::Incoming;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::pool::Lease;
+use super::streams::Stream;
 use crate::stall::Stall;
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -93,10 +94,15 @@ impl Body for Upload {
     }
 }
 
-/// Owns its connection, which goes back to the pool when the body is dropped.
+/// Owns its connection or its stream, which is given back when the body is dropped.
 pub struct ResponseBody {
     pub(super) body: Incoming,
-    pub(super) lease: Lease,
+    pub(super) hold: Hold,
+}
+
+pub(super) enum Hold {
+    Connection(Lease),
+    Stream { _stream: Stream },
 }
 
 impl Body for ResponseBody {
@@ -104,11 +110,13 @@ impl Body for ResponseBody {
     type Error = hyper::Error;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body, lease } = self.get_mut();
+        let Self { body, hold } = self.get_mut();
         let mut next = |cx: &mut Context<'_>| Pin::new(&mut *body).poll_frame(cx);
         // A small body has arrived with its head, and needs no more driving.
-        match (next(cx), &mut lease.connection) {
-            (Poll::Pending, Some(connection)) => connection.poll_with(cx, next),
+        match (next(cx), hold) {
+            (Poll::Pending, Hold::Connection(Lease { connection: Some(connection), .. })) => {
+                connection.poll_with(cx, next)
+            }
             (frame, _) => frame,
         }
     }

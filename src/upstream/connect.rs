@@ -1,6 +1,7 @@
 //! Opens one stream to an agent.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -23,6 +24,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
 
+const HTTP2: &[u8] = b"h2";
+
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
@@ -36,20 +39,33 @@ pub struct Tls {
 #[derive(Clone, Default)]
 pub struct Connector {
     pub tls: Option<Tls>,
+    /// The loopback address to leave from. `None` leaves that to the kernel.
+    pub source: Option<Ipv4Addr>,
 }
 
 impl Connector {
     pub(super) async fn connect(&self, address: &Address) -> Result<Box<dyn Io>, Error> {
-        let stream = within(CONNECT_TIMEOUT, dial(address)).await;
+        Ok(self.connect_offering(address, &[]).await?.0)
+    }
+
+    /// `None` if the agent chooses HTTP/1.
+    pub(super) async fn connect_for_http2(&self, address: &Address) -> Result<Option<Box<dyn Io>>, Error> {
+        let (stream, is_http2) = self.connect_offering(address, &[HTTP2, b"http/1.1"]).await?;
+        Ok(is_http2.then_some(stream))
+    }
+
+    /// Also says whether the agent has chosen HTTP/2.
+    async fn connect_offering(&self, address: &Address, protocols: &[&[u8]]) -> Result<(Box<dyn Io>, bool), Error> {
+        let stream = within(CONNECT_TIMEOUT, dial(address, self.source)).await;
         let stream = stream.map_err(|cause| Error::Connect { address: address.clone(), cause: cause.into() })?;
         let Address::Tcp { host, tls: true, .. } = address else {
-            return Ok(stream);
+            return Ok((stream, false));
         };
-        let secured = within(HANDSHAKE_TIMEOUT, self.secure(host, stream)).await;
+        let secured = within(HANDSHAKE_TIMEOUT, self.secure(host, stream, protocols)).await;
         secured.map_err(|cause| Error::Tls { address: address.clone(), cause: cause.into() })
     }
 
-    async fn secure(&self, host: &str, stream: Box<dyn Io>) -> io::Result<Box<dyn Io>> {
+    async fn secure(&self, host: &str, stream: Box<dyn Io>, protocols: &[&[u8]]) -> io::Result<(Box<dyn Io>, bool)> {
         let tls = self.tls.as_ref();
         let tls = tls.ok_or_else(|| io::Error::other("TLS is not configured"))?;
         let name = match &tls.server_name {
@@ -57,18 +73,32 @@ impl Connector {
             None => ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
         };
         let connector = TlsConnector::from(tls.config.borrow().clone());
-        Ok(Box::new(connector.connect(name, stream).await?))
+        let stream =
+            connector.with_alpn(protocols.iter().map(|it| it.to_vec()).collect()).connect(name, stream).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
+        Ok((Box::new(stream), is_http2))
     }
 }
 
-async fn dial(address: &Address) -> io::Result<Box<dyn Io>> {
-    match address {
-        Address::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
-        Address::Tcp { host, port, .. } => {
-            let stream = TcpStream::connect((host.as_str(), *port)).await?;
-            tune_socket(&stream)?;
-            Ok(Box::new(stream))
-        }
+async fn dial(address: &Address, source: Option<Ipv4Addr>) -> io::Result<Box<dyn Io>> {
+    let stream = match (address, source) {
+        (Address::Unix(path), _) => return Ok(Box::new(UnixStream::connect(path).await?)),
+        (Address::Tcp { host, port, .. }, None) => TcpStream::connect((host.as_str(), *port)).await?,
+        (Address::Tcp { host, port, .. }, Some(source)) => dial_from(source, host, *port).await?,
+    };
+    tune_socket(&stream)?;
+    Ok(Box::new(stream))
+}
+
+/// `localhost` may also be `::1`, which has no other loopback address to leave from.
+async fn dial_from(source: Ipv4Addr, host: &str, port: u16) -> io::Result<TcpStream> {
+    let (ipv4, ipv6): (Vec<_>, Vec<_>) = lookup_host((host, port)).await?.partition(|it| it.is_ipv4());
+    let Some(target) = ipv4.first() else { return TcpStream::connect(&ipv6[..]).await };
+    let socket = TcpSocket::new_v4()?;
+    socket.bind((source, 0).into())?;
+    match socket.connect(*target).await {
+        Err(_) if !ipv6.is_empty() => TcpStream::connect(&ipv6[..]).await,
+        outcome => outcome,
     }
 }
 

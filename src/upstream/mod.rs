@@ -3,18 +3,21 @@
 
 mod address;
 mod body;
+mod callers;
 mod connect;
 mod connection;
 mod pool;
 mod pools;
 mod resend;
 mod slots;
+mod streams;
 
 use std::io;
 use std::sync::Arc;
 
 pub use address::Address;
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
+pub use callers::CallerPools;
 pub use connect::{Connector, Io, Tls, tune_socket};
 pub use pool::{Epoch, NewConnection, Pool};
 pub use pools::Pools;

@@ -1,5 +1,6 @@
 //! The connections to one agent.
 
+use std::net::Ipv4Addr;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,9 +11,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use super::body::Hold;
 use super::connection::Connection;
 use super::resend::Resend;
 use super::slots::{Class, Slots};
+use super::streams::Streams;
 use super::{Address, Connector, Error, RequestBody, ResponseBody};
 use crate::turns::while_line_moves;
 
@@ -39,7 +42,8 @@ pub struct Epoch(pub u64);
 pub struct Pool {
     address: Address,
     host: HeaderValue,
-    connector: Connector,
+    pub(super) connector: Connector,
+    streams: Streams,
     state: Mutex<State>,
     repair_may_go: Notify,
     other_may_go: Notify,
@@ -70,11 +74,12 @@ pub(super) struct Lease {
 
 impl Pool {
     pub fn new(address: Address, connector: Connector, limit: usize) -> Arc<Self> {
-        let host = HeaderValue::try_from(address.authority());
+        let host = HeaderValue::try_from(address.host_header());
         let pool = Arc::new(Self {
             host: host.unwrap_or(HeaderValue::from_static("localhost")),
             address,
             connector,
+            streams: Streams::default(),
             state: Mutex::default(),
             repair_may_go: Notify::new(),
             other_may_go: Notify::new(),
@@ -87,6 +92,11 @@ impl Pool {
     /// A pool for another address, with this one's TLS settings and limit.
     pub(super) fn sibling(&self, address: Address) -> Arc<Self> {
         Self::new(address, self.connector.clone(), self.limit())
+    }
+
+    /// A pool for one caller's blocking queries. It has no limit, since the agent is the judge of that.
+    pub(super) fn leaving_from(&self, source: Ipv4Addr) -> Arc<Self> {
+        Self::new(self.address.clone(), Connector { source: Some(source), ..self.connector.clone() }, usize::MAX)
     }
 
     pub fn address(&self) -> &Address {
@@ -119,14 +129,15 @@ impl Pool {
         mut request: Request<RequestBody>,
         class: Class,
     ) -> Result<Response<ResponseBody>, Error> {
-        if !request.headers().contains_key(HOST) {
-            request.headers_mut().insert(HOST, self.host.clone());
-        }
+        // An ingress routes by this, and the caller's own names the shim.
+        request.headers_mut().insert(HOST, self.host.clone());
         // The rare paths are boxed, so that they do not swell every request.
-        let mut lease = match self.try_lease(class) {
-            Some(lease) => lease,
-            None => Box::pin(self.wait_for_lease(class)).await?,
-        };
+        if let Some(query) = (class == Class::Parked && self.address.is_tls()).then(|| Resend::of(&request)).flatten()
+            && let Some(response) = Box::pin(self.streams.send(self, &query)).await?
+        {
+            return Ok(response);
+        }
+        let mut lease = self.lease(class).await?;
         let unwanted = lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
         let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
         loop {
@@ -139,13 +150,13 @@ impl Pool {
             match connection.exchange(request).await {
                 Ok(response) => {
                     lease.connection = Some(connection);
-                    return Ok(response.map(|body| ResponseBody { body, lease }));
+                    return Ok(response.map(|body| ResponseBody { body, hold: Hold::Connection(lease) }));
                 }
                 Err(mut failure) => {
                     self.state.lock().epoch.0 += 1;
                     let unsent = failure.take_message().filter(|_| reused);
                     request = unsent
-                        .or_else(|| resend?.into_request())
+                        .or_else(|| resend?.to_request())
                         .ok_or_else(|| Error::during_exchange(&self.address, failure.error(), !reused))?;
                 }
             }
@@ -164,9 +175,17 @@ impl Pool {
         connection.map_err(|error| Error::during_exchange(&self.address, &error, true))
     }
 
+    pub(super) async fn lease(self: &Arc<Self>, class: Class) -> Result<Lease, Error> {
+        match self.try_lease(class) {
+            Some(lease) => Ok(lease),
+            None => Box::pin(self.wait_for_lease(class)).await,
+        }
+    }
+
     fn try_lease(self: &Arc<Self>, class: Class) -> Option<Lease> {
         let mut state = self.state.lock();
-        let may_reuse = class != Class::Parked || state.idle.len() > KEPT_FROM_PARKED;
+        let serves_repairs = self.connector.source.is_none();
+        let may_reuse = class != Class::Parked || !serves_repairs || state.idle.len() > KEPT_FROM_PARKED;
         state.slots.take(class).then(|| Lease {
             pool: self.clone(),
             class,
@@ -216,6 +235,7 @@ async fn close_idle(pool: Weak<Pool>) {
     loop {
         sleep(SURPLUS_IDLE_TIMEOUT).await;
         let Some(pool) = pool.upgrade() else { return };
+        pool.streams.close_idle();
         let mut state = pool.state.lock();
         state.drop_closed_connections();
         let mut newer = state.idle.len();

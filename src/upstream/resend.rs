@@ -32,9 +32,9 @@ impl Resend {
         Some(Self { method, lines })
     }
 
-    pub fn into_request(self) -> Option<Request<RequestBody>> {
+    pub fn to_request(&self) -> Option<Request<RequestBody>> {
         let mut lines = self.lines.split(|byte| *byte == b'\n');
-        let mut request = Request::builder().method(self.method).uri(lines.next()?);
+        let mut request = Request::builder().method(&self.method).uri(lines.next()?);
         while let Some(name) = lines.next() {
             request = request.header(name, lines.next()?);
         }
@@ -55,7 +55,7 @@ mod tests {
     #[test]
     fn the_second_request_equals_the_first() {
         let first = request("GET", "");
-        let second = Resend::of(&first).unwrap().into_request().unwrap();
+        let second = Resend::of(&first).unwrap().to_request().unwrap();
         assert_eq!(second.uri(), first.uri());
         assert_eq!(second.headers(), first.headers());
     }

@@ -20,7 +20,8 @@ fn a_sound_set_up_passes_and_nothing_is_changed() {
         .variable("CONSUL_SHIM_FALLBACK_TOKEN", consul.fallback_token().secret);
     let report = run(&mut shim.command("doctor")).exits(0);
     let report = report.says("is node server in dc1").says(&format!("Consul 1.{}.", Consul::minor_version()));
-    report.says("it does not expire").says("share 200 connections").says("catalog-fallback").says("token-rescue");
+    report.says("it does not expire").says("limit to themselves").says("catalog-fallback").says("token-rescue");
+    run(shim.command("doctor").arg("--address-per-caller=false")).exits(0).says("share 200 connections");
     assert!(!shim.path("state").exists());
     assert_eq!(statuses(&shim.started(), "state-dir"), ["warn"]);
 }

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 const PARKED: &str = "/v1/kv/key?index=99999&wait=10m";
+const SHARED: &str = "--address-per-caller=false";
 const BUSY: &str = r#"upstream_connections{state="busy"}"#;
 
 fn park(shim: &Shim, count: usize) -> Vec<Connection> {
@@ -12,12 +13,13 @@ fn park(shim: &Shim, count: usize) -> Vec<Connection> {
 #[test]
 fn blocking_queries_cannot_crowd_out_a_deregister() {
     let consul = Consul::start();
-    let shim = consul.shim("");
+    let shim = consul.shim(SHARED);
     shim.register(pair("web"));
     let _parked = park(&shim, 300);
     shim.reaches(r#"upstream_errors_total{cause="limit"}"#, 140);
     shim.reaches(BUSY, 160);
     shim.get(PARKED).is(429).says("limits.http_max_conns_per_client");
+    shim.logs("is_limit_shared=true");
     shim.get("/v1/status/leader").ok();
     shim.deregister("web").ok().mentions("linked");
     consul.has([]);
@@ -27,7 +29,7 @@ fn blocking_queries_cannot_crowd_out_a_deregister() {
 fn the_limit_is_learned_from_the_agent_unless_it_is_set() {
     let consul = Consul::with(json!({ "limits": { "http_max_conns_per_client": 6000 } }));
     consul.put("/v1/kv/key", "old").ok();
-    let shim = consul.shim("");
+    let shim = consul.shim(SHARED);
     let index = consul.get("/v1/kv/key").header("X-Consul-Index").unwrap().to_owned();
     let parked: Vec<_> =
         (0..5000).map(|_| shim.begin("GET", &format!("/v1/kv/key?raw&wait=10m&index={index}"))).collect();
@@ -35,7 +37,7 @@ fn the_limit_is_learned_from_the_agent_unless_it_is_set() {
     shim.put("/v1/kv/key", "new").ok();
     parked.into_iter().for_each(|mut it| drop(it.read().unwrap().ok().says("new")));
 
-    let stated = consul.shim("--upstream-max-conns 10");
+    let stated = consul.shim(&format!("{SHARED} --upstream-max-conns 10"));
     let _parked = park(&stated, 6);
     stated.reaches(BUSY, 6);
     stated.get(PARKED).is(429);
@@ -160,7 +162,7 @@ fn running_out_of_descriptors_disturbs_no_established_caller() {
 #[test]
 fn abandoned_blocking_queries_cannot_lock_out_a_deregister() {
     let consul = Consul::with(json!({ "limits": { "http_max_conns_per_client": 40 } }));
-    let (established, shim) = (consul.keep_alive(), consul.shim(""));
+    let (established, shim) = (consul.keep_alive(), consul.shim(SHARED));
     established.register(pair("web"));
     eventually("an agent that counts them is full", || {
         let callers = park(&shim, 25);

@@ -38,5 +38,6 @@ mod ties;
 mod tls;
 mod token_rescue;
 mod watcher;
+mod watches;
 mod worker_returns;
 mod zombies;

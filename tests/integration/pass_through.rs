@@ -74,6 +74,7 @@ fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
 
         let mut arrived = origin.seen(target).remove(0);
         let mut expected = sent.clone();
+        expected.headers.iter_mut().filter(|it| it.0 == "Host").for_each(|it| it.1 = origin.address.to_string());
         for message in [&mut arrived, &mut expected] {
             message.headers.iter_mut().for_each(|(name, _)| name.make_ascii_lowercase());
             message.headers.sort_by(|a, b| a.0.cmp(&b.0));

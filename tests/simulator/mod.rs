@@ -69,10 +69,11 @@ fn the_promises_hold() {
     let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
     let faults =
         ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
-    let reaped =
-        ["dead instances reaped", "replaced instances reaped", "entries of dead nodes reaped", "process hangs"];
-    // A short run may have no burst that is large enough.
-    let load = ["shared reads"].into_iter().chain((operations >= 1_000_000).then_some("full lanes"));
+    let reaped = ["dead instances reaped", "replaced instances reaped", "process hangs"];
+    // A short run may have no burst that is large enough, and no node that stays dead for long enough.
+    let load = ["shared reads"]
+        .into_iter()
+        .chain(["full lanes", "entries of dead nodes reaped"].into_iter().filter(|_| operations >= 1_000_000));
     for expected in repairs.into_iter().chain(faults).chain(reaped).chain(load).filter(|_| operations > 1) {
         assert!(total.of(expected) > 0, "no {expected}");
     }

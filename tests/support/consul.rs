@@ -224,6 +224,12 @@ impl Agent {
         self.start();
     }
 
+    pub fn reload_with(&mut self, more: Value) {
+        self.config = self.config.take().and(more);
+        fs::write(self.path("agent.json"), self.config.to_string()).unwrap();
+        self.put("/v1/agent/reload", "").ok();
+    }
+
     /// Restarts it with its API on another address than the one that it gossips on.
     pub fn listen_on(&mut self, host: IpAddr) {
         self.address.set_ip(host);

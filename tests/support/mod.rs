@@ -14,6 +14,7 @@ mod pki;
 mod process;
 mod relay;
 mod shim;
+mod tunnel;
 mod wait;
 mod wire;
 
@@ -29,5 +30,6 @@ pub use process::{Output, Process, Signal, run};
 pub use relay::{Exchange, Gate, Reaction, Relay};
 pub use serde_json::{Value, json};
 pub use shim::{Shim, shim_command};
+pub use tunnel::TlsTunnel;
 pub use wait::{PATIENCE, eventually, eventually_within, secs, stays};
 pub use wire::{Connection, Message};
