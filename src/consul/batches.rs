@@ -23,9 +23,9 @@ const SLOW_READ: Duration = Duration::from_secs(2);
 /// After a read, a crowd is left to gather for as long as the read took, times a quarter of its size, within these bounds.
 const MAX_REST_FACTOR: usize = 9;
 const MAX_REST: Duration = Duration::from_millis(500);
-/// Background work leaves a list alone for nine times as long as its read took, up to this, however few are asking.
+/// Unhurried work leaves a list alone for nine times as long as its read took, up to this, however few are asking.
 /// Removals end one by one, and would otherwise each have a read to themselves.
-const BACKGROUND_REST: Duration = Duration::from_millis(250);
+const UNHURRIED_REST: Duration = Duration::from_millis(250);
 /// Rationed reads run for a fifth of the time at the most, once they have used up two seconds.
 const RATION: u32 = 5;
 /// A read that takes longer has mostly waited, as it does for an election.
@@ -39,8 +39,8 @@ pub(super) struct Topic {
     pub list: String,
     pub token: Option<blake3::Hash>,
     pub scope: Scope,
-    /// No caller is waiting for it.
-    pub is_background: bool,
+    /// No caller is waiting for it, or a storm of them is.
+    pub is_unhurried: bool,
 }
 
 type Outcome<T> = Result<Arc<T>, Error>;
@@ -117,7 +117,7 @@ impl<T: Send + Sync + 'static> Batches<T> {
             paid_off_at.take().into_iter().for_each(|mut it| *it = started.max(*it) + took.min(MOST_CHARGED) * RATION);
             let factor = ((served + self.line_length(&topic)) / 4).min(MAX_REST_FACTOR);
             let least =
-                if topic.is_background { BACKGROUND_REST.min(took * MAX_REST_FACTOR as u32) } else { Duration::ZERO };
+                if topic.is_unhurried { UNHURRIED_REST.min(took * MAX_REST_FACTOR as u32) } else { Duration::ZERO };
             let rest = (took * factor as u32).clamp(least, MAX_REST);
             if !is_full && !rest.is_zero() {
                 sleep(rest).await;
@@ -183,7 +183,7 @@ mod tests {
                     if ids.len() > longest { Err(too_long()) } else { Ok(began) }
                 }
             };
-            let topic = Topic { list: list.into(), token: None, scope: Scope::default(), is_background: false };
+            let topic = Topic { list: list.into(), token: None, scope: Scope::default(), is_unhurried: false };
             *self.batches.ask(topic, &id(&number.to_string()), read).await.unwrap()
         }
     }

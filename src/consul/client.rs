@@ -31,7 +31,7 @@ pub struct Client {
     /// How long to wait for a reply, if not for as long as the call may run.
     patience: Option<Duration>,
     uses_new_connections: bool,
-    is_background: bool,
+    is_unhurried: bool,
 }
 
 pub(super) struct Agent {
@@ -109,7 +109,7 @@ impl Client {
             scope: Scope::default(),
             patience: None,
             uses_new_connections: false,
-            is_background: false,
+            is_unhurried: false,
         }
     }
 
@@ -137,9 +137,9 @@ impl Client {
         Self { patience: Some(patience), ..self }
     }
 
-    /// Work that nobody waits for lets more askers gather for each shared read.
-    pub fn in_background(self, is_background: bool) -> Self {
-        Self { is_background, ..self }
+    /// Unhurried work lets more askers gather for each shared read.
+    pub fn unhurried_if(self, is_unhurried: bool) -> Self {
+        Self { is_unhurried, ..self }
     }
 
     pub fn on_new_connections(self) -> Self {
@@ -184,7 +184,7 @@ impl Client {
                 list: list.to_owned(),
                 token: hash,
                 scope: self.scope.clone(),
-                is_background: self.is_background,
+                is_unhurried: self.is_unhurried,
             };
             let (client, read) = (Self { patience: None, ..self.with_token(token) }, read.clone());
             let asking = timeout(patience, batches.ask(topic, id, move |ids| read(client.clone(), ids)));

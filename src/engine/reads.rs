@@ -16,7 +16,7 @@ pub(super) struct Reader {
     pub fallback_token: Option<Token>,
     pub callers_token: Option<Token>,
     pub scope: Scope,
-    pub is_background: bool,
+    pub is_unhurried: bool,
 }
 
 impl Reader {
@@ -31,7 +31,7 @@ impl Reader {
 
     pub fn client(&self, agent: Agent) -> Client {
         let tokens = self.fallback_token.iter().chain(&self.callers_token).cloned();
-        self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope).in_background(self.is_background)
+        self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope).unhurried_if(self.is_unhurried)
     }
 
     async fn ask(&self, query: &Query, home: &Home) -> Result<Fact, Error> {

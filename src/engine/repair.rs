@@ -25,6 +25,8 @@ const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 /// A removal that has waited longer for its turn is decided again, on fresh facts.
 const FACTS_LAST_FOR: Duration = Duration::from_secs(5);
+/// With this many repairs waiting, sparing Consul a read gains each of them more than hurrying would.
+const STORM: usize = 16;
 
 pub(super) struct Repair {
     pub engine: Arc<Engine>,
@@ -193,12 +195,13 @@ impl Repair {
 
     pub fn reader(&self) -> Reader {
         let may_lend = rules::may_use_fallback_token(&self.engine.standing(), &self.intent).is_ok();
+        let is_background = !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. });
         Reader {
             engine: self.engine.clone(),
             fallback_token: self.engine.cluster.fallback_token().filter(|_| may_lend),
             callers_token: self.token.clone(),
             scope: self.intent.key.scope.clone(),
-            is_background: !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. }),
+            is_unhurried: is_background || self.engine.waiting_repairs() >= STORM,
         }
     }
 
