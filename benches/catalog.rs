@@ -37,12 +37,12 @@ pub fn run() {
         let shim = consul.shim("");
         let fall_back = |n: usize| milliseconds(|| drop(shim.deregister(&format!("pod-{n}-0")).ok().did("catalog")));
         report(&format!("Catalog fallback, {instances} instances"), "ms", &Vec::from_iter((0..51).map(fall_back)));
-        let relay = Relay::to(&consul.net, consul.address);
-        let counted = consul.shim_for(relay.address, "");
-        eventually("the watcher has looked", || !relay.seen("/v1/agent/services ").is_empty());
-        relay.forget();
+        let double = Double::to(&consul.net, consul.address);
+        let counted = consul.shim_for(double.address, "");
+        eventually("the watcher has looked", || !double.seen("/v1/agent/services ").is_empty());
+        double.forget();
         counted.deregister("pod-99-0").ok().did("catalog");
-        println!("Catalog fallback, {instances} instances, calls to Consul: {}", relay.seen("").len());
+        println!("Catalog fallback, {instances} instances, calls to Consul: {}", double.seen("").len());
         drop((shim, counted));
 
         for (rate, flag) in [("the default rate", ""), ("no rate limit", " --rate 1000000")] {

@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use crate::consul::write::{CatalogDeregistration, Registration, Route};
 use crate::consul::{self, Member, Members, Reply, Verdict};
 use crate::model::{Id, Kind};
+pub use crate::proxy::differential::{replies as relayed_replies, requests as relayed_requests};
 use crate::proxy::target::host_and_port;
 
 /// Any path is routed without a panic, and any ID comes out of its path as it went in.
 pub fn route(input: &[u8]) {
     if let Ok(uri) = Uri::try_from(input) {
-        consul::is_parked(&uri);
+        consul::is_parked(&uri.to_string());
         if let Some(Route::Deregister(_, id)) = Route::of(uri.path()) {
             assert!(id.as_str().len() < uri.path().len());
         }
@@ -109,6 +110,8 @@ mod tests {
             ("body", super::body),
             ("reply", super::reply),
             ("target", super::target),
+            ("relayed_requests", super::relayed_requests),
+            ("relayed_replies", super::relayed_replies),
         ];
         for (name, parser) in parsers {
             for file in fs::read_dir(format!("{}/tests/fuzz/samples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap() {

@@ -99,7 +99,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__doctor)
-            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -130,6 +130,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --forward-allow)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --relay)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -519,7 +523,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__serve)
-            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -550,6 +554,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --forward-allow)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --relay)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -713,7 +721,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__status)
-            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -748,6 +756,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --forward-allow)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --relay)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

@@ -41,6 +41,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-cl
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
@@ -142,6 +143,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
@@ -196,6 +198,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r

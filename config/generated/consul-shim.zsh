@@ -37,6 +37,7 @@ _arguments "${_arguments_options[@]}" : \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
 '*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
 '--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
@@ -152,6 +153,7 @@ _arguments "${_arguments_options[@]}" : \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
 '*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
 '--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \
@@ -210,6 +212,7 @@ _arguments "${_arguments_options[@]}" : \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
 '*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
 '--agent-port=[The HTTP port of other members'\'' agents \[default\: the upstream'\''s\]]:PORT:_default' \

@@ -135,6 +135,7 @@ fn proxy_options(
         tls: tls.transpose()?,
         allow_write_from: settings.allow_write_from.clone(),
         forward_proxy: settings.forward_proxy,
+        relay: settings.relay,
         allowed_targets: settings
             .forward_allow
             .iter()

@@ -79,6 +79,9 @@ pub struct ServeSettings {
     /// Another target that HTTP_PROXY clients may reach. Repeatable
     #[arg(long, value_name = "HOST:PORT", value_parser = values::host_and_port, help_heading = "Listening")]
     pub forward_allow: Vec<Address>,
+    /// Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them
+    #[arg(long, default_value = "true", help_heading = "Listening")]
+    pub relay: bool,
 
     /// Toward an agent on IPv4 loopback, send each caller's blocking queries from a loopback address of their own
     #[arg(long, default_value = "true", help_heading = "Consul")]

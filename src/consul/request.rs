@@ -40,18 +40,19 @@ pub fn scope_of(head: &Parts) -> Scope {
     }
 }
 
-/// Whether Consul may hold this read for minutes.
-pub fn is_parked(uri: &Uri) -> bool {
+/// Whether Consul may hold a read of this path and query for minutes.
+pub fn is_parked(target: &str) -> bool {
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let blocks = |pair: &str| match pair.split_once('=') {
         Some(("index", value)) => !matches!(value, "" | "0"),
         Some(("hash", value)) => !value.is_empty(),
         _ => false,
     };
-    uri.query().is_some_and(|query| query.split('&').any(blocks)) || is_endless(uri)
+    query.split('&').any(blocks) || is_endless(path)
 }
 
-pub fn is_endless(uri: &Uri) -> bool {
-    matches!(uri.path(), "/v1/agent/monitor" | "/v1/agent/metrics/stream")
+pub fn is_endless(path: &str) -> bool {
+    matches!(path, "/v1/agent/monitor" | "/v1/agent/metrics/stream")
 }
 
 /// The first value of a query parameter. Like Go, it passes over malformed pairs.
@@ -97,8 +98,7 @@ mod tests {
 
     #[test]
     fn only_reads_that_can_block_count_as_parked() {
-        let parked = |uri: &str| is_parked(&uri.parse().unwrap());
-        assert!(parked("/v1/kv/a?wait=1m&index=7") && parked("/a?hash=f") && parked("/v1/agent/monitor"));
-        assert!(!parked("/v1/kv/a?index=0&wait=1m") && !parked("/v1/kv/index=7"));
+        assert!(is_parked("/v1/kv/a?wait=1m&index=7") && is_parked("/a?hash=f") && is_parked("/v1/agent/monitor"));
+        assert!(!is_parked("/v1/kv/a?index=0&wait=1m") && !is_parked("/v1/kv/index=7"));
     }
 }

@@ -1,19 +1,19 @@
-//! A client's stream. It fails if the client stops reading, and makes up for
-//! two ways in which hyper's HTTP/1 server is stricter than Consul's.
+//! A client's stream. It keeps what has been read ahead, and fails if the client stops reading.
 
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::first_line::FirstLine;
-use super::peer::Peer;
 use crate::stall::Stall;
 use crate::upstream::Io;
 
+/// Caps what one connection holds of a stream in each direction.
+pub const MAX_BUFFER: usize = 128 * 1024;
+const READ_SIZE: usize = 16 * 1024;
 /// Copying a small reply for `send` is cheaper than `writev`. hyper's own
 /// setting for that would leave each connection a buffer as large as its largest reply.
 const MAX_JOINED: usize = 2048;
@@ -21,19 +21,36 @@ const MAX_JOINED: usize = 2048;
 pub struct ClientStream {
     inner: Box<dyn Io>,
     stall: Stall,
-    /// Told of a hang-up in hyper's place, since hyper would drop a request that has arrived whole.
-    http1_peer: Option<Arc<Peer>>,
-    first_line: FirstLine,
+    /// It has memory only while it has bytes.
+    pub unread: Vec<u8>,
+    has_hung_up: bool,
 }
 
 impl ClientStream {
-    pub fn http1(inner: Box<dyn Io>, peer: &Arc<Peer>) -> Self {
-        Self { http1_peer: Some(peer.clone()), ..Self::http2(inner, peer) }
+    pub fn new(inner: Box<dyn Io>, stall_timeout: Duration) -> Self {
+        Self { inner, stall: Stall::new(stall_timeout), unread: Vec::new(), has_hung_up: false }
     }
 
-    pub fn http2(inner: Box<dyn Io>, peer: &Peer) -> Self {
-        let stall = Stall::new(peer.proxy.options.stall_timeout);
-        Self { inner, stall, http1_peer: None, first_line: FirstLine::default() }
+    /// Adds to `unread`. Gives false if the client has hung up.
+    pub fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        if !self.has_hung_up {
+            let mut room = [MaybeUninit::uninit(); READ_SIZE];
+            let mut buffer = ReadBuf::uninit(&mut room);
+            let read = ready!(Pin::new(&mut self.inner).poll_read(cx, &mut buffer));
+            self.unread.extend_from_slice(buffer.filled());
+            self.has_hung_up = read.is_err() || buffer.filled().is_empty();
+        }
+        Poll::Ready(!self.has_hung_up)
+    }
+
+    /// Ready when the client has closed its side. It does not look beyond the next request, which bounds `unread`.
+    pub fn poll_hang_up(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.unread.is_empty() && !ready!(self.poll_more(cx)) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// These bytes will be read next.
+    pub fn put_back(&mut self, bytes: &[u8]) {
+        self.unread.splice(..0, bytes.iter().copied());
     }
 
     fn guard<T>(&mut self, cx: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
@@ -43,16 +60,13 @@ impl ClientStream {
 
 impl AsyncRead for ClientStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { inner, http1_peer, first_line, .. } = &mut *self;
-        let Some(peer) = http1_peer else { return Pin::new(inner).poll_read(cx, buffer) };
-        let before = buffer.filled().len();
-        if !first_line.has_overflow() && !peer.has_hung_up.load(Relaxed) {
-            let read = ready!(Pin::new(inner).poll_read(cx, buffer));
-            peer.has_hung_up.store(read.is_err() || buffer.filled().len() == before, Relaxed);
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.inner).poll_read(cx, buffer);
         }
-        first_line.mend(buffer, before);
-        // The task that is polling looks at the flag next, so it needs no waking.
-        if buffer.filled().len() == before { Poll::Pending } else { Poll::Ready(Ok(())) }
+        let length = self.unread.len().min(buffer.remaining());
+        buffer.put_slice(&self.unread[..length]);
+        self.unread = self.unread.split_off(length);
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -1,14 +1,27 @@
-//! Drops what concerns one hop only, which hyper leaves to us.
+//! The limits of a head, and the headers that concern one hop only, which hyper leaves to us.
 
-use http::header::{
-    CONNECTION, CONTENT_LENGTH, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
-};
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, Version};
 use http_body::Body;
 
-fn is_hop_by_hop(name: &HeaderName) -> bool {
-    matches!(*name, CONNECTION | TRANSFER_ENCODING | TE | UPGRADE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION)
-        || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+/// The request line and headers. Long filters make long request lines.
+pub const MAX_HEAD: usize = 64 * 1024;
+/// hyper's own limit.
+pub const MAX_HEADERS: usize = 100;
+
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+pub fn is_hop_by_hop(name: impl AsRef<str>) -> bool {
+    HOP_BY_HOP.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()))
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {

@@ -3,8 +3,9 @@
 mod admin;
 mod client_stream;
 mod connection;
-mod first_line;
 mod headers;
+mod http1;
+mod http2;
 mod listener;
 mod pass;
 mod peer;
@@ -15,5 +16,7 @@ pub mod target;
 mod upload;
 mod write;
 
+#[cfg(any(test, fuzzing))]
+pub use http1::differential;
 pub use listener::Listener;
 pub use state::{Options, Proxy};

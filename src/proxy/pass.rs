@@ -24,8 +24,9 @@ use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
 pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
-    let is_parked = request.method() == Method::GET && consul::is_parked(request.uri());
-    let is_endless = is_parked && consul::is_endless(request.uri());
+    let is_parked = request.method() == Method::GET
+        && request.uri().path_and_query().is_some_and(|it| consul::is_parked(it.as_str()));
+    let is_endless = is_parked && consul::is_endless(request.uri().path());
     let is_http2 = request.version() == Version::HTTP_2;
     peer.is_parked.store(is_parked, Relaxed);
     headers::prepare(&mut request);
@@ -34,14 +35,13 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
         false => Box::pin(upload::admit(proxy, request)).await?,
     };
     let class = if is_parked { Class::Parked } else { Class::Ordinary };
-    let callers = proxy.options.caller_pools.as_ref().filter(|_| is_parked && Arc::ptr_eq(pool, proxy.upstream()));
-    let own_pool = callers.map(|it| it.of(peer.address()));
+    let own_pool = (is_parked && Arc::ptr_eq(pool, proxy.upstream())).then(|| peer.own_pool()).flatten();
     let response = tokio::select! {
         biased;
         response = own_pool.as_ref().unwrap_or(pool).send(request, class) => response,
         () = proxy.stop.cancelled(), if is_parked => return Err(Refusal::ShuttingDown),
     };
-    if is_parked && is_over_limit(&response) {
+    if is_parked && response.as_ref().map_or_else(upstream::Error::is_over_limit, is_refusal) {
         proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
     }
     let mut response = response?;
@@ -55,15 +55,10 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
     }))
 }
 
-/// Beyond its connection limit, an old agent resets a new connection, and a newer one answers 429 and closes it.
-fn is_over_limit(outcome: &Result<http::Response<ResponseBody>, upstream::Error>) -> bool {
-    match outcome {
-        Ok(response) => {
-            response.status() == StatusCode::TOO_MANY_REQUESTS
-                && response.headers().get(CONNECTION).is_some_and(|it| it == "close")
-        }
-        Err(error) => matches!(error, upstream::Error::Full { .. } | upstream::Error::Broken { was_new: true, .. }),
-    }
+/// Beyond its connection limit, a newer agent answers 429 and closes the connection.
+fn is_refusal(response: &http::Response<ResponseBody>) -> bool {
+    response.status() == StatusCode::TOO_MANY_REQUESTS
+        && response.headers().get(CONNECTION).is_some_and(|it| it == "close")
 }
 
 /// hyper does not poll the body of an HTTP/2 stream that its client is not reading.

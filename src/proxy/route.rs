@@ -1,6 +1,5 @@
 //! Decides where each request goes.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,7 +18,6 @@ use crate::telemetry::Traffic;
 /// Everything but the pass-through is boxed, so that it does not swell every connection.
 pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Response {
     let proxy = &peer.proxy;
-    peer.has_asked.store(true, Relaxed);
     peer.is_parked.store(false, Relaxed);
     let is_http2 = request.version() == Version::HTTP_2;
     let (traffic, outcome) = if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some()
@@ -30,6 +28,11 @@ pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Respo
     } else {
         Box::pin(dispatch(&peer, Target::Upstream, request)).await
     };
+    conclude(&peer, traffic, outcome, is_http2)
+}
+
+pub(super) fn conclude(peer: &Peer, traffic: Traffic, outcome: Result<Response, Refusal>, is_http2: bool) -> Response {
+    let proxy = &peer.proxy;
     let mut response = outcome.unwrap_or_else(|refusal| refusal.into_response(&proxy.metrics));
     if !is_http2 && proxy.is_stopping.load(Relaxed) {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -65,8 +68,9 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
         Some(Route::Deregister(..) | Route::DeregisterInCatalog) => Traffic::Deregister,
         Some(_) => Traffic::Register,
     };
+    let is_read = matches!(*request.method(), Method::GET | Method::HEAD | Method::OPTIONS);
     let outcome = match (route, forwarded_to.iter().flatten().next()) {
-        _ if !may_send(peer, request.method()) => Err(Refusal::WriteRestricted),
+        _ if !is_read && !peer.may_write() => Err(Refusal::WriteRestricted),
         (Some(route), _) => write::handle(peer, route, forwarded_to, request).await,
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
@@ -76,13 +80,4 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
         },
     };
     (traffic, outcome)
-}
-
-/// Consul's rule for `allow_write_http_from`. File permissions guard a unix socket.
-fn may_send(peer: &Peer, method: &Method) -> bool {
-    let allowed = &peer.proxy.options.allow_write_from;
-    let is_allowed = |ip: IpAddr| allowed.iter().any(|network| network.contains(&ip));
-    allowed.is_empty()
-        || matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS)
-        || peer.address().is_none_or(is_allowed)
 }

@@ -22,12 +22,17 @@ const MAX_UPLOADS: usize = 8;
 const MAX_WRITES: usize = 4096;
 /// For their bodies, but for small ones.
 const MAX_WRITE_BYTES: usize = 64 * 1024 * 1024;
+/// At shutdown, a client that is about to send gets its answer, marked as the
+/// last, rather than a connection closed under its request.
+pub(super) const LAST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Options {
     pub tls: Option<watch::Receiver<Arc<ServerConfig>>>,
     /// Empty allows every address.
     pub allow_write_from: Vec<IpNet>,
     pub forward_proxy: bool,
+    /// If not, hyper serves every request.
+    pub relay: bool,
     /// The targets of `--forward-allow`.
     pub allowed_targets: Vec<Arc<Pool>>,
     /// `None` if blocking queries share the upstream's pool.

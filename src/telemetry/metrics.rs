@@ -54,6 +54,7 @@ pub struct Metrics {
     registry: Registry,
     /// Looked up once, so that counting a request is one atomic add.
     requests: [[Counter; CODES.len()]; ROUTES.len()],
+    relayed_requests: Counter,
     upstream_errors: Labelled<1, Counter>,
     refused_connections: Counter,
     repairs: Labelled<2, Counter>,
@@ -92,6 +93,7 @@ impl Metrics {
         let metrics = Self {
             requests: ROUTES
                 .map(|route| CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))),
+            relayed_requests: add(r, "relayed_requests", "Requests passed on as the bytes that came"),
             upstream_errors: add(r, "upstream_errors", "Callers' requests that got no reply from an agent"),
             refused_connections: add(r, "refused_connections", "Connections refused at the connection limit"),
             repairs: add(r, "repairs", "Deregisters and background removals"),
@@ -148,6 +150,10 @@ impl Metrics {
     pub fn count_request(&self, traffic: Traffic, status: StatusCode) {
         let class = usize::from(status.as_u16() / 100).clamp(2, 5) - 2;
         self.requests[traffic as usize][class].inc();
+    }
+
+    pub fn count_relayed_request(&self) {
+        self.relayed_requests.inc();
     }
 
     pub fn count_upstream_error(&self, cause: &'static str) {

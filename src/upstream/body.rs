@@ -9,6 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::connection::Connection;
 use super::pool::Lease;
 use super::streams::Stream;
 use crate::stall::Stall;
@@ -114,7 +115,7 @@ impl Body for ResponseBody {
         let mut next = |cx: &mut Context<'_>| Pin::new(&mut *body).poll_frame(cx);
         // A small body has arrived with its head, and needs no more driving.
         match (next(cx), hold) {
-            (Poll::Pending, Hold::Connection(Lease { connection: Some(connection), .. })) => {
+            (Poll::Pending, Hold::Connection(Lease { connection: Some(Connection::Hyper(connection)), .. })) => {
                 connection.poll_with(cx, next)
             }
             (frame, _) => frame,

@@ -12,20 +12,62 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{Io, RequestBody};
 
 /// Caps what one streaming response may hold in memory.
-const MAX_BUFFER: usize = 128 * 1024;
+pub(super) const MAX_BUFFER: usize = 128 * 1024;
 
-pub(super) struct Connection {
+/// It changes its form between requests, so that the relay and hyper share one pool.
+pub(super) enum Connection {
+    Bare(Box<dyn Io>),
+    Hyper(Box<HyperConnection>),
+}
+
+impl Connection {
+    pub fn into_bare(self) -> Option<Box<dyn Io>> {
+        match self {
+            Self::Bare(stream) => Some(stream),
+            Self::Hyper(connection) => {
+                let parts = connection.driver?.into_parts();
+                parts.read_buf.is_empty().then(|| parts.io.into_inner())
+            }
+        }
+    }
+
+    pub async fn into_hyper(self) -> hyper::Result<Box<HyperConnection>> {
+        match self {
+            Self::Bare(stream) => Box::pin(HyperConnection::over(stream)).await,
+            Self::Hyper(connection) => Ok(connection),
+        }
+    }
+
+    /// Whether another request can be sent. Also lets go of the last user's waker.
+    pub fn is_reusable(&mut self) -> bool {
+        match self {
+            Self::Bare(stream) => is_open_and_silent(stream),
+            Self::Hyper(connection) => {
+                connection.drive(&mut Context::from_waker(Waker::noop()));
+                connection.driver.is_some() && connection.sender.is_ready()
+            }
+        }
+    }
+}
+
+/// This makes no system call unless the socket has had an event.
+pub(super) fn is_open_and_silent(stream: &mut Box<dyn Io>) -> bool {
+    Pin::new(stream).poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0])).is_pending()
+}
+
+pub(super) struct HyperConnection {
     sender: http1::SendRequest<RequestBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Box<dyn Io>>, RequestBody>>,
 }
 
-impl Connection {
-    pub async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
+impl HyperConnection {
+    async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
         // `send` is cheaper than `writev`, which passes through the kernel's file layer.
         let (sender, driver) =
             http1::Builder::new().writev(false).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
@@ -55,12 +97,6 @@ impl Connection {
             cx.waker().wake_by_ref();
         }
         outcome
-    }
-
-    /// Whether another request can be sent. Also lets go of the last user's waker.
-    pub fn is_reusable(&mut self) -> bool {
-        self.drive(&mut Context::from_waker(Waker::noop()));
-        self.driver.is_some() && self.sender.is_ready()
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {

@@ -2,6 +2,7 @@
 //! Nothing here knows Consul's API.
 
 mod address;
+mod bare;
 mod body;
 mod callers;
 mod connect;
@@ -16,6 +17,7 @@ use std::io;
 use std::sync::Arc;
 
 pub use address::Address;
+pub use bare::{BareConnection, ReplyBuffer};
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use callers::CallerPools;
 pub use connect::{Connector, Io, Tls, tune_socket};
@@ -43,6 +45,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Beyond its connection limit, an old agent resets a new connection.
+    pub fn is_over_limit(&self) -> bool {
+        matches!(self, Self::Full { .. } | Self::Broken { was_new: true, .. })
+    }
+
     /// Tells a fault of the caller's body from a fault of the agent.
     pub fn during_exchange(address: &Address, error: &hyper::Error, was_new: bool) -> Self {
         let mut root: &dyn std::error::Error = error;

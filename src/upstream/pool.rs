@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::resend::Resend;
 use super::slots::{Class, Slots};
 use super::streams::Streams;
-use super::{Address, Connector, Error, RequestBody, ResponseBody};
+use super::{Address, Connector, Error, Io, RequestBody, ResponseBody};
 use crate::turns::while_line_moves;
 
 /// How long a request waits for a connection while none comes free.
@@ -53,7 +53,7 @@ pub struct Pool {
 struct State {
     slots: Slots,
     /// Oldest first. The newest is reused first, so that the surplus ages out.
-    idle: Vec<(Box<Connection>, Instant)>,
+    idle: Vec<(Connection, Instant)>,
     epoch: Epoch,
 }
 
@@ -69,7 +69,7 @@ impl State {
 pub(super) struct Lease {
     pool: Arc<Pool>,
     class: Class,
-    pub connection: Option<Box<Connection>>,
+    pub connection: Option<Connection>,
 }
 
 impl Pool {
@@ -101,6 +101,11 @@ impl Pool {
 
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// What it sends as `Host`.
+    pub fn host(&self) -> &[u8] {
+        self.host.as_bytes()
     }
 
     pub fn limit(&self) -> usize {
@@ -142,18 +147,20 @@ impl Pool {
         let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
         loop {
             let reused = lease.connection.is_some();
-            let mut connection = match lease.connection.take() {
+            let connection = match lease.connection.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.open(was_connected)).await?,
+                None => Connection::Bare(Box::pin(self.open(was_connected)).await?),
             };
+            let connection = connection.into_hyper().await;
+            let mut connection = connection.map_err(|error| Error::during_exchange(&self.address, &error, !reused))?;
             let resend = reused.then(|| Resend::of(&request)).flatten();
             match connection.exchange(request).await {
                 Ok(response) => {
-                    lease.connection = Some(connection);
+                    lease.connection = Some(Connection::Hyper(connection));
                     return Ok(response.map(|body| ResponseBody { body, hold: Hold::Connection(lease) }));
                 }
                 Err(mut failure) => {
-                    self.state.lock().epoch.0 += 1;
+                    self.note_broken_connection();
                     let unsent = failure.take_message().filter(|_| reused);
                     request = unsent
                         .or_else(|| resend?.to_request())
@@ -163,16 +170,18 @@ impl Pool {
         }
     }
 
-    async fn open(&self, was_connected: bool) -> Result<Box<Connection>, Error> {
+    pub(super) fn note_broken_connection(&self) {
+        self.state.lock().epoch.0 += 1;
+    }
+
+    pub(super) async fn open(&self, was_connected: bool) -> Result<Box<dyn Io>, Error> {
         {
             // Only a connection that has stayed open shows that this is still the same process.
             let mut state = self.state.lock();
             state.drop_closed_connections();
             state.epoch.0 += u64::from(!was_connected && state.idle.is_empty() && state.slots.busy == 1);
         }
-        let stream = self.connector.connect(&self.address).await.inspect_err(|_| self.state.lock().epoch.0 += 1)?;
-        let connection = Connection::over(stream).await;
-        connection.map_err(|error| Error::during_exchange(&self.address, &error, true))
+        self.connector.connect(&self.address).await.inspect_err(|_| self.note_broken_connection())
     }
 
     pub(super) async fn lease(self: &Arc<Self>, class: Class) -> Result<Lease, Error> {

@@ -5,13 +5,13 @@ use crate::support::*;
 #[test]
 fn a_dry_run_passes_everything_through_and_logs_what_it_would_do() {
     let mut consul = Consul::with_acls();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--dry-run --protect-owners --orphan-grace 100ms --log-format json");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--dry-run --protect-owners --orphan-grace 100ms --log-format json");
     let token = consul.token_for("");
     shim.token(&token).register([pair("linked"), pair("reaped"), pair("rescued")].concat());
     shim.token(ROOT).register_in_catalog("k8s-sync", [service("synced", "web"), service("owned", "web")]);
     shim.saves("reaped-proxy");
-    relay.forget();
+    double.forget();
 
     shim.token(&token).deregister_in_catalog("k8s-sync", "owned").ok().mentions("skipped=dry-run");
     consul.revoke(&token);
@@ -22,7 +22,7 @@ fn a_dry_run_passes_everything_through_and_logs_what_it_would_do() {
     consul.deregister("reaped-proxy").ok();
     shim.logs(r#""kind":"orphan","outcome":"dry-run""#);
 
-    assert_eq!(relay.seen("PUT ").len(), 4, "only the callers' own");
+    assert_eq!(double.seen("PUT ").len(), 4, "only the callers' own");
     assert_eq!(consul.services(), ["linked-proxy", "reaped", "rescued", "rescued-proxy"]);
     let lines: Vec<Value> = shim.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     for (id, action) in [("linked", "linked"), ("synced", "catalog"), ("rescued", "fallback-token")] {
@@ -97,16 +97,16 @@ fn metrics_and_status_tell_what_happened() {
 #[test]
 fn a_dry_run_rewrites_no_path() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
+    let double = Double::to(&consul.net, consul.address);
     // As an agent that decodes paths twice answers the shim's probe.
-    relay.script(|it| match it.request.target().contains("consul-shim-probe") {
+    double.script(|it| match it.request.target().contains("consul-shim-probe") {
         true => Reaction::Answer(Message::response(404, "unknown service ID: consul-shim-probe-A")),
         false => it.pass(),
     });
-    let shim = consul.shim_for(relay.address, "--dry-run");
+    let shim = consul.shim_for(double.address, "--dry-run");
     for id in ["100%", "%41"] {
-        relay.forget();
+        double.forget();
         shim.deregister(id);
-        assert_eq!(relay.seen("PUT ")[0].target(), shim.deregistration(id).target());
+        assert_eq!(double.seen("PUT ")[0].target(), shim.deregistration(id).target());
     }
 }

@@ -49,12 +49,12 @@ fn nothing_is_queued_or_cancelled_without_proof_of_the_right() {
 fn a_row_is_cleared_later_if_the_servers_were_down() {
     let mut consul = Consul::with_acls();
     let worker = consul.join("worker", 2);
-    let relay = Relay::to(&consul.net, worker.address);
-    let mut shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, worker.address);
+    let mut shim = consul.shim_for(double.address, "");
     let token = consul.token_for("web");
     shim.token(&token).register([service("web", "web")]);
     consul.revoke(&token);
-    relay.script(|it| match it.request.target().starts_with("/v1/catalog/") {
+    double.script(|it| match it.request.target().starts_with("/v1/catalog/") {
         true => Reaction::Answer(Message::response(500, "No cluster leader")),
         false => it.pass(),
     });
@@ -62,7 +62,7 @@ fn a_row_is_cleared_later_if_the_servers_were_down() {
     shim.kill();
     consul.server.kill();
 
-    relay.heal();
+    double.heal();
     shim.start();
     consul.server.start();
     worker.comes_to_have([]);
@@ -116,14 +116,14 @@ fn a_register_that_the_shim_cannot_read_still_cancels_the_queued_removal() {
 #[test]
 fn a_queued_removal_outlasts_a_long_wait_behind_other_calls() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--write-timeout 1s --fan-out off");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--write-timeout 1s --fan-out off");
     shim.register([service("web", "web")]);
-    relay.script(|_| Reaction::Reset);
+    double.script(|_| Reaction::Reset);
     shim.deregister("web").is(502).did("queued");
 
     // Each of these locks `web` for longer than anything waits for a lock.
-    relay.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { Reaction::Reset });
+    double.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { Reaction::Reset });
     let done = std::sync::atomic::AtomicBool::new(false);
     std::thread::scope(|scope| {
         for _ in 0..4 {
@@ -133,8 +133,8 @@ fn a_queued_removal_outlasts_a_long_wait_behind_other_calls() {
                 }
             });
         }
-        eventually("a register has the lock", || !relay.seen("/register").is_empty());
-        relay.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { it.pass() });
+        eventually("a register has the lock", || !double.seen("/register").is_empty());
+        double.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { it.pass() });
         std::thread::sleep(secs(8));
         done.store(true, std::sync::atomic::Ordering::Relaxed);
     });

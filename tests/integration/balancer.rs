@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::support::*;
 
 /// Each request goes to a random agent, or with `by_connection` each connection goes to the next.
-fn balancer(consul: &Consul, other: &Agent, by_connection: bool) -> Relay {
+fn balancer(consul: &Consul, other: &Agent, by_connection: bool) -> Double {
     let agents = [consul.address, other.address].map(Api::at);
     let (connections, random) = (AtomicUsize::new(0), Mutex::new(fastrand::Rng::with_seed(1)));
-    Relay::origin(&consul.net, move |exchange| {
-        // The relay has a thread for each connection.
+    Double::origin(&consul.net, move |exchange| {
+        // The double has a thread for each connection.
         thread_local!(static AGENT: OnceCell<usize> = const { OnceCell::new() });
         let agent = match by_connection {
             true => AGENT.with(|it| *it.get_or_init(|| connections.fetch_add(1, Relaxed) % 2)),
@@ -52,7 +52,7 @@ fn a_deregister_gets_200_only_if_it_reached_the_right_agent() {
 #[test]
 fn a_balancer_that_gains_an_agent_is_noticed_by_the_first_deregister_that_it_misleads() {
     let (consul, other, ids) = cluster();
-    let balancer = Relay::to(&consul.net, consul.address);
+    let balancer = Double::to(&consul.net, consul.address);
     let shim = consul.shim_for(balancer.address, "");
     shim.token(ROOT).deregister(&ids[0]).ok();
     // Deregisters go astray, while the shim's own reads reach either agent.

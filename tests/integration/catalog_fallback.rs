@@ -155,15 +155,15 @@ fn it_works_where_the_undocumented_search_is_blocked() {
 #[test]
 fn the_number_of_calls_does_not_grow_with_the_catalog() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
     let calls_among = |count: usize| {
         (0..count).for_each(|n| {
             consul.register_in_catalog(&format!("node-{n}"), [service(&format!("{count}-{n}"), &format!("s{n}"))])
         });
-        relay.forget();
+        double.forget();
         shim.deregister(&format!("{count}-0")).ok().did("catalog");
-        relay.seen("/v1/").len() - relay.seen("/v1/agent/services ").len() - relay.seen("/v1/agent/self").len()
+        double.seen("/v1/").len() - double.seen("/v1/agent/services ").len() - double.seen("/v1/agent/self").len()
     };
     assert_eq!(calls_among(1), calls_among(100));
 }

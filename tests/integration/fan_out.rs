@@ -105,11 +105,11 @@ fn a_refused_link_is_ended_and_does_not_stop_the_others() {
 #[test]
 fn a_filtered_list_cannot_show_that_a_proxy_is_the_last() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    relay.script(|it| Reaction::Answer(it.forward().unwrap().with("X-Consul-Results-Filtered-By-ACLs", "true")));
+    let double = Double::to(&consul.net, consul.address);
+    double.script(|it| Reaction::Answer(it.forward().unwrap().with("X-Consul-Results-Filtered-By-ACLs", "true")));
     consul.register(pair("web"));
     consul.register_in_catalog("k8s-sync", [service("synced", "api")]);
-    let shim = consul.shim_for(relay.address, "");
+    let shim = consul.shim_for(double.address, "");
     shim.deregister("web-proxy").ok().did("skipped=partial-view");
     shim.deregister("synced").did("skipped=partial-view");
     consul.has(["web"]);
@@ -132,11 +132,11 @@ fn two_proxies_removed_at_once_still_take_their_destination() {
 #[test]
 fn a_repair_outlasts_its_caller_and_holds_up_only_linked_calls() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
     shim.register(pair("web"));
     let gate = Gate::default();
-    relay.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
+    double.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
     let impatient = shim.begin("PUT", "/v1/agent/service/deregister/web");
     gate.wait_for_arrival();
     drop(impatient);
@@ -154,22 +154,22 @@ fn a_repair_outlasts_its_caller_and_holds_up_only_linked_calls() {
 #[test]
 fn derived_calls_keep_the_namespace_and_stay_in_the_datacenter() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
+    let double = Double::to(&consul.net, consul.address);
     // The community edition refuses any namespace, so the agent must not see it.
-    relay.script(|it| {
+    double.script(|it| {
         let first_line = it.request.first_line.replace("ns=", "x=").replace("partition=", "y=");
         Exchange { request: Message { first_line, ..it.request.clone() }, agent: it.agent }.pass()
     });
     consul.register([pair("a"), pair("b")].concat());
-    let shim = consul.shim_for(relay.address, "");
+    let shim = consul.shim_for(double.address, "");
 
     shim.put("/v1/agent/service/deregister/a?dc=nowhere&ns=team&partition=p", "").ok().mentions("linked");
-    assert_eq!(relay.seen("dc=").len(), 1);
+    assert_eq!(double.seen("dc=").len(), 1);
     for derived in ["deregister/a-proxy", "node-services"] {
-        assert!(relay.seen(derived)[0].target().ends_with("partition=p&ns=team"));
+        assert!(double.seen(derived)[0].target().ends_with("partition=p&ns=team"));
     }
-    relay.forget();
+    double.forget();
     shim.deregister("b").ok().mentions("linked");
-    assert_eq!(relay.seen("ns="), []);
+    assert_eq!(double.seen("ns="), []);
     consul.has([]);
 }

@@ -39,7 +39,7 @@ impl Fault {
 /// One try of a repair. Every ID and name that is to go contains `id`.
 struct Case<'a> {
     consul: &'a Consul,
-    relay: &'a Relay,
+    double: &'a Double,
     shim: &'a Shim,
     id: &'a str,
 }
@@ -80,23 +80,23 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
     consul.register(pair("bystander"));
     consul.register_in_catalog("k8s-sync", pair("bystander"));
     let try_every_step = |fault: Fault| {
-        let relay = Relay::to(&consul.net, consul.address);
+        let double = Double::to(&consul.net, consul.address);
         let own_ids = format!("{fault:?}at").to_lowercase();
         // The shims share one agent, and one's watcher must not do another's work.
         let pass = move |it: &Exchange| match it.request.target() {
             "/v1/agent/services" => only_services_with(&own_ids, it),
             _ => it.pass(),
         };
-        relay.script(pass.clone());
-        let shim = consul.shim_for(relay.address, &format!("--write-timeout 3s {flags}"));
+        double.script(pass.clone());
+        let shim = consul.shim_for(double.address, &format!("--write-timeout 3s {flags}"));
         for step in 0.. {
             let id = format!("{fault:?}at{step}x").to_lowercase();
-            let case = Case { consul, relay: &relay, shim: &shim, id: &id };
+            let case = Case { consul, double: &double, shim: &shim, id: &id };
             let request = arrange(&case);
             let countdown = Arc::new(AtomicIsize::new(step));
             let (armed, otherwise) = (countdown.clone(), pass.clone());
-            relay.forget();
-            relay.script(move |it| match !is_polling(&it.request) && armed.fetch_sub(1, Relaxed) == 0 {
+            double.forget();
+            double.script(move |it| match !is_polling(&it.request) && armed.fetch_sub(1, Relaxed) == 0 {
                 true => fault.strike(it),
                 false => otherwise(it),
             });
@@ -109,12 +109,12 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
                     assert!(answers.len() < 3, "{id}: {answers:?}");
                     answers.push(shim.send(&request));
                 }
-                let sent = relay.seen("").iter().filter(|it| it.header(CALLER).is_some()).count();
+                let sent = double.seen("").iter().filter(|it| it.header(CALLER).is_some()).count();
                 assert!(sent <= answers.len(), "{id}: the caller's request was sent twice");
             }
             eventually(&format!("{id} is gone after {answers:?}"), || case.is_gone());
             shim.reaches("pending_removals", 0);
-            relay.script(pass.clone());
+            double.script(pass.clone());
             if countdown.load(Relaxed) >= 0 {
                 return assert!(step > 1, "the faults never struck");
             }
@@ -222,7 +222,7 @@ fn a_routed_removal() {
 fn a_queued_removal() {
     survives_every_fault(&Consul::with_acls(), NO_WATCHER, |case| {
         let caller = case.bereaved(|it| it.register([service(case.id, case.id)]));
-        case.relay.script(|_| Reaction::Reset);
+        case.double.script(|_| Reaction::Reset);
         caller.deregister(case.id).is(502).did("queued");
         None
     });
@@ -240,13 +240,13 @@ fn an_orphans_removal() {
 #[test]
 fn a_register_is_never_sent_twice() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--write-timeout 1s");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--write-timeout 1s");
     for fault in Fault::ALL {
-        relay.script(move |it| if it.is("PUT", "/") { fault.strike(it) } else { it.pass() });
+        double.script(move |it| if it.is("PUT", "/") { fault.strike(it) } else { it.pass() });
         shim.get("/v1/status/leader").ok();
-        relay.forget();
+        double.forget();
         assert_ne!(shim.put("/v1/agent/service/register", service("web", "web")).status(), 200);
-        assert_eq!(relay.seen("PUT ").len(), 1, "{fault:?}");
+        assert_eq!(double.seen("PUT ").len(), 1, "{fault:?}");
     }
 }

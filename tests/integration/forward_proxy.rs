@@ -15,7 +15,7 @@ fn task(worker: &Agent, port: u16) -> (String, Value) {
 fn registers_land_on_their_workers_and_the_mesos_poll_passes() {
     let consul = Consul::with_acls();
     let workers = [consul.join("worker-1", 2), consul.join("worker-2", 3)];
-    let master = Relay::origin(&consul.net, |_| Reaction::Answer(Message::response(200, r#"{"frameworks":[]}"#)));
+    let master = Double::origin(&consul.net, |_| Reaction::Answer(Message::response(200, r#"{"frameworks":[]}"#)));
     let shim = consul.shim(&format!("--forward-proxy --forward-allow {}", master.address));
     let token = consul.token_for("web");
 
@@ -141,8 +141,8 @@ fn the_consul_command_reaches_a_member_by_name() {
 fn it_is_never_an_open_proxy() {
     let consul = Consul::start();
     let worker = consul.join("worker", 2);
-    let outsider = Relay::at(SocketAddr::new(consul.net.host(9), HTTP_PORT), consul.address);
-    let other_port = Relay::at(SocketAddr::new(worker.address.ip(), HTTP_PORT + 1), consul.address);
+    let outsider = Double::at(SocketAddr::new(consul.net.host(9), HTTP_PORT), consul.address);
+    let other_port = Double::at(SocketAddr::new(worker.address.ip(), HTTP_PORT + 1), consul.address);
     let shim = consul.shim("--forward-proxy");
     for target in [
         outsider.address.to_string(),

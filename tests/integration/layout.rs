@@ -58,14 +58,24 @@ fn the_rules_know_nothing_of_tokio_http_clocks_or_the_disk() {
 fn only_the_engine_sends_a_removal() {
     let senders = ["deregister_at_agent", "deregister_in_catalog", "remove_unchanged", "remove_if_unchanged"];
     let sends = |folder: &&str| files(folder).values().any(|code| words(code).any(|it| senders.contains(&it)));
-    let folders =
-        ["cli", "cli/clear", "cluster", "engine", "proxy", "rules", "triggers", "triggers/commands", "triggers/reaper"];
+    let folders = [
+        "cli",
+        "cli/clear",
+        "cluster",
+        "engine",
+        "proxy",
+        "proxy/http1",
+        "rules",
+        "triggers",
+        "triggers/commands",
+        "triggers/reaper",
+    ];
     assert_eq!(folders.into_iter().filter(sends).collect::<Vec<_>>(), ["engine"]);
 }
 
 #[test]
 fn the_files_of_proxy_and_config_import_each_other_in_no_circle() {
-    for folder in ["proxy", "config"] {
+    for folder in ["proxy", "proxy/http1", "config"] {
         let mut left = files(folder);
         left.remove("mod");
         let imports = |code: &str, name: &str| {

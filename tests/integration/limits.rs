@@ -2,6 +2,19 @@
 
 use crate::support::*;
 
+also_without_the_relay!(
+    blocking_queries_cannot_crowd_out_a_deregister,
+    the_limit_is_learned_from_the_agent_unless_it_is_set,
+    malformed_requests_are_refused_and_never_forwarded,
+    slow_and_silent_clients_are_timed_out,
+    a_client_that_stops_reading_is_dropped,
+    a_stalled_handshake_is_timed_out_on_either_side,
+    an_upstream_that_swallows_packets_or_falls_silent_gives_502,
+    running_out_of_descriptors_disturbs_no_established_caller,
+    abandoned_blocking_queries_cannot_lock_out_a_deregister,
+    stalled_bodies_hold_up_neither_reads_nor_other_writes,
+);
+
 const PARKED: &str = "/v1/kv/key?index=99999&wait=10m";
 const SHARED: &str = "--address-per-caller=false";
 const BUSY: &str = r#"upstream_connections{state="busy"}"#;
@@ -46,7 +59,7 @@ fn the_limit_is_learned_from_the_agent_unless_it_is_set() {
 #[test]
 fn malformed_requests_are_refused_and_never_forwarded() {
     let net = Net::new();
-    let origin = Relay::origin(&net, |_| Reaction::Answer(Message::response(200, "")));
+    let origin = Double::origin(&net, |_| Reaction::Answer(Message::response(200, "")));
     let shim = Shim::new(&net, origin.address, "").started();
     let put = || Message::request("PUT", "/bad");
     for (request, status) in [
@@ -96,7 +109,7 @@ fn slow_and_silent_clients_are_timed_out() {
 #[test]
 fn a_client_that_stops_reading_is_dropped() {
     let net = Net::new();
-    let origin = Relay::origin(&net, |_| Reaction::Answer(Message::response(200, "").with_body(vec![b' '; 32 << 20])));
+    let origin = Double::origin(&net, |_| Reaction::Answer(Message::response(200, "").with_body(vec![b' '; 32 << 20])));
     let shim = Shim::new(&net, origin.address, "--stall-timeout 1s").started();
     let mut reader = shim.begin("GET", "/v1/snapshot");
     reader.read_head().unwrap().ok();
@@ -128,7 +141,7 @@ fn an_upstream_that_swallows_packets_or_falls_silent_gives_502() {
     let _switched_off = Blackhole::at(address);
     Shim::new(&net, address, "").started().get("/v1/status/leader").is(502).says("no answer within");
 
-    let silent = Relay::origin(&net, |_| Reaction::Stall);
+    let silent = Double::origin(&net, |_| Reaction::Stall);
     let shim = Shim::new(&net, silent.address, "--write-timeout 1s").started();
     shim.deregister("web").is(502).says("did not answer within 1s");
     assert_eq!(silent.seen("PUT ").len(), 1);
@@ -201,7 +214,7 @@ fn stalled_bodies_hold_up_neither_reads_nor_other_writes() {
 #[test]
 fn an_http2_stream_that_is_not_read_lets_go_of_its_upstream_connection() {
     let (net, authority) = (Net::new(), Authority::new());
-    let origin = Relay::origin(&net, |it| {
+    let origin = Double::origin(&net, |it| {
         let length = if it.is("GET", "/large") { 32 << 20 } else { 0 };
         Reaction::Answer(Message::response(200, "").with_body(vec![b' '; length]))
     });

@@ -6,11 +6,11 @@ use crate::support::*;
 fn a_call_that_reached_no_agent_does_not_make_the_retry_a_repeat() {
     for consul in [Consul::start(), Consul::with_acls()] {
         consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
-        let relay = Relay::to(&consul.net, consul.address);
-        let shim = consul.shim_for(relay.address, "");
-        relay.script(|_| Reaction::Reset);
+        let double = Double::to(&consul.net, consul.address);
+        let shim = consul.shim_for(double.address, "");
+        double.script(|_| Reaction::Reset);
         shim.token(ROOT).deregister("synced").is(502);
-        relay.heal();
+        double.heal();
         shim.token(ROOT).deregister("synced").ok().did("catalog");
         assert_eq!(consul.rows("k8s-sync"), NOTHING);
     }
@@ -19,17 +19,17 @@ fn a_call_that_reached_no_agent_does_not_make_the_retry_a_repeat() {
 #[test]
 fn a_retry_finishes_the_links_with_the_callers_token() {
     let consul = Consul::with_acls();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--orphan-grace 1h");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--orphan-grace 1h");
     let (a, b) = (shim.token(consul.token_for("")), shim.token(consul.token_for("")));
     a.register([pair("web"), pair("api")].concat());
-    relay.script(|it| match (it.pass(), it.is("PUT", "/v1/agent/service/deregister/")) {
+    double.script(|it| match (it.pass(), it.is("PUT", "/v1/agent/service/deregister/")) {
         (_, true) => Reaction::Reset,
         (answer, false) => answer,
     });
     b.deregister("web").is(502);
     b.deregister("api-proxy").is(502);
-    relay.heal();
+    double.heal();
 
     shim.token(consul.token_for("other")).deregister("web");
     assert_eq!(consul.services(), ["api", "web-proxy"], "a repeat brings no right of its own");

@@ -16,6 +16,7 @@ mod doctor;
 mod fan_out;
 mod faults;
 mod forward_proxy;
+mod framing;
 mod layout;
 mod limits;
 mod lost_replies;

@@ -49,7 +49,7 @@ fn a_removal_is_not_routed_to_another_agent_at_the_owners_address() {
     let (owner, stranger) = (consul.join("owner", 2), Consul::start());
     owner.register([service("web", "web")]);
     stranger.register([service("web", "web")]);
-    let _misroute = Relay::at((owner.address.ip(), HTTP_PORT + 1).into(), stranger.address);
+    let _misroute = Double::at((owner.address.ip(), HTTP_PORT + 1).into(), stranger.address);
     let shim =
         Shim::new(&consul.net, consul.address, &format!("--route-to-owner --agent-port {}", HTTP_PORT + 1)).started();
     shim.deregister("web").did("skipped=wrong-agent");

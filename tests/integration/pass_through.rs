@@ -4,14 +4,19 @@ use std::thread;
 
 use crate::support::*;
 
-/// Without what concerns one hop, or differs from one moment to the next.
-fn comparable(message: &Message) -> (u16, Vec<(String, String)>, &[u8]) {
-    let mut headers: Vec<_> =
-        message.headers.iter().map(|(name, value)| (name.to_lowercase(), value.clone())).collect();
-    headers.retain(|(name, _)| !matches!(name.as_str(), "date" | "connection"));
-    headers.sort();
-    (message.status(), headers, &message.body)
-}
+also_without_the_relay!(
+    replies_equal_the_agents_own_across_the_api,
+    requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers,
+    a_blocking_query_outlasts_every_timeout_and_ends_with_the_change,
+    a_snapshot_goes_both_ways,
+    large_bodies_pass_in_flat_memory,
+    a_caller_that_hangs_up_frees_its_upstream_connection,
+    a_request_that_arrived_whole_is_carried_out_although_its_sender_has_closed,
+    it_starts_and_stays_up_while_the_agent_is_down,
+    a_reply_that_breaks_off_is_not_passed_on_as_whole,
+    only_a_read_is_sent_again_when_a_pooled_connection_breaks,
+    the_consul_command_works_through_it,
+);
 
 #[test]
 fn replies_equal_the_agents_own_across_the_api() {
@@ -41,7 +46,7 @@ fn replies_equal_the_agents_own_across_the_api() {
                     shim.token(token).request(method, &format!("/v1/{path}")).with("Accept-Encoding", encoding);
                 // Consul's own background writes can move an index between two calls.
                 let differences = (0..5).map(|_| (consul.send(&request), shim.send(&request)));
-                let differences: Vec<_> = differences.take_while(|(a, b)| comparable(a) != comparable(b)).collect();
+                let differences: Vec<_> = differences.take_while(|(a, b)| a.essence() != b.essence()).collect();
                 assert!(differences.len() < 5, "{request:?}\n{:#?}", differences[0]);
             }
         }
@@ -52,7 +57,7 @@ fn replies_equal_the_agents_own_across_the_api() {
 #[test]
 fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
     let net = Net::new();
-    let origin = Relay::origin(&net, |_| {
+    let origin = Double::origin(&net, |_| {
         let response = Message::response(418, "body").with("Set-Cookie", "a").with("Set-Cookie", "b");
         Reaction::Answer(response.with("Connection", "x-hop").with("X-Hop", "1").with("Keep-Alive", "timeout=5"))
     });
@@ -67,19 +72,13 @@ fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
         let sent = sent.with("X-Forwarded-For", "a").with_body(&b"{\"Name\": \"\xff\", \"Later\":1} "[..]);
         let hops = sent.clone().with("Connection", "X-Hop").with("X-Hop", "1").with("Proxy-Authorization", "x");
         let response = shim.send(&hops.with("TE", "trailers"));
-        assert_eq!(
-            comparable(&response),
-            comparable(&Message::response(418, "body").with("Set-Cookie", "a").with("Set-Cookie", "b"))
-        );
+        let expected = Message::response(418, "body").with("Set-Cookie", "a").with("Set-Cookie", "b");
+        assert_eq!([response.essence(), shim.send(&sent).essence()], [expected.essence(), expected.essence()]);
 
-        let mut arrived = origin.seen(target).remove(0);
         let mut expected = sent.clone();
         expected.headers.iter_mut().filter(|it| it.0 == "Host").for_each(|it| it.1 = origin.address.to_string());
-        for message in [&mut arrived, &mut expected] {
-            message.headers.iter_mut().for_each(|(name, _)| name.make_ascii_lowercase());
-            message.headers.sort_by(|a, b| a.0.cmp(&b.0));
-        }
-        assert_eq!(arrived, expected);
+        let arrived = origin.seen(target);
+        assert_eq!(Vec::from_iter(arrived.iter().map(Message::essence)), [expected.essence(), expected.essence()]);
     }
     let mut chunked = Message::request("GET", "/chunked").with("Transfer-Encoding", "chunked");
     chunked.body = "2\r\nab\r\n1\r\nc\r\n0\r\n\r\n".into();
@@ -131,7 +130,7 @@ fn large_bodies_pass_in_flat_memory() {
     const SIZE: usize = 128 << 20;
     let net = Net::new();
     let origin =
-        Relay::origin(&net, |it| Reaction::Answer(Message::response(200, "").with_body(it.request.body.clone())));
+        Double::origin(&net, |it| Reaction::Answer(Message::response(200, "").with_body(it.request.body.clone())));
     let shim = Shim::new(&net, origin.address, "").started();
     let before = shim.process().memory("VmHWM");
     assert_eq!(shim.send(&shim.request("PUT", "/v1/snapshot").with_body(vec![7; SIZE])).body.len(), SIZE);
@@ -169,14 +168,6 @@ fn a_request_that_arrived_whole_is_carried_out_although_its_sender_has_closed() 
 }
 
 #[test]
-fn a_filter_with_raw_quotes_passes_as_curl_sends_it() {
-    let consul = Consul::start();
-    consul.register([service("web", "web"), service("api", "api")]);
-    let target = r#"/v1/agent/services?filter=Service=="web""#;
-    assert_eq!(consul.shim("").get(target).ok().text(), consul.get(target).ok().text());
-}
-
-#[test]
 fn it_starts_and_stays_up_while_the_agent_is_down() {
     let mut consul = Consul::start();
     consul.server.kill();
@@ -202,7 +193,7 @@ fn it_starts_and_stays_up_while_the_agent_is_down() {
 #[test]
 fn a_reply_that_breaks_off_is_not_passed_on_as_whole() {
     let net = Net::new();
-    let origin = Relay::origin(&net, |_| {
+    let origin = Double::origin(&net, |_| {
         Reaction::Close("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n".into())
     });
     let shim = Shim::new(&net, origin.address, "").started();
@@ -212,7 +203,7 @@ fn a_reply_that_breaks_off_is_not_passed_on_as_whole() {
 #[test]
 fn only_a_read_is_sent_again_when_a_pooled_connection_breaks() {
     let net = Net::new();
-    let origin = Relay::origin(&net, |it| match it.request.target() {
+    let origin = Double::origin(&net, |it| match it.request.target() {
         "/breaks" => Reaction::Reset,
         _ => Reaction::Answer(Message::response(200, "")),
     });

@@ -71,14 +71,14 @@ fn it_goes_on_past_failures_and_reports_each() {
 fn an_instance_that_changed_since_the_plan_is_left_with_its_node() {
     let consul = Consul::start();
     consul.register_in_catalog("k8s-sync", [service("changes", "web"), service("same", "web")]);
-    let relay = Relay::to(&consul.net, consul.address);
-    relay.script(|it| {
+    let double = Double::to(&consul.net, consul.address);
+    double.script(|it| {
         if it.is("PUT", "/v1/txn") {
             it.agent.register_in_catalog("k8s-sync", [service("changes", "web").and(json!({ "Port": 9 }))]);
         }
         it.pass()
     });
-    let upstream = relay.address.to_string();
+    let upstream = double.address.to_string();
     let report =
         run(shim_command().args(["purge", "--node=k8s-sync", "--apply", "--json", "--upstream", &upstream])).exits(0);
     assert_eq!(listed(&report, "result"), ["k8s-sync/changes changed", "k8s-sync/same removed"]);
@@ -107,16 +107,16 @@ fn a_link_stays_when_what_was_selected_stays() {
     let canary = |tag: &str| service("web", "web").and(json!({ "Tags": [tag] }));
     consul.register([canary("canary"), proxy("a-proxy", "web", "web")]);
     consul.register_in_catalog("k8s-sync", [canary("canary"), proxy("a-proxy", "web", "web")]);
-    let relay = Relay::to(&consul.net, consul.address);
+    let double = Double::to(&consul.net, consul.address);
     // The member list is the last thing that the plan reads.
-    relay.script(move |it| {
+    double.script(move |it| {
         if it.is("GET", "/v1/agent/members") {
             it.agent.register([canary("stable")]);
             it.agent.register_in_catalog("k8s-sync", [canary("stable")]);
         }
         it.pass()
     });
-    let upstream = relay.address.to_string();
+    let upstream = double.address.to_string();
     let report = run(shim_command().args(["purge", "--tag=canary", "--apply", "--json", "--upstream", &upstream]));
     assert_eq!(report.exits(0).json()["summary"]["changed"], 4);
     consul.has(["a-proxy", "web"]);
@@ -138,11 +138,11 @@ fn the_last_call_before_each_removal_is_the_look_at_that_instance() {
     let consul = Consul::start();
     consul.register([proxy("orphan", "absent", "web"), service("sick", "web").and(expired_check())]);
     consul.plant_rows(["ghost-1", "ghost-2"].map(|id| service(id, "web")));
-    let relay = Relay::to(&consul.net, consul.address);
-    let sweep = ["sweep", "--critical", "--apply", "--upstream", &relay.address.to_string()];
+    let double = Double::to(&consul.net, consul.address);
+    let sweep = ["sweep", "--critical", "--apply", "--upstream", &double.address.to_string()];
     run(shim_command().args(sweep)).exits(0).says("4 removed");
 
-    let calls = relay.seen("");
+    let calls = double.seen("");
     for id in ["orphan", "sick", "ghost-1", "ghost-2"] {
         let is_removal = |it: &Message| it.method() == "PUT" && (it.target().ends_with(id) || it.text().contains(id));
         let removal = calls.iter().position(is_removal).unwrap();

@@ -57,16 +57,16 @@ fn unloaded(ids: &'static [&'static str]) -> impl Fn(&Exchange) -> Reaction {
 #[test]
 fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fallback_token() {
     let consul = Consul::with_acls();
-    let relay = Relay::to(&consul.net, consul.address);
-    for shim in [consul.shim_for(relay.address, ""), Shim::new(&consul.net, relay.address, "").started()] {
+    let double = Double::to(&consul.net, consul.address);
+    for shim in [consul.shim_for(double.address, ""), Shim::new(&consul.net, double.address, "").started()] {
         consul.register([pair("web"), pair("api")].concat());
         consul.put("/v1/agent/check/register", json!({ "Name": "disk", "TTL": "1h" })).ok();
         let caller = shim.token(ROOT);
-        relay.script(unloaded(&["web", "web-proxy", "api-proxy", "disk"]));
+        double.script(unloaded(&["web", "web-proxy", "api-proxy", "disk"]));
         caller.deregister("web").ok();
         caller.deregister("api").ok();
         caller.put("/v1/agent/check/deregister/disk", "").ok();
-        relay.heal();
+        double.heal();
         consul.comes_to_have([]);
         eventually("the check is gone", || consul.get("/v1/agent/checks").json() == json!({}));
     }
@@ -75,41 +75,41 @@ fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fal
 #[test]
 fn a_queued_removal_is_not_dropped_on_one_404() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
     shim.register([service("web", "web")]);
-    relay.script(|_| Reaction::Reset);
+    double.script(|_| Reaction::Reset);
     shim.deregister("web").is(502).did("queued");
-    relay.script(unloaded(&["web"]));
+    double.script(unloaded(&["web"]));
     eventually("a delivery has met the reload", || shim.metric("stuck_removals") == 0.0);
-    relay.forget();
-    eventually("it has looked", || !relay.seen("web").is_empty() || shim.metric("pending_removals") == 0.0);
-    relay.heal();
+    double.forget();
+    eventually("it has looked", || !double.seen("web").is_empty() || shim.metric("pending_removals") == 0.0);
+    double.heal();
     consul.comes_to_have([]);
 }
 
 #[test]
 fn a_proxy_is_not_taken_for_the_last_while_another_is_unloaded() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
     shim.register([service("web", "web"), proxy("a", "web", "web"), proxy("b", "web", "web")]);
-    relay.script(unloaded(&["b"]));
+    double.script(unloaded(&["b"]));
     shim.deregister("a").ok();
-    relay.heal();
+    double.heal();
     stays(secs(3), "the destination stays", || consul.services() == ["b", "web"]);
 }
 
 #[test]
 fn an_instance_whose_checks_are_unloaded_is_not_taken_for_one_without_checks() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--orphan-grace 1ms");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--orphan-grace 1ms");
     shim.register([with_sidecar("web", "web").and(ttl_check("1h", "passing"))]);
-    relay.script(unloaded(&["service:web"]));
+    double.script(unloaded(&["service:web"]));
     consul.deregister("web-sidecar-proxy").ok();
-    eventually("the watcher has judged it", || !relay.seen("/v1/agent/checks").is_empty());
+    eventually("the watcher has judged it", || !double.seen("/v1/agent/checks").is_empty());
     stays(secs(1), "it stays", || consul.services() == ["web"]);
-    relay.heal();
+    double.heal();
     shim.logs(r#"skipped="healthy""#);
 }

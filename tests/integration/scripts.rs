@@ -38,7 +38,7 @@ fn a_release_is_installed_only_if_its_checksum_matches() {
     fs::write(home.path().join("zip"), archive()).unwrap();
     let checksum = run(Command::new("sha256sum").arg(home.path().join("zip"))).stdout[..64].to_owned();
     let download = |checksum: String| {
-        let releases = Relay::origin(&net, move |it| match it.request.target() {
+        let releases = Double::origin(&net, move |it| match it.request.target() {
             "/1.0.0/consul_1.0.0_SHA256SUMS" => {
                 let lines = ["amd64", "arm64"].map(|arch| format!("{checksum}  consul_1.0.0_linux_{arch}.zip\n"));
                 Reaction::Answer(Message::response(200, &lines.concat()))

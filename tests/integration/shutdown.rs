@@ -8,20 +8,27 @@ use std::thread;
 
 use crate::support::*;
 
+also_without_the_relay!(
+    sigterm_finishes_writes_ends_parked_queries_and_flushes_the_store,
+    neither_an_endless_stream_nor_a_silent_agent_keeps_it_from_exiting,
+    with_socket_activation_a_restart_refuses_no_connection,
+    a_reply_at_shutdown_says_that_it_is_the_last,
+);
+
 #[test]
 fn sigterm_finishes_writes_ends_parked_queries_and_flushes_the_store() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let mut shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul.shim_for(double.address, "");
     shim.register(pair("web"));
     let gate = Gate::default();
-    relay.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
+    double.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
     let mut idle = shim.begin("GET", "/v1/status/leader");
     idle.read().unwrap().ok();
     let mut parked = shim.begin("GET", "/v1/kv/key?index=99999&wait=10m");
     let mut write = shim.begin("PUT", "/v1/agent/service/deregister/web");
     gate.wait_for_arrival();
-    eventually("the query is parked", || relay.seen("index=").len() == 1);
+    eventually("the query is parked", || double.seen("index=").len() == 1);
     shim.register([service("last-moment", "api")]);
 
     shim.process().signal(Signal::TERM);
@@ -45,7 +52,7 @@ fn neither_an_endless_stream_nor_a_silent_agent_keeps_it_from_exiting() {
     shim.stop();
     assert!(!shim.log().contains("unfinished"));
 
-    let silent = Relay::origin(&consul.net, |_| Reaction::Stall);
+    let silent = Double::origin(&consul.net, |_| Reaction::Stall);
     let mut shim = Shim::new(&consul.net, silent.address, "").started();
     let _write = shim.begin("PUT", "/v1/kv/key");
     eventually("the write is sent", || silent.seen("PUT ").len() == 1);
@@ -86,4 +93,20 @@ fn with_socket_activation_a_restart_refuses_no_connection() {
         done.store(true, Relaxed);
         traffic.join().unwrap();
     });
+}
+
+#[test]
+fn a_reply_at_shutdown_says_that_it_is_the_last() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let (mut shim, gate) = (consul.shim_for(double.address, ""), Gate::default());
+    double.script(gate.before("PUT", "/v1/kv/key"));
+    let mut write = shim.begin("PUT", "/v1/kv/key");
+    gate.wait_for_arrival();
+    shim.process().signal(Signal::TERM);
+    eventually("it stops accepting", || shim.connect().is_err());
+    gate.open();
+    assert_eq!(write.read().unwrap().ok().header("Connection"), Some("close"));
+    assert!(write.gets_closed());
+    shim.wait_for_exit();
 }

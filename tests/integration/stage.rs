@@ -1,4 +1,4 @@
-//! Runs a repair test on the agent as it is, and again as a newer version would answer.
+//! Runs a test more than once: as a newer version would answer, or with the relay off.
 
 use std::ops::Deref;
 
@@ -7,23 +7,23 @@ use crate::support::*;
 /// Dereferences to the cluster.
 pub struct Stage {
     pub consul: Consul,
-    newer: Option<Relay>,
+    newer: Option<Double>,
 }
 
 impl Stage {
     pub fn new(consul: Consul, as_newer: bool) -> Self {
-        let newer = as_newer.then(|| Relay::to(&consul.net, consul.address));
-        newer.iter().for_each(|relay| relay.script(newer_consul));
+        let newer = as_newer.then(|| Double::to(&consul.net, consul.address));
+        newer.iter().for_each(|double| double.script(newer_consul));
         Self { consul, newer }
     }
 
     /// The agent without the shim, and with the management token.
     pub fn alone(&self) -> Api {
-        Api::at(self.newer.as_ref().map_or(self.consul.address, |relay| relay.address)).token(ROOT)
+        Api::at(self.newer.as_ref().map_or(self.consul.address, |double| double.address)).token(ROOT)
     }
 
     pub fn shim(&self, flags: &str) -> Shim {
-        self.consul.shim_for(self.newer.as_ref().map_or(self.consul.address, |relay| relay.address), flags)
+        self.consul.shim_for(self.newer.as_ref().map_or(self.consul.address, |double| double.address), flags)
     }
 
     /// Asserts that the shim gives the agent's own answer to this deregister.
@@ -60,6 +60,20 @@ macro_rules! on_every_version {
         fn $test() {
             super::super::$test(crate::stage::Stage::new(crate::stage::$mode(), $newer));
         })+
+    };
+}
+
+/// Runs these tests again, with hyper serving every request.
+macro_rules! also_without_the_relay {
+    ($($test:ident),+ $(,)?) => {
+        mod without_the_relay {
+            $(#[test]
+            fn $test() {
+                crate::support::RELAYS.set(false);
+                super::$test();
+                crate::support::RELAYS.set(true);
+            })+
+        }
     };
 }
 

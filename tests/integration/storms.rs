@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use crate::support::*;
 
-/// A relay that makes lists slow, as a large agent does, so that repairs meet.
-fn with_slow_lists(consul: &Consul) -> Relay {
-    let relay = Relay::to(&consul.net, consul.address);
-    relay.script(|exchange| {
+/// A double that makes lists slow, as a large agent does, so that repairs meet.
+fn with_slow_lists(consul: &Consul) -> Double {
+    let double = Double::to(&consul.net, consul.address);
+    double.script(|exchange| {
         if exchange.request.target().contains("filter=") {
             sleep(Duration::from_millis(100));
         }
         exchange.pass()
     });
-    relay
+    double
 }
 
 #[test]
@@ -28,8 +28,8 @@ fn repairs_share_their_lists_and_each_takes_only_its_own_family() {
     let lookalikes = ["aXb", "a-b", "ab", "task-7-with-a-long-name-that-stays"].map(String::from);
     let family = |id: &String| [service(id, "web"), proxy(&format!("{id}-p"), id, "web")];
     consul.register(ids.iter().chain(&lookalikes).flat_map(family));
-    let relay = with_slow_lists(&consul);
-    let shim = consul.shim_for(relay.address, "");
+    let double = with_slow_lists(&consul);
+    let shim = consul.shim_for(double.address, "");
     // Each caller has a token of its own, as workloads do.
     let tokens: Vec<Token> = (0..10).map(|_| consul.token_for("web")).collect();
     at_once(&shim, ids.len(), ids.len(), |api, n| {
@@ -38,8 +38,8 @@ fn repairs_share_their_lists_and_each_takes_only_its_own_family() {
     let mut left: Vec<String> = lookalikes.iter().flat_map(|id| [id.clone(), format!("{id}-p")]).collect();
     left.sort();
     eventually("every family has gone", || consul.services() == left && consul.rows("server") == left);
-    let lists = relay.seen("/v1/agent/services?filter=").len();
-    assert!(lists < ids.len() / 2 && !relay.seen("matches").is_empty(), "{lists} lists");
+    let lists = double.seen("/v1/agent/services?filter=").len();
+    assert!(lists < ids.len() / 2 && !double.seen("matches").is_empty(), "{lists} lists");
 }
 
 #[test]
@@ -47,25 +47,25 @@ fn a_proxy_that_refuses_long_filters_costs_no_repair() {
     let consul = Consul::start();
     let ids: Vec<String> = (0..20).map(|n| format!("web-{n}")).collect();
     consul.register(ids.iter().flat_map(|id| pair(id)));
-    let relay = Relay::to(&consul.net, consul.address);
-    relay.script(|exchange| {
+    let double = Double::to(&consul.net, consul.address);
+    double.script(|exchange| {
         sleep(Duration::from_millis(50));
         let is_long = exchange.request.target().contains("matches");
         if is_long { Reaction::Answer(Message::response(414, "too long")) } else { exchange.pass() }
     });
-    let shim = consul.shim_for(relay.address, "");
+    let shim = consul.shim_for(double.address, "");
     at_once(&shim, 20, 20, |api, n| drop(api.deregister(&format!("{}-proxy", ids[n])).ok()));
     consul.comes_to_have([]);
-    assert!(!relay.seen("matches").is_empty());
+    assert!(!double.seen("matches").is_empty());
 }
 
 #[test]
 fn unknown_ids_share_their_searches_and_the_real_ones_are_found() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("k8s", (0..300).step_by(30).map(|n| service(&format!("pod-{n}"), "web")));
-    let relay = with_slow_lists(&consul);
-    let shim = consul.shim_for(relay.address, "");
-    let searches = || relay.seen("/v1/internal/ui/nodes").len();
+    let double = with_slow_lists(&consul);
+    let shim = consul.shim_for(double.address, "");
+    let searches = || double.seen("/v1/internal/ui/nodes").len();
     at_once(&shim.token("made-up"), 10, 30, |api, n| drop(api.deregister(&format!("pod-{n}")).is(403)));
     assert_eq!(searches(), 0);
     at_once(&shim.token(ROOT), 30, 300, |api, n| {
@@ -91,19 +91,21 @@ fn a_returning_agent_gets_few_removals_at_once_and_is_asked_its_name_once() {
     consul.crash(&mut worker);
     at_once(&mesos, 10, ids.len(), |api, n| drop(api.deregister(&ids[n]).ok()));
 
-    // The worker comes back on another port, with a relay in its place that holds up removals.
+    // The worker comes back on another port, with a double in its place that holds up removals.
     let (behind, gate) = (std::net::SocketAddr::new(worker.address.ip(), HTTP_PORT + 1), Gate::default());
-    let relay = Relay::at(worker.address, behind);
-    relay.script(gate.before("PUT", "/v1/agent/service/deregister/"));
+    let double = Double::at(worker.address, behind);
+    double.script(gate.before("PUT", "/v1/agent/service/deregister/"));
     worker.reconfigure(json!({ "ports": { "http": behind.port() } }));
-    eventually("the rest wait their turn", || shim.metric("waiting_repairs") >= 90.0 && relay.seen("PUT ").len() >= 32);
-    assert_eq!(relay.seen("PUT ").len(), 32);
+    eventually("the rest wait their turn", || {
+        shim.metric("waiting_repairs") >= 90.0 && double.seen("PUT ").len() >= 32
+    });
+    assert_eq!(double.seen("PUT ").len(), 32);
     gate.open();
     worker.comes_to_have([]);
     shim.reaches("pending_removals", 0);
     shim.reaches("waiting_repairs", 0);
-    // The relay drops connections until the agent is up, and one that has it behind is asked again every 30 s.
-    assert!(relay.seen("/v1/agent/self").len() < 10);
+    // The double drops connections until the agent is up, and one that has it behind is asked again every 30 s.
+    assert!(double.seen("/v1/agent/self").len() < 10);
 }
 
 #[test]
@@ -119,9 +121,9 @@ fn an_agent_that_is_dialled_directly_says_who_it_is_once_for_each_start() {
 #[test]
 fn a_burst_larger_than_the_pool_waits_its_turn() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--upstream-max-conns 10");
-    relay.script(|exchange| {
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--upstream-max-conns 10");
+    double.script(|exchange| {
         sleep(Duration::from_millis(500));
         exchange.pass()
     });
@@ -161,16 +163,16 @@ fn a_catalog_deregister_downloads_no_member_list_and_every_own_call_is_counted()
     consul.crash(&mut worker);
     consul.register_in_catalog("k8s", pair("synced"));
     consul.register(pair("live"));
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
     shim.deregister_in_catalog("k8s", "synced").ok().mentions("linked");
     shim.deregister_in_catalog("worker", "dead").ok().mentions("linked");
     shim.deregister_in_catalog("server", "live").ok().did("");
-    assert!(relay.seen("/v1/agent/members").is_empty());
+    assert!(double.seen("/v1/agent/members").is_empty());
 
     let kinds = ["agent-lookup", "agent-list", "agent-removal", "servers"];
     let counted = || kinds.map(|kind| shim.metric(&format!(r#"own_calls_total{{kind="{kind}"}}"#))).iter().sum::<f64>();
-    eventually("all but the callers' three are counted", || counted() as usize + 3 == relay.seen("").len());
+    eventually("all but the callers' three are counted", || counted() as usize + 3 == double.seen("").len());
 }
 
 #[test]
@@ -179,8 +181,8 @@ fn sweep_and_purge_back_off_while_consul_is_overloaded() {
         let consul = Consul::start();
         consul.register([service("web", "web"), proxy("lost", "gone", "gone")]);
         consul.register_in_catalog("k8s", [service("web", "web"), proxy("lost", "gone", "gone")]);
-        let (relay, refusals) = (Relay::to(&consul.net, consul.address), Arc::new(Mutex::new(HashMap::new())));
-        relay.script(move |exchange| {
+        let (double, refusals) = (Double::to(&consul.net, consul.address), Arc::new(Mutex::new(HashMap::new())));
+        double.script(move |exchange| {
             let mut refusals = refusals.lock().unwrap();
             let count = refusals.entry(exchange.request.first_line.clone()).or_insert(0);
             *count += 1;
@@ -190,7 +192,7 @@ fn sweep_and_purge_back_off_while_consul_is_overloaded() {
                 exchange.pass()
             }
         });
-        let flags = format!("{line} --upstream {}", relay.address);
+        let flags = format!("{line} --upstream {}", double.address);
         run(shim_command().args(flags.split(' '))).exits(0).says("2 removed");
         let left = if status == 429 { "lost" } else { "web" };
         consul.has([left]);
@@ -203,13 +205,13 @@ fn a_destination_that_gains_a_proxy_while_its_removal_waits_its_turn_stays() {
     let consul = Consul::start();
     let ids: Vec<String> = (0..33).map(|n| format!("web-{n}")).collect();
     consul.register(ids.iter().flat_map(|id| pair(id)));
-    let (relay, gate) = (Relay::to(&consul.net, consul.address), Gate::default());
+    let (double, gate) = (Double::to(&consul.net, consul.address), Gate::default());
     let held = gate.before("PUT", "/v1/agent/service/deregister/");
-    relay.script(move |it| if it.request.target().ends_with("-proxy") { it.pass() } else { held(it) });
-    let shim = consul.shim_for(relay.address, "");
+    double.script(move |it| if it.request.target().ends_with("-proxy") { it.pass() } else { held(it) });
+    let shim = consul.shim_for(double.address, "");
     let deregister = |api: &Api, n: usize| drop(api.deregister(&format!("{}-proxy", ids[n])).ok());
     at_once(&shim, 32, 32, deregister);
-    eventually("every turn is taken", || relay.seen("PUT ").len() >= 64);
+    eventually("every turn is taken", || double.seen("PUT ").len() >= 64);
     deregister(&shim, 32);
     consul.register([proxy("newcomer", "web-32", "web-32")]);
     gate.open();
@@ -220,14 +222,14 @@ fn a_destination_that_gains_a_proxy_while_its_removal_waits_its_turn_stays() {
 #[test]
 fn catalog_calls_that_hang_hold_up_no_call_to_the_agent() {
     let consul = Consul::start();
-    let (relay, gate) = (Relay::to(&consul.net, consul.address), Gate::default());
-    relay.script(gate.before("PUT", "/v1/catalog/register"));
-    let shim = consul.shim_for(relay.address, "");
+    let (double, gate) = (Double::to(&consul.net, consul.address), Gate::default());
+    double.script(gate.before("PUT", "/v1/catalog/register"));
+    let shim = consul.shim_for(double.address, "");
     std::thread::scope(|scope| {
         scope.spawn(|| {
             at_once(&shim, 70, 70, |api, n| api.register_in_catalog("k8s", [service(&n.to_string(), "web")]))
         });
-        eventually("they are all at Consul", || relay.seen("/v1/catalog/register").len() == 70);
+        eventually("they are all at Consul", || double.seen("/v1/catalog/register").len() == 70);
         shim.register([service("web", "web")]);
         shim.deregister("web").ok();
         gate.open();

@@ -48,7 +48,7 @@ fn it_names_the_agents_that_it_could_not_reach_or_that_are_others() {
     run(&mut operator(&consul, "sweep --agents")).exits(0).says("the agent of hidden: ");
     run(&mut operator(&consul, "sweep --agents --check")).exits(1);
 
-    let _impostor = Relay::at((consul.net.host(2), HTTP_PORT).into(), consul.address);
+    let _impostor = Double::at((consul.net.host(2), HTTP_PORT).into(), consul.address);
     sweep(&consul, "--agents --apply").says("is the agent of server");
     assert_eq!(consul.rows("hidden"), ["web"]);
 }
@@ -89,15 +89,15 @@ fn an_app_that_returns_after_the_plan_is_left() {
     let consul = Consul::start();
     let address = consul.net.unused_address();
     consul.register([service("web", "web").and(json!({ "Address": address.ip(), "Port": address.port() }))]);
-    let (relay, returned) = (Relay::to(&consul.net, consul.address), std::sync::OnceLock::new());
-    relay.script(move |it| {
+    let (double, returned) = (Double::to(&consul.net, consul.address), std::sync::OnceLock::new());
+    double.script(move |it| {
         if it.is("GET", "/v1/agent/checks") {
             returned.get_or_init(|| std::net::TcpListener::bind(address).unwrap());
         }
         Reaction::Answer(it.forward().unwrap())
     });
     let mut command = shim_command();
-    command.args("sweep --probe --service web --apply --json --upstream".split(' ')).arg(relay.address.to_string());
+    command.args("sweep --probe --service web --apply --json --upstream".split(' ')).arg(double.address.to_string());
     assert_eq!(listed(&run(&mut command).exits(0), "result"), ["server/web changed"]);
     consul.has(["web"]);
 }
@@ -133,8 +133,8 @@ fn critical_for_lists_only_what_is_critical_throughout() {
         checks.as_array().unwrap().iter().find(|it| it["ServiceID"] == id).unwrap()["Status"].clone()
     };
     eventually("the catalog knows", || status_of(&consul, "throughout") == "critical");
-    let (relay, direct, once) = (Relay::to(&consul.net, consul.address), Api::clone(&consul), std::sync::Once::new());
-    relay.script(move |it| {
+    let (double, direct, once) = (Double::to(&consul.net, consul.address), Api::clone(&consul), std::sync::Once::new());
+    double.script(move |it| {
         let reply = it.forward().unwrap();
         // All of this falls between two looks.
         let changes = [("late", "fail"), ("recovers", "pass"), ("blinks", "pass"), ("blinks", "fail")];
@@ -148,7 +148,7 @@ fn critical_for_lists_only_what_is_critical_throughout() {
         Reaction::Answer(reply)
     });
     let mut command = shim_command();
-    command.args("sweep --critical-for 3s --apply --json --upstream".split(' ')).arg(relay.address.to_string());
+    command.args("sweep --critical-for 3s --apply --json --upstream".split(' ')).arg(double.address.to_string());
     assert_eq!(listed(&run(&mut command).exits(0), "result"), ["server/throughout removed"]);
     consul.has(["blinks", "late", "recovers"]);
 }

@@ -78,16 +78,16 @@ fn a_repeat_after_kill_9_reaches_no_other_node() {
 fn a_200_that_shows_the_agent_had_the_id_is_a_tie() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("external", [service("web", "web")]);
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
-    relay.script(|it| {
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
+    double.script(|it| {
         if it.is("PUT", "/v1/agent/service/deregister/web") {
             it.agent.token(ROOT).register([service("web", "web")]);
         }
         it.pass()
     });
     shim.token(ROOT).deregister("web").ok();
-    relay.heal();
+    double.heal();
     shim.token(ROOT).deregister("web").ok();
     assert_eq!(consul.rows("external"), ["web"]);
 }

@@ -7,6 +7,12 @@ use std::path::Path;
 
 use crate::support::*;
 
+also_without_the_relay!(
+    consuls_own_variables_reach_an_agent_that_requires_client_certificates,
+    the_listener_requires_client_certificates_and_speaks_http2,
+    unix_sockets_work_on_both_sides_beside_tcp,
+);
+
 const HTTPS_PORT: u16 = 18501;
 
 fn requiring_certificates(authority: &Authority) -> Consul {

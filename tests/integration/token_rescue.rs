@@ -176,12 +176,12 @@ fn a_sidecars_own_token_gains_nothing_but_what_it_registered() {
 #[test]
 fn a_valid_token_that_an_agent_misjudges_is_not_rescued() {
     let consul = Consul::with_acls();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "--fallback-trust any");
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "--fallback-trust any");
     consul.register([service("web", "web")]);
     let valid = consul.token_for("api");
     let secret = valid.secret.clone();
-    relay.script(move |it| match it.request.header("X-Consul-Token") {
+    double.script(move |it| match it.request.header("X-Consul-Token") {
         Some(token) if token == secret && it.is("PUT", "/") => {
             Reaction::Answer(Message::response(403, "ACL not found"))
         }
@@ -209,15 +209,15 @@ fn a_crowded_node_is_verified_without_a_scan_and_still_loses_what_was_left() {
     consul.token(&token).register([service("left", "web")]);
     consul.register([service("clean", "web"), service("linked", "api")]);
     consul.revoke(&token);
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, "");
-    eventually("the watcher has a list", || relay.seen("/v1/agent/services ").len() > 1);
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
+    eventually("the watcher has a list", || double.seen("/v1/agent/services ").len() > 1);
 
     let is_quick = || {
         consul.register([service("clean", "web")]);
-        relay.forget();
+        double.forget();
         shim.token(ROOT).deregister("clean").ok().did("");
-        relay.seen("/v1/catalog/node-services/").is_empty()
+        double.seen("/v1/catalog/node-services/").is_empty()
     };
     // On a busy machine the first glance can time out.
     eventually("a deregister needs no scan", is_quick);

@@ -109,12 +109,12 @@ fn without_a_leader_nothing_is_removed() {
 #[test]
 fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
-    let shim = consul.shim_for(relay.address, SHORT_GRACE);
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, SHORT_GRACE);
     shim.register(pair("web"));
     shim.saves("destination\":{\"id\":\"web\",\"name\":\"web\",\"address");
     for hidden in [&["web-proxy"][..], &["web"], &["web", "web-proxy"]] {
-        relay.script(move |it| {
+        double.script(move |it| {
             let response = it.forward().unwrap();
             if !it.is("GET", "/v1/agent/services") {
                 return Reaction::Answer(response);

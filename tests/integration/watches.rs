@@ -4,6 +4,15 @@ use std::net::IpAddr;
 
 use crate::support::*;
 
+also_without_the_relay!(
+    a_caller_with_195_watches_keeps_no_deregister_out,
+    each_caller_has_the_agents_limit_to_itself,
+    watchers_reconnect_after_a_restart_although_the_agent_still_counts_their_old_queries,
+    the_agent_judges_its_own_limit_which_a_reload_raises_at_once,
+    writes_leave_from_the_address_that_the_agent_allows_them_from,
+    an_ingress_that_routes_by_name_is_given_the_upstreams,
+);
+
 const BUSY: &str = r#"upstream_connections{state="busy"}"#;
 
 fn watch_path(consul: &Api) -> String {
@@ -169,7 +178,7 @@ fn an_https_upstream_that_offers_no_http2_gets_http1() {
 #[test]
 fn an_ingress_that_routes_by_name_is_given_the_upstreams() {
     let consul = Consul::start();
-    let ingress = Relay::to(&consul.net, consul.address);
+    let ingress = Double::to(&consul.net, consul.address);
     let name = ingress.address.to_string();
     ingress.script(move |it| match it.request.header("Host") == Some(&name) {
         true => it.pass(),

@@ -59,7 +59,7 @@ fn an_agent_that_cannot_be_reached_is_stuck_and_delays_no_other() {
     let shim =
         Shim::new(&consul.net, consul.address, &format!("--forward-proxy --agent-port {}", HTTP_PORT + 1)).started();
     let wall = Blackhole::at(at_other_port(&walled));
-    let _door = Relay::at(at_other_port(&open), open.address);
+    let _door = Double::at(at_other_port(&open), open.address);
     for (worker, count) in [(&mut walled, 30), (&mut open, 1)] {
         worker.register((0..count).map(|n| service(&n.to_string(), "web")));
         consul.crash(worker);
@@ -72,7 +72,7 @@ fn an_agent_that_cannot_be_reached_is_stuck_and_delays_no_other() {
     run(&mut shim.command("status")).exits(0).says("30 stuck").says("no answer within");
 
     drop(wall);
-    let _door = Relay::at(at_other_port(&walled), walled.address);
+    let _door = Double::at(at_other_port(&walled), walled.address);
     walled.comes_to_have([]);
 }
 
@@ -82,7 +82,7 @@ fn a_link_stays_with_an_instance_that_stays_unless_it_was_named_too() {
     let mut worker = consul.join("worker", 2);
     let mut shim = consul.shim("--forward-proxy");
     let mesos = shim.proxying_to(worker.address);
-    let slow = Relay::origin(&consul.net, |_| {
+    let slow = Double::origin(&consul.net, |_| {
         std::thread::sleep(secs(4));
         Reaction::Answer(Message::response(200, "ok"))
     });
@@ -137,8 +137,8 @@ fn removals_that_are_due_go_out_before_the_first_request_is_served() {
 fn a_failed_read_of_the_members_does_not_restart_the_wait_for_checks() {
     let consul = Consul::start();
     let mut worker = consul.join("worker", 2);
-    let relay = Relay::to(&consul.net, consul.address);
-    let mut shim = consul.shim_for(relay.address, "--forward-proxy");
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul.shim_for(double.address, "--forward-proxy");
     let mesos = shim.proxying_to(worker.address);
     mesos.register([service("web", "web").and(ttl_check("8s", "passing"))]);
     consul.crash(&mut worker);
@@ -148,7 +148,7 @@ fn a_failed_read_of_the_members_does_not_restart_the_wait_for_checks() {
 
     // The list cannot be read for two seconds in every five.
     let started = std::time::Instant::now();
-    relay.script(move |it| match it.is("GET", "/v1/agent/members") && started.elapsed().as_secs() % 5 >= 3 {
+    double.script(move |it| match it.is("GET", "/v1/agent/members") && started.elapsed().as_secs() % 5 >= 3 {
         true => Reaction::Answer(Message::response(500, "busy")),
         false => it.pass(),
     });

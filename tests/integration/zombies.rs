@@ -294,16 +294,16 @@ fn a_dry_run_says_what_it_would_reap() {
 #[test]
 fn an_entry_that_changes_just_before_it_is_reaped_stays() {
     let consul = Consul::start();
-    let relay = Relay::to(&consul.net, consul.address);
+    let double = Double::to(&consul.net, consul.address);
     let direct = Api::clone(&consul);
-    relay.script(move |it| {
+    double.script(move |it| {
         if it.is("PUT", "/v1/txn") {
             direct.register([service("web", "web").and(json!({ "Port": 81 }))]);
         }
         Reaction::Answer(it.forward().unwrap())
     });
     consul.plant_rows([service("web", "web")]);
-    let _shim = consul.shim_for(relay.address, "--orphan-grace 1s");
+    let _shim = consul.shim_for(double.address, "--orphan-grace 1s");
     eventually("the shim has tried", || consul.services() == ["web"]);
     stays(secs(3), "it stays", || consul.rows("server") == ["web"]);
 }

@@ -1,5 +1,6 @@
 //! The built `consul-shim`.
 
+use std::cell::Cell;
 use std::fs;
 use std::net::SocketAddr;
 use std::ops::Deref;
@@ -14,6 +15,11 @@ pub fn shim_command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_consul-shim"));
     command.env_clear();
     command
+}
+
+thread_local! {
+    /// Turned off by a test that wants hyper to serve every request of its shims.
+    pub static RELAYS: Cell<bool> = const { Cell::new(true) };
 }
 
 /// Dereferences to a client with no token.
@@ -49,10 +55,11 @@ impl Shim {
     pub fn new(net: &Net, upstream: impl ToString, flags: &str) -> Self {
         let (address, dir) = (net.unused_address(), TempDir::new().unwrap());
         let own = [format!("--listen={address}"), format!("--upstream={}", upstream.to_string())];
+        let own = own.into_iter().chain((!RELAYS.get()).then(|| "--relay=false".into()));
         Self {
             process: None,
             address,
-            arguments: own.into_iter().chain(flags.split_whitespace().map(String::from)).collect(),
+            arguments: own.chain(flags.split_whitespace().map(String::from)).collect(),
             variables: vec![("CONSUL_SHIM_STATE_DIR".into(), dir.path().join("state").display().to_string())],
             api: Api::at(address),
             dir,

@@ -97,6 +97,15 @@ impl Message {
         self
     }
 
+    /// Without the spelling and order of header names, and what differs from one hop or moment to the next.
+    pub fn essence(&self) -> Self {
+        let mut essence = self.clone();
+        essence.headers.iter_mut().for_each(|(name, _)| name.make_ascii_lowercase());
+        essence.headers.retain(|(name, _)| !matches!(name.as_str(), "date" | "connection"));
+        essence.headers.sort_by(|a, b| a.0.cmp(&b.0));
+        essence
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         [format!("{}\r\n{headers}\r\n", self.first_line).as_bytes(), &self.body].concat()

@@ -14,6 +14,8 @@ pub enum Reaction {
     Answer(Message),
     /// Sends these bytes, and closes the connection.
     Close(Vec<u8>),
+    /// Sends these bytes, and keeps the connection.
+    Raw(Vec<u8>),
     Reset,
     /// Says nothing until the other side gives up.
     Stall,
@@ -42,7 +44,7 @@ impl Exchange<'_> {
 
 type Script = Arc<dyn Fn(&Exchange) -> Reaction + Send + Sync>;
 
-pub struct Relay {
+pub struct Double {
     pub address: SocketAddr,
     shared: Arc<Shared>,
 }
@@ -54,7 +56,7 @@ struct Shared {
     stopped: AtomicBool,
 }
 
-impl Relay {
+impl Double {
     /// Passes everything on, until it is given a script.
     pub fn to(net: &Net, agent: SocketAddr) -> Self {
         Self::at(net.unused_address(), agent)
@@ -62,9 +64,9 @@ impl Relay {
 
     /// A server with nothing behind it.
     pub fn origin(net: &Net, script: impl Fn(&Exchange) -> Reaction + Send + Sync + 'static) -> Self {
-        let relay = Self::to(net, net.unused_address());
-        relay.script(script);
-        relay
+        let double = Self::to(net, net.unused_address());
+        double.script(script);
+        double
     }
 
     pub fn at(address: SocketAddr, agent: SocketAddr) -> Self {
@@ -72,15 +74,15 @@ impl Relay {
         let script: Script = Arc::new(|exchange| exchange.pass());
         let shared =
             Shared { agent: Api::at(agent), script: script.into(), requests: Mutex::default(), stopped: false.into() };
-        let relay = Self { address, shared: Arc::new(shared) };
-        let shared = relay.shared.clone();
+        let double = Self { address, shared: Arc::new(shared) };
+        let shared = double.shared.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten().take_while(|_| !shared.stopped.load(Relaxed)) {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(stream));
             }
         });
-        relay
+        double
     }
 
     pub fn script(&self, script: impl Fn(&Exchange) -> Reaction + Send + Sync + 'static) {
@@ -113,6 +115,7 @@ impl Shared {
             match script(&Exchange { request, agent: &self.agent }) {
                 Reaction::Answer(response) => connection.write(response.to_bytes())?,
                 Reaction::Close(bytes) => return connection.write(bytes),
+                Reaction::Raw(bytes) => connection.write(bytes)?,
                 Reaction::Reset => return SockRef::from(&stream).set_linger(Some(Duration::ZERO)),
                 Reaction::Stall => drop(connection.read()?),
             }
@@ -120,14 +123,14 @@ impl Shared {
     }
 }
 
-impl Drop for Relay {
+impl Drop for Double {
     fn drop(&mut self) {
         self.shared.stopped.store(true, Relaxed);
         let _wakes_the_listener = TcpStream::connect(self.address);
     }
 }
 
-/// Holds requests at the relay until the test lets them go.
+/// Holds requests at the double until the test lets them go.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<(AtomicBool, AtomicBool)>);
 

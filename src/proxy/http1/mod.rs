@@ -1,0 +1,86 @@
+//! Serves an HTTP/1 connection, one request at a time. A plain request is relayed
+//! in place (`accept` has the list), and for any other the stream is lent to hyper.
+
+mod accept;
+#[cfg(any(test, fuzzing))]
+pub mod differential;
+mod escape;
+mod framing;
+mod hang_up;
+mod lend;
+mod relay;
+mod reply;
+mod request;
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::accept::Terms;
+use self::framing::Framing;
+use self::request::{Extent, Next, next_request};
+use super::client_stream::ClientStream;
+use super::peer::Peer;
+use super::respond::Refusal;
+use super::route;
+use super::state::LAST_REQUEST_GRACE;
+use crate::telemetry::Traffic;
+use crate::upstream::Io;
+
+pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
+    let (options, upstream) = (&peer.proxy.options, peer.proxy.upstream());
+    let mut client = ClientStream::new(stream, options.stall_timeout);
+    let terms = options.relay.then(|| Terms {
+        host: upstream.host(),
+        may_write: peer.may_write(),
+        takes_blocking_queries: !upstream.address().is_tls(),
+    });
+    // Both last for the connection, since moving a timer costs less than making one.
+    let (mut deadline, mut stopped) = (pin!(sleep(options.header_timeout)), pin!(peer.proxy.stop.cancelled()));
+    loop {
+        let next = tokio::select! {
+            biased;
+            next = next_request(&mut client, terms.as_ref()) => next,
+            () = &mut deadline => None,
+            () = &mut stopped => {
+                timeout(LAST_REQUEST_GRACE, next_request(&mut client, terms.as_ref())).await.ok().flatten()
+            }
+        };
+        let (extent, refusal) = match next {
+            None => break,
+            Some(Next::Hyper(extent)) => (Some(extent), None),
+            Some(Next::Relay(request)) => match relay::relay(&peer, &mut client, &request).await {
+                Ok(true) => (None, None),
+                Ok(false) => break,
+                Err(refusal) => {
+                    client.put_back(&request.bytes);
+                    (Some(Extent { head: request.bytes.len(), body: Framing::OVER }), Some(refusal))
+                }
+            },
+        };
+        // Boxed, so that a connection does not carry the room for hyper while it waits.
+        if let Some(extent) = extent
+            && !Box::pin(through_hyper(&peer, &mut client, extent, refusal)).await
+        {
+            break;
+        }
+        deadline.as_mut().reset(Instant::now() + options.idle_timeout);
+    }
+    let _gone_either_way = client.shutdown().await;
+}
+
+/// A request that the relay could not deliver comes here with its refusal, so that both paths answer alike.
+async fn through_hyper(peer: &Arc<Peer>, client: &mut ClientStream, extent: Extent, refusal: Option<Refusal>) -> bool {
+    let refusal = &Mutex::new(refusal);
+    let handle = |request| async move {
+        let refusal = refusal.lock().take();
+        match refusal {
+            Some(refusal) => route::conclude(peer, Traffic::Pass, Err(refusal), false),
+            None => route::handle(peer.clone(), request).await,
+        }
+    };
+    lend::lend(client, extent, peer.proxy.options.idle_timeout, &peer.is_parked, handle).await
+}

@@ -1,0 +1,106 @@
+//! Sends an accepted request to the agent, and its reply back, with no header map and no hyper.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, ready};
+
+use bytes::Buf;
+use http::StatusCode;
+use tokio::io::AsyncWriteExt;
+
+use super::accept::Accepted;
+use super::hang_up::HangUp;
+use super::reply::Reply;
+use crate::proxy::client_stream::ClientStream;
+use crate::proxy::peer::Peer;
+use crate::proxy::respond::Refusal;
+use crate::telemetry::Traffic;
+use crate::upstream::{self, BareConnection, Class, ReplyBuffer};
+
+/// Returns whether the client's connection can carry another request. After a refusal, nothing has been written.
+pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -> Result<bool, Refusal> {
+    let proxy = &peer.proxy;
+    proxy.metrics.count_relayed_request();
+    let mut caller = Caller { stream: client, is_parked: request.is_parked, hang_up: HangUp::new() };
+    let mut buffer = ReplyBuffer::default();
+    let Some(answer) = caller.wait_for(pin!(ask(peer, request, &mut buffer))).await else { return Ok(false) };
+    let ((mut reply, head_length), agent) = answer?;
+    proxy.metrics.count_request(Traffic::Pass, reply.status);
+    let is_last = proxy.is_stopping.load(Relaxed);
+    if is_last {
+        reply.mark_as_last();
+    }
+    Ok(pass_back(&mut caller, reply, agent, &mut buffer, head_length).await.is_some() && !is_last)
+}
+
+async fn ask(
+    peer: &Peer,
+    request: &Accepted,
+    buffer: &mut ReplyBuffer,
+) -> Result<((Reply, usize), BareConnection), Refusal> {
+    let proxy = &peer.proxy;
+    let own_pool = request.is_parked.then(|| peer.own_pool()).flatten();
+    let pool = own_pool.as_ref().unwrap_or(proxy.upstream());
+    let class = if request.is_parked { Class::Parked } else { Class::Ordinary };
+    let read_head = |arrived: &[u8]| Reply::read(arrived, request.is_head);
+    let outcome = tokio::select! {
+        biased;
+        outcome = pool.send_bare(&request.bytes, class, request.is_read, buffer, read_head) => outcome,
+        () = proxy.stop.cancelled(), if request.is_parked => return Err(Refusal::ShuttingDown),
+    };
+    let is_refusal = |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
+    if request.is_parked && outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |((it, _), _)| is_refusal(it))
+    {
+        proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
+    }
+    Ok(outcome?)
+}
+
+/// The body starts at `start` in the buffer. `None` if either side fails before its end.
+async fn pass_back(
+    caller: &mut Caller<'_>,
+    mut reply: Reply,
+    mut agent: BareConnection,
+    buffer: &mut ReplyBuffer,
+    mut start: usize,
+) -> Option<()> {
+    loop {
+        let piece = reply.pass(&buffer[start..])?;
+        if reply.is_whole() {
+            // Before the write, so that a slow reader does not keep it.
+            agent.finish(reply.keeps_connection);
+            return caller.write(piece).await;
+        }
+        caller.write(piece).await?;
+        buffer.clear();
+        start = 0;
+        if caller.wait_for(pin!(agent.read(buffer))).await?.ok()? == 0 {
+            return caller.write(reply.end_at_close()?).await;
+        }
+    }
+}
+
+struct Caller<'a> {
+    stream: &'a mut ClientStream,
+    is_parked: bool,
+    hang_up: HangUp,
+}
+
+impl Caller<'_> {
+    /// `None` if the caller has gone.
+    fn wait_for<F: Future>(&mut self, mut agent: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
+        poll_fn(move |cx| {
+            if let Poll::Ready(outcome) = agent.as_mut().poll(cx) {
+                return Poll::Ready(Some(outcome));
+            }
+            ready!(self.stream.poll_hang_up(cx));
+            self.hang_up.poll_grace(cx, self.is_parked).map(|()| None)
+        })
+    }
+
+    async fn write(&mut self, mut bytes: impl Buf) -> Option<()> {
+        self.stream.write_all_buf(&mut bytes).await.ok()?;
+        self.stream.flush().await.ok()
+    }
+}
