@@ -6,6 +6,7 @@
 mod support;
 
 mod catalog;
+mod cpu;
 mod deadlines;
 mod figures;
 mod growth;
@@ -16,9 +17,12 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 15] = [
-    ("cpu", pass_through::cpu),
-    ("counts", pass_through::counts),
+const BENCHMARKS: [(&str, fn()); 18] = [
+    ("cpu", cpu::reads),
+    ("mix", cpu::mix),
+    ("large", cpu::large),
+    ("tls", cpu::tls),
+    ("counts", cpu::counts),
     ("latency", pass_through::latency),
     ("memory", pass_through::memory),
     ("writes", writes::run),

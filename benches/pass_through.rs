@@ -1,78 +1,12 @@
-//! What a request that is only passed through costs, beside HAProxy and nginx.
+//! The time and memory that a request which is only passed through costs, beside HAProxy and nginx.
 
-use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::figures::{milliseconds, quantile, ratios, report};
-use crate::proxies::{KINDS, Kind, LOAD_CORE, Server, pin, pinned};
+use crate::cpu::READ;
+use crate::figures::{milliseconds, quantile, report};
+use crate::proxies::{KINDS, Kind, LOAD_CORE, Server, Setup, pin};
 use crate::support::*;
-
-const READ: &str = "/v1/health/service/web?passing=1";
-
-/// Loads a server over 64 connections, with the Go client's headers. Returns how many requests it answered.
-fn load(server: &Server, seconds: u32) -> f64 {
-    let mut wrk = pinned(LOAD_CORE);
-    wrk.args(["wrk", "-t1", "-c64", &format!("-d{seconds}s"), &format!("http://{}{READ}", server.address)]);
-    for header in [
-        "User-Agent: Go-http-client/1.1",
-        "Accept-Encoding: gzip",
-        "X-Consul-Token: 00000000-0000-0000-0000-000000000000",
-    ] {
-        wrk.args(["-H", header]);
-    }
-    let output = run(&mut wrk).exits(0).stdout;
-    assert!(!output.contains("Non-2xx"), "{output}");
-    output.lines().find_map(|line| line.trim().split_once(" requests in")).unwrap().0.parse().unwrap()
-}
-
-pub fn cpu() {
-    const ROUNDS: usize = 41;
-    let net = Net::new();
-    let origin = Server::static_origin(&net);
-    let proxies = KINDS.map(|kind| Server::proxy(kind, &net, origin.address));
-    let mut costs = KINDS.map(|_| Vec::new());
-    for round in 0..=ROUNDS {
-        for turn in (0..KINDS.len()).map(|it| (it + round) % KINDS.len()) {
-            let before = proxies[turn].cpu_time();
-            let requests = load(&proxies[turn], 1);
-            // The first round warms up.
-            costs[turn].extend((round > 0).then(|| (proxies[turn].cpu_time() - before) / requests));
-        }
-    }
-    KINDS.iter().zip(&costs).for_each(|(kind, cost)| report(&format!("CPU per request, {kind:?}"), "µs", cost));
-    let [_, haproxy, nginx, shim] = &costs;
-    report("The shim over HAProxy", "×", &ratios(shim, haproxy));
-    report("The shim over nginx", "×", &ratios(shim, nginx));
-}
-
-/// Each count is the difference between a long and a short run, which leaves out the start.
-pub fn counts() {
-    let net = Net::new();
-    let origin = Server::static_origin(&net);
-    let per_request = |kind: Kind, tool: &[&str], total_in: fn(&str) -> Option<&str>| {
-        let [short, long] = [1, 4].map(|seconds| {
-            let mut command = Command::new(tool[0]);
-            command.args(&tool[1..]);
-            let mut proxy = Server::proxy_under(command, kind, &net, origin.address);
-            let requests = load(&proxy, seconds);
-            proxy.process.signal(Signal::TERM);
-            proxy.process.wait();
-            let total = || proxy.process.log().lines().find_map(total_in)?.replace(',', "").parse::<f64>().ok();
-            eventually("the tool reports", || total().is_some());
-            (total().unwrap(), requests)
-        });
-        (long.0 - short.0) / (long.1 - short.1)
-    };
-    for kind in KINDS {
-        let calls = per_request(kind, &["strace", "-Dfc", "-Ucalls"], |line| line.trim().strip_suffix(" total"));
-        println!("System calls per request, {kind:?}: {calls:.2}");
-    }
-    let allocations = per_request(Kind::Shim, &["valgrind", "--undef-value-errors=no", "--leak-check=no"], |line| {
-        line.split_once("total heap usage: ")?.1.split(' ').next()
-    });
-    println!("Allocations per request, Shim: {allocations:.1}");
-}
 
 /// Every path gets 400 requests a second, in turns, so that they all meet the same noise.
 pub fn latency() {
@@ -81,7 +15,7 @@ pub fn latency() {
     const GAP: Duration = Duration::from_micros(500);
     let consul = Consul::start();
     consul.register([service("web", "web")]);
-    let proxies = KINDS.map(|kind| Server::proxy(kind, &consul.net, consul.address));
+    let proxies = KINDS.map(|kind| Server::proxy(kind, &Setup::to(&consul.net, consul.address)));
     [consul.process().id(), std::process::id()].into_iter().for_each(|it| pin(it, LOAD_CORE));
     let paths: Vec<Api> = [consul.address]
         .into_iter()
@@ -123,7 +57,7 @@ pub fn memory() {
         for (kind, [idle, parked]) in KINDS.into_iter().zip(&mut figures) {
             consul.put("/v1/kv/key", "old").ok();
             let index = consul.get("/v1/kv/key").header("X-Consul-Index").unwrap().to_owned();
-            let proxy = Server::proxy(kind, &consul.net, consul.address);
+            let proxy = Server::proxy(kind, &Setup::to(&consul.net, consul.address));
             // Long enough for the shim's background loops to have run.
             sleep(secs(if kind == Kind::Shim { 6 } else { 1 }));
             let before = proxy.process.memory("VmRSS") as f64;
