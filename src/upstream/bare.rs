@@ -31,6 +31,10 @@ impl ReplyBuffer {
         }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.0.len() >= MAX_BUFFER
+    }
+
     fn fill(&mut self, stream: &mut Box<dyn Io>) -> impl Future<Output = io::Result<usize>> {
         poll_fn(move |cx| {
             if self.0.is_empty() {
@@ -139,7 +143,7 @@ async fn read_until<T>(
     buffer: &mut ReplyBuffer,
     read_head: &impl Fn(&[u8]) -> io::Result<Option<T>>,
 ) -> io::Result<T> {
-    while buffer.len() < MAX_BUFFER {
+    while !buffer.is_full() {
         if buffer.fill(stream).await? == 0 {
             return Err(io::Error::other("connection closed before message completed"));
         }

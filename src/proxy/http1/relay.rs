@@ -4,10 +4,12 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use bytes::Buf;
 use http::StatusCode;
 use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
 
 use super::accept::Accepted;
 use super::hang_up::HangUp;
@@ -17,6 +19,8 @@ use crate::proxy::peer::Peer;
 use crate::proxy::respond::Refusal;
 use crate::telemetry::Traffic;
 use crate::upstream::{self, BareConnection, Class, ReplyBuffer};
+
+const GATHER_FOR: Duration = Duration::from_millis(10);
 
 /// Returns whether the client's connection can carry another request. After a refusal, nothing has been written.
 pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -> Result<bool, Refusal> {
@@ -66,6 +70,10 @@ async fn pass_back(
     mut start: usize,
 ) -> Option<()> {
     loop {
+        if reply.has_more_after(&buffer[start..]) {
+            // Boxed, so that a parked query does not carry the room for its timer.
+            caller.wait_for(Box::pin(gather(&reply, &mut agent, buffer, start)).as_mut()).await?;
+        }
         let piece = reply.pass(&buffer[start..])?;
         if reply.is_whole() {
             // Before the write, so that a slow reader does not keep it.
@@ -79,6 +87,18 @@ async fn pass_back(
             return caller.write(reply.end_at_close()?).await;
         }
     }
+}
+
+/// Consul writes a large reply 4 KiB at a time, and a write to the caller for each would double the cost.
+/// The end of a reply never waits. A failure shows again at the next read.
+async fn gather(reply: &Reply, agent: &mut BareConnection, buffer: &mut ReplyBuffer, start: usize) {
+    let reading = async {
+        while !buffer.is_full()
+            && reply.has_more_after(&buffer[start..])
+            && agent.read(buffer).await.is_ok_and(|it| it > 0)
+        {}
+    };
+    let _either = timeout(GATHER_FOR, reading).await;
 }
 
 struct Caller<'a> {

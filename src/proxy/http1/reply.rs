@@ -101,6 +101,12 @@ impl Reply {
         Some(Cursor::new(before).chain(body).chain(after.as_bytes()))
     }
 
+    /// Whether the body is known to go on beyond these next bytes.
+    pub fn has_more_after(&self, arrived: &[u8]) -> bool {
+        let mut body = self.body;
+        body.scan(arrived).is_some() && !matches!(body, Framing::OVER | Framing::UntilClose)
+    }
+
     pub fn is_whole(&self) -> bool {
         self.body == Framing::OVER
     }
