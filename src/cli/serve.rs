@@ -8,6 +8,7 @@ use std::time::Duration;
 use globset::GlobSet;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use tokio::net::lookup_host;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -19,13 +20,13 @@ use crate::config::{self, Listen, Reloader, ServeSettings, tls};
 use crate::consul::{CallOptions, Token};
 use crate::engine::{self, Engine};
 use crate::probe::Prober;
-use crate::proxy::{self, Listener, Proxy};
+use crate::proxy::{self, AllowedTargets, Listener, Proxy};
 use crate::rules::Policy;
 use crate::rules::suspects::Reaping;
 use crate::store::{Limits, Store};
 use crate::telemetry::{Journal, Metrics, init_logs};
 use crate::triggers::{self, Monitor};
-use crate::upstream::{CallerPools, Connector, Pool};
+use crate::upstream::{CallerPools, Pool};
 
 /// With the store's 1.5 s, the process exits within 10 s.
 const DRAIN: Duration = Duration::from_secs(8);
@@ -64,11 +65,12 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
         clock: Clock::System,
     };
     let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
-    let tasks = TaskTracker::new();
+    let (tasks, allowed_targets) = (TaskTracker::new(), options.allowed_targets.clone());
     let proxy = Proxy::new(options, pools, engine.clone(), journal, metrics.clone(), tasks.clone());
 
     let mut loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(adopt_limit)), &tasks).await;
     loops.spawn(reloader.run(hangups, metrics));
+    loops.spawn(allowed_targets.keep_resolving(async |name| lookup_host(name).await.map(Iterator::collect)));
     for risk in settings.risks(listeners.iter().any(|it| it.address.is_beyond_loopback())) {
         tracing::warn!("{risk}");
     }
@@ -136,11 +138,7 @@ fn proxy_options(
         allow_write_from: settings.allow_write_from.clone(),
         forward_proxy: settings.forward_proxy,
         relay: settings.relay,
-        allowed_targets: settings
-            .forward_allow
-            .iter()
-            .map(|it| Pool::new(it.clone(), Connector::default(), ceiling))
-            .collect(),
+        allowed_targets: AllowedTargets::new(&settings.forward_allow, ceiling),
         caller_pools: caller_pools(settings, upstream),
         header_timeout: settings.header_timeout,
         idle_timeout: settings.idle_timeout,

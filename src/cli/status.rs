@@ -13,7 +13,7 @@ use super::{Finished, connect, output};
 use crate::config::{Listen, Reloader, ServeSettings};
 use crate::consul::CallOptions;
 use crate::model::age;
-use crate::telemetry::SuspectRow;
+use crate::telemetry::{RefusedTarget, SuspectRow};
 use crate::triggers::PendingRemoval;
 use crate::upstream::Address;
 
@@ -50,6 +50,8 @@ struct Report {
     suspects: Vec<SuspectRow>,
     suspects_unknown: Option<String>,
     brake: Option<String>,
+    #[serde(default)]
+    refused_targets: Vec<RefusedTarget>,
 }
 
 #[derive(Deserialize)]
@@ -114,6 +116,13 @@ fn render(report: &Report) -> String {
         text += &format!("\n{}", output::table(["STATE", "AGE", "NODE", "ID", "ERROR"], removals.map(removal)));
     }
     text += &render_suspects(report);
+    let refused = |it: &RefusedTarget| {
+        [ago(it.at), it.target.clone(), it.caller.map(|ip| ip.to_string()).unwrap_or_default(), it.reason.clone()]
+    };
+    if !report.refused_targets.is_empty() {
+        let rows = report.refused_targets.iter().map(refused);
+        text += &format!("\n{}", output::table(["AGO", "REFUSED TARGET", "CALLER", "WHY"], rows));
+    }
     let repair = |it: &Repair| {
         let details: Vec<String> =
             it.actions.iter().cloned().chain(it.skipped.iter().map(|reason| format!("skipped={reason}"))).collect();

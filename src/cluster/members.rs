@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Cluster;
 use crate::consul::{Error, Member, Members};
@@ -19,11 +19,35 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Locked across the read, so that concurrent callers share one.
 #[derive(Default)]
-pub(super) struct MemberCache(Mutex<Option<(Arc<Members>, Instant)>>);
+pub(super) struct MemberCache(Mutex<Option<MemberList>>);
+
+struct MemberList {
+    members: Arc<Members>,
+    asked_at: Instant,
+    took: Duration,
+}
+
+impl MemberList {
+    fn is_recent(&self) -> bool {
+        self.asked_at.elapsed() < self.took + (self.took * 20).clamp(USED_FOR.start, USED_FOR.end)
+    }
+}
 
 impl Cluster {
     pub async fn members(&self) -> Result<Arc<Members>, Error> {
-        timeout(TIMEOUT, self.read_members()).await.unwrap_or(Err(Error::Timeout(TIMEOUT)))
+        timeout(TIMEOUT, self.read_members(MemberList::is_recent)).await.unwrap_or(Err(Error::Timeout(TIMEOUT)))
+    }
+
+    /// Replaces the list with one that is read from now on. If that fails, the old one stands.
+    pub async fn read_members_again(&self) {
+        let now = Instant::now();
+        let reading = async {
+            // Such reads get a fifth of the time, however many callers ask.
+            let rest_ends = self.members.0.lock().await.as_ref().map(|it| it.asked_at + it.took * 5);
+            sleep_until(rest_ends.unwrap_or(now)).await;
+            self.read_members(|list| list.asked_at >= now).await
+        };
+        let _or_the_old_one = timeout(TIMEOUT, reading).await;
     }
 
     /// The members that a host name or address can mean. An agent that has
@@ -48,19 +72,16 @@ impl Cluster {
         }
     }
 
-    async fn read_members(&self) -> Result<Arc<Members>, Error> {
+    async fn read_members(&self, will_do: impl Fn(&MemberList) -> bool) -> Result<Arc<Members>, Error> {
         let mut cache = self.members.0.lock().await;
-        if let Some((members, used_until)) = &*cache
-            && Instant::now() < *used_until
-        {
-            return Ok(members.clone());
+        if let Some(list) = cache.as_ref().filter(|it| will_do(it)) {
+            return Ok(list.members.clone());
         }
         let asked_at = Instant::now();
         let members = Arc::new(self.agent.with_any_token(self.fallback_token()).members().await?);
         let addresses: HashSet<IpAddr> = members.iter().map(|it| it.addr).collect();
         self.member_agents.retain(|ip, _| addresses.contains(ip));
-        *cache =
-            Some((members.clone(), Instant::now() + (asked_at.elapsed() * 20).clamp(USED_FOR.start, USED_FOR.end)));
+        *cache = Some(MemberList { members: members.clone(), asked_at, took: asked_at.elapsed() });
         Ok(members)
     }
 }

@@ -76,7 +76,7 @@ pub struct ServeSettings {
     /// Serve HTTP_PROXY clients, for cluster members only
     #[arg(long, help_heading = "Listening")]
     pub forward_proxy: bool,
-    /// Another target that HTTP_PROXY clients may reach. Repeatable
+    /// Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable
     #[arg(long, value_name = "HOST:PORT", value_parser = values::host_and_port, help_heading = "Listening")]
     pub forward_allow: Vec<Address>,
     /// Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them

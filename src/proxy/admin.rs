@@ -57,6 +57,7 @@ pub(super) async fn answer(peer: &Peer, method: &Method, path: &str) -> Result<R
                 "suspects": rows,
                 "suspects_unknown": unknown,
                 "brake": brake,
+                "refused_targets": proxy.journal.refused_targets(),
                 "recent": proxy.journal.recent(),
             });
             json(StatusCode::OK, status)

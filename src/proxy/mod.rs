@@ -1,6 +1,7 @@
 //! Listeners, routing and streaming pass-through. Nothing here knows the repair rules.
 
 mod admin;
+mod allowed;
 mod client_stream;
 mod connection;
 mod headers;
@@ -16,6 +17,7 @@ pub mod target;
 mod upload;
 mod write;
 
+pub use allowed::AllowedTargets;
 #[cfg(any(test, fuzzing))]
 pub use http1::differential;
 pub use listener::Listener;

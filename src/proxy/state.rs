@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::allowed::AllowedTargets;
 use crate::consul::CallCounts;
 use crate::engine::Engine;
 use crate::telemetry::{Journal, Metrics};
@@ -33,8 +34,7 @@ pub struct Options {
     pub forward_proxy: bool,
     /// If not, hyper serves every request.
     pub relay: bool,
-    /// The targets of `--forward-allow`.
-    pub allowed_targets: Vec<Arc<Pool>>,
+    pub allowed_targets: Arc<AllowedTargets>,
     /// `None` if blocking queries share the upstream's pool.
     pub caller_pools: Option<CallerPools>,
     pub header_timeout: Duration,

@@ -10,6 +10,8 @@ use http::{Method, Uri};
 use super::peer::Peer;
 use super::respond::Refusal;
 use crate::consul::Member;
+use crate::consul::write::Route;
+use crate::model::Kind;
 use crate::upstream::{Address, Pool};
 
 pub(super) enum Target {
@@ -30,10 +32,12 @@ pub fn host_and_port(uri: &Uri) -> Option<(String, u16)> {
 
 pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<Target, Refusal> {
     let (options, cluster) = (&peer.proxy.options, &peer.proxy.engine.cluster);
-    let refuse = |why: &str| {
+    let refuse = |why: &'static str| {
         // Without the credentials that the authority may hold.
         let port = uri.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
-        Err(Refusal::Forbidden(format!("refusing to reach {}{port}: {why}", uri.host().unwrap_or_default())))
+        let target = format!("{}{port}", uri.host().unwrap_or_default());
+        peer.proxy.journal.target_was_refused(&target, why, peer.address());
+        Err(Refusal::Forbidden(format!("refusing to reach {target}: {why}")))
     };
     let Some((host, port)) = host_and_port(uri).filter(|_| method != Method::CONNECT) else {
         return refuse("only plain http:// requests are forwarded, and never CONNECT");
@@ -49,12 +53,20 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
     if !options.forward_proxy {
         return refuse("it is another host, and --forward-proxy is off");
     }
-    let allowed = options.allowed_targets.iter().find(|pool| is_at(pool.address())).cloned().map(Target::Allowed);
+    let target = Address::Tcp { host: host.clone(), port, tls: false };
+    let allowed = async || options.allowed_targets.find(&target).await.map(Target::Allowed);
     if port != peer.proxy.pools.agent_port {
-        return allowed
-            .map_or_else(|| refuse("the port is not --agent-port, and --forward-allow does not list it"), Ok);
+        let why = "the port is not --agent-port, and --forward-allow does not list it";
+        return allowed().await.map_or_else(|| refuse(why), Ok);
     }
-    let members = cluster.members_at(&host).await?;
+    let mut members = cluster.members_at(&host).await?;
+    let allowed = if members.is_empty() { allowed().await } else { None };
+    // A dead member's deregister is queued. Anything else would be refused, perhaps on old news.
+    let can_be_queued = matches!(Route::of(uri.path()), Some(Route::Deregister(Kind::Service, _)));
+    if members.first().map_or(allowed.is_none(), |it| !it.is_alive() && !can_be_queued) {
+        cluster.read_members_again().await;
+        members = cluster.members_at(&host).await?;
+    }
     match (&members[..], allowed) {
         ([], Some(allowed)) => Ok(allowed),
         ([], None) if !cluster.sees_all() => {

@@ -7,11 +7,14 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Metrics;
 
 const REPAIRS_KEPT: usize = 100;
+const TARGETS_KEPT: usize = 10;
+/// The longest that a name and port can be in DNS.
+const TARGET_CHARACTERS: usize = 259;
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Serialize)]
@@ -41,15 +44,25 @@ pub struct Repair {
     pub seconds: f64,
 }
 
+/// A target that an `HTTP_PROXY` client was not allowed to reach.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RefusedTarget {
+    pub at: Timestamp,
+    pub target: String,
+    pub reason: String,
+    pub caller: Option<IpAddr>,
+}
+
 pub struct Journal {
     metrics: Arc<Metrics>,
     recent: Mutex<VecDeque<Repair>>,
+    refused_targets: Mutex<VecDeque<RefusedTarget>>,
     warned_at: Mutex<HashMap<&'static str, Instant>>,
 }
 
 impl Journal {
     pub fn new(metrics: Arc<Metrics>) -> Self {
-        Self { metrics, recent: Mutex::default(), warned_at: Mutex::default() }
+        Self { metrics, recent: Mutex::default(), refused_targets: Mutex::default(), warned_at: Mutex::default() }
     }
 
     pub fn record(&self, repair: Repair) {
@@ -111,6 +124,23 @@ impl Journal {
                 "a blocking query was refused, as happens beyond the agent's limits.http_max_conns_per_client"
             );
         }
+    }
+
+    pub fn target_was_refused(&self, target: &str, reason: &'static str, caller: Option<IpAddr>) {
+        let target: String = target.chars().take(TARGET_CHARACTERS).collect();
+        if self.may_warn_of(reason) {
+            let caller = caller.map(tracing::field::display);
+            tracing::warn!(forward_to = target, reason, caller, "a request for another host was refused");
+        }
+        let mut refused = self.refused_targets.lock();
+        refused.retain(|it| it.target != target);
+        refused.push_front(RefusedTarget { at: Timestamp::now(), target, reason: reason.to_owned(), caller });
+        refused.truncate(TARGETS_KEPT);
+    }
+
+    /// Newest first.
+    pub fn refused_targets(&self) -> Vec<RefusedTarget> {
+        self.refused_targets.lock().iter().cloned().collect()
     }
 
     fn may_warn_of(&self, subject: &'static str) -> bool {

@@ -5,7 +5,7 @@ mod logs;
 mod metrics;
 mod suspects;
 
-pub use journal::{Journal, Repair};
+pub use journal::{Journal, RefusedTarget, Repair};
 pub use logs::{LogFormat, init_logs};
 pub use metrics::{Levels, Metrics, Traffic};
 pub use suspects::{Area, Findings, SuspectRow, Suspects};

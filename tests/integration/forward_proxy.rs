@@ -163,3 +163,43 @@ fn it_is_never_an_open_proxy() {
     without_the_flag.proxying_to(without_the_flag.address).get("/v1/agent/self").ok();
     consul.has([]);
 }
+
+#[test]
+fn an_allowed_name_covers_its_address_and_a_refused_target_is_shown() {
+    let consul = Consul::start();
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let [master, other] =
+        [[127, 0, 0, 1].into(), consul.net.host(9)].map(|ip| Double::at((ip, port).into(), consul.address));
+    let shim = consul.shim(&format!("--forward-proxy --forward-allow localhost:{port}"));
+    shim.proxying_to(master.address).get("/v1/status/leader").ok();
+    for _ in 0..2 {
+        shim.proxying_to(other.address).get("/v1/status/leader").is(403);
+    }
+    assert_eq!((master.seen("/").len(), other.seen("/").len()), (1, 0));
+    shim.logs(&format!(r#"forward_to="{}""#, other.address));
+    assert_eq!(shim.log().matches("was refused").count(), 1);
+    assert_eq!(shim.status()["refused_targets"].as_array().unwrap().len(), 1);
+    run(&mut shim.command("status")).exits(0).says("REFUSED TARGET").says(&other.address.to_string());
+}
+
+#[test]
+fn a_register_is_not_refused_on_an_old_member_list() {
+    let consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    let ip = worker.address.ip();
+    for (status, refusal) in [(Some(4), 502), (None, 403)] {
+        let double = Double::to(&consul.net, consul.address);
+        double.script(move |it| {
+            if !it.is("GET", "/v1/agent/members") {
+                return it.pass();
+            }
+            let member = status.map(|it| json!({ "Name": "worker", "Addr": ip, "Status": it }));
+            Reaction::Answer(Message::response(200, &json!(Vec::from_iter(member)).to_string()))
+        });
+        let shim = consul.shim_for(double.address, "--forward-proxy");
+        let register = || shim.proxying_to(worker.address).put("/v1/agent/service/register", service("web", "web"));
+        register().is(refusal);
+        double.heal();
+        register().ok();
+    }
+}

@@ -64,3 +64,15 @@ fn the_variable_beats_the_path() {
     run(command.env("CONSUL_BIN", "/bin/sh")).exits(0).says("/bin/sh");
     run(command.env("CONSUL_BIN", "absent")).exits(1).says("CONSUL_BIN is absent");
 }
+
+#[test]
+fn a_stated_version_is_given_or_the_script_fails() {
+    let (net, home) = (Net::new(), tempfile::tempdir().unwrap());
+    let (mut command, on_path) = (find_consul(home.path()), home.path().join("bin/consul"));
+    symlink(consul_command().get_program(), &on_path).unwrap();
+    let version = run(consul_command().arg("version")).stdout.split_whitespace().nth(1).unwrap().to_owned();
+    command.env("CONSUL_RELEASES_URL", format!("http://{}", net.unused_address()));
+    run(command.env("CONSUL_VERSION", &version)).exits(0).says("/bin/consul");
+    run(command.env("CONSUL_VERSION", "1.0.0")).exits(1).says("cannot download consul_1.0.0");
+    run(command.env("CONSUL_BIN", on_path)).exits(1).says(&format!("CONSUL_BIN is version {}", &version[1..]));
+}
