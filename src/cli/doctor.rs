@@ -13,6 +13,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::{Finished, connect, output};
+use crate::cluster::Cluster;
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
 use crate::consul::{self, CallOptions, Client, Identity, Token};
 use crate::model::Id;
@@ -152,7 +153,12 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
             several,
             "run one shim beside each agent, and put the balancer in front of the shims",
         ),
-        (Some(identity), None) => check_agent(settings, &agent, identity, found).await,
+        (Some(identity), None) => {
+            check_agent(settings, &agent, identity, found).await;
+            if settings.forward_proxy || settings.route_to_owner || settings.route_catalog || settings.route_copies {
+                check_member(&cluster, identity, operator.as_ref(), found).await;
+            }
+        }
         (None, None) => found.flag(
             Status::Warn,
             "agent",
@@ -261,6 +267,34 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
             "raise limits.http_max_conns_per_client on the agent if callers keep many open",
         ),
     }
+}
+
+/// Routing and forwarding dial other agents by their gossip addresses, which their certificates rarely name.
+async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token>, found: &mut Findings) {
+    const CHECK: &str = "members";
+    let tokens = || cluster.fallback_token().into_iter().chain(operator.cloned());
+    let members = cluster.agent.with_any_token(tokens()).members().await.unwrap_or_default();
+    let Some(member) = members.iter().find(|it| it.is_alive() && it.name != own.node) else {
+        let fix = "run this again when one has joined, with a token that has node:read";
+        return found.flag(Status::Warn, CHECK, "no other live member is visible, so none was tried", fix);
+    };
+    let (agent, name) = (cluster.agent_at(member.addr).with_any_token(tokens()), &member.name);
+    let (problem, fix) = match agent.identity().await {
+        Ok(identity) if identity.node == *name => {
+            return found.ok(CHECK, format!("the agent of {name} answers at {}", agent.address()));
+        }
+        Err(error) if error.is_denial() => (error.to_string(), POLICY.to_owned()),
+        Ok(other) => (format!("{} is the agent of {}", agent.address(), other.node), "correct --agent-port".to_owned()),
+        Err(error @ consul::Error::Transport(upstream::Error::Tls { .. })) => (
+            error.to_string(),
+            "set --upstream-server-name to a name that every agent's certificate has, such as localhost".to_owned(),
+        ),
+        Err(error) => (
+            error.to_string(),
+            "make the agents listen beyond loopback (client_addr), on the port that --agent-port gives".to_owned(),
+        ),
+    };
+    found.flag(Status::Fail, CHECK, format!("the agent of {name} cannot be used: {problem}"), &fix);
 }
 
 async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, found: &mut Findings) {

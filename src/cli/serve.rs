@@ -192,6 +192,8 @@ fn policy(settings: &ServeSettings) -> Result<Policy, globset::Error> {
         trust: settings.fallback_trust,
         rescued_services: GlobSet::new(&settings.fallback_service)?,
         route_to_owner: settings.route_to_owner,
+        route_catalog: settings.route_catalog,
+        route_copies: settings.route_copies,
         owner_lease: settings.protect_owners.then_some(settings.owner_lease),
         dry_run: settings.dry_run,
     })

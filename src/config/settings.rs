@@ -117,6 +117,12 @@ pub struct ServeSettings {
     /// Deregister an ID that lives on exactly one other node at that node's agent
     #[arg(long, help_heading = "Repairs")]
     pub route_to_owner: bool,
+    /// Carry a catalog deregister for a live node on to that node's agent, which would otherwise restore the instance
+    #[arg(long, help_heading = "Repairs")]
+    pub route_catalog: bool,
+    /// Deregister an instance on every agent that has it with the same ID, name, port and explicit address
+    #[arg(long, help_heading = "Repairs")]
+    pub route_copies: bool,
     /// Keep catalog syncers from deregistering each other's instances
     #[arg(long, help_heading = "Repairs")]
     pub protect_owners: bool,

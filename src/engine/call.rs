@@ -160,7 +160,7 @@ impl Caller {
             repair.start_again();
         }
         let report = &mut repair.progress.report;
-        if !report.skipped.contains(&Reason::LinkRefused) {
+        if ![Reason::LinkRefused, Reason::CopyLeft].iter().any(|it| report.skipped.contains(it)) {
             report.actions.remove(&Action::Partial);
         }
         self.reply(repair);

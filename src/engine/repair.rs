@@ -187,7 +187,7 @@ impl Repair {
             removed: report.removed.iter().map(|key| text(&key.id)).collect(),
             ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
             dropped: report.was_dropped,
-            remedy: report.skipped.iter().find_map(|it| it.remedy()),
+            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin)),
             error: report.error.clone(),
             seconds: self.started.elapsed().as_secs_f64(),
         });
@@ -238,7 +238,8 @@ impl Repair {
         if self.facts.read.contains_key(query) || self.reading.contains_key(query) {
             return;
         }
-        let sites = self.progress.targets.iter().map(|it| &it.site);
+        let copies = self.progress.copies.iter().flatten().flat_map(|it| &it.progress.targets);
+        let sites = self.progress.targets.iter().chain(copies).map(|it| &it.site);
         let home = sites.rev().find(|it| it.agent == query.agent()).unwrap_or(&self.intent.site).home.clone();
         let (reader, asked) = (self.reader(), query.clone());
         let task = tokio::spawn(async move {

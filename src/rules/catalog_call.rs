@@ -3,14 +3,15 @@
 use super::elsewhere::continue_removal;
 use super::intent::Site;
 use super::own_call::{self, last_seen};
-use super::owners;
 use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
 use super::report::Reason;
+use super::routing::{self, AtOwner};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit};
+use super::{owners, queueing};
 use crate::consul::{NodeState, Verdict};
 use crate::model::{Instance, Kind};
-use crate::store::Durability;
+use crate::store::{Durability, State};
 
 pub fn owner_protection(s: &Situation, p: &mut Progress) -> Flow {
     if s.facts.own_call.is_some() {
@@ -64,10 +65,51 @@ pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
         }
         _ => return p.remove_nothing(),
     };
+    if s.policy.route_catalog && outcome.is_ok() {
+        route_to_agent(s, p, instance.as_ref())?;
+    }
+    if p.is_located {
+        return Ok(());
+    }
     let Some(instance) = instance else { return repeat_in_catalog(s, p) };
     let site = site(s)?;
+    if site.state == NodeState::Live && s.intent.key.kind == Kind::Service && !p.queued.values().any(|it| *it) {
+        p.skip(Reason::LiveNode);
+    }
     p.repeats = None;
     p.remove(Target::new(s, &site, &instance, stage).because(evidence))
+}
+
+/// Locates the instance at its live agent if it can. The agent may have one whose `entry` has gone already.
+fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> Flow {
+    let Some(node) = s.intent.site.node.as_ref().filter(|_| s.intent.key.kind == Kind::Service) else { return Ok(()) };
+    let site = Site { is_own: s.intent.site.is_own, ..s.site_of(node)? };
+    let Some(agent) = site.agent else { return Ok(()) };
+    let is_accepted = s.facts.own_verdict() == Some(Verdict::Accepted);
+    let removed =
+        p.history_before.clone().filter(|it| p.repeats.is_some() && matches!(it.state, State::Removed { .. }));
+    match (routing::ask_owner(s, &site, agent, entry)?, entry, removed) {
+        (AtOwner::Has(instance), ..) => {
+            p.repeats = None;
+            return p.remove(Target::new(s, &site, instance, Stage::OnAgent));
+        }
+        // The agent may only be reloading, so it is watched for a while.
+        (AtOwner::Lacks, Some(entry), _) => {
+            let stage = if is_accepted { Stage::LeftCatalog } else { Stage::InCatalog };
+            return p.remove(Target::new(s, &site, entry, stage));
+        }
+        (AtOwner::Lacks, None, Some(earlier)) => return continue_removal(s, p, &site, &earlier),
+        (AtOwner::Lacks, None, None) => {}
+        (AtOwner::Changed, ..) => p.skip(Reason::Changed),
+        (AtOwner::WrongAgent, ..) => p.skip(Reason::WrongAgent),
+        (AtOwner::Failed(error), ..) => {
+            p.report.error = Some(error.to_string());
+            if error.is_transient() && is_accepted && entry.is_some() {
+                queueing::queue_unsent(s, p, &site, entry, queueing::Told::Gone)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A live agent restores the entry, so only on other nodes is a repeat told that it is gone.
@@ -98,7 +140,7 @@ mod tests {
         check(&[
             ("k8s lists web p>web", "catalog-deregister web from k8s", "remove p from k8s; linked, catalog"),
             ("dead lists web p>web", "catalog-deregister web from dead", "remove p from dead; linked, catalog"),
-            ("live runs web p>web", "catalog-deregister web from live", ""),
+            ("live runs web p>web", "catalog-deregister web from live", "skipped=live-node"),
             (
                 "k8s lists web p>web, the reply is lost",
                 "catalog-deregister web from k8s",
@@ -107,5 +149,22 @@ mod tests {
             ("k8s saw web removed", "catalog-deregister web from k8s", "Gone; already-removed"),
             ("live saw web leave-the-catalog", "catalog-deregister web from live", ""),
         ]);
+    }
+
+    #[test]
+    fn route_catalog_carries_the_call_on_to_a_live_agent() {
+        for (facts, expected) in [
+            ("live runs web p>web", "remove web at live; remove p at live; linked, routed"),
+            ("live has web", "remove web at live; Gone; routed"),
+            ("live lists web", "queue web Confirm"),
+            ("live saw web removed", "Gone; already-removed"),
+            ("live lists web, live has web=other", "skipped=live-node, skipped=changed"),
+            ("live runs web, another agent answers", "skipped=live-node, skipped=wrong-agent"),
+            ("live runs web, lookups fail", "skipped=live-node, skipped=no-proof"),
+            ("live runs web, lookups fail, acls are off", "queue web InstanceAndLinks; queued"),
+            ("live runs web, the token is dead", "skipped=not-registrant"),
+        ] {
+            check(&[(&format!("--route-catalog, {facts}"), "catalog-deregister web from live", expected)]);
+        }
     }
 }

@@ -5,10 +5,11 @@ use super::intent::{Agent, Site};
 use super::policy::CatalogFallback;
 use super::progress::{Answer, Look, Progress, Stage, Target};
 use super::report::{Action, Reason};
+use super::routing::{self, AtOwner};
 use super::situation::Situation;
 use super::step::{Flow, commit, failed};
-use super::{authority, health, history, queueing};
-use crate::consul::{Check, Identity, Node, NodeState, Row, Verdict};
+use super::{authority, copies, health, history, queueing};
+use crate::consul::{Check, Node, NodeState, Row, Verdict};
 use crate::model::{Home, Instance, Key, Scope};
 use crate::store::{Change, Durability, History, State};
 
@@ -73,7 +74,7 @@ pub fn repeat_elsewhere(s: &Situation, p: &mut Progress) -> Flow {
             let Some(agent) = site.agent.filter(|_| s.policy.route_to_owner) else { return p.leave(Reason::LiveNode) };
             match s.on_agent(agent, s.intent.key.kind, &s.intent.key.id)? {
                 Some(_) if !found.value.is_empty() => return p.leave(Reason::Ambiguous),
-                Some(instance) => return remove_on(s, p, site, instance),
+                Some(instance) => return remove_on(s, p, site, instance, true),
                 None => {}
             }
         }
@@ -93,16 +94,20 @@ pub fn only_other_node(s: &Situation, p: &mut Progress) -> Flow {
         return p.remove(Target::new(s, &s.intent.site, &row.instance, Stage::InCatalog));
     }
     match holders[..] {
+        [(_, row), ..] if !found.is_filtered && copies::are_one_instance(s, &holders) => {
+            p.meant = Some(row.instance.clone());
+            p.remove_nothing()
+        }
         [_, _, ..] => p.leave(Reason::Ambiguous),
         _ if found.is_filtered => p.leave(Reason::PartialView),
         [] => p.leave(Reason::NotFound),
-        [(node, row)] => remove_on(s, p, s.site_of(&node.name)?, &row.instance),
+        [(node, row)] => remove_on(s, p, s.site_of(&node.name)?, &row.instance, s.policy.route_to_owner),
     }
 }
 
 /// Answers a repeat, and does whatever the earlier call may have left undone.
 pub fn continue_removal(s: &Situation, p: &mut Progress, site: &Site, earlier: &History) -> Flow {
-    p.repeats = Some(earlier.since);
+    (p.repeats, p.meant) = (Some(earlier.since), earlier.instance.clone());
     p.did(Action::AlreadyRemoved);
     let stage = match earlier.state {
         State::Removed { links_done: true } => None,
@@ -127,8 +132,9 @@ fn recent_removals<'a>(s: &Situation<'a>) -> impl Iterator<Item = (&'a Key, &'a 
     elsewhere.filter(|(key, it)| history::is_recent_removal(s, key, it))
 }
 
-fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance) -> Flow {
-    let owner = site.agent.filter(|_| s.policy.route_to_owner);
+/// `is_routed` allows a removal at that node's agent, now or when it returns.
+pub fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance, is_routed: bool) -> Flow {
+    let owner = site.agent.filter(|_| is_routed);
     if site.state == NodeState::Live && owner.is_none() {
         return p.leave(Reason::LiveNode);
     }
@@ -140,35 +146,25 @@ fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance) -
     }
     match owner {
         Some(agent) => route_to_owner(s, p, &site, agent, instance),
-        None => {
-            let tell_on_return = s.policy.route_to_owner;
-            p.remove(Target { tell_on_return, ..Target::new(s, &site, instance, Stage::InCatalog) })
-        }
+        None => p.remove(Target { tell_on_return: is_routed, ..Target::new(s, &site, instance, Stage::InCatalog) }),
     }
 }
 
 fn route_to_owner(s: &Situation, p: &mut Progress, site: &Site, agent: Agent, entry: &Instance) -> Flow {
-    // This goes first, as any reply shows whether the agent has restarted since it last said who it is.
-    let found = s.try_read::<Option<Row>>(Query::Service(agent, entry.id.clone()))?;
-    // Several agents can share an address. A token that may not ask settles for the instance matching.
-    let is_owner = match s.try_read::<Identity>(Query::Identity(agent))? {
-        Err(error) if error.is_denial() => Ok(None),
-        identity => identity.map(|it| Some(site.node.as_ref() == Some(&it.value.node))),
-    };
-    match is_owner.and_then(|is_owner| Ok((is_owner, found?.value))) {
-        Ok((Some(true) | None, Some(row))) if row.instance == *entry => {
+    match routing::ask_owner(s, site, agent, Some(entry))? {
+        AtOwner::Has(_) => {
             p.did(Action::Routed);
             p.remove(Target::new(s, site, entry, Stage::OnAgent))
         }
-        Ok((Some(true), None)) => p.remove(Target::new(s, site, entry, Stage::InCatalog)),
-        Ok((Some(true), Some(_))) => p.leave(Reason::Changed),
-        Ok(_) => p.leave(Reason::WrongAgent),
-        Err(error) if error.is_transient() => {
+        AtOwner::Lacks => p.remove(Target::new(s, site, entry, Stage::InCatalog)),
+        AtOwner::Changed => p.leave(Reason::Changed),
+        AtOwner::WrongAgent => p.leave(Reason::WrongAgent),
+        AtOwner::Failed(error) if error.is_transient() => {
             p.answer = Answer::Failed(error.clone());
             queueing::queue_unsent(s, p, site, Some(entry), queueing::Told::Error)?;
             p.remove_nothing()
         }
-        Err(error) => Err(failed(error)),
+        AtOwner::Failed(error) => Err(failed(error)),
     }
 }
 

@@ -12,6 +12,7 @@ mod authority;
 mod catalog_call;
 mod check_call;
 pub mod command;
+mod copies;
 mod dead_member;
 mod delivery;
 mod elsewhere;
@@ -34,6 +35,7 @@ pub mod register;
 mod removal;
 pub mod rename;
 mod report;
+mod routing;
 mod rule;
 mod sending;
 mod situation;
@@ -164,6 +166,9 @@ pub fn next(situation: &Situation, progress: &mut Progress) -> Step {
         true => Ok(()),
         false => locate(situation, progress)
             .and_then(|()| carry_out(situation, progress))
+            .and_then(|()| {
+                copies::remove_all(situation, progress, |s, p| carry_out(s, p).and_then(|()| ending::finish(s, p)))
+            })
             .and_then(|()| ending::finish(situation, progress)),
     };
     match outcome {

@@ -13,6 +13,8 @@ pub struct Policy {
     pub catalog_fallback: CatalogFallback,
     pub spare_healthy: bool,
     pub route_to_owner: bool,
+    pub route_catalog: bool,
+    pub route_copies: bool,
     pub orphan_grace: Duration,
     pub reaping: Reaping,
     pub trust: Trust,

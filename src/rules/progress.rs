@@ -10,7 +10,7 @@ use super::report::{Action, Reason, Report};
 use super::situation::Situation;
 use super::step::Flow;
 use crate::consul::{Error, Verdict};
-use crate::model::{Instance, Key};
+use crate::model::{Instance, Key, NodeName};
 use crate::store::{History, State};
 
 #[derive(Debug, Default)]
@@ -21,6 +21,10 @@ pub struct Progress {
     pub is_located: bool,
     /// What is being removed. The instance that the intent is about comes first.
     pub targets: Vec<Target>,
+    /// The instance that the caller means, where that is known and is no target.
+    pub meant: Option<Instance>,
+    /// Its copies on other nodes. `None` until they have been searched for.
+    pub copies: Option<Vec<OtherCopy>>,
     /// What was there just before the caller's own call.
     pub look: Option<Look>,
     /// The history of the intent's key, with that look and without that call.
@@ -38,6 +42,13 @@ pub struct Progress {
     /// For a command: how the instance differs from what its plan saw.
     pub difference: Option<&'static str>,
     pub is_finished: bool,
+}
+
+/// Each copy is removed as an instance of its own, with its own links.
+#[derive(Debug)]
+pub struct OtherCopy {
+    pub node: NodeName,
+    pub progress: Progress,
 }
 
 /// What the caller is told.

@@ -97,7 +97,7 @@ pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
             return step;
         }
     }
-    Step::Done
+    for_each_copy(s, p, when_unfinished)
 }
 
 /// For a call's repair that cannot go on: the links that it has found are queued as well.
@@ -109,7 +109,15 @@ pub fn when_giving_up(s: &Situation, p: &mut Progress) -> Step {
             return step;
         }
     }
-    when_unfinished(s, p)
+    match for_each_copy(s, p, when_giving_up) {
+        Step::Done => when_unfinished(s, p),
+        step => step,
+    }
+}
+
+fn for_each_copy(s: &Situation, p: &mut Progress, rule: fn(&Situation, &mut Progress) -> Step) -> Step {
+    let mut steps = p.copies.iter_mut().flatten().map(|it| rule(s, &mut it.progress));
+    steps.find(|it| !matches!(it, Step::Done)).unwrap_or(Step::Done)
 }
 
 pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: Proof) -> Pending {

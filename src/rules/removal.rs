@@ -1,7 +1,7 @@
 //! Remove and verify: the one way in which any target goes, whoever asked.
 
 use super::facts::{Credential, Place, Query};
-use super::intent::Agent;
+use super::intent::{Agent, Origin};
 use super::progress::{Answer, Evidence, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::sending::{Sent, keys_of, may_send, send, send_for_caller, uses_own_token, withhold};
@@ -77,7 +77,8 @@ fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) ->
         Sent::Accepted => {
             (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);
             if index == 0 && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted)) {
-                p.did(if p.targets[0].site.is_own { Action::Retried } else { Action::Routed });
+                let is_addressed = p.targets[0].site.is_own && !matches!(s.intent.origin, Origin::CatalogCall);
+                p.did(if is_addressed { Action::Retried } else { Action::Routed });
             }
             note_removed(p, index);
             Ok(())
@@ -232,6 +233,13 @@ fn stays(s: &Situation, p: &mut Progress, index: usize, sent: Sent) -> Flow {
             p.skip(Reason::LinkRefused);
             p.did(Action::Partial);
             p.has_left_a_link = true;
+        }
+        // The catalog has done what the caller asked of it.
+        Sent::Refused(error)
+            if matches!(s.intent.origin, Origin::CatalogCall) && s.facts.own_verdict() == Some(Verdict::Accepted) =>
+        {
+            p.skip(Reason::LiveNode);
+            p.report.error = Some(error.to_string());
         }
         Sent::Refused(error) if error.verdict().is_some() => p.answer = Answer::Failed(error),
         _ => {}

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use strum::IntoStaticStr;
 
+use super::intent::Origin;
 use crate::model::{Id, Key};
 
 /// Declared in the order in which the header lists them.
@@ -38,6 +39,7 @@ pub enum Reason {
     Unaddressable,
     Reserved,
     LinkRefused,
+    CopyLeft,
     RowRefused,
     Changed,
     Healthy,
@@ -59,8 +61,11 @@ pub enum Reason {
 
 impl Reason {
     /// What would have allowed it.
-    pub fn remedy(self) -> Option<&'static str> {
+    pub fn remedy(self, origin: &Origin) -> Option<&'static str> {
         match self {
+            Self::LiveNode if matches!(origin, Origin::CatalogCall) => {
+                Some("the node's agent restores the instance; deregister it there, or set --route-catalog")
+            }
             Self::FallbackTokenFile => Some("set --fallback-token-file"),
             Self::FallbackTrust => Some("--fallback-trust any would allow it"),
             Self::FallbackService => Some("add the service's name to --fallback-service"),
@@ -89,6 +94,14 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn add(&mut self, other: Self) {
+        self.actions.extend(other.actions);
+        self.skipped.extend(other.skipped);
+        let is_new = |key: &Key| !self.removed.contains(key);
+        self.removed.extend(Vec::from_iter(other.removed.into_iter().filter(is_new)));
+        self.error = other.error.or(self.error.take());
+    }
+
     /// The value of `X-Consul-Shim`, which names no node or instance. Empty for no header.
     pub fn summary(&self) -> String {
         let is_simulated = self.skipped.contains(&Reason::DryRun);

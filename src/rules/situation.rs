@@ -132,7 +132,8 @@ impl<'a> Situation<'a> {
         let needs_member = match NodeState::of(serf, None) {
             // An agent that has left has no node, and one that has just joined has no `serfHealth`.
             NodeState::Agentless => listed.is_none_or(Node::has_had_an_agent),
-            NodeState::Live => self.policy.route_to_owner && !matches!(self.intent.origin, Origin::CatalogCall),
+            NodeState::Live if matches!(self.intent.origin, Origin::CatalogCall) => self.policy.route_catalog,
+            NodeState::Live => self.policy.route_to_owner || self.policy.route_copies,
             NodeState::Dead => false,
         };
         // The member list is this datacenter's only.

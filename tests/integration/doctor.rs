@@ -52,3 +52,15 @@ fn each_fault_is_named_with_its_fix() {
         assert_eq!(statuses(&shim, check).join(" "), expected, "{check} {:?}", shim.arguments);
     }
 }
+
+#[test]
+fn a_member_is_tried_if_routing_or_forwarding_is_on() {
+    let consul = Consul::start();
+    let members = |flags: &str| statuses(&Shim::new(&consul.net, consul.address, flags), "members").join(" ");
+    assert_eq!(members("--forward-proxy"), "warn");
+    let _worker = consul.join("worker", 2);
+    assert_eq!(members(""), "");
+    for flag in ["--forward-proxy", "--route-to-owner", "--route-catalog", "--route-copies"] {
+        assert_eq!([members(flag), members(&format!("{flag} --agent-port 18499"))], ["ok", "fail"]);
+    }
+}

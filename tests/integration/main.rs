@@ -27,6 +27,7 @@ mod owners;
 mod pass_through;
 mod purge;
 mod reload;
+mod routing;
 mod scripts;
 mod settings;
 mod shutdown;

@@ -13,7 +13,9 @@ fn a_live_nodes_instance_is_removed_only_with_route_to_owner(stage: Stage) {
     worker.register(pair("web").into_iter().chain([service("replica", "web")]));
     other.register([service("replica", "web")]);
     let token = stage.token_for("web");
-    stage.leaves_to_consul(&stage.shim("").token(&token), "web").did("skipped=live-node");
+    let plain = stage.shim("");
+    stage.leaves_to_consul(&plain.token(&token), "web").did("skipped=live-node");
+    plain.logs("even if it is another replica with the same ID");
     worker.has(["replica", "web", "web-proxy"]);
 
     let shim = stage.shim("--route-to-owner");

@@ -81,6 +81,27 @@ fn members_are_reached_with_the_upstreams_tls_settings() {
 }
 
 #[test]
+fn members_whose_certificates_do_not_name_their_address_need_the_server_name() {
+    let authority = Authority::new();
+    let consul = requiring_certificates(&authority);
+    let worker = consul.join("worker", 2);
+    worker.register([service("web", "web")]);
+    // As on a real host, the upstream is reached by a name that its certificate has.
+    let tunnel = TcpTunnel::on_localhost((consul.address.ip(), HTTPS_PORT).into());
+    let shim = |more: &str| {
+        let flags = format!("--route-to-owner --agent-port {HTTPS_PORT} {more}");
+        let shim = Shim::new(&consul.net, format!("https://localhost:{}", tunnel.port), &flags);
+        with_certificate(shim, &authority).variable("CONSUL_CACERT", authority.file())
+    };
+    run(&mut shim("").command("doctor")).exits(1).says("the agent of worker").says("--upstream-server-name");
+    shim("").started().deregister("web").is(502).says("not valid for name");
+    let named = shim("--upstream-server-name localhost");
+    run(&mut named.command("doctor")).exits(0).says("the agent of worker answers");
+    named.started().deregister("web").ok().mentions("routed");
+    worker.has([]);
+}
+
+#[test]
 fn the_listener_requires_client_certificates_and_speaks_http2() {
     let (authority, stranger) = (Authority::new(), Authority::new());
     let consul = Consul::start();

@@ -30,6 +30,6 @@ pub use pki::Authority;
 pub use process::{Output, Process, Signal, run};
 pub use serde_json::{Value, json};
 pub use shim::{RELAYS, Shim, shim_command};
-pub use tunnel::TlsTunnel;
+pub use tunnel::{TcpTunnel, TlsTunnel};
 pub use wait::{PATIENCE, eventually, eventually_within, secs, stays};
 pub use wire::{Connection, Message};

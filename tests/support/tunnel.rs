@@ -44,3 +44,27 @@ impl TlsTunnel {
         Self { address, _stop }
     }
 }
+
+/// Makes an agent reachable as `localhost`. It lasts as long as the test's process.
+pub struct TcpTunnel {
+    pub port: u16,
+}
+
+impl TcpTunnel {
+    pub fn on_localhost(target: SocketAddr) -> Self {
+        use std::net::{Shutdown, TcpListener, TcpStream};
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let copy = |from: &TcpStream, to: &TcpStream| {
+            let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+            std::thread::spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
+        };
+        std::thread::spawn(move || {
+            for (near, far) in listener.incoming().filter_map(|it| it.ok().zip(TcpStream::connect(target).ok())) {
+                copy(&near, &far);
+                copy(&far, &near);
+            }
+        });
+        Self { port }
+    }
+}

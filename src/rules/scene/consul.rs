@@ -16,7 +16,8 @@ fn refusal(status: u16, body: &'static str) -> Error {
 pub(super) fn wire(instance: &Instance) -> Json {
     let destination = instance.destination.as_ref();
     json!({
-        "ID": instance.id, "Service": instance.name, "Kind": destination.map_or("", |_| "connect-proxy"),
+        "ID": instance.id, "Service": instance.name, "Address": instance.address,
+        "Kind": destination.map_or("", |_| "connect-proxy"),
         "Proxy": destination.map(|it| json!({ "DestinationServiceID": it.id, "DestinationServiceName": it.name })),
     })
 }
@@ -77,7 +78,8 @@ impl Scene {
         let row = |id: &Id| on_agent().find(|it| it.id == *id).map(|it| parse(wire(it)));
         let checks = |id: &Id| self.checks.iter().filter(|it| it.service_id == id.as_str()).cloned().collect();
         let entries = |node: &NodeName| self.catalog.get(node.as_str()).into_iter().flatten();
-        let node = |name: &str, entries: Vec<Json>| parse(json!({ "Node": name, "Services": entries }));
+        let node =
+            |name: &str, entries: Vec<Json>| parse(json!({ "Node": name, "Address": name, "Services": entries }));
         let value = match query {
             Query::Service(_, id) => Value::Service(row(id)),
             Query::ServiceWithChecks(_, id) => Value::ServiceWithChecks(row(id).map(|it| (it, checks(id)))),

@@ -1,7 +1,7 @@
 //! Runs the rules against a cluster that is described in a line of text, for each file's table of cases.
 //!
 //! The nodes are `here`, `live`, `dead` and `k8s`, which is agentless. `p>web` is
-//! a proxy for `web`, and `redis-1=redis` is an ID with another name.
+//! a proxy for `web`, and `redis-1=redis` is an ID with another name. `web@host` has an address.
 
 mod consul;
 
@@ -58,7 +58,10 @@ pub fn instance(text: &str) -> Instance {
     match (text.split_once('>'), text.split_once('=')) {
         (Some((own, destination)), _) => proxy(own, destination, destination),
         (_, Some((own, name))) => service(own, name),
-        _ => service(text, text),
+        _ => {
+            let (own, address) = text.split_once('@').unwrap_or((text, ""));
+            Instance { address: address.into(), ..service(own, own) }
+        }
     }
 }
 
@@ -199,6 +202,8 @@ impl Scene {
     fn set(&mut self, flag: &str) {
         match flag {
             "--route-to-owner" => self.policy.route_to_owner = true,
+            "--route-catalog" => self.policy.route_catalog = true,
+            "--route-copies" => self.policy.route_copies = true,
             "--spare-healthy" => self.policy.spare_healthy = true,
             "--protect-owners" => self.policy.owner_lease = Some(Duration::from_secs(120)),
             "--fallback-trust any" => self.policy.trust = Trust::Any,
