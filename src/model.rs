@@ -38,6 +38,19 @@ impl Id {
         Self::new(self.0.strip_suffix(SIDECAR_SUFFIX)?)
     }
 
+    /// Consul redirects a path with `//` or a dot segment, and refuses one with a character that Go cannot print.
+    /// It is the judge of both, and this only rules out the IDs that can have neither.
+    pub fn may_be_unaddressable(&self) -> bool {
+        let mut segments = self.0.strip_suffix('/').unwrap_or(&self.0).split('/');
+        segments.any(|it| matches!(it, "" | "." | ".."))
+            || !self.0.chars().all(|it| it.is_alphanumeric() || it.is_ascii_graphic() || it == ' ')
+    }
+
+    /// The ID of the check with which the shim has the agent reap this service.
+    pub fn failing_check(&self) -> Self {
+        Self(format!("consul-shim-removal:{:.32}", blake3::hash(self.0.as_bytes()).to_hex()).into())
+    }
+
     /// The ID as the catalog sees it, which ignores letter case.
     pub fn folded(&self) -> Self {
         Self(fold(&self.0).collect::<String>().into())
@@ -301,6 +314,15 @@ mod tests {
     fn an_id_cannot_be_empty_however_it_is_made() {
         assert_eq!(Id::new(""), None);
         assert!(serde_json::from_str::<Id>(r#""""#).is_err());
+    }
+
+    #[test]
+    fn only_some_ids_may_be_unaddressable() {
+        let may_be = |text: &str| Id::new(text).unwrap().may_be_unaddressable();
+        assert!(
+            ["http://a", "/a", "/", "a//", "a/./b", "a/..", ".", "a\u{200b}", "a\u{a0}", "a\n"].into_iter().all(may_be)
+        );
+        assert!(!["a/b", "a/", "...", "a b:c%", "服务-é"].into_iter().any(may_be));
     }
 
     #[test]

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::batches::Batches;
@@ -93,11 +94,34 @@ impl Client {
         Ok(checks.items.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
     }
 
-    /// One service, at a cost that does not grow with the others. Returns `None`
-    /// only if the agent answered 404; a list alone may be filtered by ACLs.
+    /// One service, at a cost that does not grow with the others. Returns `None` only if the
+    /// agent answered 404, or for an ID that no path can hold, if its list is whole and lacks it.
     pub async fn agent_service(&self, id: &Id) -> Result<Option<Row>, Error> {
+        match self.service_by_path(id).await {
+            Err(Error::Unaddressable) => self.service_in_list(id).await,
+            outcome => outcome,
+        }
+    }
+
+    /// The same with its checks.
+    pub async fn agent_service_with_checks(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
+        match self.health_by_path(id).await {
+            Err(Error::Unaddressable) => Ok(self.service_in_list(id).await?.zip(Some(self.service_checks(id).await?))),
+            outcome => outcome,
+        }
+    }
+
+    async fn service_in_list(&self, id: &Id) -> Result<Option<Row>, Error> {
+        let Listing { items, partial } = self.agent_services_called(id).await?;
+        match items.into_iter().find(|it| it.instance.id == *id) {
+            None if partial => Err(Error::Unaddressable),
+            found => Ok(found),
+        }
+    }
+
+    async fn service_by_path(&self, id: &Id) -> Result<Option<Row>, Error> {
         if is_another_route(id) {
-            return Ok(self.agent_service_with_checks(id).await?.map(|(row, _)| row));
+            return Ok(self.health_by_path(id).await?.map(|(row, _)| row));
         }
         let reply = self.call(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
         match reply.0.status() {
@@ -107,8 +131,7 @@ impl Client {
         }
     }
 
-    /// The same with its checks, in one call.
-    pub async fn agent_service_with_checks(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
+    async fn health_by_path(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
         let reply = self.call(Call::get(self.path_to("/v1/agent/health/service/id/", id).await?)).await?;
         match reply.0.status() {
             StatusCode::NOT_FOUND => Ok(None),
@@ -123,6 +146,20 @@ impl Client {
     pub async fn deregister_at_agent(&self, kind: Kind, id: &Id) -> Result<Reply, Error> {
         let path = self.deregister_path(kind, id).await?;
         self.call(Call::new(Method::PUT, path)).await
+    }
+
+    /// The service leaves passing results at once, and the agent reaps it within 90 s.
+    pub async fn add_failing_check(&self, service: &Id) -> Result<Reply, Error> {
+        let check = json!({
+            "ID": service.failing_check(),
+            "Name": "Deregistered through consul-shim",
+            "ServiceID": service,
+            "Status": "critical",
+            // The agent's clock starts when the TTL expires, and a minute is the least that it takes.
+            "TTL": "1s",
+            "DeregisterCriticalServiceAfter": "1m",
+        });
+        self.call(Call::new(Method::PUT, "/v1/agent/check/register").json(&check)).await
     }
 
     pub async fn deregister_path(&self, kind: Kind, id: &Id) -> Result<String, Error> {

@@ -92,7 +92,7 @@ impl Error {
 impl From<Reply> for Error {
     fn from(reply: Reply) -> Self {
         match reply.verdict() {
-            Verdict::Redirect => Self::Unaddressable,
+            Verdict::Unaddressable => Self::Unaddressable,
             _ => Self::Refused(Box::new(reply)),
         }
     }

@@ -27,8 +27,8 @@ pub enum Verdict {
     DeadToken,
     /// A valid token without the right, or a blocked endpoint or address.
     Denied,
-    /// The ID made an unclean path. The redirect names another ID, so it is never followed.
-    Redirect,
+    /// The ID cannot be put in a path. If Consul redirects, that names another ID, so it is never followed.
+    Unaddressable,
     /// Overload or no leader.
     Trouble,
     Rejected,
@@ -47,7 +47,8 @@ impl Reply {
             403 | 404 | 500 if unknown => Verdict::Unknown,
             403 if DEAD_TOKEN.contains(&message) => Verdict::DeadToken,
             403 => Verdict::Denied,
-            300..400 => Verdict::Redirect,
+            300..400 => Verdict::Unaddressable,
+            400 if message.is_empty() => Verdict::Unaddressable,
             429 | 500.. => Verdict::Trouble,
             _ => Verdict::Rejected,
         }
@@ -100,7 +101,8 @@ mod tests {
             (500, "ACL not found", Trouble),
             (500, "No cluster leader", Trouble),
             (429, "", Trouble),
-            (301, "", Redirect),
+            (301, "", Unaddressable),
+            (400, "", Unaddressable),
             (404, "404 page not found", Rejected),
             (400, "Unknown service", Rejected),
         ] {

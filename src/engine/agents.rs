@@ -96,7 +96,7 @@ impl Agents {
 
     pub fn removals(&self, place: &Place) -> Turns {
         match place {
-            Place::Agent(agent) => self.of(*agent).removals.clone(),
+            Place::Agent(agent) | Place::AgentsReaper(agent) => self.of(*agent).removals.clone(),
             Place::Catalog(_) => self.catalog_removals.clone(),
         }
     }

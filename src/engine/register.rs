@@ -6,9 +6,10 @@ use tokio::time::timeout;
 
 use super::call::Answer;
 use super::state::Engine;
-use crate::consul::Verdict;
-use crate::rules::Site;
+use crate::consul::{Error, Token, Verdict};
+use crate::model::Kind;
 use crate::rules::register::{self, Outcome, Register};
+use crate::rules::{Agent, Site};
 use crate::store::{Change, Durability};
 
 impl Engine {
@@ -16,7 +17,7 @@ impl Engine {
     pub async fn register<F: Future<Output = Register>>(
         &self,
         site: &Site,
-        request: Request<Bytes>,
+        (request, token): (Request<Bytes>, Option<Token>),
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
@@ -35,7 +36,9 @@ impl Engine {
             return Answer::Busy;
         };
         self.save_register(self.read(|tables| register::before(tables, &register))).await;
-        let answer = self.forward(site, request).await;
+        // The agent must not reap the new instance. A failure here is mended after the call.
+        let _or_later = self.remove_failing_checks(agent, &register, (&token, None)).await;
+        let mut answer = self.forward(site, request).await;
         drop(turn);
         let outcome = match &answer {
             Answer::Consul(reply) if reply.verdict() == Verdict::Accepted => Outcome::Accepted,
@@ -47,6 +50,12 @@ impl Engine {
         }
         if outcome == Outcome::Accepted {
             register = complete(register).await;
+            // A reload hides checks, and holds up a register until it is over.
+            if let Err(error) =
+                self.remove_failing_checks(agent, &register, (&token, self.cluster.fallback_token())).await
+            {
+                answer = Answer::Failed(error);
+            }
         }
         let standing = self.standing();
         let changes =
@@ -58,6 +67,29 @@ impl Engine {
         }
         self.save_register(changes).await;
         answer
+    }
+
+    /// A register keeps an instance's other checks, the one that the shim or `purge` has given it among them.
+    /// `spare_token` is tried if the caller's may not remove that, as with a nested sidecar that has its own.
+    async fn remove_failing_checks(
+        &self,
+        agent: Option<Agent>,
+        register: &Register,
+        (token, spare_token): (&Option<Token>, Option<Token>),
+    ) -> Result<(), Error> {
+        let services = register.keys().filter(|it| it.kind == Kind::Service && it.id.may_be_unaddressable());
+        for (key, agent) in services.filter_map(|key| Some((key, agent?))) {
+            let (client, check) = (self.client(agent).in_scope(&key.scope), key.id.failing_check());
+            let reader = client.with_any_token(self.cluster.fallback_token().into_iter().chain(token.clone()));
+            if reader.agent_check(&check).await?.is_some() {
+                let writer = client.with_any_token(token.iter().chain(&spare_token).cloned());
+                let reply = writer.deregister_at_agent(Kind::Check, &check).await?;
+                if !matches!(reply.verdict(), Verdict::Accepted | Verdict::Unknown) {
+                    return Err(reply.into());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A cancellation that was lost would remove a live instance, so it waits for the disk.

@@ -319,13 +319,14 @@ impl Repair {
             Credential::Callers => self.token.clone(),
             Credential::Fallback => self.engine.cluster.fallback_token(),
         };
-        let agent = if let Place::Agent(agent) = place { agent } else { Agent::Upstream };
+        let agent = if let Place::Agent(agent) | Place::AgentsReaper(agent) = place { agent } else { Agent::Upstream };
         let client = self.engine.client(agent).with_token(token).in_scope(&key.scope);
         // Giving up does not stop Consul's work, so the call keeps its turn until it ends.
         let sending = tokio::spawn(async move {
             let _turn = turn;
             let reply = match (place, if_unchanged) {
                 (Place::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
+                (Place::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
                 (Place::Catalog(node), Some((instance, index))) => {
                     return client.remove_if_unchanged(consul::Removal::Row(&node, &instance, index)).await;
                 }

@@ -99,16 +99,18 @@ pub fn agent_had_it(s: &Situation, p: &mut Progress) -> Flow {
     let site = &s.intent.site;
     let (Some(verdict), Some(look), Some(agent)) = (s.facts.own_verdict(), &p.look, site.agent) else { return Ok(()) };
     let (found, stage) = match (verdict, look) {
-        (Verdict::Redirect, _) => return p.leave(Reason::Unaddressable),
         (Verdict::Denied | Verdict::Trouble | Verdict::Rejected, _) => return p.remove_nothing(),
-        (Verdict::Unknown, _) | (Verdict::DeadToken, Look::Absent) => return Ok(()),
+        (Verdict::Unknown, _) | (Verdict::DeadToken | Verdict::Unaddressable, Look::Absent) => return Ok(()),
         (Verdict::Accepted, Look::Absent) if s.standing.accepts_unknown_ids => return Ok(()),
         (Verdict::Accepted, _) => (last_seen(s, p), Stage::LeftAgent),
-        (Verdict::DeadToken, Look::Found { instance, .. }) => (Some(instance.clone()), Stage::OnAgent),
-        (Verdict::DeadToken, Look::Failed(_)) => {
+        (Verdict::DeadToken | Verdict::Unaddressable, Look::Found { instance, .. }) => {
+            (Some(instance.clone()), Stage::OnAgent)
+        }
+        (Verdict::DeadToken | Verdict::Unaddressable, Look::Failed(_)) => {
             let known = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
             let known = known.map_err(|error| {
-                p.report.skipped.extend(authority::may_use_fallback_token(s.standing, s.intent).err());
+                let no_rescue = authority::may_use_fallback_token(s.standing, s.intent).err();
+                p.report.skipped.extend(no_rescue.filter(|_| verdict == Verdict::DeadToken));
                 failed(error)
             })?;
             (known.value.clone().map(|it| it.instance), Stage::OnAgent)

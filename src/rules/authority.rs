@@ -127,6 +127,11 @@ pub fn proof_of(s: &Situation, target: &Target) -> Option<Proof> {
     }
 }
 
+/// Failing all else, the caller's own token serves for as long as it is in memory.
+pub fn usable_proof(s: &Situation, target: &Target) -> Proof {
+    proof_of(s, target).filter(|it| can_deliver(s, *it).is_ok()).unwrap_or(Proof::CallersToken)
+}
+
 pub fn proof_of_acceptance(s: &Situation) -> Proof {
     if s.standing.acls_are_off { Proof::AclsOff } else { Proof::Accepted }
 }

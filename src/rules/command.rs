@@ -12,7 +12,7 @@ use super::links::are_linked;
 use super::progress::{Progress, Stage, Target};
 use super::situation::Situation;
 use super::step::Flow;
-use super::{fan_out, health, reaping};
+use super::{failing_check, fan_out, health, reaping};
 use crate::consul::{Check, NodeState, Row};
 use crate::model::{Id, Instance, Kind};
 
@@ -28,6 +28,8 @@ pub enum Decision {
     /// It went with its parent, or only the catalog had it.
     NotOnAgent,
     RemoveEntry,
+    /// It has a failing check, and its agent will reap it.
+    Failing,
     Unaddressable,
 }
 
@@ -35,6 +37,7 @@ pub fn decision(progress: &Progress) -> Decision {
     match (progress.difference, progress.targets.first().map(|it| it.stage)) {
         (Some(how), _) => Decision::Differs(how),
         (None, Some(Stage::InCatalog)) => Decision::RemoveEntry,
+        (None, Some(Stage::Failing)) => Decision::Failing,
         (None, Some(Stage::Stays)) => Decision::Unaddressable,
         (None, Some(_)) => Decision::LeftAgent,
         (None, None) => Decision::NotOnAgent,
@@ -58,10 +61,12 @@ pub fn is_still_linked(s: &Situation, p: &mut Progress) -> Flow {
         return Ok(());
     }
     let family = fan_out::family(s, site, instance, site.agent.is_none())?.certain;
+    let mut has_link = false;
+    for link in family.values().filter(|it| are_linked(instance, it)) {
+        has_link |= !site.agent.map_or(Ok(false), |agent| failing_check::has_one(s, agent, &link.id))?;
+    }
     match reason {
-        StaleReason::Linked if family.values().any(|it| are_linked(instance, it)) => {
-            differs(p, "what it is linked to is still there")
-        }
+        StaleReason::Linked if has_link => differs(p, "what it is linked to is still there"),
         StaleReason::OrphanedProxy if family.contains_key(instance.family_id()) => {
             differs(p, "its destination is back")
         }

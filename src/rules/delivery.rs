@@ -23,7 +23,7 @@ fn queued<'a>(s: &Situation<'a>) -> Option<(&'a Pending, Agent)> {
 }
 
 /// The same, with the instance that the agent has under that ID.
-fn found<'a>(s: &Situation<'a>) -> Flow<Option<(&'a Pending, Agent, &'a Instance)>> {
+pub fn found<'a>(s: &Situation<'a>) -> Flow<Option<(&'a Pending, Agent, &'a Instance)>> {
     let Some((pending, agent)) = queued(s) else { return Ok(None) };
     Ok(s.on_agent(agent, s.intent.key.kind, &s.intent.key.id)?.map(|instance| (pending, agent, instance)))
 }

@@ -143,6 +143,8 @@ pub enum Credential {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     Agent(Agent),
+    /// The agent's own reaper, by way of a failing check.
+    AgentsReaper(Agent),
     Catalog(NodeName),
 }
 

@@ -14,7 +14,7 @@ use super::progress::{Look, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, failed};
-use super::{absence, health, history, removal};
+use super::{absence, failing_check, health, history, removal};
 use crate::consul::{NodeState, Row};
 use crate::model::{Id, Instance, Key, Kind};
 use crate::store::{History, State, Work};
@@ -156,7 +156,10 @@ pub fn has_gained_a_proxy(s: &Situation, target: &Target, agent: Agent) -> Flow<
     for proxy in s.read::<Vec<Instance>>(Query::Proxies(agent, target.key.id.clone()))? {
         // The list may be from before the removal of the proxy that it follows.
         let is_leader = target.follows.as_ref().is_some_and(|it| it.id == proxy.id);
-        if is_link(proxy, &target.instance) && (!is_leader || s.on_agent(agent, Kind::Service, &proxy.id)?.is_some()) {
+        if is_link(proxy, &target.instance)
+            && (!is_leader || s.on_agent(agent, Kind::Service, &proxy.id)?.is_some())
+            && !failing_check::has_one(s, agent, &proxy.id)?
+        {
             return Ok(true);
         }
     }

@@ -80,7 +80,7 @@ fn state_of(target: &Target) -> Option<State> {
         Stage::LeftCatalog | Stage::NotSeen if target.site.state == NodeState::Agentless => Some(removed),
         Stage::LeftCatalog => Some(State::RemovedFromCatalog),
         Stage::NotSeen if target.site.agent.is_none() => Some(State::RemovedFromCatalog),
-        Stage::OnAgent | Stage::InCatalog | Stage::NotSeen => Some(State::MaybeRemoved),
+        Stage::OnAgent | Stage::Failing | Stage::InCatalog | Stage::NotSeen => Some(State::MaybeRemoved),
     }
 }
 

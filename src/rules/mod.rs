@@ -18,6 +18,7 @@ mod delivery;
 mod elsewhere;
 mod ending;
 mod facts;
+mod failing_check;
 mod fan_out;
 mod health;
 pub mod history;
@@ -103,6 +104,7 @@ const DELIVERY: &[Rule] = rules![
     delivery::node_is_dead,
     delivery::right_agent,
     delivery::token_is_examined,
+    failing_check::wait_for_agent,
     delivery::after_its_leader,
     delivery::one_404_proves_nothing,
     delivery::is_absent,
@@ -138,6 +140,7 @@ const CARRY_OUT: &[Rule] = rules![
     history::keep_history,
     removal::is_back,
     removal::remove_at_agent,
+    failing_check::queue_the_wait,
     queueing::tell_agent_on_return,
     queueing::confirm_a_404,
     ending::answer_caller,
@@ -154,6 +157,7 @@ const CARRY_OUT_REAPING: &[Rule] = rules![
     history::keep_history,
     reaping::port_is_still_closed,
     removal::remove_at_agent,
+    failing_check::queue_the_wait,
     reaping::take_proxies,
     removal::remove_in_catalog
 ];

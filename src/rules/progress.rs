@@ -101,6 +101,8 @@ pub enum Stage {
     OnAgent,
     /// To be removed from the catalog: its agent answered 404, or there is none to ask.
     InCatalog,
+    /// It has been given a failing check, and its agent will reap it.
+    Failing,
     /// Its agent has let it go, and its catalog entry may remain.
     LeftAgent,
     /// It is out of the catalog, and its agent has not heard.

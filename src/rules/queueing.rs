@@ -56,15 +56,10 @@ pub fn confirm_a_404(s: &Situation, p: &mut Progress) -> Flow {
         |it: &Target| it.site.agent.is_some() && matches!(it.stage, Stage::LeftCatalog | Stage::NotSeen);
     for target in p.targets.clone().into_iter().filter(is_unconfirmed) {
         // A check of no service takes `node:write`, which the fallback token need not have.
-        let is_deliverable =
-            |proof: &Proof| authority::can_deliver(s, *proof).is_ok() && !target.instance.name.is_empty();
-        let proof = authority::proof_of(s, &target).filter(is_deliverable);
+        let proof =
+            if target.instance.name.is_empty() { Proof::CallersToken } else { authority::usable_proof(s, &target) };
         // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
-        let pending = Pending {
-            work: Work::Confirm,
-            node_id: String::new(),
-            ..pending_for(s, &target, proof.unwrap_or(Proof::CallersToken))
-        };
+        let pending = Pending { work: Work::Confirm, node_id: String::new(), ..pending_for(s, &target, proof) };
         queue(s, p, target.key.clone(), pending)?;
     }
     Ok(())
@@ -104,8 +99,7 @@ pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
 pub fn when_giving_up(s: &Situation, p: &mut Progress) -> Step {
     let is_left = |it: &Target| it.follows.is_some() && it.stage == Stage::OnAgent;
     for link in p.targets.clone().into_iter().filter(is_left) {
-        let proof = authority::proof_of(s, &link).filter(|it| authority::can_deliver(s, *it).is_ok());
-        if let Err(step) = queue(s, p, link.key.clone(), pending_for(s, &link, proof.unwrap_or(Proof::CallersToken))) {
+        if let Err(step) = queue(s, p, link.key.clone(), pending_for(s, &link, authority::usable_proof(s, &link))) {
             return step;
         }
     }
@@ -134,7 +128,7 @@ pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: P
     }
 }
 
-fn pending_for(s: &Situation, target: &Target, proof: Proof) -> Pending {
+pub fn pending_for(s: &Situation, target: &Target, proof: Proof) -> Pending {
     let pending = pending(s, &target.site, Some(&target.instance), proof);
     match &target.follows {
         Some(leader) => Pending { work: Work::Instance, follows: Some(leader.id.clone()), ..pending },
@@ -178,7 +172,8 @@ pub fn queue(s: &Situation, p: &mut Progress, key: Key, pending: Pending) -> Flo
 fn merge(s: &Situation, key: &Key, new: Pending) -> Pending {
     let (earlier, ledger) = (s.tables.pending.get(key), &s.tables.ledger);
     let is_same = |it: &&Pending| it.instance == new.instance && it.work != Work::CatalogEntry;
-    let Some(earlier) = earlier.filter(is_same).filter(|_| new.work != Work::CatalogEntry) else { return new };
+    let is_accepted = matches!(new.work, Work::CatalogEntry | Work::FailingCheck);
+    let Some(earlier) = earlier.filter(is_same).filter(|_| !is_accepted) else { return new };
     // Links that were registered between the two calls go with the second.
     let root = key.neighbour(new.instance.as_ref().map_or(&key.id, Instance::family_id));
     let mut family = ledger.indexed_under(&root).map(|(_, it)| it).chain(ledger.get(&root));

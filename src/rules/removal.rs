@@ -7,7 +7,7 @@ use super::report::{Action, Reason};
 use super::sending::{Sent, keys_of, may_send, send, send_for_caller, uses_own_token, withhold};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, failed, stuck};
-use super::{authority, fan_out, history};
+use super::{authority, failing_check, fan_out, history};
 use crate::consul::{Error, Verdict};
 use crate::model::{Instance, Kind, NodeName};
 
@@ -76,7 +76,9 @@ fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) ->
     match send_for_caller(s, p, index, Place::Agent(agent))? {
         Sent::Accepted => {
             (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);
-            if index == 0 && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted)) {
+            if index == 0
+                && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted | Verdict::Unaddressable))
+            {
                 let is_addressed = p.targets[0].site.is_own && !matches!(s.intent.origin, Origin::CatalogCall);
                 p.did(if is_addressed { Action::Retried } else { Action::Routed });
             }
@@ -84,6 +86,15 @@ fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) ->
             Ok(())
         }
         Sent::Unknown => missing_from_agent(s, p, index),
+        Sent::Refused(Error::Unaddressable) if failing_check::can_serve(&p.targets[index].key) => {
+            match failing_check::send(s, p, index, agent)? {
+                Sent::Accepted => {
+                    note_removed(p, index);
+                    Ok(())
+                }
+                sent => stays(s, p, index, sent),
+            }
+        }
         sent => stays(s, p, index, sent),
     }
 }

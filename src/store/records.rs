@@ -77,6 +77,8 @@ pub enum Work {
     InstanceAndLinks,
     /// The agent answered 404, as it does for what it keeps during a reload.
     Confirm,
+    /// The agent has been given a failing check for it, and will reap it.
+    FailingCheck,
 }
 
 /// Why the caller is known to have had the right.

@@ -135,9 +135,10 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
 
     let register = Register { caller, at_agent: call.route.registers_at_agent().is_some(), items };
     let checks = body.map(|it| it.checks).unwrap_or_default();
+    let token = call.token.clone();
     let name_checks = async move |mut register: Register| {
         for new in &checks {
-            let name = service_name_of(engine, site, &register, new, call.token.as_ref()).await;
+            let name = service_name_of(engine, site, &register, new, token.as_ref()).await;
             let definition = name.map(|name| Definition {
                 instance: Instance::named(new.id.clone(), &name),
                 token: caller.token,
@@ -152,7 +153,7 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
         }
         register
     };
-    engine.register(site, call.request, register, name_checks).await
+    engine.register(site, (call.request, call.token), register, name_checks).await
 }
 
 /// The name that ACLs judge a check by: its service's, or none for a node's check.

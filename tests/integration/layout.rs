@@ -56,7 +56,13 @@ fn the_rules_know_nothing_of_tokio_http_clocks_or_the_disk() {
 
 #[test]
 fn only_the_engine_sends_a_removal() {
-    let senders = ["deregister_at_agent", "deregister_in_catalog", "remove_unchanged", "remove_if_unchanged"];
+    let senders = [
+        "deregister_at_agent",
+        "add_failing_check",
+        "deregister_in_catalog",
+        "remove_unchanged",
+        "remove_if_unchanged",
+    ];
     let sends = |folder: &&str| files(folder).values().any(|code| words(code).any(|it| senders.contains(&it)));
     let folders = [
         "cli",

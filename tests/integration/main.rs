@@ -13,6 +13,7 @@ mod balancer;
 mod catalog_fallback;
 mod conformance;
 mod doctor;
+mod failing_check;
 mod fan_out;
 mod faults;
 mod forward_proxy;

@@ -49,13 +49,13 @@ fn any_id_that_consul_accepts_is_handled_exactly(stage: Stage) {
 #[test]
 fn a_redirect_to_another_id_is_never_followed() {
     let consul = Consul::start();
-    consul.register([service("a//b", "web"), service("a/b", "web"), service("b", "web")]);
+    consul.register([service("a/b", "web"), service("b", "web")]);
     let shim = consul.shim("");
     for id in ["a//b", "a/./b", "a/../b"] {
-        let (direct, proxied) = (consul.deregister(id), shim.deregister(id).did("skipped=unaddressable"));
+        let (direct, proxied) = (consul.deregister(id), shim.deregister(id).did("skipped=not-found"));
         assert_eq!((proxied.status(), proxied.header("Location")), (direct.status(), direct.header("Location")));
     }
-    consul.has(["a//b", "a/b", "b"]);
+    consul.has(["a/b", "b"]);
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn it_goes_on_past_failures_and_reports_each() {
     let mut purge = operator(&consul, "purge --id a//b --id denied --id z --id typo --apply --json");
     let report =
         run(purge.env("CONSUL_HTTP_TOKEN", token.secret)).exits(1).says(r#"no selected instance has the ID \"typo\""#);
-    let expected = ["k8s-sync/denied failed", "k8s-sync/z removed", "server/a//b unaddressable", "server/z removed"];
+    let expected = ["k8s-sync/denied failed", "k8s-sync/z removed", "server/a//b queued", "server/z removed"];
     assert_eq!(listed(&report, "result"), expected);
     consul.has(["a//b", "a/b"]);
 

@@ -11,7 +11,7 @@ use crate::engine::batch::{ItemResult, RemoveAt};
 use crate::rules::StaleReason;
 use crate::triggers::commands::Plan;
 
-const RESULTS: [&str; 6] = ["planned", "removed", "changed", "unaddressable", "failed", "interrupted"];
+const RESULTS: [&str; 7] = ["planned", "removed", "queued", "changed", "unaddressable", "failed", "interrupted"];
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -63,10 +63,10 @@ impl<'a> From<&'a ItemResult> for Ending<'a> {
             ItemResult::Planned => ("planned", None),
             ItemResult::Removed => ("removed", None),
             ItemResult::Changed(how) => ("changed", Some(*how)),
-            ItemResult::Unaddressable => (
-                "unaddressable",
-                Some("Consul's API cannot address this ID; delete its file in the agent's data directory"),
-            ),
+            ItemResult::Queued => ("queued", Some("it has a failing check, and its agent will remove it within 90 s")),
+            ItemResult::Unaddressable => {
+                ("unaddressable", Some("Consul's API cannot address this ID, and ACLs hide part of the agent's list"))
+            }
             ItemResult::Failed(cause) => ("failed", Some(cause.as_str())),
             ItemResult::Interrupted => ("interrupted", None),
         };

@@ -19,6 +19,8 @@ pub enum RemoveAt {
 pub enum ItemResult {
     Planned,
     Removed,
+    /// It has a failing check, and its agent will reap it.
+    Queued,
     /// Left, because it is no longer what the plan saw.
     Changed(&'static str),
     Unaddressable,

@@ -275,6 +275,7 @@ impl Run<'_> {
 fn result_of(decision: Result<Option<Decision>, Error>) -> ItemResult {
     match decision {
         Ok(Some(Decision::Differs(how))) => ItemResult::Changed(how),
+        Ok(Some(Decision::Failing)) => ItemResult::Queued,
         Ok(Some(Decision::Unaddressable)) => ItemResult::Unaddressable,
         // Verification clears the entry, if the agent has not.
         Ok(Some(Decision::LeftAgent | Decision::NotOnAgent | Decision::RemoveEntry)) => ItemResult::Removed,

@@ -42,7 +42,8 @@ impl Scene {
         }
         let is_callers = *credential == Credential::Callers;
         let (node, at_agent) = match place {
-            Place::Agent(agent) => (node_of(*agent), true),
+            Place::Agent(_) if key.id.may_be_unaddressable() => return Err(Error::Unaddressable),
+            Place::Agent(agent) | Place::AgentsReaper(agent) => (node_of(*agent), true),
             Place::Catalog(node) => (node.as_str(), false),
         };
         let has_it = if at_agent { &self.agents } else { &self.catalog }
@@ -56,6 +57,10 @@ impl Scene {
             () if !has_it && !self.standing.accepts_unknown_ids => return Err(refusal(404, "Unknown service")),
             () if is_callers && self.is(&format!("{} is denied", key.id.as_str())) => {
                 return Err(refusal(403, "Permission denied"));
+            }
+            () if matches!(place, Place::AgentsReaper(_)) => {
+                self.agents.entry(node.to_owned()).or_default().push(Instance::named(key.id.failing_check(), ""));
+                return Ok(());
             }
             () => {}
         }

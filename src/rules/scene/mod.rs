@@ -163,6 +163,7 @@ impl Scene {
                 let follows = details.last().filter(|_| has("after")).map(|it| id(it));
                 let work = if follows.is_some() { Work::Instance } else { Work::InstanceAndLinks };
                 let work = if has("confirm") { Work::Confirm } else { work };
+                let work = if has("failing") { Work::FailingCheck } else { work };
                 let recorded_at = if has("now") { NOW } else { A_MINUTE_AGO };
                 let pending = Pending {
                     instance: Some(instance(text)),
@@ -177,6 +178,7 @@ impl Scene {
                 };
                 Change::Pending(key(node, text), Some(pending))
             }
+            [text, "is", "failing"] => return self.add(&format!("here has {}", id(text).failing_check().as_str())),
             [text, "is", "watched"] => {
                 let proxy = instance(text);
                 let destination = instance(proxy.family_id().as_str());
@@ -305,7 +307,11 @@ impl Scene {
                     });
                     let outcome =
                         if self.is("the reply is lost") { Err(Error::Timeout(Duration::ZERO)) } else { outcome };
-                    facts.own_call = Some(outcome.map_or_else(|it| it.verdict().ok_or(it), |()| Ok(Verdict::Accepted)));
+                    facts.own_call = Some(match outcome {
+                        Ok(()) => Ok(Verdict::Accepted),
+                        Err(Error::Unaddressable) => Ok(Verdict::Unaddressable),
+                        Err(error) => error.verdict().ok_or(error),
+                    });
                     facts.read.retain(|query, _| query.outlasts_a_removal());
                     continue;
                 }
@@ -318,12 +324,13 @@ impl Scene {
                 Step::Done => break,
             };
             let outcome = self.send(&removal);
-            let place = match &removal.place {
-                Place::Agent(agent) => format!("at {}", node_of(*agent)),
-                Place::Catalog(node) => format!("from {node}"),
+            let (verb, place) = match &removal.place {
+                Place::Agent(agent) => ("remove", format!("at {}", node_of(*agent))),
+                Place::AgentsReaper(agent) => ("fail", format!("at {}", node_of(*agent))),
+                Place::Catalog(node) => ("remove", format!("from {node}")),
             };
             let lent = if removal.credential == Credential::Fallback { " with the fallback token" } else { "" };
-            said.extend(outcome.is_ok().then(|| format!("remove {} {place}{lent}", removal.key.id.as_str())));
+            said.extend(outcome.is_ok().then(|| format!("{verb} {} {place}{lent}", removal.key.id.as_str())));
             facts.read.retain(|query, _| query.outlasts_a_removal() || matches!(removal.place, Place::Catalog(_)));
             facts.sent.insert(removal, outcome);
         }

@@ -43,7 +43,7 @@ impl<'s> Plan<'s> {
 
     /// Whether nothing failed. What changed since the plan was rightly left.
     pub fn is_carried_out(&self) -> bool {
-        self.results().all(|result| matches!(result, ItemResult::Removed | ItemResult::Changed(_)))
+        self.results().all(|result| matches!(result, ItemResult::Removed | ItemResult::Queued | ItemResult::Changed(_)))
     }
 
     pub fn results(&self) -> impl Iterator<Item = &ItemResult> {
