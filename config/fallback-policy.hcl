@@ -1,4 +1,4 @@
-# The least that consul-shim's fallback token needs:
+# The least that consul-shim's fallback token needs. Consul Enterprise takes fallback-policy-enterprise.hcl.
 #
 #   consul acl policy create -name consul-shim -rules @fallback-policy.hcl
 #   consul acl token create -description consul-shim -policy-name consul-shim

@@ -134,10 +134,9 @@ pub enum Home {
     Node(NodeName),
 }
 
-/// Where a call applies. `None` means "not stated", and is never filled in.
+/// Where a call applies. In a key, `None` is the upstream's own datacenter and partition, and the default namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Scope {
-    /// `None` is the upstream's own datacenter.
     pub datacenter: Option<Arc<str>>,
     pub partition: Option<Arc<str>>,
     pub namespace: Option<Arc<str>>,
@@ -151,6 +150,24 @@ impl Scope {
             partition: self.partition.or(other.partition),
             namespace: self.namespace.or(other.namespace),
         }
+    }
+
+    /// Spells the default namespace, and the upstream's partition, one way.
+    pub fn simplified(self, own_partition: Option<&str>) -> Self {
+        Self {
+            partition: self.partition.filter(|it| **it != *own_partition.unwrap_or(DEFAULT)),
+            namespace: self.namespace.filter(|it| **it != *DEFAULT),
+            ..self
+        }
+    }
+
+    /// Whether its nodes are those of the upstream's member list. A node spans namespaces.
+    pub fn is_local(&self) -> bool {
+        self.datacenter.is_none() && self.partition.is_none()
+    }
+
+    pub fn of_namespace(name: &str) -> Self {
+        Self { namespace: Some(name.into()), ..Self::default() }
     }
 }
 
@@ -178,13 +195,26 @@ impl Key {
         Self { scope: scope.clone(), kind, id: id.clone(), home: home.clone() }
     }
 
-    /// A service that the watcher would see: on this agent, with no scope stated.
+    pub fn on_this_agent(scope: &Scope, id: &Id) -> Self {
+        Self::new(scope, &Home::ThisAgent, Kind::Service, id)
+    }
+
+    /// No key of this scope sorts before it.
+    pub fn first_in(scope: &Scope) -> Self {
+        Self::on_this_agent(scope, &Id("\0".into()))
+    }
+
+    pub fn is_on_this_agent(&self) -> bool {
+        self.home == Home::ThisAgent && self.kind == Kind::Service && self.scope.is_local()
+    }
+
+    /// A service in the namespace that the watcher always lists. It learns of others with some delay.
     pub fn watched(id: &Id) -> Self {
-        Self::new(&Scope::default(), &Home::ThisAgent, Kind::Service, id)
+        Self::on_this_agent(&Scope::default(), id)
     }
 
     pub fn is_watched(&self) -> bool {
-        self.home == Home::ThisAgent && self.kind == Kind::Service && self.scope == Scope::default()
+        self.is_on_this_agent() && self.scope.namespace.is_none()
     }
 
     /// The service with another ID on the same node.
@@ -274,6 +304,8 @@ pub enum Probe {
     Accepted,
 }
 
+/// The name of the default namespace, and of the default partition.
+pub const DEFAULT: &str = "default";
 const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 pub const SERF_HEALTH: &str = "serfHealth";
 

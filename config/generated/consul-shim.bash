@@ -99,7 +99,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__doctor)
-            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -210,6 +210,14 @@ _consul__shim() {
                     return 0
                     ;;
                 --route-to-owner)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-catalog)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-copies)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -437,7 +445,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__purge)
-            opts="-h --id --fan-out --node --service --tag --node-meta --apply --max-removals --rate --json --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --config --help"
+            opts="-h --id --fan-out --node --service --tag --node-meta --namespace --partition --apply --max-removals --rate --json --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -464,6 +472,14 @@ _consul__shim() {
                     return 0
                     ;;
                 --node-meta)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --partition)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -523,7 +539,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__serve)
-            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -637,6 +653,14 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --route-catalog)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-copies)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --protect-owners)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -721,7 +745,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__status)
-            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
+            opts="-h --address --json --listen --tls-cert --tls-key --tls-client-ca --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -839,6 +863,14 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --route-catalog)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-copies)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --protect-owners)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -923,7 +955,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__sweep)
-            opts="-h --agents --critical --critical-for --replaced --probe --check --force --node --service --tag --node-meta --apply --max-removals --rate --json --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --config --help"
+            opts="-h --agents --critical --critical-for --replaced --probe --check --force --node --service --tag --node-meta --namespace --partition --apply --max-removals --rate --json --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -946,6 +978,14 @@ _consul__shim() {
                     return 0
                     ;;
                 --node-meta)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --namespace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --partition)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

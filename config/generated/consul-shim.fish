@@ -40,7 +40,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-ke
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
@@ -66,6 +66,8 @@ own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
@@ -92,6 +94,8 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node -
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l service -d 'Only this service. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l tag -d 'Only with this tag. Repeat it to require several' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l namespace -d 'The namespace, on Consul Enterprise [default: the token\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l partition -d 'The admin partition, on Consul Enterprise [default: the token\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l max-removals -d 'Remove nothing if more than this many instances and nodes would go' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l rate -d 'The most instances to remove in a second' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
@@ -121,6 +125,8 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node -
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l service -d 'Only this service. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l tag -d 'Only with this tag. Repeat it to require several' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l node-meta -d 'Only on nodes with this metadata. Repeat it to require several' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l namespace -d 'The namespace, on Consul Enterprise [default: the token\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l partition -d 'The admin partition, on Consul Enterprise [default: the token\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l max-removals -d 'Remove nothing if more than this many instances and nodes would go' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l rate -d 'The most instances to remove in a second' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand purge" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
@@ -142,7 +148,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-k
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
@@ -168,6 +174,8 @@ own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
@@ -197,7 +205,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-k
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
@@ -223,6 +231,8 @@ own-node\t'Only on the agent\'s own node'
 off\t'Nowhere'"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r

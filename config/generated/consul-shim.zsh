@@ -36,7 +36,7 @@ _arguments "${_arguments_options[@]}" : \
 '--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
-'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable]:HOST:PORT:_default' \
 '--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
@@ -62,6 +62,8 @@ own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
 '--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--route-catalog=[Carry a catalog deregister for a live node on to that node'\''s agent, which would otherwise restore the instance]::BOOL:_default' \
+'--route-copies=[Deregister an instance on every agent that has it with the same ID, name, port and explicit address]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
@@ -92,6 +94,8 @@ _arguments "${_arguments_options[@]}" : \
 '*--service=[Only this service. Repeatable]:NAME:_default' \
 '*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
 '*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--namespace=[The namespace, on Consul Enterprise \[default\: the token'\''s\]]:NAME:_default' \
+'--partition=[The admin partition, on Consul Enterprise \[default\: the token'\''s\]]:NAME:_default' \
 '--max-removals=[Remove nothing if more than this many instances and nodes would go]:COUNT:_default' \
 '--rate=[The most instances to remove in a second]:COUNT:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
@@ -126,6 +130,8 @@ off\:"Nothing takes anything with it"))' \
 '*--service=[Only this service. Repeatable]:NAME:_default' \
 '*--tag=[Only with this tag. Repeat it to require several]:TAG:_default' \
 '*--node-meta=[Only on nodes with this metadata. Repeat it to require several]:KEY=VALUE:_default' \
+'--namespace=[The namespace, on Consul Enterprise \[default\: the token'\''s\]]:NAME:_default' \
+'--partition=[The admin partition, on Consul Enterprise \[default\: the token'\''s\]]:NAME:_default' \
 '--max-removals=[Remove nothing if more than this many instances and nodes would go]:COUNT:_default' \
 '--rate=[The most instances to remove in a second]:COUNT:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
@@ -152,7 +158,7 @@ _arguments "${_arguments_options[@]}" : \
 '--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
-'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable]:HOST:PORT:_default' \
 '--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
@@ -178,6 +184,8 @@ own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
 '--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--route-catalog=[Carry a catalog deregister for a live node on to that node'\''s agent, which would otherwise restore the instance]::BOOL:_default' \
+'--route-copies=[Deregister an instance on every agent that has it with the same ID, name, port and explicit address]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
@@ -211,7 +219,7 @@ _arguments "${_arguments_options[@]}" : \
 '--tls-client-ca=[Require client certificates from this CA]:FILE:_files' \
 '*--allow-write-from=[Refuse writes from other networks, as Consul'\''s allow_write_http_from does. Repeatable]:CIDR:_default' \
 '--forward-proxy=[Serve HTTP_PROXY clients, for cluster members only]::BOOL:_default' \
-'*--forward-allow=[Another target that HTTP_PROXY clients may reach. Repeatable]:HOST:PORT:_default' \
+'*--forward-allow=[Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable]:HOST:PORT:_default' \
 '--relay=[Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them]::BOOL:_default' \
 '--address-per-caller=[Toward an agent on IPv4 loopback, send each caller'\''s blocking queries from a loopback address of their own]::BOOL:_default' \
 '--upstream=[The agent\: HOST\:PORT, http\://, https\:// or unix\://. Never taken from CONSUL_HTTP_ADDR]:ADDRESS:_default' \
@@ -237,6 +245,8 @@ own-node\:"Only on the agent'\''s own node"
 off\:"Nowhere"))' \
 '--spare-healthy=[Keep a healthy destination when its proxy goes, and a healthy instance on another node]::BOOL:_default' \
 '--route-to-owner=[Deregister an ID that lives on exactly one other node at that node'\''s agent]::BOOL:_default' \
+'--route-catalog=[Carry a catalog deregister for a live node on to that node'\''s agent, which would otherwise restore the instance]::BOOL:_default' \
+'--route-copies=[Deregister an instance on every agent that has it with the same ID, name, port and explicit address]::BOOL:_default' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use super::{Finished, connect, output};
 use crate::cluster::Cluster;
 use crate::config::{self, Listen, Reloader, ServeSettings, tls};
-use crate::consul::{self, CallOptions, Client, Identity, Token};
+use crate::consul::{self, CallOptions, Client, Grants, Identity, Token};
 use crate::model::Id;
 use crate::store::{OpenError, Store};
 use crate::upstream;
@@ -201,14 +201,24 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
     found.ok("version", format!("Consul {version}"));
     let since =
         |minor: u32, newer: &'static str, older: &'static str| if release >= (1, minor) { newer } else { older };
-    found.ok(
-        "fan-out",
-        since(
-            11,
-            "Consul says when ACLs hide a proxy, and the shim then keeps the destination",
-            "ACLs hide instances silently, so lookups must be able to read every service",
-        ),
-    );
+    let reader = agent.with_any_token(settings.fallback_token().ok().flatten());
+    if identity.acls && identity.reports_anything_hidden() {
+        let detail =
+            "Consul says only that ACLs hide something on the agent, so to a narrow token no proxy is ever the last";
+        match reader.grants(node.as_str()).await.is_ok_and(Grants::sees_all) {
+            true => found.ok("fan-out", format!("{detail}; the shim's own lookups see everything")),
+            false => found.flag(Status::Warn, "fan-out", detail, &format!("set a fallback token, and {POLICY}")),
+        }
+    } else {
+        found.ok(
+            "fan-out",
+            since(
+                11,
+                "Consul says when ACLs hide a proxy, and the shim then keeps the destination",
+                "ACLs hide instances silently, so lookups must be able to read every service",
+            ),
+        );
+    }
     found.ok(
         "catalog-fallback",
         since(
@@ -226,7 +236,6 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         ),
     );
 
-    let reader = agent.with_any_token(settings.fallback_token().ok().flatten());
     if let Some(probe) = Id::new("consul-shim-doctor") {
         match reader.nodes_with(&probe).await {
             Ok(_) => found.ok("catalog", "it has a leader, and can be searched by ID"),
@@ -300,7 +309,18 @@ async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token
 async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, found: &mut Findings) {
     const CHECK: &str = "fallback-token";
     let client = agent.with_token(Some(token));
-    match client.grants(identity.map_or("", |it| it.node.as_str())).await.map(|it| it.lacking()) {
+    let grants = client.grants(identity.map_or("", |it| it.node.as_str())).await;
+    match grants.as_ref().ok().filter(|_| identity.is_some_and(|it| it.enterprise)) {
+        Some(grants) if grants.every_namespace => found.ok("namespaces", "the fallback token covers all of them"),
+        Some(_) => found.flag(
+            Status::Warn,
+            "namespaces",
+            "the fallback token does not cover all of them, so repairs may do less outside the default one",
+            "give it the rules in fallback-policy-enterprise.hcl",
+        ),
+        None => {}
+    }
+    match grants.map(|it| it.lacking()) {
         Ok(lacking) if lacking.is_empty() => found.ok(CHECK, "it may read agents and nodes, and write services"),
         Ok(lacking) => found.flag(Status::Fail, CHECK, format!("it lacks {}", lacking.join(", ")), POLICY),
         Err(error) => return found.flag(Status::Fail, CHECK, error, &format!("create a new token, and {POLICY}")),

@@ -3,6 +3,7 @@
 
 mod balancer;
 mod members;
+mod scopes;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,8 +16,10 @@ use tokio::time::timeout;
 
 use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
 use self::members::MemberCache;
+use self::scopes::TokenScopes;
+pub use self::scopes::{Endpoints, UnknownScope};
 use crate::consul::{Client, Error, Grants, Identity, Token};
-use crate::model::{Home, Id, NodeName};
+use crate::model::{Home, Id, NodeName, Scope};
 
 /// Makes a client for the agent of the member at an address.
 pub type Dial = Box<dyn Fn(IpAddr) -> Client + Send + Sync>;
@@ -28,6 +31,7 @@ pub struct Cluster {
     upstream: Mutex<Upstream>,
     fallback_grants: Mutex<Option<Grants>>,
     members: MemberCache,
+    token_scopes: TokenScopes,
     dial: Dial,
     member_agents: DashMap<IpAddr, Client>,
 }
@@ -44,12 +48,14 @@ impl Cluster {
         fallback_token: watch::Receiver<Option<Token>>,
         last_identity: Option<Identity>,
     ) -> Self {
+        last_identity.iter().for_each(|it| agent.set_implied_scope(it.implied_scope()));
         Self {
             agent,
             fallback_token,
             upstream: Mutex::new(Upstream { identity: last_identity.map(Arc::new), answers: Answers::default() }),
             fallback_grants: Mutex::default(),
             members: MemberCache::default(),
+            token_scopes: TokenScopes::default(),
             dial,
             member_agents: DashMap::new(),
         }
@@ -92,6 +98,7 @@ impl Cluster {
             let mut upstream = self.upstream.lock();
             upstream.answers.add(&identity.node, identity.is_dialled_directly);
             if upstream.answers.are_conclusive() {
+                self.agent.set_implied_scope(identity.implied_scope());
                 return Ok(upstream.identity.insert(identity).clone());
             }
         }
@@ -160,9 +167,26 @@ impl Cluster {
         self.acls_are_off() || self.fallback_grants.lock().is_some_and(Grants::sees_all)
     }
 
+    pub fn sees_every_namespace(&self) -> bool {
+        self.acls_are_off() || self.fallback_grants.lock().is_some_and(|it| it.sees_all() && it.every_namespace)
+    }
+
+    pub fn sees_all_in(&self, scope: &Scope) -> bool {
+        match scope.namespace {
+            // A token's rules stop at its partition.
+            _ if scope.partition.is_some() => self.acls_are_off(),
+            Some(_) => self.sees_every_namespace(),
+            None => self.sees_all(),
+        }
+    }
+
+    pub fn is_enterprise(&self) -> bool {
+        self.identity().is_some_and(|it| it.enterprise)
+    }
+
     /// The agent at a member's address. This is the only way to dial anything
     /// but the upstream with a token of the shim's.
     pub fn agent_at(&self, address: IpAddr) -> Client {
-        self.member_agents.entry(address).or_insert_with(|| (self.dial)(address)).clone()
+        self.member_agents.entry(address).or_insert_with(|| (self.dial)(address).in_cluster_of(&self.agent)).clone()
     }
 }

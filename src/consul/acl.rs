@@ -1,5 +1,7 @@
 //! Asks Consul about a token.
 
+use std::sync::Arc;
+
 use http::{Method, StatusCode};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -7,9 +9,12 @@ use serde_json::json;
 
 use super::client::Call;
 use super::{Client, Error};
+use crate::model::Scope;
 
 /// The most that one call may ask.
 const MAX_QUESTIONS: usize = 64;
+/// Only a `namespace_prefix` rule can apply to a namespace that nobody has made.
+const UNUSED_NAMESPACE: &str = "0-consul-shim-probe";
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,6 +38,8 @@ pub struct Grants {
     pub node_read: bool,
     pub service_read: bool,
     pub service_write: bool,
+    /// It may read services beyond the namespace that it was asked about, or there are no namespaces.
+    pub every_namespace: bool,
 }
 
 impl Grants {
@@ -61,6 +68,8 @@ struct Answer {
 #[serde(rename_all = "PascalCase")]
 struct TokenSelf {
     expiration_time: Option<Timestamp>,
+    partition: Option<Arc<str>>,
+    namespace: Option<Arc<str>>,
 }
 
 fn token_self() -> Call {
@@ -84,6 +93,12 @@ impl Client {
         Ok(self.read::<TokenSelf>(token_self()).await?.0.expiration_time)
     }
 
+    /// Where Consul Enterprise applies this token's calls if they state nothing.
+    pub async fn token_scope(&self) -> Result<Scope, Error> {
+        let (TokenSelf { partition, namespace, .. }, _) = self.read(token_self()).await?;
+        Ok(Scope { datacenter: None, partition, namespace })
+    }
+
     pub async fn grants(&self, agent: &str) -> Result<Grants, Error> {
         let questions = [
             (Resource::Agent, agent, Access::Read),
@@ -91,9 +106,12 @@ impl Client {
             (Resource::Service, "", Access::Read),
             (Resource::Service, "", Access::Write),
         ];
+        let elsewhere = self.clone().in_scope(&Scope::of_namespace(UNUSED_NAMESPACE).over(self.scope.clone()));
+        let every_namespace = self.stated_scope().namespace.is_none()
+            || elsewhere.authorize(&[(Resource::Service, "", Access::Read)]).await? == [true];
         match self.authorize(&questions).await?[..] {
             [agent_read, node_read, service_read, service_write] => {
-                Ok(Grants { agent_read, node_read, service_read, service_write })
+                Ok(Grants { agent_read, node_read, service_read, service_write, every_namespace })
             }
             _ => Err(Error::Unusable("it does not answer every question".to_owned())),
         }
@@ -105,10 +123,12 @@ impl Client {
         for batch in questions.chunks(MAX_QUESTIONS) {
             let body = batch
                 .iter()
-                .map(|(resource, name, access)| json!({ "Resource": resource, "Segment": name, "Access": access }))
+                .map(|(resource, name, access)| {
+                    self.scoped(json!({ "Resource": resource, "Segment": name, "Access": access }))
+                })
                 .collect();
             let call = Call::new(Method::POST, "/v1/internal/acl/authorize").json(&body);
-            let (answers, _) = self.read::<Vec<Answer>>(call).await?;
+            let (answers, _) = self.clone().in_scope(&Scope::default()).read::<Vec<Answer>>(call).await?;
             allowed.extend(answers.iter().map(|answer| answer.allow));
         }
         Ok(allowed)

@@ -12,8 +12,8 @@ use serde_json::json;
 use super::agent::family_filter;
 use super::client::Call;
 use super::wire::or_default;
-use super::{Check, Client, Error, Listing, Node, Reply, Row, escape};
-use crate::model::{Id, Kind, NodeName};
+use super::{Check, Client, Error, Listing, Node, Reply, Row, Verdict, escape};
+use crate::model::{Id, Kind, NodeName, Scope};
 
 /// Before 1.14 the documented search lists every name, each of which costs a call.
 const MAX_NAMES_SEARCHED: usize = 16;
@@ -51,6 +51,18 @@ impl Client {
         };
         let shared = self.shared(&self.agent.entries, name.as_str(), id, read).await?;
         Ok(Listing { items: shared.items.iter().map(|it| it.with_family(id)).collect(), partial: shared.partial })
+    }
+
+    /// A node with the rows of all its namespaces.
+    pub async fn node_in_every_namespace(&self, name: &NodeName) -> Result<Listing<Node>, Error> {
+        let everywhere = self.clone().in_scope(&Scope::of_namespace("*").over(self.scope.clone()));
+        match everywhere.node_entries(name, None).await {
+            // The community edition refuses any namespace.
+            Err(error) if error.verdict() == Some(Verdict::Rejected) && self.stated_scope().namespace.is_none() => {
+                self.node_entries(name, None).await
+            }
+            outcome => outcome,
+        }
     }
 
     /// A node's checks, or the one with this ID.

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{Method, Request};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use strum::VariantArray;
 use tokio::time::{Instant, timeout};
 use tower::ServiceExt;
@@ -28,6 +29,8 @@ pub struct Client {
     /// Tried in order while Consul objects to them. `None` sends no token.
     tokens: Vec<Option<Token>>,
     pub(super) scope: Scope,
+    /// Fills in what `scope` leaves open. It is the same for every agent of a cluster.
+    implied_scope: Arc<Mutex<Scope>>,
     /// How long to wait for a reply, if not for as long as the call may run.
     patience: Option<Duration>,
     uses_new_connections: bool,
@@ -66,7 +69,7 @@ impl Call {
         Self::new(Method::GET, path)
     }
 
-    pub fn json(self, body: &serde_json::Value) -> Self {
+    pub fn json(self, body: &Value) -> Self {
         let body = body.to_string().into();
         Self { body, ..self }
     }
@@ -107,6 +110,7 @@ impl Client {
             agent: Arc::new(agent),
             tokens: vec![None],
             scope: Scope::default(),
+            implied_scope: Arc::default(),
             patience: None,
             uses_new_connections: false,
             is_unhurried: false,
@@ -131,6 +135,27 @@ impl Client {
     pub fn in_scope(self, scope: &Scope) -> Self {
         let scope = scope.clone();
         Self { scope, ..self }
+    }
+
+    pub fn set_implied_scope(&self, scope: Scope) {
+        *self.implied_scope.lock() = scope;
+    }
+
+    pub fn in_cluster_of(self, upstream: &Self) -> Self {
+        Self { implied_scope: upstream.implied_scope.clone(), ..self }
+    }
+
+    pub(super) fn stated_scope(&self) -> Scope {
+        self.scope.clone().over(self.implied_scope.lock().clone())
+    }
+
+    /// For the calls that take their scope from each item of their body, and not from the query.
+    pub(super) fn scoped(&self, mut item: Value) -> Value {
+        let Scope { partition, namespace, .. } = self.stated_scope();
+        for (field, value) in [("Partition", partition), ("Namespace", namespace)] {
+            value.into_iter().for_each(|it| item[field] = it.as_ref().into());
+        }
+        item
     }
 
     pub fn within(self, patience: Duration) -> Self {
@@ -224,7 +249,7 @@ impl Client {
 
     fn request(&self, call: &Call, token: Option<&Token>) -> Result<Request<Bytes>, Error> {
         let mut target = call.target.clone();
-        let Scope { datacenter, partition, namespace } = &self.scope;
+        let Scope { datacenter, partition, namespace } = &self.stated_scope();
         for (name, value) in [("dc", datacenter), ("partition", partition), ("ns", namespace)] {
             if let Some(value) = value {
                 push_parameter(&mut target, name, value.as_bytes());

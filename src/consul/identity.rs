@@ -10,22 +10,26 @@ use tokio::time::Instant;
 use super::client::{Call, parse};
 use super::wire::or_default;
 use super::{Client, Error, Reply};
-use crate::model::NodeName;
+use crate::model::{DEFAULT, NodeName, Scope};
 use crate::upstream::Epoch;
 
 /// A proxy in between can keep its connections open while the agent restarts.
 const KNOWN_THROUGH_A_PROXY: Duration = Duration::from_secs(30);
 
 /// Who an agent says it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     pub node: NodeName,
     /// Changes when the agent's data directory is wiped.
     pub node_id: String,
     pub datacenter: String,
+    /// Only Consul Enterprise has partitions, from 1.11.
+    pub partition: Option<String>,
     pub version: String,
     pub enterprise: bool,
     pub acls: bool,
+    /// With `discard_check_output`, nothing shows that a check has run.
+    pub discards_check_output: bool,
     /// `Some(0)` is no limit; `None` is an agent that does not say.
     pub connection_limit: Option<usize>,
     /// It listens on the very address that was dialled, so no load balancer is in between.
@@ -33,10 +37,29 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// What the shim's own calls must state, since Consul Enterprise would otherwise take it from their token.
+    pub fn implied_scope(&self) -> Scope {
+        match self.enterprise {
+            true => Scope { partition: self.partition.as_deref().map(Into::into), ..Scope::of_namespace(DEFAULT) },
+            false => Scope::default(),
+        }
+    }
+
     /// The major and minor version, which are zero if they are unknown.
     pub fn release(&self) -> (u32, u32) {
-        let mut numbers = self.version.split(['.', '-', '+']).map(|it| it.parse().unwrap_or(0));
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+        (self.version_part(0), self.version_part(1))
+    }
+
+    /// Whether "filtered by ACLs" is said of a whole list, and not only of what matched its filter.
+    pub fn reports_anything_hidden(&self) -> bool {
+        match (self.release(), self.version_part(2)) {
+            ((1, 15), 16..) | ((1, 18), 6..) | ((1, 19), 4..) => self.enterprise,
+            version => version >= ((1, 20), 2),
+        }
+    }
+
+    fn version_part(&self, place: usize) -> u32 {
+        self.version.split(['.', '-', '+']).nth(place).and_then(|it| it.parse().ok()).unwrap_or(0)
     }
 }
 
@@ -75,6 +98,8 @@ struct SelfConfig {
     #[serde(rename = "NodeID", default)]
     node_id: String,
     datacenter: String,
+    #[serde(default)]
+    partition: String,
     version: String,
 }
 
@@ -83,6 +108,8 @@ struct SelfConfig {
 struct DebugConfig {
     #[serde(rename = "ACLsEnabled")]
     acls: Option<bool>,
+    #[serde(rename = "DiscardCheckOutput")]
+    discards_check_output: bool,
     #[serde(rename = "HTTPMaxConnsPerClient")]
     connection_limit: Option<i64>,
     #[serde(rename = "VersionMetadata")]
@@ -138,12 +165,29 @@ impl Client {
             node: config.node_name,
             node_id: config.node_id,
             datacenter: config.datacenter,
+            partition: Some(config.partition).filter(|it| !it.is_empty()),
             enterprise: config.version.contains("+ent") || debug.edition.starts_with("ent"),
             version: config.version,
             acls: debug.acls.unwrap_or(true),
+            discards_check_output: debug.discards_check_output,
             connection_limit: debug.connection_limit.map(|it| it.try_into().unwrap_or(0)),
         };
         *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
         Ok(identity)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_header_about_acls_changed_its_meaning_in_several_releases() {
+        let has_changed = |version: &str| {
+            Identity { version: version.into(), enterprise: version.ends_with("+ent"), ..Identity::default() }
+                .reports_anything_hidden()
+        };
+        assert!(["1.20.2", "1.21.0", "2.0.0", "1.15.16+ent", "1.18.6+ent", "1.19.4+ent"].into_iter().all(has_changed));
+        assert!(!["", "1.20.1", "1.16.3", "1.19.4", "1.15.15+ent", "1.17.9+ent"].into_iter().any(has_changed));
     }
 }

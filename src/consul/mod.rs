@@ -27,7 +27,7 @@ pub use client::Client;
 pub use identity::Identity;
 pub use members::{Member, Members};
 pub use reply::{Reply, Verdict};
-pub use request::{is_endless, is_parked, scope_of, token_of};
+pub use request::{StatedScope, is_endless, is_parked, scope_of, token_of};
 #[cfg(test)]
 pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};

@@ -25,18 +25,38 @@ pub fn token_of(head: &Parts) -> Option<Token> {
         .or_else(bearer)
 }
 
-/// The namespace and partition that the caller stated. Writes ignore `?dc=`.
-pub fn scope_of(head: &Parts) -> Scope {
-    let stated = |name: &str, header: &str| -> Option<Arc<str>> {
-        let value = parameter(&head.uri, name)
-            .filter(|value| !value.is_empty())
-            .or_else(|| Some(head.headers.get(header)?.as_bytes().to_vec()))?;
+/// The namespace and partition that a caller has stated. Writes ignore `?dc=`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StatedScope {
+    /// As Consul Enterprise reads the request from 1.16.
+    pub with_aliases: Scope,
+    /// Any other version ignores `?namespace=` and `?ap=`.
+    pub without_aliases: Scope,
+}
+
+impl StatedScope {
+    /// What a body or a flag states beats what the request's head does.
+    pub fn under(self, scope: &Scope) -> Self {
+        let [with_aliases, without_aliases] =
+            [self.with_aliases, self.without_aliases].map(|it| scope.clone().over(it));
+        Self { with_aliases, without_aliases }
+    }
+}
+
+pub fn scope_of(head: &Parts) -> StatedScope {
+    let stated = |names: &[&str], header: &str| -> Option<Arc<str>> {
+        let in_query = names.iter().find_map(|name| parameter(&head.uri, name).filter(|value| !value.is_empty()));
+        let value = in_query.or_else(|| Some(head.headers.get(header)?.as_bytes().to_vec()))?;
         (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into())
     };
-    Scope {
+    let scope = |partition: &[&str], namespace: &[&str]| Scope {
         datacenter: None,
-        partition: stated("partition", "x-consul-partition"),
-        namespace: stated("ns", "x-consul-namespace"),
+        partition: stated(partition, "x-consul-partition"),
+        namespace: stated(namespace, "x-consul-namespace"),
+    };
+    StatedScope {
+        with_aliases: scope(&["partition", "ap"], &["ns", "namespace"]),
+        without_aliases: scope(&["partition"], &["ns"]),
     }
 }
 
@@ -90,10 +110,15 @@ mod tests {
 
     #[test]
     fn the_scope_is_only_what_the_caller_stated() {
-        assert_eq!(scope_of(&head("/?dc=other&ns=", &[])), Scope::default());
+        assert_eq!(scope_of(&head("/?dc=other&ns=", &[])), StatedScope::default());
         let headers = [("X-Consul-Namespace", "b"), ("X-Consul-Partition", "p")];
-        let scope = scope_of(&head("/?ns=a", &headers));
-        assert_eq!((scope.namespace, scope.partition), (Some("a".into()), Some("p".into())));
+        let scope = |namespace: &str, partition: &str| Scope {
+            partition: Some(partition.into()),
+            ..Scope::of_namespace(namespace)
+        };
+        assert_eq!(scope_of(&head("/?ns=a", &headers)).without_aliases, scope("a", "p"));
+        let expected = StatedScope { with_aliases: scope("a", "q"), without_aliases: scope("b", "p") };
+        assert_eq!(scope_of(&head("/?namespace=a&ap=q", &headers)), expected);
     }
 
     #[test]

@@ -41,17 +41,17 @@ impl Conflict {
 }
 
 impl Removal<'_> {
-    fn operation(&self) -> Value {
+    fn operation(&self, client: &Client) -> Value {
         match self {
-            Self::Row(node, instance, modify_index) => json!({ "Service": {
-                "Verb": "delete-cas",
-                "Node": node,
-                "Service": { "ID": instance.id, "Service": instance.name, "ModifyIndex": modify_index },
-            }}),
-            Self::Node(node) => json!({ "Node": {
-                "Verb": "delete-cas",
-                "Node": { "Node": node.name, "ModifyIndex": node.modify_index },
-            }}),
+            Self::Row(node, instance, modify_index) => {
+                let service = json!({ "ID": instance.id, "Service": instance.name, "ModifyIndex": modify_index });
+                json!({ "Service": { "Verb": "delete-cas", "Node": node, "Service": client.scoped(service) } })
+            }
+            Self::Node(node) => {
+                let mut node = json!({ "Node": node.name, "ModifyIndex": node.modify_index });
+                client.stated_scope().partition.into_iter().for_each(|it| node["Partition"] = it.as_ref().into());
+                json!({ "Node": { "Verb": "delete-cas", "Node": node } })
+            }
         }
     }
 }
@@ -59,7 +59,8 @@ impl Removal<'_> {
 impl Client {
     /// Whether the leader says that the node has no row with this instance's ID. False proves nothing.
     pub async fn lacks_row(&self, node: &NodeName, instance: &Instance) -> Result<bool, Error> {
-        let get = json!({ "Verb": "get", "Node": node, "Service": { "ID": instance.id, "Service": instance.name } });
+        let service = self.scoped(json!({ "ID": instance.id, "Service": instance.name }));
+        let get = json!({ "Verb": "get", "Node": node, "Service": service });
         let reply =
             self.call(Call::new(Method::PUT, "/v1/txn").json(&json!([{ "Service": get }])).consistent()).await?;
         if reply.0.status() != StatusCode::CONFLICT {
@@ -79,7 +80,7 @@ impl Client {
 
     /// Removes all of them, or none and says which stood in the way.
     pub async fn remove_unchanged(&self, removals: &[Removal<'_>]) -> Result<Vec<Conflict>, Error> {
-        let operations = removals.iter().map(Removal::operation).collect();
+        let operations = removals.iter().map(|it| it.operation(self)).collect();
         let reply = self.call(Call::new(Method::PUT, "/v1/txn").json(&operations)).await?;
         match reply.0.status() {
             StatusCode::OK => Ok(Vec::new()),

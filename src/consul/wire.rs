@@ -36,6 +36,8 @@ pub const NODE_MAINTENANCE: &str = "_node_maintenance";
 pub struct Row {
     pub instance: Instance,
     pub kind: String,
+    /// Empty but on Consul Enterprise.
+    pub namespace: String,
     pub tags: Vec<String>,
     /// Both are zero in an agent's list.
     pub create_index: u64,
@@ -52,9 +54,13 @@ struct Service {
     #[serde(default)]
     kind: String,
     #[serde(default)]
+    namespace: String,
+    #[serde(default)]
     address: String,
     #[serde(default)]
     port: i64,
+    #[serde(default, deserialize_with = "or_default")]
+    ports: Vec<NamedPort>,
     #[serde(default, deserialize_with = "or_default")]
     proxy: Proxy,
     #[serde(default, deserialize_with = "or_default")]
@@ -76,6 +82,18 @@ struct Proxy {
     name: String,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct NamedPort {
+    pub port: i64,
+    pub default: bool,
+}
+
+/// From 1.22 a service may give `Ports` instead, and only some replies then fill `Port` with the default one.
+pub(super) fn main_port(port: i64, ports: &[NamedPort]) -> i64 {
+    ports.iter().find(|it| it.default && port == 0).map_or(port, |it| it.port)
+}
+
 /// A plain service has a `Proxy` object too, so the kind decides.
 pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destination> {
     let id = Id::new(id).filter(|_| kind == "connect-proxy")?;
@@ -85,8 +103,8 @@ pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destinat
 #[cfg(test)]
 impl From<Instance> for Row {
     fn from(instance: Instance) -> Self {
-        let (kind, tags, create_index, modify_index, imported) = Default::default();
-        Self { instance, kind, tags, create_index, modify_index, imported }
+        let (kind, namespace, tags, create_index, modify_index, imported) = Default::default();
+        Self { instance, kind, namespace, tags, create_index, modify_index, imported }
     }
 }
 
@@ -98,9 +116,10 @@ impl From<Service> for Row {
                 id: wire.id,
                 name: wire.service,
                 address: wire.address,
-                port: wire.port,
+                port: main_port(wire.port, &wire.ports),
             },
             kind: wire.kind,
+            namespace: wire.namespace,
             tags: wire.tags,
             create_index: wire.create_index,
             modify_index: wire.modify_index,
@@ -156,6 +175,10 @@ impl Check {
     /// Whether its status is a result, and not the state that it started in.
     pub fn has_run(&self) -> bool {
         if self.is_ttl() { self.output.starts_with("TTL expired") } else { !self.output.is_empty() }
+    }
+
+    pub fn assume_it_has_run(&mut self) {
+        self.output = if self.is_ttl() && self.is_critical() { "TTL expired" } else { "discarded" }.to_owned();
     }
 
     /// Whether it is critical and says why. One that has yet to run says nothing, and nor does its alias.

@@ -36,11 +36,17 @@ pub(super) struct Agents {
 }
 
 struct Known {
+    /// An agent lists one namespace at a time.
+    namespaces: Mutex<BTreeMap<Scope, Arc<Namespace>>>,
+    callers: Turns,
+    removals: Turns,
+}
+
+#[derive(Default)]
+struct Namespace {
     lists: Mutex<Lists>,
     /// Held across the read, so that those who wait share the result.
     latest_list: tokio::sync::Mutex<Option<LatestList>>,
-    callers: Turns,
-    removals: Turns,
 }
 
 struct LatestList {
@@ -69,6 +75,7 @@ pub(super) struct Summary {
 pub(super) struct Source<'a> {
     pub agent: Agent,
     pub home: &'a Home,
+    pub scope: &'a Scope,
     pub client: Client,
     pub locks: &'a KeyLocks,
 }
@@ -80,7 +87,7 @@ impl Agents {
     }
 
     pub fn upstream(&self) -> Summary {
-        let known = self.of(Agent::Upstream);
+        let known = self.namespace(Agent::Upstream, &Scope::default());
         let lists = known.lists.lock();
         let is_watched_whole = self.is_watched_whole.load(Relaxed);
         Summary { is_watched_whole, is_steady: lists.steady_for() >= SETTLES_IN, services: lists.len() }
@@ -101,20 +108,21 @@ impl Agents {
         }
     }
 
-    pub fn with_lists<T>(&self, agent: Agent, read: impl FnOnce(&Lists) -> T) -> T {
-        read(&self.of(agent).lists.lock())
+    pub fn with_lists<T>(&self, agent: Agent, scope: &Scope, read: impl FnOnce(&Lists) -> T) -> T {
+        read(&self.namespace(agent, scope).lists.lock())
     }
 
     /// The agent has stopped answering, so whatever it says next may come from a new process.
     pub fn interrupt(&self, agent: Agent) {
-        let known = self.of(agent);
-        known.lists.lock().interrupt();
-        // If the lock is taken, a fresh read is under way.
-        known.latest_list.try_lock().iter_mut().for_each(|it| **it = None);
+        for known in self.of(agent).namespaces.lock().values() {
+            known.lists.lock().interrupt();
+            // If the lock is taken, a fresh read is under way.
+            known.latest_list.try_lock().iter_mut().for_each(|it| **it = None);
+        }
     }
 
     pub async fn sighting(&self, source: Source<'_>, id: &Id) -> Result<Sighting, Error> {
-        let known = self.of(source.agent);
+        let known = self.namespace(source.agent, source.scope);
         let mut latest = known.latest_list.lock().await;
         if latest.as_ref().is_none_or(|it| it.shared_until <= Instant::now()) {
             self.read_list(&known, &mut latest, source).await?;
@@ -123,22 +131,26 @@ impl Agents {
     }
 
     pub async fn list(&self, source: Source<'_>) -> Result<Listed, Error> {
-        let known = self.of(source.agent);
+        let known = self.namespace(source.agent, source.scope);
         self.read_list(&known, &mut *known.latest_list.lock().await, source).await
     }
 
     /// A cursor makes the locks remember everything after it, so an unused one must go.
     pub fn forget_idle(&self) {
         self.known.lock().retain(|agent, known| {
-            let Ok(mut latest) = known.latest_list.try_lock() else { return true };
-            latest.take_if(|it| it.shared_until.elapsed() > IDLE);
-            latest.is_some() || *agent == Agent::Upstream || known.callers.is_in_use() || known.removals.is_in_use()
+            let mut namespaces = known.namespaces.lock();
+            namespaces.retain(|scope, namespace| {
+                let Ok(mut latest) = namespace.latest_list.try_lock() else { return true };
+                latest.take_if(|it| it.shared_until.elapsed() > IDLE);
+                latest.is_some() || *agent == Agent::Upstream && *scope == Scope::default()
+            });
+            !namespaces.is_empty() || known.callers.is_in_use() || known.removals.is_in_use()
         });
     }
 
     async fn read_list(
         &self,
-        known: &Known,
+        known: &Namespace,
         latest: &mut Option<LatestList>,
         source: Source<'_>,
     ) -> Result<Listed, Error> {
@@ -146,7 +158,7 @@ impl Agents {
         let listing = source.client.agent_services().await?;
         let rows: BTreeMap<Id, Row> = listing.items.into_iter().map(|it| (it.instance.id.clone(), it)).collect();
         let is_touched = |id: &Id| {
-            let key = Key::new(&Scope::default(), source.home, Kind::Service, id);
+            let key = Key::new(source.scope, source.home, Kind::Service, id);
             latest.as_ref().is_some_and(|it| it.cursor.saw_activity(&key))
         };
         let is_explained = |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
@@ -160,10 +172,14 @@ impl Agents {
         Ok(Listed { rows, is_filtered: listing.partial, cursor })
     }
 
+    fn namespace(&self, agent: Agent, scope: &Scope) -> Arc<Namespace> {
+        self.of(agent).namespaces.lock().entry(scope.clone()).or_default().clone()
+    }
+
     fn of(&self, agent: Agent) -> Arc<Known> {
         let new = || {
             let (callers, removals) = (Turns::new(MAX_CALLERS), Turns::new(Lane::AgentRemoval.limit()));
-            Arc::new(Known { lists: Mutex::default(), latest_list: Default::default(), callers, removals })
+            Arc::new(Known { namespaces: Mutex::default(), callers, removals })
         };
         self.known.lock().entry(agent).or_insert_with(new).clone()
     }

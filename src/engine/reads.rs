@@ -13,7 +13,6 @@ use crate::rules::{Agent, Fact, Query, Value};
 #[derive(Clone)]
 pub(super) struct Reader {
     pub engine: Arc<Engine>,
-    pub fallback_token: Option<Token>,
     pub callers_token: Option<Token>,
     pub scope: Scope,
     pub is_unhurried: bool,
@@ -30,7 +29,12 @@ impl Reader {
     }
 
     pub fn client(&self, agent: Agent) -> Client {
-        let tokens = self.fallback_token.iter().chain(&self.callers_token).cloned();
+        let mut tokens = [self.engine.cluster.fallback_token(), self.callers_token.clone()];
+        // A fallback token with no rules for this namespace would be given empty lists, and no refusal.
+        if self.engine.cluster.sees_all() && !self.engine.cluster.sees_all_in(&self.scope) {
+            tokens.reverse();
+        }
+        let tokens = tokens.into_iter().flatten();
         self.engine.client(agent).with_any_token(tokens).in_scope(&self.scope).unhurried_if(self.is_unhurried)
     }
 
@@ -40,9 +44,9 @@ impl Reader {
             Query::Service(_, id) => Value::Service(client.agent_service(id).await?),
             Query::ServiceWithChecks(_, id) => Value::ServiceWithChecks(client.agent_service_with_checks(id).await?),
             Query::ServicesCalled(_, text) => {
-                return Ok(list(client.agent_services_called(text).await?, Value::Services));
+                return Ok(self.list(client.agent_services_called(text).await?, Value::Services));
             }
-            Query::Proxies(_, id) => return Ok(list(client.agent_proxies(id).await?, Value::Instances)),
+            Query::Proxies(_, id) => return Ok(self.list(client.agent_proxies(id).await?, Value::Instances)),
             Query::Check(_, id) => Value::Instances(client.agent_check(id).await?.into_iter().collect()),
             Query::ServiceChecks(_, id) => Value::Checks(client.service_checks(id).await?),
             Query::Identity(agent) => {
@@ -53,9 +57,9 @@ impl Reader {
                 Value::Identity(identity)
             }
             Query::Sighting(agent, id) => {
-                Value::Sighting(engine.agents.sighting(engine.source(*agent, home), id).await?)
+                Value::Sighting(engine.agents.sighting(engine.source(*agent, home, &self.scope), id).await?)
             }
-            Query::Entries(node, id) => return Ok(list(client.catalog_node(node, Some(id)).await?, Value::Nodes)),
+            Query::Entries(node, id) => return Ok(self.list(client.catalog_node(node, Some(id)).await?, Value::Nodes)),
             Query::IsClear(node, instance) => {
                 let lacks = tokio::try_join!(biased; client.lacks_row(node, instance), client.lacks_proxies(node, &instance.name))?;
                 Value::Yes(lacks == (true, true))
@@ -70,7 +74,7 @@ impl Reader {
             Query::Search(id) => {
                 let found = client.nodes_with(id).await?;
                 found.items.iter().take(1).for_each(|_| engine.catalog_ids.note_found());
-                return Ok(list(found, Value::Nodes));
+                return Ok(self.list(found, Value::Nodes));
             }
             Query::Probe(endpoint) => Value::Probe(engine.prober.probe(endpoint).await),
             Query::TokenIsDead => Value::Yes(client.with_token(self.callers_token.clone()).token_is_dead().await?),
@@ -87,23 +91,31 @@ impl Reader {
             None => Ok(client.members().await?.named(node).cloned()),
         }
     }
-}
 
-fn list<T>(listing: Listing<T>, value: fn(Vec<T>) -> Value) -> Fact {
-    if listing.partial { Fact::Filtered(value(listing.items)) } else { Fact::Whole(value(listing.items)) }
+    /// Consul never tells a caller without a token that ACLs have hidden something.
+    fn list<T>(&self, listing: Listing<T>, value: fn(Vec<T>) -> Value) -> Fact {
+        let may_be_hidden = self.callers_token.is_none() && !self.engine.cluster.sees_all_in(&self.scope);
+        if listing.partial || may_be_hidden {
+            Fact::Filtered(value(listing.items))
+        } else {
+            Fact::Whole(value(listing.items))
+        }
+    }
 }
 
 impl Engine {
-    /// Lists the upstream's services for the watcher.
-    pub async fn list_upstream(&self) -> Result<Listed, Error> {
-        let listed = self.agents.list(self.source(Agent::Upstream, &Home::ThisAgent)).await;
+    /// Lists one namespace of the upstream's services, for the watcher.
+    pub async fn list_upstream(&self, scope: &Scope) -> Result<Listed, Error> {
+        let listed = self.agents.list(self.source(Agent::Upstream, &Home::ThisAgent, scope)).await;
         let listed = listed.inspect_err(|error| self.note_failure(Agent::Upstream, error))?;
-        self.agents.set_watched_whole(!listed.is_filtered && self.cluster.sees_all());
+        if *scope == Scope::default() {
+            self.agents.set_watched_whole(!listed.is_filtered && self.cluster.sees_all());
+        }
         Ok(listed)
     }
 
-    pub fn with_upstreams_lists<T>(&self, read: impl FnOnce(&Lists) -> T) -> T {
-        self.agents.with_lists(Agent::Upstream, read)
+    pub fn with_upstreams_lists<T>(&self, scope: &Scope, read: impl FnOnce(&Lists) -> T) -> T {
+        self.agents.with_lists(Agent::Upstream, scope, read)
     }
 
     /// Whatever this agent says next may come from a new process.
@@ -122,8 +134,8 @@ impl Engine {
     }
 
     /// Lists are only comparable if they are all read with one token.
-    fn source<'a>(&'a self, agent: Agent, home: &'a Home) -> Source<'a> {
-        let client = self.client(agent).with_any_token(self.cluster.fallback_token());
-        Source { agent, home, client, locks: &self.locks }
+    fn source<'a>(&'a self, agent: Agent, home: &'a Home, scope: &'a Scope) -> Source<'a> {
+        let client = self.client(agent).with_any_token(self.cluster.fallback_token()).in_scope(scope);
+        Source { agent, home, scope, client, locks: &self.locks }
     }
 }

@@ -194,11 +194,9 @@ impl Repair {
     }
 
     pub fn reader(&self) -> Reader {
-        let may_lend = rules::may_use_fallback_token(&self.engine.standing(), &self.intent).is_ok();
         let is_background = !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. });
         Reader {
             engine: self.engine.clone(),
-            fallback_token: self.engine.cluster.fallback_token().filter(|_| may_lend),
             callers_token: self.token.clone(),
             scope: self.intent.key.scope.clone(),
             is_unhurried: is_background || self.engine.waiting_repairs() >= STORM,
@@ -206,7 +204,8 @@ impl Repair {
     }
 
     fn decide(&mut self, rule: fn(&Situation, &mut Progress) -> Step) -> Step {
-        let (mut progress, standing) = (std::mem::take(&mut self.progress), self.engine.standing());
+        let (mut progress, standing) =
+            (std::mem::take(&mut self.progress), self.engine.standing_in(&self.intent.key.scope));
         let step = self.engine.read(|tables| {
             let (policy, now) = (&self.engine.policy, self.engine.now());
             let (intent, facts) = (&self.intent, &self.facts);
@@ -336,7 +335,7 @@ impl Repair {
         });
         let outcome = audience.wait_for(self, timeout(SEND_TIMEOUT, sending)).await.ok().and_then(Result::ok);
         let outcome = outcome.unwrap_or(Err(Error::Timeout(SEND_TIMEOUT)));
-        if matches!(removal.place, Place::Agent(_)) {
+        if !matches!(removal.place, Place::Catalog(_)) {
             self.forget_what_a_removal_changes();
         }
         self.facts.sent.insert(removal, outcome);

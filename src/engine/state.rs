@@ -17,7 +17,7 @@ use super::queue::Queue;
 use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
-use crate::model::{Home, NodeName};
+use crate::model::{Home, NodeName, Scope};
 use crate::probe::Prober;
 use crate::rules::absence::LONGEST_RELOAD;
 use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
@@ -65,9 +65,8 @@ pub struct Engine {
 
 /// The upstream as it was last seen, for a shim that starts while its agent is away.
 pub fn last_identity(store: &Store) -> Option<Identity> {
-    let LastAgent { node, node_id, datacenter, enterprise, acls } = store.tables().last_agent.clone()?;
-    let (version, connection_limit, is_dialled_directly) = Default::default();
-    Some(Identity { node, node_id, datacenter, enterprise, acls, version, connection_limit, is_dialled_directly })
+    let LastAgent { node, node_id, datacenter, partition, enterprise, acls } = store.tables().last_agent.clone()?;
+    Some(Identity { node, node_id, datacenter, partition, enterprise, acls, ..Identity::default() })
 }
 
 impl Engine {
@@ -106,7 +105,6 @@ impl Engine {
             own_node: cluster.own_node(),
             several_agents: cluster.several_agents().is_some(),
             acls_are_off: cluster.acls_are_off(),
-            is_enterprise: identity.as_ref().is_some_and(|it| it.enterprise),
             knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
             accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
             has_fallback_token: cluster.fallback_token().is_some(),
@@ -119,6 +117,13 @@ impl Engine {
         }
     }
 
+    /// The same, for work in another namespace or partition.
+    pub fn standing_in(&self, scope: &Scope) -> Standing {
+        let standing = self.standing();
+        let own_node = standing.own_node.filter(|_| scope.partition.is_none());
+        Standing { own_node, sees_all: self.cluster.sees_all_in(scope), ..standing }
+    }
+
     pub fn own_site(&self) -> Site {
         let node_id = self.cluster.identity().map(|it| it.node_id.clone());
         Site::this_agent(self.cluster.own_node(), node_id.unwrap_or_default())
@@ -127,7 +132,7 @@ impl Engine {
     /// `origin` is the client's address and certificate, which with the token tell owners apart.
     pub fn caller(&self, token: Option<&Token>, origin: &[u8]) -> Caller {
         let owner = self.store.fingerprint(&[token.map_or(&[][..], Token::expose), origin]);
-        Caller { token: self.fingerprint(token), owner: Some(owner), token_is_at_hand: true }
+        Caller { token: self.fingerprint(token), owner: Some(owner), token_is_at_hand: true, is_scope_unknown: false }
     }
 
     pub fn fingerprint(&self, token: Option<&Token>) -> Option<Fingerprint> {
@@ -184,8 +189,9 @@ impl Engine {
     pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {
         let identity = self.cluster.identify(caller, limit).await?;
         if self.cluster.several_agents().is_none() {
-            let Identity { node, node_id, datacenter, enterprise, acls, .. } = Identity::clone(&identity);
-            let agent = LastAgent { node, node_id, datacenter, enterprise, acls };
+            let Identity { node, node_id, datacenter, partition, enterprise, acls, .. } = Identity::clone(&identity);
+            self.update(|tables| rules::rename::simplify_scopes(tables, partition.as_deref()));
+            let agent = LastAgent { node, node_id, datacenter, partition, enterprise, acls };
             self.update(|tables| rules::rename::after_identity(tables, agent));
         }
         Ok(identity)
@@ -223,6 +229,7 @@ impl Engine {
     pub fn tidy(&self) {
         self.agents.forget_idle();
         self.catalog_ids.forget_if_old();
+        self.cluster.forget_default_token();
         let mut kept = self.kept_tokens.lock();
         if !kept.is_empty() {
             let needed: BTreeSet<_> = self.read(|it| it.pending.iter().filter_map(|(_, it)| it.token).collect());

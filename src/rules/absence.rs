@@ -9,7 +9,7 @@ use super::facts::Sighting;
 use super::intent::Agent;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step};
-use crate::model::{Id, Key, Kind, Scope};
+use crate::model::{Id, Key, Kind};
 use crate::store::State;
 
 /// For how long an ID must be missing from an agent that shows no sign of a reload.
@@ -113,7 +113,7 @@ pub fn is_settled(sighting: Sighting, age: Duration, window: Duration) -> bool {
 /// For an ID that the agent has just answered 404 for, and that has been in question for `age`.
 pub fn wait_until_settled(s: &Situation, agent: Agent, id: &Id, age: Duration, window: Duration) -> Flow {
     let mut sighting = s.sighting(agent, id)?;
-    if s.intent.key.kind == Kind::Check || s.intent.key.scope != Scope::default() {
+    if s.intent.key.kind == Kind::Check {
         // The lists show a reload all the same, but an ID in them is something else's.
         sighting.missing_for = Some(sighting.answering_for);
     }

@@ -109,7 +109,7 @@ pub fn agent_had_it(s: &Situation, p: &mut Progress) -> Flow {
         (Verdict::DeadToken | Verdict::Unaddressable, Look::Failed(_)) => {
             let known = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
             let known = known.map_err(|error| {
-                let no_rescue = authority::may_use_fallback_token(s.standing, s.intent).err();
+                let no_rescue = authority::may_use_fallback_token(s.standing).err();
                 p.report.skipped.extend(no_rescue.filter(|_| verdict == Verdict::DeadToken));
                 failed(error)
             })?;

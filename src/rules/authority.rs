@@ -1,6 +1,6 @@
 //! When the fallback token may stand in for a caller's, now or later.
 
-use super::intent::{Intent, Site};
+use super::intent::Site;
 use super::links::{self, is_link};
 use super::policy::{Policy, Standing, Trust};
 use super::progress::{Evidence, Target};
@@ -75,20 +75,12 @@ fn claim<'a>(s: &Situation, site: &Site, instance: &'a Instance, follows: Option
     }
 }
 
-/// On Enterprise a call without a namespace takes its token's, so another token could reach another instance.
-pub fn may_use_fallback_token(standing: &Standing, intent: &Intent) -> Result<(), Reason> {
-    let has_implicit_namespace = intent.caller.token.is_some() && intent.key.scope.namespace.is_none();
-    match standing.has_fallback_token {
-        false => Err(Reason::FallbackTokenFile),
-        true if has_implicit_namespace && standing.is_enterprise && !standing.acls_are_off => {
-            Err(Reason::ImplicitNamespace)
-        }
-        true => Ok(()),
-    }
+pub fn may_use_fallback_token(standing: &Standing) -> Result<(), Reason> {
+    if standing.has_fallback_token { Ok(()) } else { Err(Reason::FallbackTokenFile) }
 }
 
 pub fn may_rescue(s: &Situation, target: &Target) -> Result<(), Reason> {
-    may_use_fallback_token(s.standing, s.intent)?;
+    may_use_fallback_token(s.standing)?;
     claim(s, &target.site, &target.instance, target.follows.as_ref()).allows_rescue(s.policy)
 }
 
@@ -96,7 +88,7 @@ pub fn may_rescue(s: &Situation, target: &Target) -> Result<(), Reason> {
 pub fn can_deliver(s: &Situation, proof: Proof) -> Result<(), Reason> {
     match proof {
         Proof::AclsOff | Proof::CallersToken => Ok(()),
-        Proof::Accepted | Proof::Ledger => may_use_fallback_token(s.standing, s.intent),
+        Proof::Accepted | Proof::Ledger => may_use_fallback_token(s.standing),
     }
 }
 

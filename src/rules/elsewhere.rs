@@ -28,14 +28,14 @@ pub fn dead_token_has_no_claim(s: &Situation, p: &mut Progress) -> Flow {
     if s.facts.own_verdict() != Some(Verdict::DeadToken) || is_registrant || recent_removals(s).next().is_some() {
         return Ok(());
     }
-    p.leave(authority::may_use_fallback_token(s.standing, s.intent).err().unwrap_or(Reason::NotRegistrant))
+    p.leave(authority::may_use_fallback_token(s.standing).err().unwrap_or(Reason::NotRegistrant))
 }
 
 /// Leaving an ID alone needs no fresh search, unless the shim itself has seen it on some node.
 pub fn was_nowhere(s: &Situation, p: &mut Progress) -> Flow {
     let key = &s.intent.key;
     let is_known = s.tables.ledger.on_any_node(key).next().is_some() || recent_removals(s).next().is_some();
-    let sees_all = s.standing.sees_all && key.scope == Scope::default() && !s.standing.is_enterprise;
+    let sees_all = s.standing.sees_all && key.scope == Scope::default();
     match !is_known && sees_all && *s.read::<bool>(Query::WasNowhere(key.id.clone()))? {
         true => p.leave(Reason::NotFound),
         false => Ok(()),

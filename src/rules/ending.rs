@@ -7,7 +7,6 @@ use super::situation::Situation;
 use super::step::{Flow, commit};
 use super::{history, links};
 use crate::consul::NodeState;
-use crate::model::Key;
 use crate::store::{Change, Durability, Work};
 
 /// A dead member's caller gets 200 only once the removal is queued, since until
@@ -58,7 +57,7 @@ pub fn finish(s: &Situation, p: &mut Progress) -> Flow {
             changes.extend(history::after_sparing(s, p));
         }
         Origin::Orphan { link, .. } if links::is_watched(s, link) => {
-            changes.push(Change::Link(Key::watched(&link.proxy.id), None));
+            changes.push(Change::Link(s.intent.key.neighbour(&link.proxy.id), None));
         }
         _ => {}
     }

@@ -9,13 +9,18 @@ use super::facts::Query;
 use super::intent::{Agent, Site};
 use super::situation::Situation;
 use super::step::Flow;
-use crate::consul::Check;
+use crate::consul::{Check, Identity};
 use crate::model::{Id, Instance, Key, Kind};
 
 /// How long a check is given to report.
 const LONGEST_WAIT: Duration = Duration::from_secs(10 * 60);
 /// The agent starts its timers a little after it starts answering.
 const MARGIN: Duration = Duration::from_millis(500);
+
+/// Where check output is discarded, this is how long a check of unknown interval is given.
+const USUAL_INTERVAL: Duration = Duration::from_secs(60);
+/// Consul's default timeout for a TCP, HTTP or gRPC check.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Ordered so that the greatest is the most cautious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +50,7 @@ pub fn judge(s: &Situation, agent: Agent, instance: &Instance, state: Checks) ->
     for id in ids {
         let checks = s.read::<Vec<Check>>(Query::ServiceChecks(agent, id.clone()))?;
         let settle_times = settle_times(s, &s.intent.key.neighbour(&id), checks);
+        let checks = &*with_discarded_output(s, agent, checks, &settle_times, sighting.answering_for)?;
         health = health.max(match state {
             Checks::Running => while_running(checks, sighting.answering_for),
             Checks::Restarted => after_restart(checks, &settle_times, sighting.answering_for),
@@ -61,6 +67,24 @@ pub fn judge(s: &Situation, agent: Agent, instance: &Instance, state: Checks) ->
         }
     }
     Ok(health)
+}
+
+/// Under `discard_check_output` no check ever shows that it has run, so one that has had the time is taken to have.
+fn with_discarded_output(
+    s: &Situation,
+    agent: Agent,
+    checks: &[Check],
+    settle_times: &BTreeMap<String, Duration>,
+    watched: Duration,
+) -> Flow<Vec<Check>> {
+    let mut checks = checks.to_vec();
+    let is_silent = !checks.is_empty() && checks.iter().all(|it| !it.has_run());
+    if is_silent && s.try_read::<Identity>(Query::Identity(agent))?.is_ok_and(|it| it.value.discards_check_output) {
+        let time_of =
+            |check: &Check| settle_times.get(&check.id).unwrap_or(&USUAL_INTERVAL).saturating_add(USUAL_TIMEOUT);
+        checks.iter_mut().filter(|it| watched >= time_of(it)).for_each(Check::assume_it_has_run);
+    }
+    Ok(checks)
 }
 
 /// For `--spare-healthy`. Either the agent or the catalog may speak for the instance.

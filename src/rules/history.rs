@@ -13,7 +13,7 @@ use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, commit};
 use crate::consul::{NodeState, Row};
-use crate::model::{Home, Id, Instance, Key, Kind, NodeName, age};
+use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope, age};
 use crate::store::{Change, Durability, History, State, Tables};
 
 /// For how long a repeated deregister succeeds.
@@ -99,18 +99,18 @@ pub fn after_sparing(s: &Situation, p: &Progress) -> Option<Change> {
     (is_on_agent && p.targets.is_empty()).then(|| Change::History(key.clone(), seen_again(key, Some(earlier))))
 }
 
-/// What a list of this agent's services changes. `is_contested` tells whether a
+/// What a list of this agent's services in one namespace changes. `is_contested` tells whether a
 /// call through the shim may have overtaken the list.
 pub fn after_list(
     tables: &Tables,
     standing: &Standing,
-    (listed, lists): (&BTreeMap<Id, Row>, &Lists),
+    (scope, listed, lists): (&Scope, &BTreeMap<Id, Row>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
     now: Timestamp,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
     for Row { instance, .. } in listed.values() {
-        let key = Key::watched(&instance.id);
+        let key = Key::on_this_agent(scope, &instance.id);
         let earlier = tables.history.get(&key);
         let is_known = |it: &History| {
             it.state == State::Present && it.instance.as_ref() == Some(instance) && it.node == standing.own_node
@@ -119,7 +119,9 @@ pub fn after_list(
             changes.push(Change::History(key, Some(present(earlier, instance, standing.own_node.as_ref(), now))));
         }
     }
-    for (key, record) in tables.history.iter().filter(|(key, it)| it.state == State::Present && key.is_watched()) {
+    for (key, record) in
+        tables.history.in_scope(scope).filter(|(key, it)| it.state == State::Present && key.is_on_this_agent())
+    {
         let age = age(record.since, now);
         // A list that ACLs may have emptied proves nothing.
         let is_believed = standing.history_is_complete || age > RETENTION;
@@ -165,7 +167,13 @@ mod tests {
             (0..=seconds)
                 .for_each(|it| lists.add(listed.keys().cloned().collect(), |_| false, Duration::from_secs(it)));
             let is_contested = |key: &Key| key.id.as_str() == "busy";
-            let changes = after_list(&scene.tables, &scene.standing, (&listed, &lists), is_contested, Scene::now());
+            let changes = after_list(
+                &scene.tables,
+                &scene.standing,
+                (&Scope::default(), &listed, &lists),
+                is_contested,
+                Scene::now(),
+            );
             assert_eq!(scene.commit(changes).join(", "), expected, "{facts} {seconds}");
         }
     }

@@ -68,6 +68,8 @@ pub struct Caller {
     pub owner: Option<Fingerprint>,
     /// The engine can still send what the caller sent as its token.
     pub token_is_at_hand: bool,
+    /// The call leaves its namespace or partition to its token, and Consul could not say which that is.
+    pub is_scope_unknown: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -58,7 +58,7 @@ pub fn is_registered_since(s: &Situation, key: &Key, then: Timestamp) -> bool {
 }
 
 pub fn is_watched(s: &Situation, link: &Link) -> bool {
-    s.tables.links.get(&Key::watched(&link.proxy.id)) == Some(link)
+    s.tables.links.get(&s.intent.key.neighbour(&link.proxy.id)) == Some(link)
 }
 
 /// The watched links that this instance is a side of.

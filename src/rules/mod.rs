@@ -51,7 +51,6 @@ mod properties;
 #[cfg(test)]
 mod scene;
 
-pub use authority::may_use_fallback_token;
 pub use facts::{Credential, Fact, Facts, Place, Query, Removal, Sighting, Value};
 pub use intent::{Agent, Caller, Intent, Origin, Site, StaleReason};
 pub use links::is_link;
@@ -70,6 +69,7 @@ use crate::model::Kind;
 use zombies::Sign;
 
 const SERVICE_CALL: &[Rule] = rules![
+    own_call::scope_is_unknown,
     agent_call::several_agents,
     dead_member::member_is_dead,
     agent_call::forward,
@@ -90,10 +90,12 @@ const SERVICE_CALL: &[Rule] = rules![
     elsewhere::only_other_node,
 ];
 
-const CHECK_CALL: &[Rule] = rules![agent_call::several_agents, check_call::forward_check, check_call::find_check];
+const CHECK_CALL: &[Rule] =
+    rules![own_call::scope_is_unknown, agent_call::several_agents, check_call::forward_check, check_call::find_check];
 
 const CATALOG_CALL: &[Rule] = rules![
     catalog_call::owner_protection,
+    own_call::scope_is_unknown,
     catalog_call::forward_to_catalog,
     own_call::undo_note,
     catalog_call::find_entry,

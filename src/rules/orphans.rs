@@ -16,7 +16,7 @@ use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, stuck};
 use crate::consul::Row;
-use crate::model::{Id, Instance, Key, Kind};
+use crate::model::{Id, Instance, Key, Kind, Scope};
 use crate::store::{Change, Link, Tables};
 
 #[derive(Debug, Default)]
@@ -32,17 +32,18 @@ pub struct Links {
 pub fn after_list(
     tables: &Tables,
     standing: &Standing,
-    (listed, lists): (&BTreeMap<Id, Row>, &Lists),
+    (scope, listed, lists): (&Scope, &BTreeMap<Id, Row>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
 ) -> Links {
-    let is_contested =
-        |link: &Link| [&link.proxy, &link.destination].iter().any(|it| is_contested(&Key::watched(&it.id)));
+    let is_contested = |link: &Link| {
+        [&link.proxy, &link.destination].iter().any(|it| is_contested(&Key::on_this_agent(scope, &it.id)))
+    };
     let mut links = Links::default();
-    for (key, link) in tables.links.iter() {
+    for (key, link) in tables.links.in_scope(scope) {
         let now = |side: &Instance| listed.get(&side.id).map(|it| side.describes(&it.instance));
         let has_gone = |side: &Instance| absence::is_settled(lists.sighting(&side.id), Duration::MAX, SETTLES_IN);
         let missing = match (now(&link.proxy), now(&link.destination)) {
-            _ if !key.is_watched() => None,
+            _ if !key.is_on_this_agent() => None,
             (Some(true), Some(true)) => continue,
             _ if is_contested(link) => continue,
             (None, Some(true)) => Some(&link.proxy),
@@ -61,7 +62,7 @@ pub fn after_list(
         else {
             continue;
         };
-        let key = Key::watched(&proxy.id);
+        let key = Key::on_this_agent(scope, &proxy.id);
         if tables.links.get(&key).is_none_or(|it| (&it.proxy, &it.destination) != (proxy, destination)) {
             let link = Link { proxy: proxy.clone(), destination: destination.clone() };
             links.changes.extend((!is_contested(&link)).then_some(Change::Link(key, Some(link))));

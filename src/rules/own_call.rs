@@ -2,12 +2,25 @@
 
 use super::history::{self, record};
 use super::intent::Site;
-use super::progress::{Look, Progress};
+use super::progress::{Answer, Look, Progress};
+use super::report::Reason;
 use super::situation::Situation;
-use super::step::{Flow, commit};
+use super::step::{Flow, Step, commit};
 use crate::consul::Verdict;
 use crate::model::{Home, Instance, Kind};
 use crate::store::{Change, Durability, History, State};
+
+/// Whatever the shim looked at might be in another namespace than the call is about.
+pub fn scope_is_unknown(s: &Situation, p: &mut Progress) -> Flow {
+    let is_for_dead_member = s.intent.is_forwarded() && s.intent.site.agent.is_none();
+    match &s.facts.own_call {
+        _ if !s.intent.caller.is_scope_unknown => return Ok(()),
+        None if is_for_dead_member => p.answer = Answer::MemberDead,
+        None => return Err(Step::Forward(Vec::new())),
+        Some(_) => {}
+    }
+    p.leave(Reason::ImplicitNamespace)
+}
 
 /// Keeps the look, and returns what must be on disk before the call is sent:
 /// if the reply is lost or the shim is killed, a repeat must not reach another node.
@@ -62,7 +75,24 @@ pub fn last_seen(s: &Situation, p: &Progress) -> Option<Instance> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::scene::{Scene, key};
+    use crate::rules::scene::{Scene, check, key};
+
+    #[test]
+    fn a_call_whose_namespace_is_unknown_is_only_forwarded() {
+        check(&[
+            ("the scope is unknown, here runs web p>web", "deregister web", "skipped=implicit-namespace"),
+            (
+                "the scope is unknown, k8s lists web p>web",
+                "catalog-deregister web from k8s",
+                "skipped=implicit-namespace",
+            ),
+            (
+                "the scope is unknown, dead lists web",
+                "deregister web at dead",
+                "MemberDead; skipped=implicit-namespace",
+            ),
+        ]);
+    }
 
     #[test]
     fn what_a_call_leaves_in_the_history() {

@@ -63,7 +63,6 @@ pub struct Standing {
     pub own_node: Option<NodeName>,
     pub several_agents: bool,
     pub acls_are_off: bool,
-    pub is_enterprise: bool,
     pub knows_version: bool,
     /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.
     pub accepts_unknown_ids: bool,

@@ -1,6 +1,6 @@
 //! What a register changes. It is forwarded as it came, and then noted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use super::intent::Caller;
 use super::links::{self, is_link};
 use super::owners;
 use super::policy::{Policy, Standing};
-use crate::model::{Home, Instance, Key, Kind};
+use crate::model::{Home, Instance, Key, Kind, Scope};
 use crate::store::{Change, Entry, Fingerprint, Link, Pending, State, Tables, Work};
 
 #[derive(Debug)]
@@ -56,6 +56,15 @@ impl Register {
             .iter()
             .filter_map(|it| Some(it.key.neighbour(&it.definition.as_ref()?.instance.destination.as_ref()?.id)))
     }
+}
+
+/// A register whose namespace is unknown vouches for nothing, and cancels whatever it might be about.
+pub fn in_any_scope(tables: &Tables, items: &[Item]) -> Vec<Item> {
+    let scopes: BTreeSet<&Scope> = tables.pending.scopes().chain(tables.ledger.scopes()).collect();
+    let keys =
+        scopes.into_iter().flat_map(|scope| items.iter().map(|it| Key { scope: scope.clone(), ..it.key.clone() }));
+    let known = keys.filter(|key| tables.pending.get(key).is_some() || tables.ledger.get(key).is_some());
+    known.map(|key| Item { key, definition: None }).collect()
 }
 
 /// Even an attempt that fails shows that the client wants the ID again. It
@@ -116,7 +125,7 @@ pub fn after(
     }
     if let [Item { definition: Some(parent), .. }, Item { key, definition: Some(sidecar) }] = &register.items[..]
         && outcome == Outcome::Accepted
-        && key.is_watched()
+        && key.is_on_this_agent()
         && is_link(&sidecar.instance, &parent.instance)
     {
         let link = Link { proxy: sidecar.instance.clone(), destination: parent.instance.clone() };

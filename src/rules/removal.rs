@@ -174,7 +174,7 @@ fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) ->
     if is_left_behind && may_send(s, p, &target, &Place::Catalog(node.clone()))? {
         let send_with = |credential| send(s, &target.key, &Place::Catalog(node.clone()), credential);
         let may_lend = (s.intent.is_call() || target.evidence == Evidence::Accepted)
-            && authority::may_use_fallback_token(s.standing, s.intent).is_ok();
+            && authority::may_use_fallback_token(s.standing).is_ok();
         let sent = match may_lend.then(|| send_with(Credential::Fallback)).transpose()? {
             None | Some(Sent::Refused(_)) => send_with(Credential::Callers)?,
             Some(sent) => sent,

@@ -1,6 +1,6 @@
-//! What follows when the shim learns its agent's node name, or finds that it has changed.
+//! What follows when the shim learns its agent's node name and partition, or finds that they have changed.
 
-use crate::model::Home;
+use crate::model::{Home, Key};
 use crate::store::{Change, LastAgent, Tables};
 
 pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
@@ -26,16 +26,32 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
     changes
 }
 
+/// Records from before the agent had said what it is may spell out `default`, or its partition.
+pub fn simplify_scopes(tables: &Tables, own_partition: Option<&str>) -> Vec<Change> {
+    tables.rekeyed(&|key| Key { scope: key.scope.clone().simplified(own_partition), ..key.clone() })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Scope;
     use crate::rules::scene::{Scene, key};
+
+    #[test]
+    fn a_record_that_spells_out_its_scope_is_found_by_a_call_that_does_not() {
+        let mut scene = Scene::new("web is queued on here");
+        let scope = Scope { partition: Some("edge".into()), ..Scope::of_namespace("default") };
+        scene.commit(scene.tables.rekeyed(&|key| Key { scope: scope.clone(), ..key.clone() }));
+        assert!(scene.tables.pending.get(&key("here", "web")).is_none());
+        scene.commit(simplify_scopes(&scene.tables, Some("edge")));
+        assert!(scene.tables.pending.iter().map(|(key, _)| key).eq([&key("here", "web")]));
+    }
 
     #[test]
     fn a_queued_removal_stays_with_its_machine() {
         let agent = |node: &str, node_id: &str| {
             let (node, node_id, datacenter) = (node.into(), node_id.into(), "dc1".into());
-            LastAgent { node, node_id, datacenter, enterprise: false, acls: false }
+            LastAgent { node, node_id, datacenter, partition: None, enterprise: false, acls: false }
         };
         for (queued_on, before, after, expected) in [
             ("here", Some(agent("a", "1")), agent("b", "1"), "here"),

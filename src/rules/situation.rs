@@ -136,8 +136,8 @@ impl<'a> Situation<'a> {
             NodeState::Live => self.policy.route_to_owner || self.policy.route_copies,
             NodeState::Dead => false,
         };
-        // The member list is this datacenter's only.
-        let member = match needs_member && self.intent.key.scope.datacenter.is_none() {
+        // The member list is this datacenter's and partition's only.
+        let member = match needs_member && self.intent.key.scope.is_local() {
             true => self.read::<Option<Member>>(Query::Member(node.clone()))?.as_ref(),
             false => None,
         };

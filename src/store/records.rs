@@ -145,6 +145,8 @@ pub struct LastAgent {
     pub node: NodeName,
     pub node_id: String,
     pub datacenter: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<String>,
     pub enterprise: bool,
     pub acls: bool,
 }

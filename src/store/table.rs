@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::write::Write;
-use crate::model::{Home, Key};
+use crate::model::{Home, Key, Scope};
 
 pub trait Record: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
     /// Other keys by which [`Table::indexed_under`] finds this record without a scan.
@@ -53,6 +53,21 @@ impl<V: Record> Table<V> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &V)> {
         self.rows.iter()
+    }
+
+    pub fn in_scope<'t>(&'t self, scope: &Scope) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+        let scope = scope.clone();
+        self.rows.range(Key::first_in(&scope)..).take_while(move |(key, _)| key.scope == scope)
+    }
+
+    /// Each scope that has a record, found without a scan.
+    pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        let after = |scope: &&Scope| {
+            let next = format!("{}\0", scope.namespace.as_deref().unwrap_or_default());
+            let next = Scope::of_namespace(&next).over(Scope::clone(scope));
+            self.rows.range(Key::first_in(&next)..).next().map(|(key, _)| &key.scope)
+        };
+        std::iter::successors(self.rows.keys().next().map(|it| &it.scope), after)
     }
 
     /// The records with this key's ID, on any node.
@@ -165,6 +180,18 @@ mod tests {
         let keys = [Key::watched(&id("web")), key("z", "web"), key("a", "web2"), key("a", "WEB")];
         (0..).zip(keys).for_each(|(value, key)| table.set(key, Some(value)).unwrap());
         assert_eq!(values(table.on_any_node(&key("m", "web"))), [0, 1]);
+    }
+
+    #[test]
+    fn records_are_found_by_scope() {
+        let in_partition = Scope { partition: Some("p".into()), ..Scope::default() };
+        let scopes = [Scope::default(), Scope::of_namespace("a"), Scope::of_namespace("ab"), in_partition];
+        let mut table = Table::new("t", 9);
+        for (value, scope) in (0..).zip(&scopes) {
+            ["\0", "web"].iter().for_each(|it| table.set(Key::on_this_agent(scope, &id(it)), Some(value)).unwrap());
+        }
+        assert!(table.scopes().eq(&scopes));
+        assert_eq!(values(table.in_scope(&scopes[1])), [1, 1]);
     }
 
     #[test]

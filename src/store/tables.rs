@@ -141,19 +141,29 @@ impl Tables {
 
     /// The changes that move this datacenter's records from one node to another, whose own records stand.
     pub fn moves(&self, from: &Home, to: &Home) -> Vec<Change> {
-        fn of<V: Record>(table: &Table<V>, from: &Home, to: &Home, set: fn(Key, Option<V>) -> Change) -> Vec<Change> {
-            let rows = table.iter().filter(|(key, _)| key.home == *from && key.scope.datacenter.is_none());
-            let moved = |(key, value): (&Key, &V)| {
-                [set(key.clone(), None), set(key.on(to), Some(table.get(&key.on(to)).unwrap_or(value).clone()))]
+        self.rekeyed(&|key| if key.home == *from && key.scope.is_local() { key.on(to) } else { key.clone() })
+    }
+
+    /// The changes that give each record its new key, unless that has one already.
+    pub fn rekeyed(&self, new_key: &dyn Fn(&Key) -> Key) -> Vec<Change> {
+        fn of<V: Record>(
+            table: &Table<V>,
+            new_key: &dyn Fn(&Key) -> Key,
+            set: fn(Key, Option<V>) -> Change,
+        ) -> Vec<Change> {
+            let rows = table.iter().map(|(key, value)| (key, new_key(key), value)).filter(|(old, new, _)| *old != new);
+            let moved = |(old, new, value): (&Key, Key, &V)| {
+                let kept = table.get(&new).unwrap_or(value).clone();
+                [set(old.clone(), None), set(new, Some(kept))]
             };
             rows.flat_map(moved).collect()
         }
         [
-            of(&self.ledger, from, to, Change::Ledger),
-            of(&self.pending, from, to, Change::Pending),
-            of(&self.links, from, to, Change::Link),
-            of(&self.leases, from, to, Change::Lease),
-            of(&self.history, from, to, Change::History),
+            of(&self.ledger, new_key, Change::Ledger),
+            of(&self.pending, new_key, Change::Pending),
+            of(&self.links, new_key, Change::Link),
+            of(&self.leases, new_key, Change::Lease),
+            of(&self.history, new_key, Change::History),
         ]
         .concat()
     }

@@ -52,7 +52,14 @@ fn fill(store: &Store, format: usize) {
         Change::History(here("web"), history(State::Present, at).map(|it| History { instance: Some(web), ..it })),
         Change::History(here("é/x"), history(State::Removed { links_done: true }, at)),
         Change::Lease(here("web"), Some(Lease { owners: vec![(fingerprint, at)] })),
-        Change::LastAgent(Some(LastAgent { node, node_id, datacenter, enterprise: false, acls: true })),
+        Change::LastAgent(Some(LastAgent {
+            node,
+            node_id,
+            datacenter,
+            partition: None,
+            enterprise: false,
+            acls: true,
+        })),
     ];
     let in_format_2 = [
         pending(key("Other", "d"), Work::Confirm, Proof::CallersToken),

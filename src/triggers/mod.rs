@@ -2,6 +2,7 @@
 
 pub mod commands;
 mod monitor;
+mod namespaces;
 mod prune;
 mod reaper;
 mod replay;

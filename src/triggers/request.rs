@@ -5,11 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Request;
 
+use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
-use crate::consul::{Member, NodeState, Token};
+use crate::consul::{Member, NodeState, StatedScope, Token};
 use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
 use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope};
-use crate::rules::register::{Definition, Item, Register};
+use crate::rules::register::{self, Definition, Item, Register};
 use crate::rules::{Caller, Intent, Origin, Reason, Site, owners};
 
 /// A register or deregister, as the caller sent it.
@@ -17,7 +18,7 @@ pub struct Call {
     pub route: Route,
     pub request: Request<Bytes>,
     pub token: Option<Token>,
-    pub scope: Scope,
+    pub scope: StatedScope,
     /// The client's address and certificate, which with the token tell owners apart.
     pub origin: Vec<u8>,
     /// Set in forward-proxy mode: the members at the address that it is for, or
@@ -30,25 +31,28 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
     let mut sites = sites_of(engine, &call).await.into_iter();
     let (site, caller) =
         (sites.next().unwrap_or_else(|| engine.own_site()), engine.caller(call.token.as_ref(), &call.origin));
-    let intent = |key: Key, site: Site, origin: Origin| Intent { key, site, origin, caller, since: engine.now() };
-    let intent = match &call.route {
+    let (key, named, origin, is_scope_unknown) = match &call.route {
         Route::Deregister(kind, id) => {
+            let (scope, is_unknown) = scope_of(engine, &call, &Scope::default(), Endpoints::Agent).await;
             let origin = Origin::AgentCall { is_forwarded: call.forwarded_to.is_some(), also_dead: sites.collect() };
-            intent(Key::new(&call.scope, &site.home, *kind, id), site.clone(), origin)
+            (Key::new(&scope, &site.home, *kind, id), site.clone(), origin, is_unknown)
         }
         Route::DeregisterInCatalog => {
             match CatalogDeregistration::read(call.request.body()).filter(|_| site.agent.is_some()) {
                 Some(CatalogDeregistration { scope, node, subject: Some((kind, id)) }) => {
-                    let (scope, home) = place_in_catalog(engine, scope, &node, &call);
-                    let is_own = scope.datacenter.is_none() && site.node.as_ref() == Some(&node);
+                    let (scope, is_unknown) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
+                    let (home, is_own) =
+                        (home_of(engine, &scope, &node), scope.is_local() && site.node.as_ref() == Some(&node));
                     let named = Site { is_own, ..Site::in_catalog(home, node, NodeState::Live) };
-                    intent(Key::new(&scope, &named.home, kind, &id), named, Origin::CatalogCall)
+                    (Key::new(&scope, &named.home, kind, &id), named, Origin::CatalogCall, is_unknown)
                 }
                 whole_node => return answer(responder, remove_node(engine, &site, whole_node, call, caller).await),
             }
         }
         _ => return answer(responder, register(engine, &site, sites.collect(), call, caller).await.into()),
     };
+    let intent =
+        Intent { key, site: named, origin, caller: Caller { is_scope_unknown, ..caller }, since: engine.now() };
     engine.deregister(intent, &site, (call.request, call.token), responder).await;
 }
 
@@ -68,13 +72,16 @@ async fn sites_of(engine: &Engine, call: &Call) -> Vec<Site> {
     members.iter().map(|it| Site::of_member(it, &engine.standing())).collect()
 }
 
-/// Where a catalog write applies, with the upstream's own datacenter spelled one way.
-fn place_in_catalog(engine: &Engine, stated: Scope, node: &NodeName, call: &Call) -> (Scope, Home) {
-    let mut scope = stated.over(call.scope.clone());
-    let own = engine.cluster.identity();
-    scope.datacenter.take_if(|it| own.is_some_and(|own| own.datacenter == it.as_ref()));
-    let home = if scope.datacenter.is_none() { engine.cluster.home_of(node) } else { Home::Node(node.clone()) };
-    (scope, home)
+/// Where a call applies, and whether a part of that is unknown.
+async fn scope_of(engine: &Engine, call: &Call, in_body: &Scope, at: Endpoints) -> (Scope, bool) {
+    match engine.cluster.scope_of(call.scope.clone().under(in_body), call.token.as_ref(), at).await {
+        Ok(scope) => (scope, false),
+        Err(UnknownScope(stated)) => (stated, true),
+    }
+}
+
+fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> Home {
+    if scope.is_local() { engine.cluster.home_of(node) } else { Home::Node(node.clone()) }
 }
 
 /// A body that the shim cannot read is Consul's to judge.
@@ -86,7 +93,8 @@ async fn remove_node(
     caller: Caller,
 ) -> Outcome {
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
-        let (scope, home) = place_in_catalog(engine, scope, &node, &call);
+        let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
+        let home = home_of(engine, &scope, &node);
         let lease = engine
             .read(|tables| owners::leases_on_node((&engine.policy, tables), (&scope, &home), caller, engine.now()));
         if let Some(remaining) = lease {
@@ -106,11 +114,11 @@ async fn remove_node(
 
 async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call, caller: Caller) -> Answer {
     let body = Registration::read(&call.route, call.request.body());
-    let (scope, home) = match &body {
-        Some(Registration { scope, node: Some(node), .. }) => place_in_catalog(engine, scope.clone(), node, &call),
-        Some(body) => (body.scope.clone().over(call.scope.clone()), site.home.clone()),
-        None => (call.scope.clone(), site.home.clone()),
-    };
+    let at = if call.route.registers_at_agent().is_some() { Endpoints::Agent } else { Endpoints::Catalog };
+    let in_body = body.as_ref().map(|it| it.scope.clone()).unwrap_or_default();
+    let (scope, is_scope_unknown) = scope_of(engine, &call, &in_body, at).await;
+    let node = body.as_ref().and_then(|it| it.node.as_ref());
+    let home = node.map_or(site.home.clone(), |node| home_of(engine, &scope, node));
     let item = |kind: Kind, id: &Id, definition: Option<Definition>| Item {
         key: Key::new(&scope, &home, kind, id),
         definition,
@@ -133,8 +141,12 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
         also_dead.iter().flat_map(|site| items.iter().map(|it| Item { key: it.key.on(&site.home), definition: None }));
     items.extend(on_others.collect::<Vec<_>>());
 
-    let register = Register { caller, at_agent: call.route.registers_at_agent().is_some(), items };
-    let checks = body.map(|it| it.checks).unwrap_or_default();
+    if is_scope_unknown {
+        items = engine.read(|tables| register::in_any_scope(tables, &items));
+    }
+
+    let register = Register { caller, at_agent: at == Endpoints::Agent, items };
+    let checks = body.filter(|_| !is_scope_unknown).map(|it| it.checks).unwrap_or_default();
     let token = call.token.clone();
     let name_checks = async move |mut register: Register| {
         for new in &checks {

@@ -12,10 +12,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
+use super::namespaces::Namespaces;
 use super::schedule::{self, Attempts};
 use crate::engine::{Ending, Engine, Listed, Queue};
-use crate::model::{Id, Instance, Key};
-use crate::rules::{Caller, FanOut, Intent, Origin, history, orphans};
+use crate::model::{Instance, Key, Scope};
+use crate::rules::{Caller, FanOut, Intent, Origin, Standing, history, orphans};
 use crate::store::Link;
 
 /// Between two lists: 50 times as long as the last took, within these bounds.
@@ -30,6 +31,7 @@ pub(super) type LatestList = watch::Receiver<Option<Arc<Listed>>>;
 pub(super) struct Watcher {
     latest: watch::Sender<Option<Arc<Listed>>>,
     orphans: Arc<Orphans>,
+    namespaces: Namespaces,
     /// By link, since when one side has been away. The grace starts anew with
     /// the process and after an outage, since nothing was watching meanwhile.
     broken_since: BTreeMap<Key, (Instant, Timestamp)>,
@@ -45,7 +47,12 @@ struct Orphans {
 impl Watcher {
     pub fn new(engine: Arc<Engine>) -> Self {
         let orphans = Arc::new(Orphans { engine, queue: Queue::default(), overdue: Mutex::default() });
-        Self { latest: watch::Sender::default(), orphans, broken_since: BTreeMap::new() }
+        Self {
+            latest: watch::Sender::default(),
+            orphans,
+            namespaces: Namespaces::default(),
+            broken_since: BTreeMap::new(),
+        }
     }
 
     pub fn latest_list(&self) -> LatestList {
@@ -72,19 +79,24 @@ impl Watcher {
     pub async fn look(&mut self) {
         let Orphans { engine, queue, overdue } = &*self.orphans;
         let listed = match engine.cluster.several_agents() {
-            None => engine.list_upstream().await.ok().map(Arc::new),
+            None => engine.list_upstream(&Scope::default()).await.ok().map(Arc::new),
             Some(_) => None,
         };
-        let mut broken = listed.as_ref().map(|it| self.find_broken(it)).unwrap_or_default();
+        let mut broken = listed.as_ref().map(|it| self.find_broken(&Scope::default(), it)).unwrap_or_default();
+        let others = if listed.is_some() { self.namespaces.besides_the_default(engine).await } else { Vec::new() };
+        for scope in others {
+            broken.extend(engine.list_upstream(&scope).await.iter().flat_map(|it| self.find_broken(&scope, it)));
+        }
         self.latest.send_replace(listed);
         self.broken_since.retain(|key, _| broken.contains_key(key));
         // A destination waits until the grace of every one of its proxies is over.
-        let mut in_grace = BTreeSet::<Id>::new();
+        let mut in_grace = BTreeSet::<Key>::new();
         for (key, (link, _)) in &broken {
             let (since, _) = self.broken_since.entry(key.clone()).or_insert_with(|| (Instant::now(), engine.now()));
-            in_grace.extend((since.elapsed() < engine.policy.orphan_grace).then(|| link.destination.id.clone()));
+            in_grace
+                .extend((since.elapsed() < engine.policy.orphan_grace).then(|| key.neighbour(&link.destination.id)));
         }
-        broken.retain(|_, (link, _)| !in_grace.contains(&link.destination.id));
+        broken.retain(|key, (link, _)| !in_grace.contains(&key.neighbour(&link.destination.id)));
         let mut overdue = overdue.lock();
         overdue.keys().filter(|key| !broken.contains_key(key)).for_each(|key| queue.remove(key));
         broken.keys().for_each(|key| queue.push(key, Duration::ZERO, false));
@@ -95,12 +107,13 @@ impl Watcher {
         *overdue = broken.into_iter().filter_map(with_time).collect();
     }
 
-    fn find_broken(&self, listed: &Listed) -> BTreeMap<Key, (Link, Instance)> {
+    fn find_broken(&self, scope: &Scope, listed: &Listed) -> BTreeMap<Key, (Link, Instance)> {
         let engine = &self.orphans.engine;
-        let (standing, is_contested) = (engine.standing(), |key: &Key| listed.cursor.saw_activity(key));
+        let (standing, is_contested) = (engine.standing_in(scope), |key: &Key| listed.cursor.saw_activity(key));
+        let standing = Standing { history_is_complete: standing.sees_all && !listed.is_filtered, ..standing };
         let mut broken = BTreeMap::new();
-        engine.with_upstreams_lists(|lists| {
-            let seen = (&listed.rows, lists);
+        engine.with_upstreams_lists(scope, |lists| {
+            let seen = (scope, &listed.rows, lists);
             engine.update(|tables| history::after_list(tables, &standing, seen, is_contested, engine.now()));
             if engine.policy.fan_out != FanOut::Off {
                 engine.update(|tables| {
@@ -127,7 +140,7 @@ impl Attempts for Orphans {
         let overdue = self.overdue.lock().get(key).cloned();
         let is_watched = |(link, ..): &(Link, _, _)| self.engine.read(|tables| tables.links.get(key) == Some(link));
         let Some((link, missing, since)) = overdue.filter(is_watched) else { return Ending::Done };
-        let key = Key::watched(if missing == link.proxy { &link.destination.id } else { &link.proxy.id });
+        let key = key.neighbour(if missing == link.proxy { &link.destination.id } else { &link.proxy.id });
         let (site, origin) = (self.engine.own_site(), Origin::Orphan { link, missing });
         self.engine.attempt(Intent { key, site, origin, caller: Caller::default(), since }).await
     }

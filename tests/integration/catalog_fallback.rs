@@ -87,7 +87,7 @@ fn a_catalog_deregister_fans_out_on_an_agentless_node(stage: Stage) {
 
     // A live agent restores the row, so its links must stay.
     stage.register(pair("c"));
-    caller.deregister_in_catalog("server", "c").ok().did("");
+    caller.deregister_in_catalog("server", "c").ok().did("skipped=live-node");
     assert!(stage.rows("server").contains(&"c-proxy".into()));
     caller.put("/v1/catalog/deregister", json!({ "Node": "ecs" })).ok().did("");
     assert_eq!(stage.nodes(), ["server"]);

@@ -87,9 +87,10 @@ impl Both {
         both.issue(
             "syncer",
             everything,
-            Rights { service_prefix: Some("".into()), writes_nodes: true, reads_all: true },
+            Rights { service_prefix: Some("".into()), writes_nodes: true, reads_all: true, ..Rights::default() },
         );
-        let fallback = Rights { service_prefix: Some("".into()), writes_nodes: false, reads_all: true };
+        let fallback =
+            Rights { service_prefix: Some("".into()), writes_nodes: false, reads_all: true, ..Rights::default() };
         both.issue("fallback", include_str!("../../config/fallback-policy.hcl"), fallback);
         for name in ["web", "api"] {
             let rules = format!(r#"service_prefix "{name}" {{ policy = "write" }}"#);

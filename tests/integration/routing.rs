@@ -45,7 +45,8 @@ fn route_copies_removes_every_copy_and_no_replica(stage: Stage) {
         agent.register([at("192.0.2.1", "port").and(json!({ "Port": 80 + number }))]);
     }
     workers.iter().for_each(|it| it.register([at("192.0.2.1", "elsewhere")]));
-    let (token, shim) = (stage.token_for("web"), stage.shim("--route-copies"));
+    let token = if stage.has_acls() { stage.token_for("web").secret } else { "unread".to_owned() };
+    let shim = stage.shim("--route-copies");
     stage.shim("").token(&token).deregister("left").ok().did("");
     if stage.has_acls() {
         for (id, stranger) in [("copied", stage.token_for("api").secret), ("elsewhere", "made-up".to_owned())] {

@@ -221,6 +221,10 @@ impl World {
             if call.forwarded > 1 {
                 self.break_promise("app-", format!("{} was sent twice", readable(request)));
             }
+        } else if !self.consul.is_about_the_instances(request) {
+            if request.method() == Method::PUT {
+                self.break_promise("app-", format!("{} is for another namespace", readable(request)));
+            }
         } else if let Some(id) = request.uri().path().strip_prefix("/v1/agent/service/deregister/") {
             let local = self.consul.agents[agent].services.get(id).cloned();
             self.judge_removal(AGENTS[agent], local, request);
@@ -281,6 +285,9 @@ impl World {
                 shown.values().filter_map(|it| agent.services.get(it["ServiceID"].as_str()?)).filter(is_believable);
             self.ledger.shown_healthy.extend(healthy.map(|it| (it.service.serial, now)));
         }
+        let is_whole_list = request.uri().path() == "/v1/agent/services"
+            && !is_for_a_repair(request)
+            && self.consul.is_about_the_instances(request);
         if let Some(call) = self.ledger.call_of(request) {
             call.consuls_reply = Some((status, response.body().clone()));
             let node = call.order.family.map_or("", |it| self.families[it].node);
@@ -295,7 +302,7 @@ impl World {
                 self.consul.departures[departures..].iter().filter(|it| it.node == node).map(|it| it.service.serial);
             call.served_after = self.consul.departures.len();
             call.changed = added.map(|it| it.service.serial).chain(removed).collect();
-        } else if agent == 0 && status == 200 && request.uri() == "/v1/agent/services" && !self.network.is_flaky {
+        } else if agent == 0 && status == 200 && is_whole_list && !self.network.is_flaky {
             // The shim sets a list aside for whatever a call is touching just then.
             let is_busy = |id: &str| {
                 self.ledger.calls.iter().rev().take(50).any(|it| {

@@ -5,7 +5,7 @@ use http::Request;
 use serde_json::{Value, json};
 
 use super::consul::Liveness;
-use super::world::{AGENTS, Fault, World};
+use super::world::{AGENTS, Fault, NAMESPACE, World};
 
 const FAMILIES: usize = 20;
 /// On each agent, and never deregistered.
@@ -63,14 +63,36 @@ impl Order {
     pub fn is_register(&self) -> bool {
         self.path.ends_with("/register")
     }
-
-    pub fn request(&self) -> Request<Bytes> {
-        let request = self.token.iter().fold(Request::put(&self.path), |it, token| it.header("x-consul-token", token));
-        request.body(self.body.clone().into()).unwrap()
-    }
 }
 
 impl World {
+    /// Clients give the namespace in every way that Consul takes, and from 1.22 several ports.
+    pub fn request_for(&mut self, Order { path, body, token, .. }: &Order) -> Request<Bytes> {
+        let mut request = token.iter().fold(Request::put(path), |it, token| it.header("x-consul-token", token));
+        if self.setup.has_namespaces {
+            // The shim cannot learn a token's namespace while Consul is out of reach, and then promises nothing.
+            let is_in_reach = [Fault::Network, Fault::Agents, Fault::Leader].iter().all(|it| !self.has(*it));
+            let is_implied = self.consul.rights_of(token.as_deref()).is_some_and(|it| it.is_of_namespace);
+            request = match self.random.u8(..4) {
+                0 if is_implied && is_in_reach => request,
+                1 => request.header("x-consul-namespace", NAMESPACE),
+                2 => request.uri(format!("{path}?namespace={NAMESPACE}")),
+                _ => request.uri(format!("{path}?ns={NAMESPACE}")),
+            };
+        }
+        let mut body = body.clone();
+        if let Ok(mut service @ Value::Object(_)) = serde_json::from_str(&body)
+            && self.setup.minor >= 22
+            && service["Proxy"].is_null()
+            && let Some(port) = service.as_object_mut().unwrap().remove("Port")
+        {
+            service["Ports"] =
+                json!([{ "Name": "admin", "Port": 1 }, { "Name": "main", "Port": port, "Default": true }]);
+            body = service.to_string();
+        }
+        request.body(body.into()).unwrap()
+    }
+
     /// Sets up the families, and instances with the same IDs on other nodes.
     pub fn populate(&mut self) {
         (0..AGENTS.len()).for_each(|agent| self.settle_residents(agent));
@@ -260,7 +282,8 @@ impl World {
     /// It has no effect on an agent that is away or reloading.
     fn call_directly(&mut self, agent: usize, path: &str, body: String, token: &str) {
         if self.consul.agents[agent].liveness == Liveness::Running {
-            let request = Request::put(path).header("x-consul-token", token).body(body.into()).unwrap();
+            let request = Request::put(path).header("x-consul-token", token).header("x-consul-namespace", NAMESPACE);
+            let request = request.body(body.into()).unwrap();
             let _or_blocked = self.consul.handle(agent, &request, false);
         }
     }

@@ -150,7 +150,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
         },
         None => None,
     };
-    let (mut head, body) = order.request().into_parts();
+    let (mut head, body) = world.lock().request_for(&order).into_parts();
     head.extensions.insert(CallNumber(number));
     let (route, token, scope) = (Route::of(head.uri.path()).unwrap(), consul::token_of(&head), consul::scope_of(&head));
     let call =

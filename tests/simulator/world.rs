@@ -16,6 +16,7 @@ use super::zombies::Processes;
 
 /// The shim's own agent comes first.
 pub const AGENTS: [&str; 3] = ["here", "w1", "w2"];
+pub const NAMESPACE: &str = "team";
 pub const FALLBACK_TOKEN: &str = "fallback";
 
 pub type Shared = Arc<Mutex<World>>;
@@ -58,6 +59,9 @@ pub enum Fault {
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub minor: u32,
+    /// Consul Enterprise, with everything in [`NAMESPACE`].
+    pub has_namespaces: bool,
+    pub discards_check_output: bool,
     pub has_acls: bool,
     pub tokens_write_nodes: bool,
     pub route_to_owner: bool,
@@ -136,13 +140,19 @@ impl World {
             2 => all.into_iter().filter(|_| random.bool()).chain([Fault::Balancer]).collect(),
             _ => all.into_iter().filter(|_| random.bool()).collect(),
         };
+        let faults = variant.faults.map_or(faults, <[_]>::to_vec);
+        let minor = if random.bool() { 7 } else { [16, 16, 22][seed as usize % 3] };
+        // The reaper goes by check output, and looks only at the default namespace.
+        let is_reaping = faults.contains(&Fault::Deaths);
         let setup = Setup {
-            minor: if random.bool() { 7 } else { 16 },
+            minor,
+            has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping,
+            discards_check_output: seed % 5 == 4 && !is_reaping,
             has_acls: random.u8(..3) > 0,
             tokens_write_nodes: random.u8(..4) == 0,
             route_to_owner: random.bool(),
             spare_healthy: random.u8(..6) == 0,
-            faults: variant.faults.map_or(faults, <[_]>::to_vec),
+            faults,
         };
         let mut world = Self {
             consul: Cluster::new(setup.minor, setup.has_acls, &AGENTS),
@@ -163,8 +173,10 @@ impl World {
             broken: None,
             epoch: None,
         };
+        world.consul.namespace = world.setup.has_namespaces.then_some(NAMESPACE);
+        world.consul.discards_check_output = world.setup.discards_check_output;
         let rights =
-            |prefix: &str, reads_all| Rights { service_prefix: Some(prefix.into()), writes_nodes: false, reads_all };
+            |prefix: &str, reads_all| Rights { service_prefix: Some(prefix.into()), reads_all, ..Rights::default() };
         let root = Rights { writes_nodes: true, ..rights("", true) };
         let standing = [("root", root), (FALLBACK_TOKEN, rights("", true)), ("weak", rights("other", false))];
         world.consul.tokens.iter_mut().for_each(|all| all.extend(standing.clone().map(|(name, it)| (name.into(), it))));
@@ -178,6 +190,7 @@ impl World {
             service_prefix: Some(String::new()),
             writes_nodes: self.setup.tokens_write_nodes,
             reads_all: false,
+            is_of_namespace: true,
         };
         self.consul.tokens.iter_mut().for_each(|all| drop(all.insert(name.clone(), rights.clone())));
         self.tokens.push(name);

@@ -21,6 +21,7 @@ use crate::config::{self, Reloader, UpstreamSettings, non_empty};
 use crate::consul::CallOptions;
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, Options};
+use crate::model::Scope;
 use crate::probe::Prober;
 use crate::rules::stale::Selector;
 use crate::rules::{FanOut, Policy};
@@ -74,6 +75,12 @@ struct Common {
     /// Only on nodes with this metadata. Repeat it to require several
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     node_meta: Vec<(String, String)>,
+    /// The namespace, on Consul Enterprise [default: the token's]
+    #[arg(long, value_name = "NAME", env = "CONSUL_NAMESPACE", hide_env_values = true)]
+    namespace: Option<String>,
+    /// The admin partition, on Consul Enterprise [default: the token's]
+    #[arg(long, value_name = "NAME", env = "CONSUL_PARTITION", hide_env_values = true)]
+    partition: Option<String>,
     /// Remove what is listed
     #[arg(long)]
     apply: bool,
@@ -131,7 +138,7 @@ impl Purge {
             return Err("purge needs a selector: --node, --node-meta, --service, --tag or --id".into());
         }
         let survey = self.common.survey().await?;
-        self.common.finish(&survey, Plan::purge(&survey, &selector, self.fan_out)).await
+        self.common.finish(&survey, Plan::purge(&survey, &selector, self.fan_out).await?).await
     }
 }
 
@@ -153,7 +160,10 @@ impl Common {
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let (policy, prober) = (Policy::default(), Prober::new(PROBES_A_SECOND));
         let options = Options { policy, prober, lock_timeout: TIMEOUT, clock: Clock::System };
-        Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), TIMEOUT).await
+        // An empty variable counts as unset, as it does for Consul.
+        let stated = |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
+        let scope = Scope { datacenter: None, partition: stated(&self.partition), namespace: stated(&self.namespace) };
+        Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), &scope, TIMEOUT).await
     }
 
     async fn finish(&self, survey: &Survey, mut plan: Plan<'_>) -> Finished {
@@ -171,7 +181,14 @@ impl Common {
             let style = ProgressStyle::with_template("{bar:40} {pos}/{len} ({eta} left)")?;
             let bar = ProgressBar::new(plan.results().count() as u64).with_style(style);
             let (engine, members, on_progress) = (&survey.engine, &survey.members, &|count: u64| bar.inc(count));
-            let batch = Batch { engine, members, rate: self.rate, interrupted: on_interrupt()?, on_progress };
+            let batch = Batch {
+                engine,
+                scope: &survey.scope,
+                members,
+                rate: self.rate,
+                interrupted: on_interrupt()?,
+                on_progress,
+            };
             batch.apply(&mut plan.items, &mut plan.nodes).await;
             bar.finish_and_clear();
         }

@@ -188,11 +188,13 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
 
 fn instance(body: &Object, name_field: &str) -> Result<Instance, Unreadable> {
     let (destination_id, destination_name) = destination(body)?;
+    let named_port = |it: &Object| Ok(wire::NamedPort { port: it.value("Port")?, default: it.value("Default")? });
+    let ports: Vec<_> = body.list("Ports")?.iter().map(named_port).collect::<Result<_, Unreadable>>()?;
     Ok(Instance {
         id: Id::new(&body.string_or("ID", name_field)?).ok_or(Unreadable)?,
         name: body.value(name_field)?,
         address: body.value("Address")?,
-        port: body.value("Port")?,
+        port: wire::main_port(body.value("Port")?, &ports),
         destination: wire::destination(&body.value::<String>("Kind")?, &destination_id, destination_name),
     })
 }

@@ -20,6 +20,7 @@ fn the_id_is_the_rest_of_the_path_decoded_once() {
 fn bodies_are_read_by_gos_rules() {
     for (body, expected) in [
         (r#"{"Name":"web"}"#, service("web", "web")),
+        (r#"{"Name":"w","ports":[{"Port":1},{"port":2,"default":true}]}"#, Instance { port: 2, ..service("w", "w") }),
         (r#"{"name":"a","NAME":"web","iD":"x"} trailing"#, service("x", "web")),
         (r#"{"Name":"web","Name":null,"Meta":{"k":"\ud800"}}"#, service("web", "web")),
         (r#"{"N\u0061me":"web","Connect":{"SidecarService":{}},"Connect":null}"#, service("web", "web")),

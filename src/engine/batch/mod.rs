@@ -33,6 +33,7 @@ const NO_MEMBER: &str = "the node is not in the member list";
 
 pub struct Batch<'a> {
     pub engine: &'a Arc<Engine>,
+    pub scope: &'a Scope,
     pub members: &'a Members,
     pub rate: NonZeroU32,
     pub interrupted: CancellationToken,
@@ -50,7 +51,7 @@ struct Run<'a> {
 impl Batch<'_> {
     /// `nodes` are agentless ones, which go once they are empty.
     pub async fn apply(self, items: &mut [Item<'_>], nodes: &mut [(&Node, ItemResult)]) {
-        let catalog = self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token());
+        let catalog = self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token()).in_scope(self.scope);
         let run = Run { catalog, started_at: self.engine.now(), next_start: Cell::new(Instant::now()), batch: self };
         let (mut at_agents, mut in_catalog): (Vec<_>, Vec<_>) =
             items.iter_mut().partition(|it| it.remove_at() == RemoveAt::Agent);
@@ -70,9 +71,12 @@ impl Batch<'_> {
             rest = later;
         }
         run.verify(items).await;
+        let has_namespaces = run.batch.engine.cluster.identity().is_none_or(|it| it.enterprise);
         let remove_node = async |(node, result): &mut (&Node, ItemResult)| {
             *result = match run.wait_for_rate(1).await {
-                true => transactions::remove_node(&run.catalog, &node.name).await.unwrap_or_else(ItemResult::from),
+                true => transactions::remove_node(&run.catalog, &node.name, has_namespaces)
+                    .await
+                    .unwrap_or_else(ItemResult::from),
                 false => ItemResult::Interrupted,
             }
         };
@@ -101,7 +105,7 @@ impl Run<'_> {
     async fn decide(&self, item: &Item<'_>, site: &Site) -> Result<Option<Decision>, Error> {
         let engine = self.batch.engine;
         let intent = Intent {
-            key: Key::new(&Scope::default(), &site.home, Kind::Service, &item.row.instance.id),
+            key: Key::new(self.batch.scope, &site.home, Kind::Service, &item.row.instance.id),
             site: site.clone(),
             origin: Origin::Command { planned: item.row.clone(), reason: item.reason, sign: item.sign.clone() },
             caller: Caller::default(),
@@ -181,12 +185,16 @@ impl Run<'_> {
     }
 
     fn live_site(&self, node: &NodeName) -> Option<(Site, Agent)> {
-        let site = Site::of_member(self.batch.members.named(node)?, &self.batch.engine.standing());
+        let site = Site::of_member(self.batch.members.named(node)?, &self.batch.engine.standing_in(self.batch.scope));
         site.agent.map(|agent| (site, agent))
     }
 
     fn client(&self, agent: Agent) -> Client {
-        self.batch.engine.client(agent).with_token(self.batch.engine.cluster.fallback_token())
+        self.batch
+            .engine
+            .client(agent)
+            .with_token(self.batch.engine.cluster.fallback_token())
+            .in_scope(self.batch.scope)
     }
 
     async fn remove_in_catalog(&self, batch: &mut [&mut Item<'_>]) {

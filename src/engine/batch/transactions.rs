@@ -35,9 +35,12 @@ async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
 }
 
 /// A node's index does not move when it gains an instance, so it is read first.
-pub(super) async fn remove_node(catalog: &Client, name: &NodeName) -> Result<ItemResult, Error> {
+pub(super) async fn remove_node(catalog: &Client, name: &NodeName, has_namespaces: bool) -> Result<ItemResult, Error> {
     let serf = catalog.catalog_checks(name, Some(SERF_HEALTH)).await?;
-    let listing = catalog.catalog_node(name, None).await?;
+    let listing = match has_namespaces {
+        true => catalog.node_in_every_namespace(name).await?,
+        false => catalog.catalog_node(name, None).await?,
+    };
     let Some(node) = listing.items.first() else { return Ok(ItemResult::Removed) };
     if !serf.is_empty() || !node.services.is_empty() || listing.partial {
         return Ok(ItemResult::Changed("it still has instances, or has gained an agent"));

@@ -99,18 +99,7 @@ impl Scene {
             Query::ServiceChecks(_, id) | Query::EntryChecks(_, id) => Value::Checks(checks(id)),
             Query::Identity(agent) => {
                 let node = if self.is("another agent answers") { "stranger" } else { node_of(*agent) }.into();
-                let (node_id, datacenter, version, enterprise, acls, connection_limit, is_dialled_directly) =
-                    Default::default();
-                Value::Identity(Identity {
-                    node,
-                    node_id,
-                    datacenter,
-                    version,
-                    enterprise,
-                    acls,
-                    connection_limit,
-                    is_dialled_directly,
-                })
+                Value::Identity(Identity { node, ..Identity::default() })
             }
             Query::Sighting(_, id) => {
                 let minute = Duration::from_secs(60);

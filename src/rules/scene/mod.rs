@@ -93,7 +93,7 @@ impl Scene {
     }
 
     pub fn caller() -> Caller {
-        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true }
+        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true, is_scope_unknown: false }
     }
 
     /// Applies changes, and describes them.
@@ -227,6 +227,7 @@ impl Scene {
         let words: Vec<&str> = start.split(' ').collect();
         let (text, node) = (words[1], if words.len() > 2 { words[3] } else { "here" });
         let (mut key, mut caller) = (key(node, text), Self::caller());
+        caller.is_scope_unknown = self.is("the scope is unknown");
         let mut site = match member(node) {
             Some(member) if node != "here" => Site::of_member(&member, &self.standing),
             _ => Site::this_agent(self.standing.own_node.clone(), String::new()),

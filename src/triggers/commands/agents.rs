@@ -61,9 +61,10 @@ impl Survey {
     }
 
     fn agent_of(&self, node: &NodeName) -> Result<Client, String> {
-        let agent = self.members.named(node).and_then(|it| Site::of_member(it, &self.engine.standing()).agent);
+        let agent =
+            self.members.named(node).and_then(|it| Site::of_member(it, &self.engine.standing_in(&self.scope)).agent);
         let client = self.engine.client(agent.ok_or("it is not in the member list")?);
-        Ok(client.with_token(self.engine.cluster.fallback_token()).within(AGENT_TIMEOUT))
+        Ok(client.with_token(self.engine.cluster.fallback_token()).in_scope(&self.scope).within(AGENT_TIMEOUT))
     }
 
     fn note_failures<T>(&mut self, outcomes: Vec<(NodeName, Result<T, String>)>) -> Vec<(NodeName, T)> {

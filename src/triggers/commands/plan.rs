@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::survey::Survey;
-use crate::consul::{Node, NodeState, Row};
+use crate::consul::{self, Node, NodeState, Row};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
 use crate::model::{Id, Kind, NodeName};
 use crate::rules::stale::{self, Selector};
@@ -21,7 +21,7 @@ pub struct Plan<'s> {
 }
 
 impl<'s> Plan<'s> {
-    pub fn purge(survey: &'s Survey, selector: &Selector, fan_out: FanOut) -> Self {
+    pub async fn purge(survey: &'s Survey, selector: &Selector, fan_out: FanOut) -> Result<Self, consul::Error> {
         let mut plan = Self::default();
         plan.add(survey, selector, |node, _| stale::selected(node, selector, survey.partial, fan_out));
         let is_emptied = |node: &&Node| {
@@ -31,14 +31,22 @@ impl<'s> Plan<'s> {
         if !selector.names_instances() {
             plan.nodes = survey.nodes.iter().filter(is_emptied).map(|node| (node, ItemResult::Planned)).collect();
         }
-        if survey.partial && !plan.nodes.is_empty() {
+        if (survey.partial || !survey.engine.cluster.sees_every_namespace()) && !plan.nodes.is_empty() {
             plan.nodes.clear();
             plan.warnings.push("no node is removed, since it may have instances that this token cannot see".to_owned());
+        }
+        for (node, result) in std::mem::take(&mut plan.nodes) {
+            match survey.has_more_than(node).await? {
+                true => plan
+                    .warnings
+                    .push(format!("the node {} stays, since it has instances in other namespaces", node.name)),
+                false => plan.nodes.push((node, result)),
+            }
         }
         let found: HashSet<&str> = plan.items.iter().map(|it| it.row.instance.id.as_str()).collect();
         let unmatched = selector.ids.iter().filter(|id| !found.contains(id.as_str()));
         plan.warnings.extend(unmatched.map(|id| format!("no selected instance has the ID {id:?}")));
-        plan.finished(survey)
+        Ok(plan.finished(survey))
     }
 
     /// Whether nothing failed. What changed since the plan was rightly left.

@@ -8,10 +8,11 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
-use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource};
+use crate::cluster::{Cluster, Endpoints};
+use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource, StatedScope};
 use crate::engine::Engine;
 use crate::engine::batch::Item;
-use crate::model::NodeName;
+use crate::model::{NodeName, Scope};
 use crate::rules::stale;
 
 const NODES_READ_AT_ONCE: usize = 8;
@@ -20,6 +21,7 @@ const TOKEN_ADVICE: &str = "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE"
 pub struct Survey {
     /// Its fallback token is the operator's.
     pub engine: Arc<Engine>,
+    pub scope: Scope,
     pub nodes: Vec<Node>,
     pub members: Members,
     /// ACLs may have hidden something.
@@ -29,13 +31,14 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn take(engine: Arc<Engine>, limit: Duration) -> Result<Self, Box<dyn Error>> {
+    pub async fn take(engine: Arc<Engine>, stated: &Scope, limit: Duration) -> Result<Self, Box<dyn Error>> {
         let cluster = &engine.cluster;
         match cluster.identify(None, limit).await {
             Err(error) if !error.is_denial() => return Err(error.into()),
             _ => {}
         }
-        let consul = cluster.agent.with_token(cluster.fallback_token());
+        let scope = scope_of(cluster, stated).await?;
+        let consul = cluster.agent.with_token(cluster.fallback_token()).in_scope(&scope);
         if !cluster.acls_are_off() {
             cluster.set_fallback_grants(Some(consul.grants("").await.map_err(explain)?));
         }
@@ -44,7 +47,7 @@ impl Survey {
             return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
         }
         let (members, partial) = (consul.members().await?, listing.partial || !cluster.sees_all());
-        Ok(Self { engine, nodes: listing.items, members, partial, unreachable: BTreeMap::new() })
+        Ok(Self { engine, scope, nodes: listing.items, members, partial, unreachable: BTreeMap::new() })
     }
 
     pub(super) async fn read_again(&mut self) -> Result<(), consul::Error> {
@@ -55,18 +58,18 @@ impl Survey {
     }
 
     pub(super) fn consul(&self) -> Client {
-        self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token())
+        self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token()).in_scope(&self.scope)
     }
 
     /// The upstream's own node, if the token may read its name and it is one agent.
     pub fn own_node(&self) -> Option<&Node> {
-        let own = self.engine.cluster.own_node()?;
+        let own = self.engine.standing_in(&self.scope).own_node?;
         self.nodes.iter().find(|node| node.name == own)
     }
 
     /// Whether a loopback address on this node means the host that the command runs on.
     pub(super) fn is_on_this_host(&self, node: &Node) -> bool {
-        let is_own = self.engine.cluster.own_node().as_ref() == Some(&node.name);
+        let is_own = self.engine.standing_in(&self.scope).own_node.as_ref() == Some(&node.name);
         let gossips_on_loopback = self.members.named(&node.name).is_some_and(|it| it.addr.is_loopback());
         self.engine.cluster.agent.address().is_on_this_host() && (is_own || gossips_on_loopback)
     }
@@ -88,6 +91,15 @@ impl Survey {
         by_node.map(read).buffered(NODES_READ_AT_ONCE).try_concat().await
     }
 
+    /// Whether the node has instances beyond those in this survey. Removing it would take them along.
+    pub async fn has_more_than(&self, node: &Node) -> Result<bool, consul::Error> {
+        if self.engine.cluster.identity().is_some_and(|it| !it.enterprise) {
+            return Ok(false);
+        }
+        let all = self.consul().node_in_every_namespace(&node.name).await?;
+        Ok(all.partial || all.items.iter().any(|it| it.services.len() > node.services.len()))
+    }
+
     /// Those of these service names that the token may not read.
     pub async fn hidden_among<'a>(&self, names: HashSet<&'a str>) -> Result<HashSet<&'a str>, consul::Error> {
         // A `deny` rule can hide a name from a token that reads all others, and before 1.11 silently.
@@ -97,6 +109,20 @@ impl Survey {
         let questions: Vec<_> = names.into_iter().map(|name| (Resource::Service, name, Access::Read)).collect();
         let answers = self.consul().authorize(&questions).await?.into_iter().chain(std::iter::repeat(false));
         Ok(questions.iter().zip(answers).filter_map(|((_, name, _), allowed)| (!allowed).then_some(*name)).collect())
+    }
+}
+
+async fn scope_of(cluster: &Cluster, stated: &Scope) -> Result<Scope, String> {
+    if stated.namespace.as_deref() == Some("*") {
+        return Err("--namespace takes one name, since the same ID can be in several namespaces".to_owned());
+    }
+    let (stated, token) = (StatedScope::default().under(stated), cluster.fallback_token());
+    match cluster.scope_of(stated, token.as_ref(), Endpoints::Catalog).await {
+        Ok(scope) if scope != Scope::default() && cluster.identity().is_some_and(|it| !it.enterprise) => {
+            Err("--namespace and --partition (CONSUL_NAMESPACE, CONSUL_PARTITION) need Consul Enterprise".to_owned())
+        }
+        Ok(scope) => Ok(scope),
+        Err(_) => Err(format!("Consul does not say which namespace the token is in{TOKEN_ADVICE}")),
     }
 }
 

@@ -4,6 +4,7 @@ use super::plan::Plan;
 use super::survey::Survey;
 use super::sweep::{Findings, Scrutiny};
 use crate::consul::{Node, NodeState, Row};
+use crate::model::DEFAULT;
 use crate::rules::stale::Selector;
 use crate::rules::zombies::Seen;
 
@@ -49,6 +50,10 @@ impl<'s> Plan<'s> {
                 "with a critical check that shows no sign of having run",
             ),
             (!asked.replaced).then(|| "whether newer instances have replaced older ones: add --replaced".to_owned()),
+            survey.engine.cluster.is_enterprise().then(|| {
+                let own = survey.scope.namespace.as_deref().unwrap_or(DEFAULT);
+                format!("any namespace but {own:?}: run this again with --namespace")
+            }),
         ];
         self.not_examined.extend(lines.into_iter().flatten());
         self.unreachable.extend(survey.unreachable.iter().map(|(node, cause)| (node, cause.as_str())));

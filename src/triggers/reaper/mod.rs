@@ -21,7 +21,7 @@ use super::schedule::{self, Attempts};
 use super::watcher::LatestList;
 use crate::consul::{Client, NodeState};
 use crate::engine::{Ending, Engine, Queue, Status};
-use crate::model::Key;
+use crate::model::{Key, Scope};
 use crate::rules::absence::Lists;
 use crate::rules::suspects::{Clocks, Suspect};
 use crate::rules::zombies::Suspicion;
@@ -76,7 +76,8 @@ async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTrack
                 None => source.look(engine).await,
             };
             let (look, unknown) = look.map_or_else(|cause| (Look::default(), Some(cause)), |it| (it, None));
-            let (Look { mut suspects, brake }, restarts) = (look, engine.with_upstreams_lists(Lists::restarts));
+            let (Look { mut suspects, brake }, restarts) =
+                (look, engine.with_upstreams_lists(&Scope::default(), Lists::restarts));
             if std::mem::replace(&mut restarts_before, restarts) != restarts {
                 *reaper.clocks.lock() = Clocks::default();
             }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::Response;
 
-use super::wire::{Call, checks_of, denied, field_of, joined, reply, service_json};
+use super::wire::{Call, checks_of, denied, field_of, joined, reply};
 use super::{Blocked, Cluster, Local, Rights};
 
 impl Cluster {
@@ -93,10 +93,12 @@ impl Cluster {
             "self" => reply(
                 200,
                 format!(
-                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3"}},"DebugConfig":{{"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"]}}}}"#,
+                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3{}"}},"DebugConfig":{{"DiscardCheckOutput":{},"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"]}}}}"#,
                     agent.name,
                     agent.node_id(),
                     self.minor,
+                    if self.namespace.is_some() { "+ent" } else { "" },
+                    self.discards_check_output,
                     self.tokens.is_some(),
                     agent.address
                 ),
@@ -113,14 +115,18 @@ impl Cluster {
             }
             "services" => {
                 let matching = loaded().map(|it| &it.service).filter(|it| filter.matches(|field| field_of(it, field)));
-                let (shown, hidden): (Vec<_>, Vec<_>) = matching.partition(|it| rights.reads(&it.name));
-                let items = shown.into_iter().map(|it| format!("\"{}\":{}", it.id, service_json(it)));
-                self.list(call, format!("{{{}}}", joined(items)), !hidden.is_empty())
+                let shown = matching.filter(|it| rights.reads(&it.name));
+                let items = shown.map(|it| format!("\"{}\":{}", it.id, self.service_json(it, false)));
+                let has_hidden = loaded().any(|it| self.counts_as_hidden(&it.service, &filter, rights));
+                self.list(call, format!("{{{}}}", joined(items)), has_hidden)
             }
             "checks" => {
                 let with_checks = loaded().filter(|it| !agent.is_reloading(self.now) || self.now < it.unloaded.start);
-                let checks = with_checks
-                    .flat_map(|it| checks_of(&agent.name, it, &filter).into_iter().map(move |check| (it, check)));
+                let checks = with_checks.flat_map(|it| {
+                    checks_of(&agent.name, it, &filter, !self.discards_check_output)
+                        .into_iter()
+                        .map(move |check| (it, check))
+                });
                 let (shown, hidden): (Vec<_>, Vec<_>) = checks.partition(|(it, _)| rights.reads(&it.service.name));
                 let items = shown.into_iter().map(|(_, (id, json))| format!("\"{id}\":{json}"));
                 self.list(call, format!("{{{}}}", joined(items)), !hidden.is_empty())
@@ -129,7 +135,9 @@ impl Cluster {
                 let id = path.strip_prefix("service/").unwrap_or_else(|| panic!("the model has no {path}"));
                 match agent.services.get(id).filter(|it| it.is_loaded(self.now)) {
                     None => reply(404, format!("unknown service ID: {id}")),
-                    Some(local) if rights.reads(&local.service.name) => reply(200, service_json(&local.service)),
+                    Some(local) if rights.reads(&local.service.name) => {
+                        reply(200, self.service_json(&local.service, false))
+                    }
                     Some(_) => denied(),
                 }
             }

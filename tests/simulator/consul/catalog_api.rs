@@ -5,7 +5,7 @@ use http::Response;
 use serde_json::Value;
 
 use super::filter::Filter;
-use super::wire::{Call, checks_of, denied, field_of, joined, reply, service_json};
+use super::wire::{Call, checks_of, denied, field_of, joined, reply};
 use super::{Cluster, Departure, Node, Rights};
 
 impl Cluster {
@@ -21,13 +21,13 @@ impl Cluster {
                     self.catalog.iter().filter(|(_, node)| node.is_alive == Some(false) && rights.reads_nodes());
                 self.list(
                     call,
-                    format!("[{}]", joined(failed.map(|(name, node)| checks(name, node, rights, &filter)))),
+                    format!("[{}]", joined(failed.map(|(name, node)| self.checks(name, node, rights, &filter)))),
                     false,
                 )
             }
             ("/v1/catalog/node-services", _) => match node {
                 Some(node) if rights.reads_nodes() => {
-                    let (services, has_hidden) = services(node, rights, &filter);
+                    let (services, has_hidden) = self.services(node, rights, &filter);
                     let of_agent = |id: &String| {
                         format!(r#","ID":"{id}","Address":"10.0.0.1","Meta":{{"consul-network-segment":""}}"#)
                     };
@@ -41,14 +41,18 @@ impl Cluster {
                 _ => self.list(call, r#"{"Node":null,"Services":null}"#.to_owned(), node.is_some()),
             },
             ("/v1/health/node", _) => {
-                let every = |rights: &Rights| node.map(|node| checks(name, node, rights, &filter)).unwrap_or_default();
+                let every =
+                    |rights: &Rights| node.map(|node| self.checks(name, node, rights, &filter)).unwrap_or_default();
                 let shown = if rights.reads_nodes() { every(rights) } else { String::new() };
                 let has_hidden = !rights.reads_all && shown != every(&Rights::all());
                 self.list(call, format!("[{shown}]"), has_hidden)
             }
             ("/v1/internal/ui", "nodes") => self.dump(call, rights, &filter),
             ("/v1/acl/token", "self") if self.tokens.is_none() => reply(401, "ACL support disabled"),
-            ("/v1/acl/token", "self") => reply(200, "{}"),
+            ("/v1/acl/token", "self") => {
+                let namespace = self.namespace.map(|it| if rights.is_of_namespace { it } else { "default" });
+                reply(200, serde_json::json!({ "Namespace": namespace }).to_string())
+            }
             ("/v1/internal/acl", "authorize") => {
                 let allows =
                     |question: &Value| match (question["Resource"].as_str(), question["Segment"].as_str().unwrap()) {
@@ -73,10 +77,15 @@ impl Cluster {
         };
         let is_shown = |node: &Node| rights.reads_nodes() && is_picked(node);
         let nodes = self.catalog.iter().filter(|(_, node)| is_shown(node)).map(|(name, node)| {
-            let (services, checks) = (services(node, rights, &everything).0, checks(name, node, rights, &everything));
+            let (services, checks) =
+                (self.services(node, rights, &everything).0, self.checks(name, node, rights, &everything));
             format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
         });
-        self.list(call, format!("[{}]", joined(nodes)), !rights.reads_all && self.catalog.values().any(is_picked))
+        self.list(
+            call,
+            format!("[{}]", joined(nodes)),
+            !rights.reads_all && (self.minor > 20 || self.catalog.values().any(is_picked)),
+        )
     }
 
     fn register_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
@@ -111,21 +120,23 @@ impl Cluster {
         }
         reply(200, "true")
     }
-}
 
-/// The entries that match and may be read, and whether any may not.
-fn services(node: &Node, rights: &Rights, filter: &Filter) -> (String, bool) {
-    let all = || node.entries.values().map(|it| &it.service);
-    let matching = || all().filter(|it| filter.matches(|field| field_of(it, field)));
-    let has_hidden = !rights.reads_all && matching().any(|it| !rights.reads(&it.name));
-    (joined(matching().filter(|it| rights.reads(&it.name)).map(service_json)), has_hidden)
-}
+    /// The entries that match and may be read, and whether any may not.
+    fn services(&self, node: &Node, rights: &Rights, filter: &Filter) -> (String, bool) {
+        let all = || node.entries.values().map(|it| &it.service);
+        let matching = || all().filter(|it| filter.matches(|field| field_of(it, field)));
+        let has_hidden = all().any(|it| self.counts_as_hidden(it, filter, rights));
+        (joined(matching().filter(|it| rights.reads(&it.name)).map(|it| self.service_json(it, true))), has_hidden)
+    }
 
-fn checks(name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
-    let serf = node.is_alive.filter(|_| filter.matches(|field| (field == "CheckID").then_some("serfHealth"))).map(|is_alive| {
+    fn checks(&self, name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
+        let serf = node.is_alive.filter(|_| filter.matches(|field| (field == "CheckID").then_some("serfHealth"))).map(|is_alive| {
         let status = if is_alive { "passing" } else { "critical" };
         format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":"","ModifyIndex":{}}}"#, node.serf_index)
     });
-    let readable = node.entries.values().filter(|it| rights.reads(&it.service.name));
-    joined(serf.into_iter().chain(readable.flat_map(|it| checks_of(name, it, filter)).map(|(_, json)| json)))
+        let readable = node.entries.values().filter(|it| rights.reads(&it.service.name));
+        joined(serf.into_iter().chain(
+            readable.flat_map(|it| checks_of(name, it, filter, !self.discards_check_output)).map(|(_, json)| json),
+        ))
+    }
 }

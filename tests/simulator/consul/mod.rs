@@ -11,6 +11,7 @@ pub mod filter;
 mod wire;
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ pub struct Rights {
     pub service_prefix: Option<String>,
     pub writes_nodes: bool,
     pub reads_all: bool,
+    /// Its calls are about the instances' namespace unless they state another.
+    pub is_of_namespace: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,8 +51,11 @@ pub struct Departure {
 }
 
 pub struct Cluster {
-    /// 7 or 16, which answer in the old and the new style.
+    /// The version that it answers as. Anything above 16 is known only from Consul's source.
     pub minor: u32,
+    /// Makes it Consul Enterprise, with every instance in this namespace and none in any other.
+    pub namespace: Option<&'static str>,
+    pub discards_check_output: bool,
     /// `None` with ACLs off.
     pub tokens: Option<BTreeMap<String, Rights>>,
     pub agents: Vec<Agent>,
@@ -65,7 +71,7 @@ pub struct Blocked;
 
 impl Rights {
     fn all() -> Self {
-        Self { service_prefix: Some(String::new()), writes_nodes: true, reads_all: true }
+        Self { service_prefix: Some(String::new()), writes_nodes: true, reads_all: true, is_of_namespace: false }
     }
 
     pub fn writes(&self, service: &str) -> bool {
@@ -85,7 +91,19 @@ impl Cluster {
     pub fn new(minor: u32, has_acls: bool, agents: &[&str]) -> Self {
         let agents = (1..).zip(agents).map(|(host, name)| Agent::new(name, host)).collect();
         let (tokens, (catalog, now, departures, serials)) = (has_acls.then(BTreeMap::new), Default::default());
-        let mut cluster = Self { minor, tokens, agents, catalog, has_leader: true, now, departures, serials };
+        let (namespace, discards_check_output) = (None, false);
+        let mut cluster = Self {
+            minor,
+            namespace,
+            discards_check_output,
+            tokens,
+            agents,
+            catalog,
+            has_leader: true,
+            now,
+            departures,
+            serials,
+        };
         cluster.advance(Duration::ZERO);
         cluster
     }
@@ -97,16 +115,38 @@ impl Cluster {
         request: &Request<Bytes>,
         is_checked: bool,
     ) -> Result<Response<Bytes>, Blocked> {
-        let call = Call::of(request);
+        let answer = |cluster: &mut Self| cluster.answer(agent, &Call::of(request), is_checked);
+        if self.is_about_the_instances(request) { answer(self) } else { self.without_instances(answer) }
+    }
+
+    /// False for a call in another namespace.
+    pub fn is_about_the_instances(&self, request: &Request<Bytes>) -> bool {
+        let (call, Some(own)) = (Call::of(request), self.namespace) else { return true };
+        match call.namespace() {
+            Some(stated) => stated == own || stated == "*",
+            None => self.rights_of(call.token).is_some_and(|it| it.is_of_namespace),
+        }
+    }
+
+    fn without_instances<T>(&mut self, answer: impl FnOnce(&mut Self) -> T) -> T {
+        let on_agents: Vec<_> = self.agents.iter_mut().map(|it| take(&mut it.services)).collect();
+        let in_catalog: Vec<_> = self.catalog.values_mut().map(|it| take(&mut it.entries)).collect();
+        let outcome = answer(self);
+        self.agents.iter_mut().zip(on_agents).for_each(|(agent, services)| agent.services = services);
+        self.catalog.values_mut().zip(in_catalog).for_each(|(node, entries)| node.entries = entries);
+        outcome
+    }
+
+    fn answer(&mut self, agent: usize, call: &Call, is_checked: bool) -> Result<Response<Bytes>, Blocked> {
         let rights = match self.rights_of(call.token) {
             Some(rights) => rights,
             None if is_checked => Rights::default(),
             None => return Ok(reply(403, "ACL not found")),
         };
         match call.path.strip_prefix("/v1/agent/") {
-            Some(path) => self.agent_api(agent, path, &call, &rights, is_checked),
+            Some(path) => self.agent_api(agent, path, call, &rights, is_checked),
             None if !self.has_leader && !call.path.ends_with("/authorize") => Ok(reply(500, "No cluster leader")),
-            None => Ok(self.catalog_api(&call, &rights)),
+            None => Ok(self.catalog_api(call, &rights)),
         }
     }
 

@@ -8,12 +8,13 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::filter::Filter;
-use super::{Check, CheckKind, Cluster, Local, Service};
+use super::{Check, CheckKind, Cluster, Local, Rights, Service};
 
 pub struct Call<'a> {
     pub is_write: bool,
     pub path: &'a str,
     pub token: Option<&'a str>,
+    namespace_header: Option<&'a str>,
     query: &'a str,
     body: &'a [u8],
 }
@@ -24,6 +25,7 @@ impl<'a> Call<'a> {
             is_write: request.method() != http::Method::GET,
             path: request.uri().path(),
             token: request.headers().get("x-consul-token").map(|it| it.to_str().unwrap()),
+            namespace_header: request.headers().get("x-consul-namespace").map(|it| it.to_str().unwrap()),
             query: request.uri().query().unwrap_or_default(),
             body: request.body(),
         }
@@ -32,6 +34,14 @@ impl<'a> Call<'a> {
     pub fn parameter(&self, name: &str) -> Option<String> {
         let value = self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
         Some(percent_decode_str(value).decode_utf8_lossy().into_owned())
+    }
+
+    /// A transaction takes it from each operation, and not from the query.
+    pub fn namespace(&self) -> Option<String> {
+        if self.path == "/v1/txn" {
+            return self.json()[0]["Service"]["Service"]["Namespace"].as_str().map(str::to_owned);
+        }
+        self.parameter("ns").or_else(|| self.parameter("namespace")).or(self.namespace_header.map(str::to_owned))
     }
 
     pub fn filter(&self) -> Filter {
@@ -55,16 +65,6 @@ pub fn joined(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(",")
 }
 
-pub fn service_json(service @ Service { id, name, port, destination, .. }: &Service) -> String {
-    let index = service.modify_index();
-    match destination {
-        None => format!(r#"{{"ID":"{id}","Service":"{name}","Port":{port},"ModifyIndex":{index}}}"#),
-        Some((to, called)) => format!(
-            r#"{{"ID":"{id}","Service":"{name}","Port":{port},"ModifyIndex":{index},"Kind":"connect-proxy","Proxy":{{"DestinationServiceID":"{to}","DestinationServiceName":"{called}"}}}}"#
-        ),
-    }
-}
-
 pub fn field_of<'s>(service: &'s Service, field: &str) -> Option<&'s str> {
     match field {
         "ID" | "Services.ID" => Some(&service.id),
@@ -76,11 +76,11 @@ pub fn field_of<'s>(service: &'s Service, field: &str) -> Option<&'s str> {
 }
 
 /// The checks of one service that match, each as its ID and its JSON.
-pub fn checks_of(node: &str, local: &Local, filter: &Filter) -> Vec<(String, String)> {
+pub fn checks_of(node: &str, local: &Local, filter: &Filter, has_output: bool) -> Vec<(String, String)> {
     let Service { id: service, name, .. } = &local.service;
     let own = local.check.as_ref().map(|it| {
         let kind = if it.kind == CheckKind::Ttl { "ttl" } else { "tcp" };
-        ("service:", kind, if it.is_passing { "passing" } else { "critical" }, it.output)
+        ("service:", kind, if it.is_passing { "passing" } else { "critical" }, if has_output { it.output } else { "" })
     });
     let maintenance = local.is_in_maintenance.then_some(("_service_maintenance:", "maintenance", "critical", ""));
     let describe = |(prefix, kind, status, output)| {
@@ -96,6 +96,27 @@ pub fn checks_of(node: &str, local: &Local, filter: &Filter) -> Vec<(String, Str
 }
 
 impl Cluster {
+    /// From 1.22 a plain service has `Ports`, and only the catalog fills `Port` too.
+    pub(super) fn service_json(&self, service: &Service, is_in_catalog: bool) -> String {
+        let Service { id, name, port, destination, .. } = service;
+        let ports = format!(r#""Ports":[{{"Name":"admin","Port":1}},{{"Name":"main","Port":{port},"Default":true}}]"#);
+        let details = match destination {
+            None if self.minor >= 22 && is_in_catalog => format!(r#""Port":{port},{ports}"#),
+            None if self.minor >= 22 => ports,
+            None => format!(r#""Port":{port}"#),
+            Some((to, called)) => format!(
+                r#""Port":{port},"Kind":"connect-proxy","Proxy":{{"DestinationServiceID":"{to}","DestinationServiceName":"{called}"}}"#
+            ),
+        };
+        let (index, namespace) = (service.modify_index(), self.namespace.unwrap_or_default());
+        format!(r#"{{"ID":"{id}","Service":"{name}","Namespace":"{namespace}","ModifyIndex":{index},{details}}}"#)
+    }
+
+    /// From 1.20.2 the header is about all that ACLs hide, and not only what matches the filter.
+    pub(super) fn counts_as_hidden(&self, service: &Service, filter: &Filter, rights: &Rights) -> bool {
+        !rights.reads(&service.name) && (self.minor > 20 || filter.matches(|field| field_of(service, field)))
+    }
+
     /// From 1.11, a caller with a token is told that ACLs have hidden something.
     pub(super) fn list(&self, call: &Call, body: String, has_hidden: bool) -> Response<Bytes> {
         let mut response = reply(200, body);
@@ -126,7 +147,7 @@ impl Cluster {
         let service = Service {
             id: text(&body["ID"]),
             name: text(&body[name_field]),
-            port: body["Port"].as_u64().unwrap_or(0),
+            port: body["Port"].as_u64().or(body["Ports"][1]["Port"].as_u64()).unwrap_or(0),
             destination: proxy
                 .is_object()
                 .then(|| (text(&proxy["DestinationServiceID"]), text(&proxy["DestinationServiceName"]))),
