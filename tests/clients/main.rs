@@ -1,4 +1,4 @@
-//! Real Nomad and real py-consul through the shim. Run these with `scripts/test-clients`.
+//! Real clients through the shim. Run these with `scripts/test-clients`.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
@@ -98,4 +98,53 @@ fn py_consul_gets_all_three_repairs() {
     consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
     python(ROOT, "assert service.deregister('synced')");
     assert_eq!(consul.rows("k8s-sync"), NOTHING);
+}
+
+#[test]
+fn go_client_deregisters_with_a_token_that_has_been_rotated() {
+    let consul = Consul::with_acls();
+    let (shim, token) = (consul.shim(""), consul.token_for("web"));
+    let go = |address: SocketAddr, action: &str, id: &str| {
+        let mut command = Command::new(installed("GO_CLIENT"));
+        command.env_clear().env("CONSUL_HTTP_ADDR", address.to_string()).env("CONSUL_HTTP_TOKEN", &token.secret);
+        run(command.args([action, id]))
+    };
+    go(shim.address, "register", "web:a/b+1").exits(0);
+    consul.revoke(&token);
+    go(consul.address, "deregister", "web:a/b+1-sidecar-proxy").exits(1).says("ACL not found");
+    go(shim.address, "deregister", "web:a/b+1-sidecar-proxy").exits(0);
+    consul.has([]);
+}
+
+fn start_spring(consul: &Consul, agent: SocketAddr, token: &Token) -> (Process, String) {
+    let (app, own) = (installed("SPRING_APP"), consul.net.unused_address());
+    let mut command = Command::new("java");
+    command.args(["-cp", &format!("{app}:{app}/*"), "Web", "--spring.application.name=web"]);
+    command.args([format!("--server.address={}", own.ip()), format!("--server.port={}", own.port())]);
+    for setting in [
+        format!("host={}", agent.ip()),
+        format!("port={}", agent.port()),
+        format!("discovery.acl-token={}", token.secret),
+        format!("discovery.hostname={}", own.ip()),
+    ] {
+        command.arg(format!("--spring.cloud.consul.{setting}"));
+    }
+    let (process, id) = (Process::spawn(&mut command, &consul.path("spring.log")), format!("web-{}", own.port()));
+    eventually("Spring has registered", || consul.rows("server").contains(&id));
+    (process, id)
+}
+
+#[test]
+fn spring_deregisters_with_a_token_that_has_been_rotated() {
+    let consul = Consul::with_acls();
+    let (shim, token) = (consul.shim(""), consul.token_for("web"));
+    let [(direct, left_behind), (proxied, _)] =
+        [consul.address, shim.address].map(|it| start_spring(&consul, it, &token));
+    consul.revoke(&token);
+    for mut process in [direct, proxied] {
+        process.signal(Signal::TERM);
+        process.wait();
+    }
+    consul.has([&left_behind]);
+    shim.logs("fallback-token");
 }
