@@ -31,3 +31,68 @@ tests:
         exp_samples:
           - { labels: 'consul_shim:zombies{reason="replaced"}', value: 5 }
           - { labels: 'consul_shim:zombies{reason="dead-node"}', value: 7 }
+
+  - name: a token that stays unusable raises an alert, and a blip does not
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_fallback_token_ok{instance="a"}', values: 1 0 1 0 0 0 1 }
+    alert_rule_test:
+      - { alertname: ConsulShimTokenUnusable, eval_time: 4m }
+      - alertname: ConsulShimTokenUnusable
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: The fallback token on a is missing, dead or too weak. Run consul-shim doctor.
+      - { alertname: ConsulShimTokenUnusable, eval_time: 6m }
+
+  - name: a token raises an alert in its last week
+    interval: 1m
+    input_series:
+      # A week and ten minutes.
+      - { series: 'consul_shim_fallback_token_expiry_timestamp_seconds{instance="a"}', values: 605400+0x20 }
+    alert_rule_test:
+      - { alertname: ConsulShimTokenExpiresSoon, eval_time: 10m }
+      - alertname: ConsulShimTokenExpiresSoon
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The fallback token on a expires within a week. Replace its file.
+
+  - name: a roll-out that is left unfinished raises alerts
+    interval: 4m
+    input_series:
+      - { series: 'consul_shim_dry_run{instance="a"}', values: 1+0x3000 }
+      - { series: 'consul_shim_dry_run{instance="b"}', values: 0+0x3000 }
+      - { series: 'consul_shim_build_info{instance="a", version="1"}', values: 1+0x3000 }
+      - { series: 'consul_shim_build_info{instance="b", version="2"}', values: 1+0x500 }
+    alert_rule_test:
+      - { alertname: ConsulShimVersionsDiffer, eval_time: 23h }
+      - alertname: ConsulShimVersionsDiffer
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: { severity: info }
+            exp_annotations:
+              summary: The fleet has run several versions of the shim for a day. An upgrade may have stalled.
+      - { alertname: ConsulShimVersionsDiffer, eval_time: 2d }
+      - { alertname: ConsulShimLeftInDryRun, eval_time: 6d }
+      - alertname: ConsulShimLeftInDryRun
+        eval_time: 8d
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The shim on a has been in a dry run for a week, and repairs nothing.
+
+  - name: a lost entry of the history raises an alert
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_lost_history_entries_total{instance="a"}', values: 0 0 3 }
+    alert_rule_test:
+      - { alertname: ConsulShimHistoryIncomplete, eval_time: 1m }
+      - alertname: ConsulShimHistoryIncomplete
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The history on a lacks some instances that have left. The log has the cause.

@@ -79,3 +79,37 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A new {{ $labels.what }} file is unusable, and the last good one is still in use.
+
+      - alert: ConsulShimTokenUnusable
+        expr: consul_shim_fallback_token_ok == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The fallback token on {{ $labels.instance }} is missing, dead or too weak. Run consul-shim doctor.
+
+      - alert: ConsulShimTokenExpiresSoon
+        expr: consul_shim_fallback_token_expiry_timestamp_seconds - time() < 7 * 24 * 3600
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The fallback token on {{ $labels.instance }} expires within a week. Replace its file.
+
+      - alert: ConsulShimLeftInDryRun
+        expr: consul_shim_dry_run == 1
+        for: 7d
+        labels: { severity: warning }
+        annotations:
+          summary: The shim on {{ $labels.instance }} has been in a dry run for a week, and repairs nothing.
+
+      - alert: ConsulShimVersionsDiffer
+        expr: count(count by (version) (consul_shim_build_info)) > 1
+        for: 1d
+        labels: { severity: info }
+        annotations:
+          summary: The fleet has run several versions of the shim for a day. An upgrade may have stalled.
+
+      - alert: ConsulShimHistoryIncomplete
+        expr: increase(consul_shim_lost_history_entries_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The history on {{ $labels.instance }} lacks some instances that have left. The log has the cause.

@@ -3,7 +3,9 @@
 mod clear;
 mod connect;
 mod doctor;
+mod history;
 mod output;
+mod running;
 mod serve;
 mod status;
 
@@ -39,6 +41,8 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Show a running shim's pending, stuck and recent repairs
     Status(status::Status),
+    /// Show the instances that a running shim has seen leave, why, and at whose request
+    History(history::History),
     /// Print completions for a shell
     Completions { shell: Shell },
     /// Print the manual page
@@ -72,6 +76,7 @@ fn execute(command: Command) -> Finished {
             Command::Purge(purge) => purge.run().await,
             Command::Doctor(doctor) => doctor.run().await,
             Command::Status(status) => status.run().await,
+            Command::History(history) => history.run().await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut config::describe::<Cli>(), NAME, &mut script);

@@ -20,9 +20,10 @@ use crate::config::{self, Listen, Reloader, ServeSettings, tls};
 use crate::consul::{CallOptions, Token};
 use crate::engine::{self, Engine};
 use crate::probe::Prober;
-use crate::proxy::{self, AllowedTargets, Listener, Proxy};
+use crate::proxy::{self, AllowedTargets, Listener, Proxy, Role};
 use crate::rules::Policy;
 use crate::rules::suspects::Reaping;
+use crate::store::departures::Departures;
 use crate::store::{Limits, Store};
 use crate::telemetry::{Journal, Metrics, init_logs};
 use crate::triggers::{self, Monitor};
@@ -30,6 +31,7 @@ use crate::upstream::{CallerPools, Pool};
 
 /// With the store's 1.5 s, the process exits within 10 s.
 const DRAIN: Duration = Duration::from_secs(8);
+const HISTORY_FLUSH: Duration = Duration::from_secs(1);
 /// Descriptors kept for the store, listeners, reloads and refusals.
 const SPARE_DESCRIPTORS: u64 = 48;
 const MOST_CONNECTIONS: u64 = 50_000;
@@ -52,17 +54,22 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
     let state_dir = settings.state_dir()?;
     let limits = Limits { ledger: settings.max_ledger, pending: settings.max_pending, recent: settings.max_recent };
     let store = Store::open(&state_dir, limits)?;
-    let listeners = listen(&settings)?;
+    let (listeners, admin_listeners) = (listen(&settings)?, bind(&settings.admin_listen)?);
 
     let calls = CallOptions { counts: options.own_calls.clone(), ..CallOptions::within(settings.write_timeout) };
     let cluster = connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
     let metrics = Arc::new(Metrics::new());
     let journal = Arc::new(Journal::new(metrics.clone()));
+    let on_loss = journal.clone();
+    let departures = Departures::open(&state_dir, (settings.max_history_mib as u64) << 20, move |cause| {
+        on_loss.departure_was_lost(&cause)
+    })?;
     let engine_options = engine::Options {
         policy: policy(&settings)?,
         prober: Prober::new(PROBES_A_SECOND),
         lock_timeout: settings.write_timeout,
         clock: Clock::System,
+        departures,
     };
     let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
     let (tasks, allowed_targets) = (TaskTracker::new(), options.allowed_targets.clone());
@@ -75,7 +82,8 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
         tracing::warn!("{risk}");
     }
     let addresses: Vec<String> = listeners.iter().map(|it| it.address.to_string()).collect();
-    listeners.into_iter().for_each(|listener| listener.serve(&proxy));
+    listeners.into_iter().for_each(|listener| listener.serve(&proxy, Role::Proxy));
+    admin_listeners.into_iter().for_each(|listener| listener.serve(&proxy, Role::Admin));
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         listen = addresses.join(","),
@@ -97,7 +105,8 @@ pub(super) async fn serve(settings: ServeSettings) -> Finished {
     if timeout(DRAIN, tasks.wait()).await.is_err() {
         tracing::warn!(unfinished = tasks.len(), "stopping with requests or repairs unfinished");
     }
-    if !store.close().await {
+    let (is_saved, _or_lost) = tokio::join!(store.close(), timeout(HISTORY_FLUSH, engine.departures.flush()));
+    if !is_saved {
         tracing::error!("the latest changes could not be written to the state directory");
     }
     tracing::info!("stopped");
@@ -205,12 +214,14 @@ fn listen(settings: &ServeSettings) -> Result<Vec<Listener>, Box<dyn Error>> {
         Listener::inherited().map_err(|cause| format!("cannot use the sockets that systemd passed: {cause}"))?;
     if listeners.is_empty() {
         settings.refuse_loop(&settings.listen)?;
-        let bind =
-            |address: &Listen| Listener::bind(address).map_err(|cause| format!("cannot listen on {address}: {cause}"));
-        listeners = settings.listen.iter().map(bind).collect::<Result<_, _>>()?;
+        listeners = bind(&settings.listen)?;
     }
     settings.refuse_loop(listeners.iter().map(|it| &it.address))?;
     Ok(listeners)
+}
+
+fn bind(addresses: &[Listen]) -> Result<Vec<Listener>, String> {
+    addresses.iter().map(|it| Listener::bind(it).map_err(|cause| format!("cannot listen on {it}: {cause}"))).collect()
 }
 
 fn notify(state: NotifyState) {

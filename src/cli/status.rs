@@ -1,41 +1,24 @@
 //! `status`: what a running shim is doing.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::process::ExitCode;
 
-use bytes::Bytes;
 use clap::Args;
-use http::Request;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Finished, connect, output};
-use crate::config::{Listen, Reloader, ServeSettings};
-use crate::consul::CallOptions;
+use super::running::RunningShim;
+use super::{Finished, output};
 use crate::model::age;
 use crate::telemetry::{RefusedTarget, SuspectRow};
 use crate::triggers::PendingRemoval;
-use crate::upstream::Address;
 
 #[derive(Args)]
-#[command(mut_args(hide_unless_used))]
 pub(super) struct Status {
-    /// The shim to ask [default: from --listen, preferring a unix socket]
-    #[arg(long, value_name = "ADDRESS")]
-    address: Option<Address>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    settings: ServeSettings,
-}
-
-/// The rest are accepted, so that the shim's own file and variables can be used as they are.
-fn hide_unless_used(arg: clap::Arg) -> clap::Arg {
-    let id = arg.get_id().as_str();
-    let is_used =
-        matches!(id, "address" | "json" | "listen") || id.starts_with("upstream_") && id != "upstream_max_conns";
-    arg.hide(!is_used)
+    shim: RunningShim,
 }
 
 #[derive(Deserialize)]
@@ -63,38 +46,16 @@ struct Repair {
     id: String,
     actions: Vec<String>,
     skipped: Vec<String>,
+    removed: Vec<String>,
+    #[serde(default)]
+    would_remove: Vec<String>,
 }
 
 impl Status {
     pub(super) async fn run(self) -> Finished {
-        let address = self.address.clone().or_else(|| self.own_address()).ok_or("give --address")?;
-        let shim = connect::pool(&address, &self.settings.consul, &mut Reloader::default())?;
-        let shim = connect::client(shim, &CallOptions::within(connect::COMMAND_TIMEOUT));
-        let reply = shim.relay(Request::get("/_shim/status").body(Bytes::new())?).await;
-        let reply = reply.map_err(|error| format!("{error}; is the shim running there? See --address"))?;
-        let report: Report = serde_json::from_slice(reply.0.body())
-            .map_err(|_| format!("{address} gave no shim's status, but {reply}"))?;
-        match self.json {
-            true => output::print(&String::from_utf8_lossy(reply.0.body()))?,
-            false => output::print(&render(&report))?,
-        }
+        let (report, json) = self.shim.ask::<Report>("status", "", None).await?;
+        output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
-    }
-
-    /// Status is only given to loopback and unix-socket callers.
-    fn own_address(&self) -> Option<Address> {
-        let rank = |listen: &&Listen| (matches!(listen, Listen::Tcp(_)), listen.is_beyond_loopback());
-        Some(match self.settings.listen.iter().min_by_key(rank)? {
-            Listen::Unix(path) => Address::Unix(path.clone()),
-            Listen::Tcp(socket) => {
-                let ip = match socket.ip() {
-                    IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-                    IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-                    ip => ip,
-                };
-                Address::Tcp { host: ip.to_string(), port: socket.port(), tls: self.settings.tls_cert.is_some() }
-            }
-        })
     }
 }
 
@@ -126,12 +87,25 @@ fn render(report: &Report) -> String {
     let repair = |it: &Repair| {
         let details: Vec<String> =
             it.actions.iter().cloned().chain(it.skipped.iter().map(|reason| format!("skipped={reason}"))).collect();
-        [ago(it.at), it.kind.clone(), it.outcome.clone(), it.node.clone(), it.id.clone(), details.join(", ")]
+        let removed: Vec<String> =
+            it.removed.iter().cloned().chain(it.would_remove.iter().map(|id| format!("would remove {id}"))).collect();
+        [
+            ago(it.at),
+            it.kind.clone(),
+            it.outcome.clone(),
+            it.node.clone(),
+            it.id.clone(),
+            removed.join(", "),
+            details.join(", "),
+        ]
     };
     if !report.recent.is_empty() {
         text += &format!(
             "\n{}",
-            output::table(["AGO", "REPAIR", "OUTCOME", "NODE", "ID", "DETAILS"], report.recent.iter().map(repair))
+            output::table(
+                ["AGO", "REPAIR", "OUTCOME", "NODE", "ID", "REMOVED", "DETAILS"],
+                report.recent.iter().map(repair)
+            )
         );
     }
     text

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -30,10 +31,19 @@ pub struct Cluster {
     fallback_token: watch::Receiver<Option<Token>>,
     upstream: Mutex<Upstream>,
     fallback_grants: Mutex<Option<Grants>>,
+    token_health: Mutex<Option<TokenHealth>>,
     members: MemberCache,
     token_scopes: TokenScopes,
     dial: Dial,
     member_agents: DashMap<IpAddr, Client>,
+}
+
+/// What Consul last said of the fallback token.
+#[derive(Clone, Copy)]
+pub struct TokenHealth {
+    /// It has the rights that it needs, or ACLs are off.
+    pub is_ok: bool,
+    pub expires_at: Option<Timestamp>,
 }
 
 struct Upstream {
@@ -54,6 +64,7 @@ impl Cluster {
             fallback_token,
             upstream: Mutex::new(Upstream { identity: last_identity.map(Arc::new), answers: Answers::default() }),
             fallback_grants: Mutex::default(),
+            token_health: Mutex::default(),
             members: MemberCache::default(),
             token_scopes: TokenScopes::default(),
             dial,
@@ -156,6 +167,14 @@ impl Cluster {
 
     pub fn set_fallback_grants(&self, grants: Option<Grants>) {
         *self.fallback_grants.lock() = grants;
+    }
+
+    pub fn set_fallback_token_health(&self, health: TokenHealth) {
+        *self.token_health.lock() = Some(health);
+    }
+
+    pub fn fallback_token_health(&self) -> Option<TokenHealth> {
+        *self.token_health.lock()
     }
 
     pub fn is_token_unexamined(&self) -> bool {

@@ -16,5 +16,5 @@ pub use error::Error;
 pub use layers::{describe, parse};
 pub use reload::Reloader;
 pub use settings::{ServeSettings, UpstreamSettings};
-pub use tokens::operator_token;
+pub use tokens::{fallback_token, operator_token};
 pub use values::{Listen, count_or_none, duration, non_empty};

@@ -11,7 +11,7 @@ use rustls::pki_types::ServerName;
 use tracing::Level;
 
 use super::error::Error;
-use super::tokens::{self, FALLBACK_TOKEN_VARIABLE};
+use super::tokens;
 use super::values::{self, Listen};
 use crate::consul::Token;
 use crate::rules::{CatalogFallback, FanOut, Trust};
@@ -61,7 +61,10 @@ pub struct ServeSettings {
     /// Where to listen: HOST:PORT or unix:///PATH. Repeatable
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8550", help_heading = "Listening")]
     pub listen: Vec<Listen>,
-    /// A certificate chain, which makes every TCP listener HTTPS
+    /// Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable
+    #[arg(long, value_name = "ADDRESS", help_heading = "Listening")]
+    pub admin_listen: Vec<Listen>,
+    /// A certificate chain, which makes the TCP addresses of --listen HTTPS
     #[arg(long, value_name = "FILE", help_heading = "Listening")]
     pub tls_cert: Option<PathBuf>,
     /// Its private key
@@ -177,6 +180,9 @@ pub struct ServeSettings {
     /// Instances remembered after they have left this node, and likewise other nodes
     #[arg(long, value_name = "COUNT", default_value = "20000", value_parser = values::count, help_heading = "Limits")]
     pub max_recent: usize,
+    /// The size on disk, in MiB, of the history of instances that have left
+    #[arg(long, value_name = "MIB", default_value = "64", value_parser = values::count, help_heading = "Limits")]
+    pub max_history_mib: usize,
 
     /// How log lines are written
     #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
@@ -200,12 +206,8 @@ impl ServeSettings {
         dir.ok_or_else(|| Error::Invalid("HOME is not set, so --state-dir must be".to_owned()))
     }
 
-    /// The file wins over the variable.
     pub fn fallback_token(&self) -> Result<Option<Token>, Error> {
-        match &self.fallback_token_file {
-            Some(path) => tokens::read_token(path).map(Some),
-            None => tokens::token_in_variable(FALLBACK_TOKEN_VARIABLE),
-        }
+        tokens::fallback_token(self.fallback_token_file.as_deref())
     }
 
     pub fn refuse_loop<'a>(&self, listeners: impl IntoIterator<Item = &'a Listen>) -> Result<(), Error> {

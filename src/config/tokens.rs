@@ -23,6 +23,11 @@ pub(super) fn token_in_variable(name: &str) -> Result<Option<Token>, Error> {
     token.map_err(|problem| Error::Invalid(format!("{name}: {problem}")))
 }
 
+/// The file wins over the variable.
+pub fn fallback_token(file: Option<&Path>) -> Result<Option<Token>, Error> {
+    file.map_or_else(|| token_in_variable(FALLBACK_TOKEN_VARIABLE), |path| read_token(path).map(Some))
+}
+
 /// The token of whoever runs a command. As in Consul's client, the file wins.
 pub fn operator_token() -> Result<Option<Token>, Error> {
     match std::env::var_os("CONSUL_HTTP_TOKEN_FILE").filter(|path| !path.is_empty()) {

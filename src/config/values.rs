@@ -12,7 +12,7 @@ use jiff::SignedDuration;
 use rustls::pki_types::ServerName;
 use tracing::Level;
 
-use crate::upstream::Address;
+use crate::upstream::{Address, without_needless_brackets};
 
 type Parsed<T> = Result<T, &'static str>;
 
@@ -31,8 +31,7 @@ impl FromStr for Listen {
     fn from_str(text: &str) -> Parsed<Self> {
         match text.trim().strip_prefix("unix://") {
             Some(path) if !path.is_empty() => Some(Self::Unix(path.into())),
-            _ => text
-                .trim()
+            _ => without_needless_brackets(text.trim())
                 .to_socket_addrs()
                 .ok()
                 .and_then(|found| found.min_by_key(SocketAddr::is_ipv6))

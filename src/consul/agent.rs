@@ -78,10 +78,10 @@ impl Client {
     }
 
     /// The proxies that name this ID.
-    pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Instance>, Error> {
+    pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Row>, Error> {
         let rows = self.shared_list(&self.agent.rows, ("/v1/agent/services", "proxies"), destination, proxy_filter);
         let names_it = |row: &Row| row.instance.destination.as_ref().is_some_and(|it| it.id == *destination);
-        Ok(rows.await?.only(names_it).map(|row| row.instance))
+        Ok(rows.await?.only(names_it))
     }
 
     /// The checks of one service.

@@ -27,7 +27,7 @@ pub use client::Client;
 pub use identity::Identity;
 pub use members::{Member, Members};
 pub use reply::{Reply, Verdict};
-pub use request::{StatedScope, is_endless, is_parked, scope_of, token_of};
+pub use request::{StatedScope, TOKEN_HEADER, is_endless, is_parked, scope_of, token_of};
 #[cfg(test)]
 pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};
@@ -69,6 +69,18 @@ impl Error {
             Self::Transport(error) => !matches!(error, upstream::Error::Full { .. }),
             Self::Timeout(_) => true,
             Self::Refused(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
+        }
+    }
+
+    /// With what to do about it, for a call to another member's agent.
+    pub fn with_advice(&self) -> String {
+        match self {
+            Self::Transport(upstream::Error::Connect { .. }) => format!(
+                "{self}; an agent listens only on loopback unless its client_addr says otherwise, and then this has \
+                 to run on its host; if it listens on another port, set --agent-port"
+            ),
+            Self::Transport(upstream::Error::Tls { .. }) => format!("{self}; see --upstream-server-name"),
+            _ => self.to_string(),
         }
     }
 

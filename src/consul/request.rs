@@ -9,7 +9,7 @@ use http::{HeaderValue, Uri};
 use super::{Token, escape};
 use crate::model::Scope;
 
-pub(super) const TOKEN_HEADER: &str = "x-consul-token";
+pub const TOKEN_HEADER: &str = "x-consul-token";
 
 /// The token that Consul will use: the query's, then its own header's, then a bearer's.
 pub fn token_of(head: &Parts) -> Option<Token> {

@@ -28,7 +28,7 @@ impl Token {
     }
 
     /// `None` if a header would not carry the token unchanged.
-    pub(super) fn as_header(&self) -> Option<HeaderValue> {
+    pub fn as_header(&self) -> Option<HeaderValue> {
         let intact = self.expose().trim_ascii() == self.expose();
         let mut value = HeaderValue::from_bytes(self.expose()).ok().filter(|_| intact)?;
         value.set_sensitive(true);

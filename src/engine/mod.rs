@@ -1,6 +1,7 @@
 //! The one executor. It asks the rules for the next step and takes it: it is the
 //! only sender of removals, and the only writer of the store. It never knows why a step was chosen.
 
+mod account;
 mod agents;
 mod background;
 pub mod batch;

@@ -46,7 +46,7 @@ impl Reader {
             Query::ServicesCalled(_, text) => {
                 return Ok(self.list(client.agent_services_called(text).await?, Value::Services));
             }
-            Query::Proxies(_, id) => return Ok(self.list(client.agent_proxies(id).await?, Value::Instances)),
+            Query::Proxies(_, id) => return Ok(self.list(client.agent_proxies(id).await?, Value::Services)),
             Query::Check(_, id) => Value::Instances(client.agent_check(id).await?.into_iter().collect()),
             Query::ServiceChecks(_, id) => Value::Checks(client.service_checks(id).await?),
             Query::Identity(agent) => {

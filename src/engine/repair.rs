@@ -11,12 +11,10 @@ use super::locks::{ChangeCursor, KeyGuard};
 use super::reads::Reader;
 use super::state::Engine;
 use crate::consul::{self, Error, Token, Verdict};
-use crate::model::{Id, Key};
-use crate::rules::zombies::Suspicion;
+use crate::model::{Instance, Key};
 use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
 use crate::rules::{Query, Reason, Removal, Situation, Step};
 use crate::store::{Change, Durability, Proof, Work};
-use crate::telemetry;
 use crate::turns::Turn;
 
 /// A repair lets other calls at its instances when a read takes longer than this.
@@ -41,8 +39,9 @@ pub(super) struct Repair {
     since_facts: ChangeCursor,
     reading: BTreeMap<Query, AbortOnDropHandle<Fact>>,
     /// What a dry run has only pretended to remove.
-    pretended: BTreeSet<Key>,
-    started: Instant,
+    pub pretended: BTreeSet<Key>,
+    pub tags: BTreeMap<Instance, Vec<String>>,
+    pub started: Instant,
 }
 
 /// Whoever is waiting for a repair. Background work has nobody.
@@ -105,6 +104,7 @@ impl Repair {
             since_facts: engine.cursor(),
             reading: BTreeMap::new(),
             pretended: BTreeSet::new(),
+            tags: BTreeMap::new(),
             started: Instant::now(),
         }
     }
@@ -160,39 +160,6 @@ impl Repair {
         }
     }
 
-    pub fn log(&self) {
-        let (key, report) = (&self.intent.key, &self.progress.report);
-        let text = |id: &Id| id.as_str().to_owned();
-        self.engine.journal.record(telemetry::Repair {
-            at: self.engine.now(),
-            kind: match self.intent.origin {
-                Origin::AgentCall { .. } => key.kind.into(),
-                Origin::CatalogCall | Origin::Command { .. } => "catalog",
-                Origin::Queue { .. } => "replay",
-                Origin::Orphan { .. } => "orphan",
-                Origin::Zombie { .. } => "zombie",
-            },
-            reason: match &self.intent.origin {
-                Origin::Zombie { sign, .. } => Some(Suspicion::from(sign).into()),
-                _ => None,
-            },
-            outcome: report.outcome(),
-            node: self.engine.name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home).to_string(),
-            id: text(&key.id),
-            datacenter: key.scope.datacenter.clone(),
-            partition: key.scope.partition.clone(),
-            namespace: key.scope.namespace.clone(),
-            actions: report.actions.iter().map(Into::into).collect(),
-            skipped: report.skipped.iter().map(Into::into).collect(),
-            removed: report.removed.iter().map(|key| text(&key.id)).collect(),
-            ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
-            dropped: report.was_dropped,
-            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin)),
-            error: report.error.clone(),
-            seconds: self.started.elapsed().as_secs_f64(),
-        });
-    }
-
     pub fn reader(&self) -> Reader {
         let is_background = !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. });
         Reader {
@@ -212,6 +179,7 @@ impl Repair {
             rule(&Situation { policy, standing: &standing, intent, facts, tables, locks: self, now }, &mut progress)
         });
         self.progress = progress;
+        self.note_departures();
         step
     }
 
@@ -268,6 +236,7 @@ impl Repair {
             }
         };
         let fact = outcome.unwrap_or_else(|error| Fact::Failed(Error::Unusable(error.to_string())));
+        self.keep_tags(&fact);
         self.facts.read.insert(query, fact);
     }
 

@@ -21,6 +21,7 @@ use crate::model::{Home, NodeName, Scope};
 use crate::probe::Prober;
 use crate::rules::absence::LONGEST_RELOAD;
 use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
+use crate::store::departures::Departures;
 use crate::store::{Change, Fingerprint, Full, LastAgent, Store, Tables};
 use crate::telemetry::{Journal, Suspects};
 use crate::turns::Turn;
@@ -36,6 +37,7 @@ pub struct Options {
     /// For a wait behind other calls about the same instance, or in a line that does not move.
     pub lock_timeout: Duration,
     pub clock: Clock,
+    pub departures: Departures,
 }
 
 pub struct Engine {
@@ -43,6 +45,7 @@ pub struct Engine {
     pub policy: Policy,
     pub prober: Prober,
     pub suspects: Suspects,
+    pub departures: Departures,
     /// Schedules the queued removals.
     pub queue: Queue,
     /// Asks the watcher to look sooner than it would.
@@ -78,6 +81,7 @@ impl Engine {
             policy: options.policy,
             prober: options.prober,
             suspects: Suspects::default(),
+            departures: options.departures,
             queue,
             links_changed: Notify::new(),
             upstream_interrupted: Notify::new(),
@@ -164,7 +168,9 @@ impl Engine {
 
     /// Applies what a rule decides, to the tables that it was shown.
     pub fn update(&self, decide: impl FnOnce(&Tables) -> Vec<Change>) {
-        self.apply(self.read(decide), false);
+        let changes = self.read(decide);
+        self.read(|tables| self.note_vanished(tables, &changes));
+        self.apply(changes, false);
     }
 
     /// With `saw_return`, this process has been running for as long as any removal that is queued here was wanted.

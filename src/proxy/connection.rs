@@ -6,15 +6,21 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::peer::{Ends, Peer};
+use super::peer::{Certificate, Ends, Peer, Role};
 use super::state::Proxy;
 use super::{http1, http2};
 use crate::upstream::Io;
 
-pub(super) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Io>, ends: Option<Ends>, _room: OwnedSemaphorePermit) {
-    let mut peer = Peer { proxy, ends, certificate: None, is_parked: false.into() };
+pub(super) async fn serve(
+    proxy: Arc<Proxy>,
+    stream: Box<dyn Io>,
+    ends: Option<Ends>,
+    role: Role,
+    _room: OwnedSemaphorePermit,
+) {
+    let mut peer = Peer { proxy, ends, role, certificate: None, is_parked: false.into() };
     // Boxed, so that a plain connection does not carry the room for TLS and HTTP/2.
-    match peer.proxy.options.tls.as_ref().filter(|_| ends.is_some()) {
+    match peer.proxy.options.tls.as_ref().filter(|_| ends.is_some() && role == Role::Proxy) {
         None => http1::serve(Arc::new(peer), stream).await,
         Some(config) => {
             let acceptor = TlsAcceptor::from(config.borrow().clone());
@@ -26,7 +32,8 @@ pub(super) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Io>, ends: Option<E
                     Err(error) => return tracing::debug!(cause = error.to_string(), "a client's TLS handshake failed"),
                 };
                 let session = stream.get_ref().1;
-                peer.certificate = session.peer_certificates().and_then(<[_]>::first).map(|it| blake3::hash(it));
+                peer.certificate =
+                    session.peer_certificates().and_then(<[_]>::first).map(|it| Box::new(Certificate::of(it)));
                 match session.alpn_protocol() {
                     Some(b"h2") => Box::pin(http2::serve(Arc::new(peer), stream)).await,
                     _ => http1::serve(Arc::new(peer), stream).await,

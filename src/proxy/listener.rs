@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::connection;
-use super::peer::Ends;
+use super::peer::{Ends, Role};
 use super::state::Proxy;
 use crate::config::Listen;
 use crate::upstream::{Io, tune_socket};
@@ -24,6 +24,8 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// A refused client gets this long to read why, and only so many do at once.
 const REFUSAL_LINGER: Duration = Duration::from_millis(250);
 const MAX_REFUSALS: usize = 8;
+/// They are counted apart, so that neither scrapers nor callers can crowd out the other.
+const MAX_ADMIN_CONNECTIONS: usize = 32;
 
 pub struct Listener {
     pub address: Listen,
@@ -77,12 +79,16 @@ impl Listener {
         Ok(Self { address, socket, owns_file })
     }
 
-    pub fn serve(self, proxy: &Arc<Proxy>) {
-        proxy.tasks.spawn(self.accept_until_stopped(proxy.clone()));
+    pub fn serve(self, proxy: &Arc<Proxy>, role: Role) {
+        proxy.tasks.spawn(self.accept_until_stopped(proxy.clone(), role));
     }
 
     /// No error ends this: running out of descriptors passes as connections close.
-    async fn accept_until_stopped(self, proxy: Arc<Proxy>) {
+    async fn accept_until_stopped(self, proxy: Arc<Proxy>, role: Role) {
+        let connections = match role {
+            Role::Proxy => proxy.connections.clone(),
+            Role::Admin => Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
+        };
         let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
         let mut is_failing = false;
         while let Some(accepted) = proxy.stop.run_until_cancelled(self.accept()).await {
@@ -97,12 +103,12 @@ impl Listener {
                     continue;
                 }
             };
-            if let Ok(room) = proxy.connections.clone().try_acquire_owned() {
-                proxy.tasks.spawn(connection::serve(proxy.clone(), stream, ends, room));
+            if let Ok(room) = connections.clone().try_acquire_owned() {
+                proxy.tasks.spawn(connection::serve(proxy.clone(), stream, ends, role, room));
                 continue;
             }
             proxy.metrics.count_refused_connection();
-            let speaks_plain_http = ends.is_none() || proxy.options.tls.is_none();
+            let speaks_plain_http = ends.is_none() || role == Role::Admin || proxy.options.tls.is_none();
             if let (true, Ok(room)) = (speaks_plain_http, refusals.clone().try_acquire_owned()) {
                 tokio::spawn(async move {
                     let _either = timeout(REFUSAL_LINGER, refuse(stream)).await;

@@ -21,4 +21,5 @@ pub use allowed::AllowedTargets;
 #[cfg(any(test, fuzzing))]
 pub use http1::differential;
 pub use listener::Listener;
+pub use peer::Role;
 pub use state::{Options, Proxy};

@@ -4,6 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use rustls::pki_types::CertificateDer;
+use x509_cert::der::Decode;
+
 use super::state::Proxy;
 use crate::upstream::Pool;
 
@@ -12,7 +15,8 @@ pub struct Peer {
     pub proxy: Arc<Proxy>,
     /// `None` on a unix socket.
     pub ends: Option<Ends>,
-    pub certificate: Option<blake3::Hash>,
+    pub role: Role,
+    pub certificate: Option<Box<Certificate>>,
     /// Whether the latest request that hyper has served is one that Consul may hold for minutes.
     pub is_parked: AtomicBool,
 }
@@ -32,6 +36,32 @@ impl Peer {
     /// The pool for its blocking queries to the upstream, unless all callers share one.
     pub fn own_pool(&self) -> Option<Arc<Pool>> {
         Some(self.proxy.options.caller_pools.as_ref()?.of(self.address()))
+    }
+}
+
+/// What a listener is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Proxy,
+    /// Health, readiness and metrics alone.
+    Admin,
+}
+
+/// A client certificate that has been verified.
+pub struct Certificate {
+    pub hash: blake3::Hash,
+    pub name: Option<String>,
+}
+
+impl Certificate {
+    /// Its name is its subject, or if that is empty its first DNS name or URI.
+    pub fn of(der: &CertificateDer<'_>) -> Self {
+        let subject = x509_cert::Certificate::from_der(der).ok().map(|it| it.tbs_certificate().subject().to_string());
+        let alternative = || {
+            let parsed = webpki::EndEntityCert::try_from(der).ok()?;
+            parsed.valid_dns_names().chain(parsed.valid_uri_names()).next().map(str::to_owned)
+        };
+        Self { hash: blake3::hash(der), name: subject.filter(|it| !it.is_empty()).or_else(alternative) }
     }
 }
 

@@ -60,8 +60,14 @@ pub enum Refusal {
     MemberDead,
     #[error("another caller registered that, and --protect-owners keeps it for {} s more", .0.as_secs() + 1)]
     Protected(Duration),
-    #[error("no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics or /_shim/status")]
+    #[error("no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics, /_shim/status or /_shim/history")]
     NoSuchEndpoint,
+    #[error("this is --admin-listen, which serves only /_shim/health, /_shim/ready and /_shim/metrics")]
+    NotForAdmin,
+    #[error("the query is unusable: {0}")]
+    BadQuery(serde_urlencoded::de::Error),
+    #[error("the history cannot be read: {0}")]
+    NoHistory(io::Error),
     #[error("this endpoint takes only GET and HEAD")]
     ReadOnly,
 }
@@ -93,7 +99,9 @@ impl Refusal {
             Self::WriteRestricted | Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::MemberDead => StatusCode::BAD_GATEWAY,
             Self::Protected(_) => StatusCode::CONFLICT,
-            Self::NoSuchEndpoint => StatusCode::NOT_FOUND,
+            Self::NoSuchEndpoint | Self::NotForAdmin => StatusCode::NOT_FOUND,
+            Self::BadQuery(_) => StatusCode::BAD_REQUEST,
+            Self::NoHistory(_) => StatusCode::INTERNAL_SERVER_ERROR,
             Self::ReadOnly => StatusCode::METHOD_NOT_ALLOWED,
         };
         let advice = match status {

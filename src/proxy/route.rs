@@ -7,7 +7,7 @@ use http::header::CONNECTION;
 use http::{HeaderValue, Method, Request, Version};
 use hyper::body::Incoming;
 
-use super::peer::Peer;
+use super::peer::{Peer, Role};
 use super::respond::{Refusal, Response};
 use super::target::{self, Target};
 use super::{admin, pass, write};
@@ -20,8 +20,9 @@ pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Respo
     let proxy = &peer.proxy;
     peer.is_parked.store(false, Relaxed);
     let is_http2 = request.version() == Version::HTTP_2;
-    let (traffic, outcome) = if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some()
-    {
+    let (traffic, outcome) = if peer.role == Role::Admin {
+        (Traffic::Shim, Box::pin(admin::answer(&peer, request.into_parts().0)).await)
+    } else if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some() {
         Box::pin(forward(&peer, request)).await
     } else if is_plain_read(&request) {
         (Traffic::Pass, pass::pass(&peer, proxy.upstream(), request).await)
@@ -57,7 +58,7 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
     let forwarded_to = match target {
         Target::Allowed(pool) => return (Traffic::Pass, pass::pass(peer, &pool, request).await),
         Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
-            return (Traffic::Shim, admin::answer(peer, request.method(), request.uri().path()).await);
+            return (Traffic::Shim, admin::answer(peer, request.into_parts().0).await);
         }
         Target::Upstream => None,
         Target::Members(members) => Some(members),

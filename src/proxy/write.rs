@@ -3,8 +3,8 @@
 use std::pin::pin;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, EXPECT, TRANSFER_ENCODING};
-use http::{HeaderValue, Request, StatusCode};
+use http::header::{ACCEPT_ENCODING, EXPECT, TRANSFER_ENCODING, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -18,6 +18,8 @@ use super::state::Proxy;
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
+use crate::store::Sender;
+use crate::store::departures::shortened;
 use crate::triggers::request::{self, Call};
 use crate::turns::Turn;
 use crate::upstream::{self, BodyError, Upload};
@@ -54,6 +56,7 @@ pub(super) async fn handle(
         token: consul::token_of(&head),
         scope: consul::scope_of(&head),
         origin: origin_of(peer),
+        sender: sender_of(peer, &head.headers),
         forwarded_to,
         request: Request::from_parts(head, body),
     };
@@ -106,7 +109,16 @@ async fn read_body(proxy: &Proxy, body: Incoming) -> Result<(Bytes, Option<Turn>
 }
 
 fn origin_of(peer: &Peer) -> Vec<u8> {
-    format!("{:?} {:?}", peer.address(), peer.certificate.map(|it| it.to_hex())).into_bytes()
+    format!("{:?} {:?}", peer.address(), peer.certificate.as_ref().map(|it| it.hash.to_hex())).into_bytes()
+}
+
+fn sender_of(peer: &Peer, headers: &HeaderMap) -> Sender {
+    Sender {
+        address: peer.address(),
+        certificate: peer.certificate.as_ref().and_then(|it| it.name.as_deref()).map(shortened),
+        user_agent: headers.get(USER_AGENT).map(|it| shortened(&String::from_utf8_lossy(it.as_bytes()))),
+        token: None,
+    }
 }
 
 fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {

@@ -16,7 +16,7 @@ pub enum Query {
     ServiceWithChecks(Agent, Id),
     /// `Services`: those with this text as their ID or their name.
     ServicesCalled(Agent, Id),
-    /// `Instances`: the proxies that name this ID.
+    /// `Services`: the proxies that name this ID.
     Proxies(Agent, Id),
     /// `Instances`: the check with this ID, if there is one.
     Check(Agent, Id),
@@ -121,6 +121,18 @@ values! {
     Member(Option<Member>),
     Probe(Probe),
     Yes(bool),
+}
+
+impl Value {
+    pub fn rows(&self) -> Vec<&Row> {
+        match self {
+            Self::Service(row) => row.iter().collect(),
+            Self::ServiceWithChecks(found) => found.iter().map(|(row, _)| row).collect(),
+            Self::Services(rows) => rows.iter().collect(),
+            Self::Nodes(nodes) => nodes.iter().flat_map(|it| &it.services).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// How something is known. What has not been read has no fact.

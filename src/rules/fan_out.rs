@@ -113,10 +113,10 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
     if let Some(agent) = site.agent {
         family.doubtful.extend(remembered(s, &key, member).into_iter().map(by_id));
         let listed = (!history_will_do(s, &key, member)).then(|| Query::Proxies(agent, root.clone()));
-        match listed.map(|query| s.try_read::<Vec<Instance>>(query)).transpose()? {
+        match listed.map(|query| s.try_read::<Vec<Row>>(query)).transpose()? {
             None => {}
             Some(Ok(proxies)) => {
-                family.certain.extend(proxies.value.iter().map(by_id));
+                family.certain.extend(proxies.value.iter().map(|row| by_id(&row.instance)));
                 family.is_filtered = proxies.is_filtered;
             }
             Some(Err(error)) if error.is_denial() => family.is_filtered = true,
@@ -153,7 +153,7 @@ pub fn has_gained_a_proxy(s: &Situation, target: &Target, agent: Agent) -> Flow<
     if target.instance.destination.is_some() || target.follows.is_none() && !is_queued_link {
         return Ok(false);
     }
-    for proxy in s.read::<Vec<Instance>>(Query::Proxies(agent, target.key.id.clone()))? {
+    for Row { instance: proxy, .. } in s.read::<Vec<Row>>(Query::Proxies(agent, target.key.id.clone()))? {
         // The list may be from before the removal of the proxy that it follows.
         let is_leader = target.follows.as_ref().is_some_and(|it| it.id == proxy.id);
         if is_link(proxy, &target.instance)

@@ -23,12 +23,14 @@ const REPEATS_FOR: Duration = Duration::from_secs(10 * 60);
 pub const RETENTION: Duration = Duration::from_secs(72 * 60 * 60);
 
 pub fn record(state: State, since: Timestamp, site: &Site, instance: Option<&Instance>) -> History {
-    History { state, since, instance: instance.cloned(), node: site.node.clone() }
+    History { state, since, instance: instance.cloned(), node: site.node.clone(), tags: Vec::new() }
 }
 
 pub fn present(earlier: Option<&History>, instance: &Instance, node: Option<&NodeName>, now: Timestamp) -> History {
     let since = earlier.filter(|it| it.state == State::Present).map_or(now, |it| it.since);
-    History { state: State::Present, since, instance: Some(instance.clone()), node: node.cloned() }
+    let tags =
+        earlier.filter(|it| it.instance.as_ref() == Some(instance)).map(|it| it.tags.clone()).unwrap_or_default();
+    History { state: State::Present, since, instance: Some(instance.clone()), node: node.cloned(), tags }
 }
 
 /// Seeing an instance again ends the memory of its removal. This node keeps its tie to the ID.
@@ -109,14 +111,18 @@ pub fn after_list(
     now: Timestamp,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for Row { instance, .. } in listed.values() {
+    for Row { instance, tags, .. } in listed.values() {
         let key = Key::on_this_agent(scope, &instance.id);
         let earlier = tables.history.get(&key);
         let is_known = |it: &History| {
-            it.state == State::Present && it.instance.as_ref() == Some(instance) && it.node == standing.own_node
+            it.state == State::Present
+                && it.instance.as_ref() == Some(instance)
+                && it.node == standing.own_node
+                && it.tags == *tags
         };
         if !earlier.is_some_and(is_known) && !is_contested(&key) {
-            changes.push(Change::History(key, Some(present(earlier, instance, standing.own_node.as_ref(), now))));
+            let record = History { tags: tags.clone(), ..present(earlier, instance, standing.own_node.as_ref(), now) };
+            changes.push(Change::History(key, Some(record)));
         }
     }
     for (key, record) in

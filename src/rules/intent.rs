@@ -1,6 +1,7 @@
 //! What should go, and on whose authority. Triggers make intents, and the rules decide what follows.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -9,7 +10,7 @@ use super::policy::Standing;
 use super::zombies::Sign;
 use crate::consul::{Member, NodeState, Row};
 use crate::model::{Home, Instance, Key, NodeName};
-use crate::store::{Fingerprint, Link, Pending};
+use crate::store::{Fingerprint, Link, Pending, Sender};
 
 #[derive(Clone, Debug)]
 pub struct Intent {
@@ -17,6 +18,8 @@ pub struct Intent {
     pub site: Site,
     pub origin: Origin,
     pub caller: Caller,
+    /// For the logs. `None` if no caller asked.
+    pub sender: Option<Arc<Sender>>,
     /// When it was first known that the instance should go.
     pub since: Timestamp,
 }

@@ -15,6 +15,7 @@ pub mod command;
 mod copies;
 mod dead_member;
 mod delivery;
+pub mod departures;
 mod elsewhere;
 mod ending;
 mod facts;

@@ -93,6 +93,8 @@ pub struct Target {
     pub history_before: Option<History>,
     /// What the history has been told.
     pub recorded: Option<State>,
+    /// It has its entry among the departures.
+    pub is_told: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +141,7 @@ impl Target {
             evidence: Evidence::Nothing,
             tell_on_return: false,
             recorded: None,
+            is_told: false,
         }
     }
 

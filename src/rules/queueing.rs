@@ -125,6 +125,7 @@ pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: P
         recorded_at: s.intent.since,
         acknowledged: !s.facts.has_replied,
         node_was_chosen: !site.is_own,
+        sender: s.intent.sender.clone(),
     }
 }
 

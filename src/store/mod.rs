@@ -2,6 +2,7 @@
 //! process. Reads and writes are in memory, and a thread carries changes to
 //! the disk. Nothing here knows Consul.
 
+pub mod departures;
 mod disk;
 mod log;
 mod migrate;
@@ -25,7 +26,7 @@ use tokio::time::timeout;
 
 use disk::Disk;
 pub use disk::OpenError;
-pub use records::{Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, State, Work};
+pub use records::{Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, Sender, State, Work};
 pub use table::Full;
 pub use tables::{Change, Limits, Tables};
 use write::{Contents, HASH_KEY, META, Write};

@@ -2,6 +2,8 @@
 //! contain, are the state format: `tests/fixtures` pins each version of it.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -12,6 +14,13 @@ use crate::model::{Id, Instance, NodeName};
 /// A keyed hash that stands in for a token or a caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(pub [u8; 16]);
+
+impl Fingerprint {
+    /// Enough to tell tokens apart at a glance.
+    pub fn short(self) -> String {
+        self.0[..4].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
 
 /// The ledger's entry for the latest register of an instance or check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +62,20 @@ pub struct Pending {
     /// The shim chose the node, where the caller named only the ID.
     #[serde(default)]
     pub node_was_chosen: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sender: Option<Arc<Sender>>,
+}
+
+/// Who sent a deregister, as far as that can be said without a secret.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sender {
+    /// `None` on a unix socket.
+    pub address: Option<IpAddr>,
+    /// The name in its client certificate.
+    pub certificate: Option<String>,
+    pub user_agent: Option<String>,
+    /// The start of its token's fingerprint.
+    pub token: Option<String>,
 }
 
 impl Pending {
@@ -108,6 +131,9 @@ pub struct History {
     pub instance: Option<Instance>,
     /// What the node was called then, which for this agent may have changed.
     pub node: Option<NodeName>,
+    /// As the agent last listed them, in case the instance goes unseen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
 }
 
 impl History {

@@ -15,7 +15,7 @@ const FORMATS: [&[u8]; 2] =
     [include_bytes!("../../tests/fixtures/format-1.redb"), include_bytes!("../../tests/fixtures/format-2.redb")];
 
 fn history(state: State, since: Timestamp) -> Option<History> {
-    Some(History { state, since, instance: None, node: Some("Node".into()) })
+    Some(History { state, since, instance: None, node: Some("Node".into()), tags: Vec::new() })
 }
 
 /// One of everything, as the fixtures have it.
@@ -37,8 +37,18 @@ fn fill(store: &Store, format: usize) {
     let pending = |key: Key, work: Work, proof: Proof| {
         let (instance, is_new) = (Some(service(key.id.as_str(), "web")), work == Work::Confirm);
         let (node_id, follows, acknowledged, node_was_chosen) = ("id".into(), None, is_new, is_new);
-        let pending =
-            Pending { instance, node_id, work, follows, proof, token, recorded_at: at, acknowledged, node_was_chosen };
+        let pending = Pending {
+            instance,
+            node_id,
+            work,
+            follows,
+            proof,
+            token,
+            recorded_at: at,
+            acknowledged,
+            node_was_chosen,
+            sender: None,
+        };
         Change::Pending(key, Some(pending))
     };
     let (node, node_id, datacenter) = ("Node".into(), "id".into(), "dc1".into());

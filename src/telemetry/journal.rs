@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Metrics;
+use crate::store::Sender;
 
 const REPAIRS_KEPT: usize = 100;
 const TARGETS_KEPT: usize = 10;
@@ -33,6 +34,9 @@ pub struct Repair {
     pub actions: Vec<&'static str>,
     pub skipped: Vec<&'static str>,
     pub removed: Vec<String>,
+    /// What a dry run has left in place.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub would_remove: Vec<String>,
     /// The real IDs, if the caller gave a service's name.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ids_with_that_name: Vec<String>,
@@ -41,6 +45,7 @@ pub struct Repair {
     pub dropped: bool,
     pub remedy: Option<&'static str>,
     pub error: Option<String>,
+    pub caller: Option<Arc<Sender>>,
     pub seconds: f64,
 }
 
@@ -69,6 +74,7 @@ impl Journal {
         self.metrics.count_repair(repair.kind, repair.outcome, repair.seconds);
         repair.skipped.iter().filter(|_| repair.dropped).take(1).for_each(|it| self.metrics.count_dropped_removal(it));
         let named = !repair.ids_with_that_name.is_empty();
+        let (caller, is_dry_run) = (repair.caller.as_deref(), repair.outcome == "dry-run");
         // Text fields are logged as strings, which escapes what callers put in them.
         macro_rules! log {
             ($level:ident, $message:literal) => {
@@ -83,10 +89,16 @@ impl Journal {
                     namespace = repair.namespace.as_deref(),
                     actions = repair.actions.join(","),
                     skipped = repair.skipped.join(","),
-                    removed = ?repair.removed,
+                    removed =
+                        (!is_dry_run || !repair.removed.is_empty()).then_some(tracing::field::debug(&repair.removed)),
+                    would_remove = is_dry_run.then_some(tracing::field::debug(&repair.would_remove)),
                     ids_with_that_name = named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
                     remedy = repair.remedy,
                     error = repair.error,
+                    caller = caller.and_then(|it| it.address).map(tracing::field::display),
+                    certificate = caller.and_then(|it| it.certificate.as_deref()),
+                    user_agent = caller.and_then(|it| it.user_agent.as_deref()),
+                    token_fingerprint = caller.and_then(|it| it.token.as_deref()),
                     seconds = repair.seconds,
                     $message
                 )
@@ -113,6 +125,13 @@ impl Journal {
         self.metrics.count_overflow(table);
         if self.may_warn_of(table) {
             tracing::warn!(table, "a table of the store is full; raise {setting}");
+        }
+    }
+
+    pub fn departure_was_lost(&self, cause: &std::io::Error) {
+        self.metrics.count_lost_history_entry();
+        if self.may_warn_of("history") {
+            tracing::warn!(cause = cause.to_string(), "an instance has left, and could not be added to the history");
         }
     }
 

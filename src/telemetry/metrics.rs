@@ -9,6 +9,8 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
+/// It has no sample while its value is unknown.
+type OptionalGauge = Labelled<0, Gauge>;
 
 const ROUTES: [&str; 4] = ["pass", "register", "deregister", "shim"];
 const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
@@ -48,6 +50,11 @@ pub struct Levels {
     pub brake_holds: bool,
     pub ledger_entries: usize,
     pub store_ok: bool,
+    /// `None` until Consul has said.
+    pub is_token_ok: Option<bool>,
+    /// In seconds since the epoch.
+    pub token_expires_at: Option<i64>,
+    pub is_dry_run: bool,
 }
 
 pub struct Metrics {
@@ -75,6 +82,10 @@ pub struct Metrics {
     brake: Gauge,
     ledger_entries: Gauge,
     store_ok: Gauge,
+    lost_history_entries: Counter,
+    token_ok: OptionalGauge,
+    token_expiry: OptionalGauge,
+    dry_run: Gauge,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -90,6 +101,8 @@ impl Metrics {
         let requests: Labelled<2, Counter> = add(r, "requests", "Requests answered");
         let repair_seconds: Labelled<1, Histogram> = Family::new_with_constructor(|| Histogram::new(REPAIR_BUCKETS));
         r.register("repair_duration_seconds", "Time from the start of a repair to its end", repair_seconds.clone());
+        let build_info: Labelled<1, Gauge> = add(r, "build_info", "Always 1, with the version as a label");
+        build_info.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
         let metrics = Self {
             requests: ROUTES
                 .map(|route| CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))),
@@ -122,6 +135,18 @@ impl Metrics {
             brake: add(r, "reap_brake", "Whether reaping is held, because too much looks dead at once"),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
+            lost_history_entries: add(r, "lost_history_entries", "Departures that could not be written to the history"),
+            token_ok: add(
+                r,
+                "fallback_token_ok",
+                "Whether the fallback token has the rights it needs, or ACLs are off",
+            ),
+            token_expiry: add(
+                r,
+                "fallback_token_expiry_timestamp_seconds",
+                "When the fallback token expires, if it does",
+            ),
+            dry_run: add(r, "dry_run", "Whether repairs are only logged"),
             registry,
         };
         metrics.start_at_zero();
@@ -178,6 +203,10 @@ impl Metrics {
         self.dropped_removals.get_or_create(&[("reason", reason)]).inc();
     }
 
+    pub(super) fn count_lost_history_entry(&self) {
+        self.lost_history_entries.inc();
+    }
+
     pub(super) fn count_overflow(&self, table: &'static str) {
         self.overflows.get_or_create(&[("table", table)]).inc();
     }
@@ -205,8 +234,23 @@ impl Metrics {
         set(&self.brake, levels.brake_holds.into());
         set(&self.ledger_entries, levels.ledger_entries);
         set(&self.store_ok, levels.store_ok.into());
+        set(&self.dry_run, levels.is_dry_run.into());
+        for (gauge, level) in
+            [(&self.token_ok, levels.is_token_ok.map(i64::from)), (&self.token_expiry, levels.token_expires_at)]
+        {
+            gauge.clear();
+            level.into_iter().for_each(|level| _ = gauge.get_or_create(&[]).set(level));
+        }
         let mut text = String::new();
         let _infallible = encode(&mut text, &self.registry);
         text
     }
+}
+
+/// Prometheus's older format differs from OpenMetrics in giving a counter's whole name in its description.
+pub fn as_plain_text(open_metrics: &str) -> String {
+    let types = open_metrics.lines().filter_map(|line| line.strip_prefix("# TYPE "));
+    let counters = types.filter_map(|it| it.strip_suffix(" counter"));
+    let text = open_metrics.trim_end_matches("# EOF\n").to_owned();
+    counters.fold(text, |text, name| text.replace(&format!(" {name} "), &format!(" {name}_total ")))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::cluster::TokenHealth;
 use crate::consul::Token;
 use crate::engine::Engine;
 
@@ -58,6 +59,9 @@ impl Monitor {
                 self.pause = LOOK_EVERY;
                 identity.connection_limit.into_iter().for_each(&self.on_limit);
                 let about_token = if identity.acls { self.examine_token().await } else { None };
+                if !identity.acls {
+                    self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok: true, expires_at: None });
+                }
                 self.engine.cluster.several_agents().map(|it| it.to_string()).or(about_token)
             }
             Err(error) if error.is_denial() => {
@@ -86,6 +90,19 @@ impl Monitor {
         let grants = client.grants(self.engine.cluster.own_node().unwrap_or_default().as_str()).await;
         if !grants.as_ref().is_err_and(|error| error.is_transient()) {
             self.engine.cluster.set_fallback_grants(grants.as_ref().ok().copied());
+        }
+        // An agent goes on trusting a deleted token for a while, and this asks the leader.
+        let expiry = if token.is_some() && grants.is_ok() { client.token_expiry().await } else { Ok(None) };
+        let grants = if let Err(error) = &expiry
+            && error.is_denial()
+        {
+            Err(error.clone())
+        } else {
+            grants
+        };
+        if token.is_none() || !grants.as_ref().err().or(expiry.as_ref().err()).is_some_and(|it| it.is_transient()) {
+            let is_ok = token.is_some() && grants.as_ref().is_ok_and(|it| it.lacking().is_empty());
+            self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok, expires_at: expiry.ok().flatten() });
         }
         let problem = match grants {
             _ if token.is_none() => {

@@ -111,7 +111,8 @@ impl Attempts for Replay {
         let Some(pending) = queued() else { return Ending::Done };
         let (caller, since) = (Caller { token: pending.token, ..Caller::default() }, pending.recorded_at);
         let site = Site { is_own: !pending.node_was_chosen, ..site };
-        let intent = Intent { key: key.clone(), site, origin: Origin::Queue { pending, saw_return }, caller, since };
+        let (sender, origin) = (pending.sender.clone(), Origin::Queue { pending, saw_return });
+        let intent = Intent { key: key.clone(), site, origin, caller, sender, since };
         match self.engine.attempt(intent).await {
             // It has been queued anew meanwhile.
             Ending::Done if queued().is_some() => Ending::Wait(Pause::Watching),

@@ -7,11 +7,13 @@ use http::Request;
 
 use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
-use crate::consul::{Member, NodeState, StatedScope, Token};
+use crate::consul::{Member, NodeState, StatedScope, Token, Verdict};
 use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
 use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope};
 use crate::rules::register::{self, Definition, Item, Register};
 use crate::rules::{Caller, Intent, Origin, Reason, Site, owners};
+use crate::store::departures::{Cause, Departure};
+use crate::store::{Fingerprint, Sender};
 
 /// A register or deregister, as the caller sent it.
 pub struct Call {
@@ -21,6 +23,8 @@ pub struct Call {
     pub scope: StatedScope,
     /// The client's address and certificate, which with the token tell owners apart.
     pub origin: Vec<u8>,
+    /// For the logs. Its token is filled in here.
+    pub sender: Sender,
     /// Set in forward-proxy mode: the members at the address that it is for, or
     /// none for the upstream's. Several can only all be dead.
     pub forwarded_to: Option<Vec<Member>>,
@@ -51,9 +55,19 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
         }
         _ => return answer(responder, register(engine, &site, sites.collect(), call, caller).await.into()),
     };
-    let intent =
-        Intent { key, site: named, origin, caller: Caller { is_scope_unknown, ..caller }, since: engine.now() };
+    let intent = Intent {
+        key,
+        site: named,
+        origin,
+        caller: Caller { is_scope_unknown, ..caller },
+        sender: sender_of(&call, caller),
+        since: engine.now(),
+    };
     engine.deregister(intent, &site, (call.request, call.token), responder).await;
+}
+
+fn sender_of(call: &Call, caller: Caller) -> Option<Arc<Sender>> {
+    Some(Arc::new(Sender { token: caller.token.map(Fingerprint::short), ..call.sender.clone() }))
 }
 
 fn answer(responder: Responder, outcome: Outcome) {
@@ -92,6 +106,10 @@ async fn remove_node(
     call: Call,
     caller: Caller,
 ) -> Outcome {
+    let departure = body.as_ref().map(|it| Departure {
+        caller: sender_of(&call, caller),
+        ..Departure::new(engine.now(), &it.node, Cause::Deregister)
+    });
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
         let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
         let home = home_of(engine, &scope, &node);
@@ -109,7 +127,13 @@ async fn remove_node(
             }
         }
     }
-    engine.forward(site, call.request).await.into()
+    let answer = engine.forward(site, call.request).await;
+    if let (Some(departure), Answer::Consul(reply)) = (departure, &answer)
+        && reply.verdict() == Verdict::Accepted
+    {
+        engine.note_departure(departure);
+    }
+    answer.into()
 }
 
 async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call, caller: Caller) -> Answer {

@@ -142,6 +142,6 @@ impl Attempts for Orphans {
         let Some((link, missing, since)) = overdue.filter(is_watched) else { return Ending::Done };
         let key = key.neighbour(if missing == link.proxy { &link.destination.id } else { &link.proxy.id });
         let (site, origin) = (self.engine.own_site(), Origin::Orphan { link, missing });
-        self.engine.attempt(Intent { key, site, origin, caller: Caller::default(), since }).await
+        self.engine.attempt(Intent { key, site, origin, caller: Caller::default(), sender: None, since }).await
     }
 }

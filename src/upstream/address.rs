@@ -1,7 +1,7 @@
 //! Addresses in the forms that Consul's own clients take.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -89,8 +89,16 @@ impl FromStr for Address {
             "https" => (true, 443),
             _ => return Err(EXPECTED),
         };
-        let authority = rest.trim_end_matches('/').parse().map_err(|_| EXPECTED)?;
+        let authority = without_needless_brackets(rest).trim_end_matches('/').parse().map_err(|_| EXPECTED)?;
         Self::from_authority(&authority, tls, default_port).ok_or(EXPECTED)
+    }
+}
+
+/// `[$(HOST_IP)]:8500` then serves for an address of either family.
+pub fn without_needless_brackets(text: &str) -> String {
+    match text.strip_prefix('[').and_then(|it| it.split_once(']')) {
+        Some((host, rest)) if host.parse::<Ipv4Addr>().is_ok() => format!("{host}{rest}"),
+        _ => text.to_owned(),
     }
 }
 
@@ -115,6 +123,7 @@ mod tests {
             ("Consul", "http://consul:8500"),
             ("http://consul/", "http://consul:80"),
             ("HTTPS://[::1]:8501", "https://[::1]:8501"),
+            ("http://[192.0.2.1]:8500", "http://192.0.2.1:8500"),
             ("unix:///run/consul.sock", "unix:///run/consul.sock"),
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), expected);

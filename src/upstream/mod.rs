@@ -16,7 +16,7 @@ mod streams;
 use std::io;
 use std::sync::Arc;
 
-pub use address::Address;
+pub use address::{Address, without_needless_brackets};
 pub use bare::{BareConnection, ReplyBuffer};
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use callers::CallerPools;

@@ -148,3 +148,28 @@ fn spring_deregisters_with_a_token_that_has_been_rotated() {
     consul.has([&left_behind]);
     shim.logs("fallback-token");
 }
+
+#[test]
+fn prometheus_accepts_the_metrics_as_plain_text_and_the_dashboards_queries() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    shim.token(ROOT).deregister("web");
+    let check = |accept: &str| {
+        let metrics = shim.send(&shim.request("GET", "/_shim/metrics").with("Accept", accept)).ok();
+        std::fs::write(shim.path("metrics"), metrics.body).unwrap();
+        run(Command::new("promtool")
+            .args(["check", "metrics"])
+            .stdin(std::fs::File::open(shim.path("metrics")).unwrap()))
+    };
+    check("text/plain;version=0.0.4;q=1,*/*;q=0.1").exits(0);
+    assert_ne!(check("application/openmetrics-text").code, 0);
+
+    let dashboard = include_str!("../../config/dashboard.json").replace("$__rate_interval", "5m");
+    let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].take();
+    let queries = panels.as_array().unwrap().iter().filter_map(|it| it["targets"].as_array()).flatten();
+    let rules =
+        Vec::from_iter(queries.zip(0..).map(|(it, n)| json!({ "record": format!("q{n}"), "expr": it["expr"] })));
+    std::fs::write(shim.path("rules"), json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string())
+        .unwrap();
+    run(Command::new("promtool").args(["check", "rules"]).arg(shim.path("rules"))).exits(0).says("21 rules found");
+}

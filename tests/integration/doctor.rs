@@ -64,3 +64,14 @@ fn a_member_is_tried_if_routing_or_forwarding_is_on() {
         assert_eq!([members(flag), members(&format!("{flag} --agent-port 18499"))], ["ok", "fail"]);
     }
 }
+
+#[test]
+fn a_token_file_that_anyone_can_read_is_warned_of() {
+    use std::os::unix::fs::PermissionsExt;
+    let (net, file) = (Net::new(), tempfile::NamedTempFile::new().unwrap());
+    let shim = Shim::new(&net, net.unused_address(), &format!("--fallback-token-file {}", file.path().display()));
+    for (mode, expected) in [(0o644, "warn"), (0o640, "")] {
+        file.as_file().set_permissions(std::fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(statuses(&shim, "token-file").join(" "), expected);
+    }
+}

@@ -67,6 +67,7 @@ fn only_the_engine_sends_a_removal() {
     let folders = [
         "cli",
         "cli/clear",
+        "cli/doctor",
         "cluster",
         "engine",
         "proxy",

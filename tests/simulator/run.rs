@@ -136,7 +136,13 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         Arc::new(cluster),
         store,
         journal,
-        engine::Options { policy, prober: super::zombies::prober(world), lock_timeout: WRITE_TIMEOUT, clock },
+        engine::Options {
+            policy,
+            prober: super::zombies::prober(world),
+            lock_timeout: WRITE_TIMEOUT,
+            clock,
+            departures: Default::default(),
+        },
     )
 }
 
@@ -153,8 +159,15 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
     let (mut head, body) = world.lock().request_for(&order).into_parts();
     head.extensions.insert(CallNumber(number));
     let (route, token, scope) = (Route::of(head.uri.path()).unwrap(), consul::token_of(&head), consul::scope_of(&head));
-    let call =
-        Call { route, token, scope, origin: Vec::new(), forwarded_to, request: http::Request::from_parts(head, body) };
+    let call = Call {
+        route,
+        token,
+        scope,
+        origin: Vec::new(),
+        sender: Default::default(),
+        forwarded_to,
+        request: http::Request::from_parts(head, body),
+    };
     let (responder, answered) = oneshot::channel();
     let listen = async {
         let outcome: engine::Outcome = answered.await.unwrap();

@@ -5,6 +5,7 @@ mod report;
 use std::error::Error;
 use std::io;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +16,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Finished, connect};
+use super::{Finished, connect, output};
 use crate::clock::Clock;
 use crate::config::{self, Reloader, UpstreamSettings, non_empty};
-use crate::consul::CallOptions;
+use crate::consul::{CallOptions, Token};
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, Options};
 use crate::model::Scope;
@@ -26,6 +27,7 @@ use crate::probe::Prober;
 use crate::rules::stale::Selector;
 use crate::rules::{FanOut, Policy};
 use crate::store::Store;
+use crate::store::departures::Departures;
 use crate::telemetry::{Journal, Metrics};
 use crate::triggers::commands::{Plan, Scrutiny, Survey};
 
@@ -39,7 +41,7 @@ const FOUND: u8 = 2;
 pub(super) struct Sweep {
     #[command(flatten)]
     scrutiny: Scrutiny,
-    /// Exit 2 if anything is stale
+    /// Exit 2 if anything is stale, and 1 if a selected node does not exist
     #[arg(long, conflicts_with = "apply")]
     check: bool,
     /// Apply even if more than half of the members look dead
@@ -93,6 +95,9 @@ struct Common {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// The shim's own token, which is used if CONSUL_HTTP_TOKEN and CONSUL_HTTP_TOKEN_FILE are not set
+    #[arg(long, value_name = "FILE")]
+    fallback_token_file: Option<PathBuf>,
     #[command(flatten)]
     consul: UpstreamSettings,
 }
@@ -124,6 +129,7 @@ impl Sweep {
         let (found, is_incomplete) = (!plan.items.is_empty(), self.scrutiny.agents && !plan.unreachable.is_empty());
         let code = self.common.finish(&survey, plan).await?;
         Ok(match self.check {
+            true if survey.unknown_nodes(&selector).next().is_some() => ExitCode::FAILURE,
             true if found => ExitCode::from(FOUND),
             true if is_incomplete => ExitCode::FAILURE,
             _ => code,
@@ -153,13 +159,28 @@ impl Common {
         }
     }
 
+    /// The shim's own file then serves as it is. With ACLs off no token is needed, so an unreadable one is no error.
+    fn token(&self) -> Result<Option<Token>, config::Error> {
+        if let Some(token) = config::operator_token()? {
+            return Ok(Some(token));
+        }
+        let fallback = config::fallback_token(self.fallback_token_file.as_deref());
+        match &fallback {
+            Ok(None) => {}
+            Ok(Some(_)) => output::complain("using the shim's fallback token, since CONSUL_HTTP_TOKEN is not set"),
+            Err(error) => output::complain(&format!("warning: going on without the shim's fallback token: {error}")),
+        }
+        Ok(fallback.ok().flatten())
+    }
+
     async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
-        let token = watch::channel(config::operator_token()?).1;
+        let token = watch::channel(self.token()?).1;
         let options = CallOptions { waits_out_overload: true, ..CallOptions::within(TIMEOUT) };
         let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let (policy, prober) = (Policy::default(), Prober::new(PROBES_A_SECOND));
-        let options = Options { policy, prober, lock_timeout: TIMEOUT, clock: Clock::System };
+        let options =
+            Options { policy, prober, lock_timeout: TIMEOUT, clock: Clock::System, departures: Departures::default() };
         // An empty variable counts as unset, as it does for Consul.
         let stated = |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
         let scope = Scope { datacenter: None, partition: stated(&self.partition), namespace: stated(&self.namespace) };

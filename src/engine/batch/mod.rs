@@ -109,6 +109,7 @@ impl Run<'_> {
             site: site.clone(),
             origin: Origin::Command { planned: item.row.clone(), reason: item.reason, sign: item.sign.clone() },
             caller: Caller::default(),
+            sender: None,
             since: self.started_at,
         };
         let mut backoff = OVERLOAD_BACKOFF.build();
@@ -180,7 +181,7 @@ impl Run<'_> {
                 identity.node
             ))),
             Err(error) if error.is_denial() => Ok((site, false)),
-            Err(error) => Err(ItemResult::Failed(format!("{error}; see --agent-port"))),
+            Err(error) => Err(ItemResult::Failed(error.with_advice())),
         }
     }
 

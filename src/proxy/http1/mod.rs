@@ -23,7 +23,7 @@ use self::accept::Terms;
 use self::framing::Framing;
 use self::request::{Extent, Next, next_request};
 use super::client_stream::ClientStream;
-use super::peer::Peer;
+use super::peer::{Peer, Role};
 use super::respond::Refusal;
 use super::route;
 use super::state::LAST_REQUEST_GRACE;
@@ -33,7 +33,7 @@ use crate::upstream::Io;
 pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
     let (options, upstream) = (&peer.proxy.options, peer.proxy.upstream());
     let mut client = ClientStream::new(stream, options.stall_timeout);
-    let terms = options.relay.then(|| Terms {
+    let terms = (options.relay && peer.role == Role::Proxy).then(|| Terms {
         host: upstream.host(),
         may_write: peer.may_write(),
         takes_blocking_queries: !upstream.address().is_tls(),

@@ -91,9 +91,9 @@ impl Scene {
             Query::ServicesCalled(_, text) => Value::Services(
                 on_agent().filter(|it| it.id == *text || it.name == text.as_str()).map(|it| parse(wire(it))).collect(),
             ),
-            Query::Proxies(_, id) => {
-                Value::Instances(on_agent().filter(|it| it.family_id() == id && it.id != *id).cloned().collect())
-            }
+            Query::Proxies(_, id) => Value::Services(
+                on_agent().filter(|it| it.family_id() == id && it.id != *id).map(|it| parse(wire(it))).collect(),
+            ),
             Query::Check(_, id) => Value::Instances(on_agent().filter(|it| it.id == *id).cloned().collect()),
             Query::ServiceChecks(..) if self.is("checks are unloaded") => Value::Checks(Vec::new()),
             Query::ServiceChecks(_, id) | Query::EntryChecks(_, id) => Value::Checks(checks(id)),

@@ -139,7 +139,10 @@ impl Scene {
                 };
                 let (since, instance) = (A_MINUTE_AGO, Some(instance(text)));
                 let name = if self.is("here was dead") { "dead" } else { node };
-                Change::History(key(node, text), Some(History { state, since, instance, node: Some(name.into()) }))
+                Change::History(
+                    key(node, text),
+                    Some(History { state, since, instance, node: Some(name.into()), tags: Vec::new() }),
+                )
             }
             [who @ ("caller" | "another"), "registered", text, "on", node, ref when @ ..] => {
                 let registered_at = if when.is_empty() { Timestamp::UNIX_EPOCH } else { NOW };
@@ -175,6 +178,7 @@ impl Scene {
                     recorded_at: if has("long-ago") { Timestamp::UNIX_EPOCH } else { recorded_at },
                     acknowledged: has("200"),
                     node_was_chosen: has("chosen"),
+                    sender: None,
                 };
                 Change::Pending(key(node, text), Some(pending))
             }
@@ -272,7 +276,7 @@ impl Scene {
             }
         };
         let since = if let Origin::Queue { pending, .. } = &origin { pending.recorded_at } else { A_MINUTE_AGO };
-        Intent { key, site, origin, caller, since }
+        Intent { key, site, origin, caller, sender: None, since }
     }
 
     /// What was removed and queued, and then the answer and the header, or why the repair waits.

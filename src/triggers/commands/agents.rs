@@ -27,7 +27,7 @@ impl Survey {
         let compare = async |node: &Node| {
             let agent = self.agent_of(&node.name)?;
             // Another agent at that address would seem to lack everything.
-            let identity = agent.identity().await.map_err(|error| error.to_string())?;
+            let identity = agent.identity().await.map_err(|error| error.with_advice())?;
             if identity.node != node.name {
                 return Err(format!("{} is the agent of {}", agent.address(), identity.node));
             }

@@ -43,6 +43,10 @@ impl<'s> Plan<'s> {
                 false => plan.nodes.push((node, result)),
             }
         }
+        let is_dead = |node: &&Node| selector.takes_node(node) && survey.members.state_of(node) == NodeState::Dead;
+        for Node { name, .. } in survey.nodes.iter().filter(is_dead).filter(|_| !selector.names_instances()) {
+            plan.warnings.push(format!("the dead member {name} stays; `consul force-leave -prune {name}` removes it"));
+        }
         let found: HashSet<&str> = plan.items.iter().map(|it| it.row.instance.id.as_str()).collect();
         let unmatched = selector.ids.iter().filter(|id| !found.contains(id.as_str()));
         plan.warnings.extend(unmatched.map(|id| format!("no selected instance has the ID {id:?}")));
@@ -85,9 +89,21 @@ impl<'s> Plan<'s> {
             let state = survey.members.state_of(node);
             self.items.extend(pick(node, state).into_iter().map(|(row, reason)| Item::new(node, state, row, reason)));
         }
-        let unknown =
-            selector.nodes.iter().filter(|name| survey.nodes.iter().all(|it| it.name != name.as_str().into()));
-        self.warnings.extend(unknown.map(|name| format!("no node has the name {name:?}")));
+        self.warnings.extend(survey.unknown_nodes(selector).map(|name| format!("no node has the name {name:?}")));
+        self.warn_of_idle_selectors(survey, selector);
+    }
+
+    /// A misspelled selector must not pass for a clean result.
+    fn warn_of_idle_selectors(&mut self, survey: &Survey, selector: &Selector) {
+        let nodes: Vec<&Node> = survey.nodes.iter().filter(|it| selector.takes_node(it)).collect();
+        let rows = || nodes.iter().flat_map(|it| &it.services).filter(|it| selector.takes_row(it));
+        let unmatched = selector.services.iter().filter(|name| rows().all(|it| it.instance.name != **name));
+        self.warnings.extend(unmatched.map(|name| format!("no selected instance has the service name {name:?}")));
+        if nodes.is_empty() && !selector.node_meta.is_empty() {
+            self.warnings.push("no node matches --node-meta".to_owned());
+        } else if selector.services.is_empty() && !selector.tags.is_empty() && rows().next().is_none() {
+            self.warnings.push(format!("no selected instance has the tags {:?}", selector.tags));
+        }
     }
 
     pub(super) fn finished(mut self, survey: &Survey) -> Self {

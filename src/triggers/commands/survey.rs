@@ -13,7 +13,7 @@ use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource, St
 use crate::engine::Engine;
 use crate::engine::batch::Item;
 use crate::model::{NodeName, Scope};
-use crate::rules::stale;
+use crate::rules::stale::{self, Selector};
 
 const NODES_READ_AT_ONCE: usize = 8;
 const TOKEN_ADVICE: &str = "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE";
@@ -65,6 +65,10 @@ impl Survey {
     pub fn own_node(&self) -> Option<&Node> {
         let own = self.engine.standing_in(&self.scope).own_node?;
         self.nodes.iter().find(|node| node.name == own)
+    }
+
+    pub fn unknown_nodes<'a>(&self, selector: &'a Selector) -> impl Iterator<Item = &'a String> {
+        selector.nodes.iter().filter(|name| self.nodes.iter().all(|it| it.name != name.as_str().into()))
     }
 
     /// Whether a loopback address on this node means the host that the command runs on.

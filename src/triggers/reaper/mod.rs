@@ -118,7 +118,7 @@ impl Reaper {
             _ => self.engine.own_site(),
         };
         let (origin, since) = (Origin::Zombie { row, sign }, self.engine.now() - exposed_for);
-        (suspect.reason(), Intent { key, site, origin, caller: Caller::default(), since })
+        (suspect.reason(), Intent { key, site, origin, caller: Caller::default(), sender: None, since })
     }
 }
 

@@ -1,127 +1,21 @@
-//! `doctor`: checks a set-up, and changes nothing.
+//! The checks of Consul: the agent, a member, and the fallback token.
 
-use std::io::ErrorKind;
-use std::net::TcpListener;
-use std::path::Path;
-use std::process::ExitCode;
-
-use clap::Args;
 use jiff::{SignedDuration, Timestamp};
-use rustix::fs::Access;
-use serde::Serialize;
-use serde_json::json;
 use tokio::sync::watch;
 
-use super::{Finished, connect, output};
+use super::{Findings, Status};
+use crate::cli::connect;
 use crate::cluster::Cluster;
-use crate::config::{self, Listen, Reloader, ServeSettings, tls};
+use crate::config::{self, Reloader, ServeSettings};
 use crate::consul::{self, CallOptions, Client, Grants, Identity, Token};
 use crate::model::Id;
-use crate::store::{OpenError, Store};
+use crate::rules::CatalogFallback;
 use crate::upstream;
 
 const EXPIRES_SOON: SignedDuration = SignedDuration::from_hours(7 * 24);
 const POLICY: &str = "give it the rules in fallback-policy.hcl";
 
-#[derive(Args)]
-pub(super) struct Doctor {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    settings: ServeSettings,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    Warn,
-    Fail,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    status: Status,
-    detail: String,
-    fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn ok(&mut self, check: &'static str, detail: impl ToString) {
-        self.0.push(Finding { check, status: Status::Ok, detail: detail.to_string(), fix: None });
-    }
-
-    fn flag(&mut self, status: Status, check: &'static str, detail: impl ToString, fix: &str) {
-        self.0.push(Finding { check, status, detail: detail.to_string(), fix: Some(fix.to_owned()) });
-    }
-}
-
-impl Doctor {
-    pub(super) async fn run(self) -> Finished {
-        let (settings, mut found) = (&self.settings, Findings::default());
-        check_settings(settings, &mut found);
-        settings.listen.iter().for_each(|address| check_listener(address, &mut found));
-        check_consul(settings, &mut found).await;
-        check_state_dir(settings, &mut found);
-        let passed = found.0.iter().all(|it| it.status != Status::Fail);
-        if self.json {
-            output::print_json(&json!({ "ok": passed, "checks": found.0 }))?;
-        } else {
-            let rows = found.0.iter().flat_map(|it| {
-                let fix = it.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-                [[output::word(&it.status), it.check.to_owned(), it.detail.clone()]].into_iter().chain(fix)
-            });
-            output::print(&output::table(["STATUS", "CHECK", "DETAIL"], rows))?;
-        }
-        Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-    }
-}
-
-fn check_settings(settings: &ServeSettings, found: &mut Findings) {
-    match settings.validate().and_then(|()| settings.refuse_loop(&settings.listen)) {
-        Ok(()) => found.ok("settings", "consistent"),
-        Err(error) => found.flag(Status::Fail, "settings", error, "change that setting"),
-    }
-    for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
-        found.flag(Status::Warn, "settings", risk, "make sure that this is meant");
-    }
-    if let (Some(cert), Some(key)) = (&settings.tls_cert, &settings.tls_key) {
-        match tls::server(cert, key, settings.tls_client_ca.as_deref()) {
-            Ok(_) => found.ok("listener-tls", "the certificate and its key load"),
-            Err(error) => {
-                found.flag(Status::Fail, "listener-tls", error, "correct --tls-cert, --tls-key or --tls-client-ca")
-            }
-        }
-    }
-}
-
-fn check_listener(address: &Listen, found: &mut Findings) {
-    let usable = match address {
-        Listen::Tcp(address) => TcpListener::bind(address).map(drop),
-        // Binding would replace the file.
-        Listen::Unix(path) => {
-            let dir = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-            rustix::fs::access(dir, Access::WRITE_OK).map_err(Into::into)
-        }
-    };
-    match usable {
-        Ok(()) => found.ok("listen", format!("{address} can be listened on")),
-        Err(error) if error.kind() == ErrorKind::AddrInUse => found.flag(
-            Status::Warn,
-            "listen",
-            format!("{address} is in use"),
-            "change --listen, unless that is the shim or its systemd socket",
-        ),
-        Err(error) => found.flag(Status::Fail, "listen", format!("{address}: {error}"), "change --listen"),
-    }
-}
-
-async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
+pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
     const TLS_FIX: &str = "check that this is the agent's HTTPS port, and CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
     let address = &settings.consul.upstream;
     let pools = match connect::pools(&settings.consul, &mut Reloader::default()) {
@@ -145,7 +39,10 @@ async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
             return found.flag(Status::Fail, "agent", error, "start the agent, or correct --upstream and its scheme");
         }
     };
-    found.ok("tls", if address.is_tls() { "the agent accepts the connection" } else { "not used for the agent" });
+    found.ok(
+        "tls",
+        if address.is_tls() { "the agent accepts the connection" } else { "off, as the upstream is plain HTTP" },
+    );
     match (&identity, cluster.several_agents()) {
         (_, Some(several)) => found.flag(
             Status::Fail,
@@ -206,7 +103,9 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         let detail =
             "Consul says only that ACLs hide something on the agent, so to a narrow token no proxy is ever the last";
         match reader.grants(node.as_str()).await.is_ok_and(Grants::sees_all) {
-            true => found.ok("fan-out", format!("{detail}; the shim's own lookups see everything")),
+            true => {
+                found.ok("fan-out", "the fallback token shows every proxy, which from 1.20.2 a narrow token cannot")
+            }
             false => found.flag(Status::Warn, "fan-out", detail, &format!("set a fallback token, and {POLICY}")),
         }
     } else {
@@ -214,25 +113,23 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
             "fan-out",
             since(
                 11,
-                "Consul says when ACLs hide a proxy, and the shim then keeps the destination",
-                "ACLs hide instances silently, so lookups must be able to read every service",
+                "a service and its proxies are removed together",
+                "a service and its proxies are removed together, as far as the token shows them",
             ),
         );
     }
-    found.ok(
-        "catalog-fallback",
-        since(
-            11,
-            "an unknown ID gets 404, which becomes 200 when it is removed from the catalog",
-            "an unknown ID gets 200 or 500, so the shim looks before it forwards",
-        ),
-    );
+    let reach = match settings.catalog_fallback {
+        CatalogFallback::All => "an ID that the agent lacks is looked for in the whole catalog",
+        CatalogFallback::OwnNode => "an ID that the agent lacks is looked for on its own node",
+        CatalogFallback::Off => "turned off by --catalog-fallback",
+    };
+    found.ok("catalog-fallback", reach);
     found.ok(
         "token-rescue",
         since(
             15,
-            "the agent clears rows with its own token, and the shim clears any that it leaves",
-            "the agent leaves the row if the registering token is dead, and the shim clears it",
+            "the shim clears any catalog entry that the agent leaves",
+            "the shim clears the catalog entries that this version leaves after a token is deleted",
         ),
     );
 
@@ -259,7 +156,7 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
                 "lower or remove that setting",
             );
         }
-        (Some(0), _) => found.ok(LIMIT, "the agent has none"),
+        (Some(0), _) => found.ok(LIMIT, "the agent sets no limit"),
         _ if settings.address_per_caller && settings.consul.upstream.is_on_ipv4_loopback() => {
             found.ok(LIMIT, "each caller's blocking queries have the agent's limit to themselves")
         }
@@ -337,36 +234,5 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
             "replace the file before then; the shim reloads it",
         ),
         Err(error) => found.flag(Status::Warn, "token-expiry", error, "run this again when Consul has a leader"),
-    }
-}
-
-fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
-    const CHECK: &str = "state-dir";
-    let dir = match settings.state_dir() {
-        Ok(dir) => dir,
-        Err(error) => return found.flag(Status::Fail, CHECK, error, "set --state-dir"),
-    };
-    let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
-    let is_writable = nearest.is_dir() && rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).is_ok();
-    match Store::inspect(&dir) {
-        Err(OpenError::Locked(_)) => found.flag(
-            Status::Warn,
-            CHECK,
-            format!("a running shim is using {dir:?}"),
-            "nothing, unless a second shim is meant to use it",
-        ),
-        Err(error) => found.flag(Status::Fail, CHECK, error, "do that, and run this again"),
-        Ok(_) if !is_writable => found.flag(
-            Status::Fail,
-            CHECK,
-            format!("this user cannot write in {nearest:?}"),
-            "run as the shim's user, or choose another --state-dir",
-        ),
-        Ok(None) => found.ok(CHECK, format!("{dir:?} will be set up at the first start")),
-        Ok(Some(store)) => {
-            let tables = store.tables();
-            let (entries, pending) = (tables.ledger.len(), tables.pending.len());
-            found.ok(CHECK, format!("{dir:?} has {entries} ledger entries and {pending} pending removals"))
-        }
     }
 }

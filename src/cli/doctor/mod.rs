@@ -1,0 +1,75 @@
+//! `doctor`: checks a set-up, and changes nothing.
+
+mod agent;
+mod host;
+
+use std::process::ExitCode;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use self::agent::check_consul;
+use self::host::{check_listener, check_settings, check_state_dir, check_token_file};
+use super::{Finished, output};
+use crate::config::ServeSettings;
+
+#[derive(Args)]
+pub(super) struct Doctor {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    settings: ServeSettings,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Status,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, check: &'static str, detail: impl ToString) {
+        self.0.push(Finding { check, status: Status::Ok, detail: detail.to_string(), fix: None });
+    }
+
+    fn flag(&mut self, status: Status, check: &'static str, detail: impl ToString, fix: &str) {
+        self.0.push(Finding { check, status, detail: detail.to_string(), fix: Some(fix.to_owned()) });
+    }
+}
+
+impl Doctor {
+    pub(super) async fn run(self) -> Finished {
+        let (settings, mut found) = (&self.settings, Findings::default());
+        check_settings(settings, &mut found);
+        settings.listen.iter().chain(&settings.admin_listen).for_each(|address| check_listener(address, &mut found));
+        check_consul(settings, &mut found).await;
+        settings.fallback_token_file.iter().for_each(|path| check_token_file(path, &mut found));
+        check_state_dir(settings, &mut found);
+        let passed = found.0.iter().all(|it| it.status != Status::Fail);
+        if self.json {
+            output::print_json(&json!({ "ok": passed, "checks": found.0 }))?;
+        } else {
+            let rows = found.0.iter().flat_map(|it| {
+                let fix = it.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+                [[output::word(&it.status), it.check.to_owned(), it.detail.clone()]].into_iter().chain(fix)
+            });
+            output::print(&output::table(["STATUS", "CHECK", "DETAIL"], rows))?;
+        }
+        Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

@@ -1,0 +1,116 @@
+//! `history`: the instances that have left, why, and at whose request.
+
+use std::process::ExitCode;
+
+use clap::Args;
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp, ZonedDateTime, civil};
+use serde::Deserialize;
+
+use super::running::RunningShim;
+use super::{Finished, output};
+use crate::config::{self, non_empty};
+use crate::store::Sender;
+use crate::store::departures::{Departure, Filter, Found, MAX_FOUND};
+
+#[derive(Args)]
+pub(super) struct History {
+    /// Only this instance, and those that went with it
+    #[arg(long, value_name = "ID", value_parser = non_empty)]
+    id: Option<String>,
+    /// Only instances of this service
+    #[arg(long, value_name = "NAME", value_parser = non_empty)]
+    service: Option<String>,
+    /// Only from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    since: Option<Timestamp>,
+    /// Show the newest so many
+    #[arg(long, value_name = "COUNT", default_value = "1000", value_parser = clap::value_parser!(u16).range(1..=MAX_FOUND as i64))]
+    limit: u16,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    shim: RunningShim,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    #[serde(flatten)]
+    found: Found,
+    your_token: Option<String>,
+}
+
+/// A time with no offset is this host's local time.
+fn moment(text: &str) -> Result<Timestamp, &'static str> {
+    let text = text.trim();
+    let local = || text.parse::<civil::DateTime>()?.to_zoned_datetime(TimeZone::system());
+    let ago = |_| ZonedDateTime::now().checked_sub(text.parse::<Span>()?.abs());
+    let moment = text.parse().or_else(|_| local().or_else(ago).map(|it| it.timestamp()));
+    moment.map_err(|_| "expected a duration such as 2h or 3d, or a time such as 2026-03-01T02:55")
+}
+
+impl History {
+    pub(super) async fn run(self) -> Finished {
+        let filter = Filter { id: self.id, service: self.service, since: self.since, limit: Some(self.limit.into()) };
+        let (query, token) = (serde_urlencoded::to_string(filter)?, config::operator_token().ok().flatten());
+        let (report, json) = self.shim.ask::<Report>("history", &query, token).await?;
+        output::print(&if self.json { json } else { render(&report) })?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn render(Report { found, your_token }: &Report) -> String {
+    let header = ["TIME", "NODE", "ID", "SERVICE", "ADDRESS", "TAGS", "CAUSE", "FOLLOWED", "CALLER"];
+    let mut text = match found.kept_since {
+        None => return "No instance has left yet.\n".to_owned(),
+        Some(oldest) if found.entries.is_empty() => {
+            return format!("Nothing matches. The history goes back to {}.\n", local_time(oldest));
+        }
+        Some(_) => output::table(header, found.entries.iter().map(row)),
+    };
+    if found.left_out > 0 {
+        text += &format!("\n{} older entries match too: narrow the search, or raise --limit.\n", found.left_out);
+    }
+    text.extend(your_token.iter().map(|it| format!("\nYour own token has the fingerprint {}.\n", output::escape(it))));
+    text
+}
+
+fn row(entry: &Departure) -> [String; 9] {
+    let text = |it: &Option<String>| it.clone().unwrap_or_default();
+    let id = match (&entry.id, &entry.namespace) {
+        (None, _) => "(the node)".to_owned(),
+        (Some(id), None) => id.clone(),
+        (Some(id), Some(namespace)) => format!("{id} (in {namespace})"),
+    };
+    let address = match (text(&entry.address), entry.port) {
+        (host, None | Some(0)) => host,
+        (host, Some(port)) if host.contains(':') => format!("[{host}]:{port}"),
+        (host, Some(port)) => format!("{host}:{port}"),
+    };
+    let cause = output::word(&entry.cause);
+    let cause = if entry.details.is_empty() { cause } else { format!("{cause}: {}", entry.details.join(", ")) };
+    let caller = entry.caller.as_deref().map(describe).unwrap_or_default();
+    [
+        local_time(entry.at),
+        entry.node.clone(),
+        id,
+        text(&entry.service),
+        address,
+        entry.tags.join(","),
+        cause,
+        text(&entry.followed),
+        caller,
+    ]
+}
+
+fn describe(caller: &Sender) -> String {
+    let address = caller.address.map_or("unix socket".to_owned(), |it| it.to_string());
+    let token = caller.token.as_ref().map(|it| format!("token {it}"));
+    Vec::from_iter([Some(address), caller.certificate.clone(), caller.user_agent.clone(), token].into_iter().flatten())
+        .join(", ")
+}
+
+fn local_time(at: Timestamp) -> String {
+    at.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%dT%H:%M:%S%:z").to_string()
+}
