@@ -86,10 +86,6 @@ fn metrics_and_status_tell_what_happened() {
 
     let metrics = earlier_metrics + &shim.get("/_shim/metrics").text();
     assert!(!metrics.contains("web"), "labels are bounded");
-    let rules = include_str!("../../config/alerts.yml");
-    for name in rules.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|it| it.starts_with("consul_shim_")) {
-        assert!(metrics.contains(name.trim_end_matches("_total")), "an alert uses {name}");
-    }
     shim.get("/_shim/nothing").is(404);
     shim.put("/_shim/health", "").is(405);
 }

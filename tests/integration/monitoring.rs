@@ -6,6 +6,10 @@ use crate::support::*;
 
 const TOKEN_OK: &str = "fallback_token_ok";
 
+fn expiring_token(consul: &Consul) -> Token {
+    consul.issue(consul.policy(include_str!("../../config/fallback-policy.hcl")).and(json!({ "ExpirationTTL": "1h" })))
+}
+
 #[test]
 fn the_admin_listener_serves_health_readiness_and_metrics_and_nothing_else() {
     let (consul, authority) = (Consul::start(), Authority::new());
@@ -15,7 +19,9 @@ fn the_admin_listener_serves_health_readiness_and_metrics_and_nothing_else() {
     consul.register([service("web", "web")]);
     let admin = Api::at(address).keep_alive();
     ["/_shim/health", "/_shim/ready"].iter().for_each(|path| drop(admin.get(path).ok()));
-    ["/_shim/metrics", "/metrics"].iter().for_each(|path| drop(admin.get(path).ok().says("consul_shim_build_info")));
+    ["/_shim/metrics", "/metrics"]
+        .iter()
+        .for_each(|path| drop(admin.get(path).ok().says("consul_shim_fallback_token_ok 1")));
     for path in ["/v1/agent/services", "/_shim/status", "/_shim/history", "/_shim/../v1/agent/self", "/"] {
         admin.get(path).is(404).says("--admin-listen");
     }
@@ -27,8 +33,7 @@ fn the_admin_listener_serves_health_readiness_and_metrics_and_nothing_else() {
 #[test]
 fn the_metrics_follow_the_fallback_token() {
     let consul = Consul::with_acls();
-    let policy = consul.policy(include_str!("../../config/fallback-policy.hcl"));
-    let (shim, expiring) = (consul.shim("--dry-run"), consul.issue(policy.and(json!({ "ExpirationTTL": "1h" }))));
+    let (shim, expiring) = (consul.shim("--dry-run"), expiring_token(&consul));
     let expiry = || shim.metric("fallback_token_expiry_timestamp_seconds");
     assert_eq!([shim.metric(TOKEN_OK), shim.metric("dry_run"), expiry()], [1.0, 1.0, 0.0]);
     assert_eq!(shim.metric(&format!(r#"build_info{{version="{}"}}"#, env!("CARGO_PKG_VERSION"))), 1.0);
@@ -45,9 +50,9 @@ fn the_metrics_follow_the_fallback_token() {
 
 #[test]
 fn every_metric_in_the_dashboard_and_the_alerts_exists() {
-    let consul = Consul::start();
-    let shim = consul.shim("");
-    assert_eq!([shim.metric(TOKEN_OK), shim.metric("dry_run")], [1.0, 0.0]);
+    let consul = Consul::with_acls();
+    let token = expiring_token(&consul).secret;
+    let shim = Shim::new(&consul.net, consul.address, "").variable("CONSUL_SHIM_FALLBACK_TOKEN", token).started();
     shim.deregister("web");
     let scrape = shim.send(&shim.request("GET", "/_shim/metrics").with("Accept", "text/plain")).ok().text();
     for file in [include_str!("../../config/dashboard.json"), include_str!("../../config/alerts.yml")] {
