@@ -41,9 +41,11 @@ impl Id {
     /// Consul redirects a path with `//` or a dot segment, and refuses one with a character that Go cannot print.
     /// It is the judge of both, and this only rules out the IDs that can have neither.
     pub fn may_be_unaddressable(&self) -> bool {
+        // An old Go does not know the letters that have since been added, nearly all beyond this one.
+        let is_letter = |it: char| it.is_alphanumeric() && it <= '\u{ffff}';
         let mut segments = self.0.strip_suffix('/').unwrap_or(&self.0).split('/');
         segments.any(|it| matches!(it, "" | "." | ".."))
-            || !self.0.chars().all(|it| it.is_alphanumeric() || it.is_ascii_graphic() || it == ' ')
+            || !self.0.chars().all(|it| is_letter(it) || it.is_ascii_graphic() || it == ' ')
     }
 
     /// The ID of the check with which the shim has the agent reap this service.

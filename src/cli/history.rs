@@ -84,6 +84,8 @@ fn row(entry: &Departure) -> [String; 9] {
         (Some(id), Some(namespace)) => format!("{id} (in {namespace})"),
     };
     let address = match (text(&entry.address), entry.port) {
+        // An instance that states no address has its node's.
+        (host, Some(port @ 1..)) if host.is_empty() => format!("{}:{port}", entry.node),
         (host, None | Some(0)) => host,
         (host, Some(port)) if host.contains(':') => format!("[{host}]:{port}"),
         (host, Some(port)) => format!("{host}:{port}"),

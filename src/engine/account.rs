@@ -14,7 +14,7 @@ impl Repair {
     pub fn log(&self) {
         let (key, report) = (&self.intent.key, &self.progress.report);
         if departures::has_removed_unseen(&self.intent, &self.facts, &self.progress) {
-            let departure = Departure::new(self.engine.now(), &self.engine.name_of(&key.home), Cause::Deregister);
+            let departure = Departure::unverified(self.engine.now(), &self.engine.name_of(&key.home));
             self.engine
                 .note_departure(Departure { caller: self.intent.sender.clone(), ..departure.of(key, None, &[]) });
         }
@@ -44,8 +44,9 @@ impl Repair {
             removed: removed.iter().map(|key| text(&key.id)).collect(),
             would_remove: pretended.iter().map(|key| text(&key.id)).collect(),
             ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
+            copies_left_on: report.copies_left.iter().map(ToString::to_string).collect(),
             dropped: report.was_dropped,
-            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin)),
+            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin, &self.engine.policy)),
             error: report.error.clone(),
             caller: self.intent.sender.clone(),
             seconds: self.started.elapsed().as_secs_f64(),
@@ -65,7 +66,10 @@ impl Repair {
             if self.is_pretended(&target.key) {
                 continue;
             }
-            let tags = self.tags.get(&target.instance).or(target.history_before.as_ref().map(|it| &it.tags));
+            let records = self.progress.history_before.iter().chain(&target.history_before);
+            let mut remembered =
+                records.filter(|it| it.instance.as_ref().is_some_and(|it| it.describes(&target.instance)));
+            let tags = self.tags.get(&target.instance).or_else(|| remembered.next().map(|it| &it.tags));
             let departure = Departure::new(self.engine.now(), &target.site.node.unwrap_or_default(), cause);
             self.engine.note_departure(Departure {
                 details: details.into_iter().map(str::to_owned).collect(),

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::call::Answer;
 use super::state::Engine;
 use crate::consul::{Error, Token, Verdict};
-use crate::model::Kind;
+use crate::model::{Key, Kind};
 use crate::rules::register::{self, Outcome, Register};
 use crate::rules::{Agent, Site};
 use crate::store::{Change, Durability};
@@ -37,7 +37,7 @@ impl Engine {
         };
         self.save_register(self.read(|tables| register::before(tables, &register))).await;
         // The agent must not reap the new instance. A failure here is mended after the call.
-        let _or_later = self.remove_failing_checks(agent, &register, (&token, None)).await;
+        let spared = self.remove_failing_checks(agent, &register, (&token, None)).await.unwrap_or_default();
         let mut answer = self.forward(site, request).await;
         drop(turn);
         let outcome = match &answer {
@@ -45,6 +45,11 @@ impl Engine {
             Answer::Failed(error) if error.may_have_arrived() => Outcome::Unknown,
             _ => Outcome::Failed,
         };
+        for (key, agent) in spared.iter().filter(|_| outcome == Outcome::Failed).filter_map(|key| Some((key, agent?))) {
+            // The old instance must still go. If this fails too, the queued removal is dropped with a warning.
+            let _or_logged =
+                self.client(agent).with_token(token.clone()).in_scope(&key.scope).add_failing_check(&key.id).await;
+        }
         if outcome != Outcome::Failed {
             guard.mark_registered(register.keys(), register.destinations());
         }
@@ -71,12 +76,14 @@ impl Engine {
 
     /// A register keeps an instance's other checks, the one that the shim or `purge` has given it among them.
     /// `spare_token` is tried if the caller's may not remove that, as with a nested sidecar that has its own.
+    /// Returns the instances that had such a check.
     async fn remove_failing_checks(
         &self,
         agent: Option<Agent>,
         register: &Register,
         (token, spare_token): (&Option<Token>, Option<Token>),
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Key>, Error> {
+        let mut spared = Vec::new();
         let services = register.keys().filter(|it| it.kind == Kind::Service && it.id.may_be_unaddressable());
         for (key, agent) in services.filter_map(|key| Some((key, agent?))) {
             let (client, check) = (self.client(agent).in_scope(&key.scope), key.id.failing_check());
@@ -87,9 +94,10 @@ impl Engine {
                 if !matches!(reply.verdict(), Verdict::Accepted | Verdict::Unknown) {
                     return Err(reply.into());
                 }
+                spared.push(key.clone());
             }
         }
-        Ok(())
+        Ok(spared)
     }
 
     /// A cancellation that was lost would remove a live instance, so it waits for the disk.

@@ -1,14 +1,14 @@
 //! `PUT /v1/catalog/deregister` for one instance or check.
 
 use super::elsewhere::continue_removal;
-use super::intent::Site;
+use super::intent::{Agent, Site};
 use super::own_call::{self, last_seen};
+use super::owners;
 use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
 use super::report::Reason;
 use super::routing::{self, AtOwner};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit};
-use super::{owners, queueing};
 use crate::consul::{NodeState, Verdict};
 use crate::model::{Instance, Kind};
 use crate::store::{Durability, State};
@@ -73,7 +73,7 @@ pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
     }
     let Some(instance) = instance else { return repeat_in_catalog(s, p) };
     let site = site(s)?;
-    if site.state == NodeState::Live && s.intent.key.kind == Kind::Service && !p.queued.values().any(|it| *it) {
+    if site.state == NodeState::Live && s.intent.key.kind == Kind::Service {
         p.skip(Reason::LiveNode);
     }
     p.repeats = None;
@@ -85,6 +85,10 @@ fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> 
     let Some(node) = s.intent.site.node.as_ref().filter(|_| s.intent.key.kind == Kind::Service) else { return Ok(()) };
     let site = Site { is_own: s.intent.site.is_own, ..s.site_of(node)? };
     let Some(agent) = site.agent else { return Ok(()) };
+    if agent != Agent::Upstream && !routing::has_own_authority(s) {
+        p.skip(Reason::NoToken);
+        return Ok(());
+    }
     let is_accepted = s.facts.own_verdict() == Some(Verdict::Accepted);
     let removed =
         p.history_before.clone().filter(|it| p.repeats.is_some() && matches!(it.state, State::Removed { .. }));
@@ -102,12 +106,8 @@ fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> 
         (AtOwner::Lacks, None, None) => {}
         (AtOwner::Changed, ..) => p.skip(Reason::Changed),
         (AtOwner::WrongAgent, ..) => p.skip(Reason::WrongAgent),
-        (AtOwner::Failed(error), ..) => {
-            p.report.error = Some(error.to_string());
-            if error.is_transient() && is_accepted && entry.is_some() {
-                queueing::queue_unsent(s, p, &site, entry, queueing::Told::Gone)?;
-            }
-        }
+        // Nothing is queued, since a later register at that agent would go unseen, and cancel nothing.
+        (AtOwner::Failed(error), ..) => p.report.error = Some(error.with_advice()),
     }
     Ok(())
 }
@@ -160,8 +160,8 @@ mod tests {
             ("live saw web removed", "Gone; already-removed"),
             ("live lists web, live has web=other", "skipped=live-node, skipped=changed"),
             ("live runs web, another agent answers", "skipped=live-node, skipped=wrong-agent"),
-            ("live runs web, lookups fail", "skipped=live-node, skipped=no-proof"),
-            ("live runs web, lookups fail, acls are off", "queue web InstanceAndLinks; queued"),
+            ("live runs web, lookups fail, acls are off", "skipped=live-node"),
+            ("live runs web, the caller has no token", "skipped=live-node, skipped=no-token"),
             ("live runs web, the token is dead", "skipped=not-registrant"),
         ] {
             check(&[(&format!("--route-catalog, {facts}"), "catalog-deregister web from live", expected)]);

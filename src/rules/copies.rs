@@ -9,17 +9,28 @@ use super::facts::Query;
 use super::intent::Origin;
 use super::progress::{Answer, OtherCopy, Progress};
 use super::report::{Action, Reason};
+use super::routing::{Reach, has_own_authority};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step};
 use crate::consul::{Node, Row, Verdict};
 use crate::model::{Instance, Kind};
 
+/// A name with one of these in it means the host that looks it up.
+const LOCAL_NAMES: [&str; 4] = ["localhost", "loopback", "docker.internal", "containers.internal"];
+
 /// Whether the same ID, name and port at this address is one process, whichever node lists it.
 fn is_explicit(address: &str) -> bool {
     let host = address.trim_matches(['[', ']', '.']).to_ascii_lowercase();
+    let is_label =
+        |it: &str| !it.is_empty() && it.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '-' | '_'));
     match host.parse::<IpAddr>().map(|it| it.to_canonical()) {
-        Ok(ip) => !ip.is_loopback() && !ip.is_unspecified(),
-        Err(_) => !host.is_empty() && !host.split('.').any(|label| label == "localhost"),
+        Ok(IpAddr::V4(ip)) => !ip.is_loopback() && !ip.is_unspecified() && !ip.is_link_local(),
+        Ok(IpAddr::V6(ip)) => !ip.is_loopback() && !ip.is_unspecified() && !ip.is_unicast_link_local(),
+        Err(_) => {
+            host.split('.').all(is_label)
+                && host.contains(|it: char| it.is_ascii_alphabetic())
+                && !LOCAL_NAMES.iter().any(|it| host.contains(it))
+        }
     }
 }
 
@@ -27,6 +38,7 @@ fn is_explicit(address: &str) -> bool {
 pub fn are_one_instance(s: &Situation, holders: &[(&Node, &Row)]) -> bool {
     let Some((_, Row { instance: first, .. })) = holders.first() else { return false };
     s.policy.route_copies
+        && has_own_authority(s)
         && is_explicit(&first.address)
         && holders.iter().all(|(_, row)| row.instance == *first)
         && holders.iter().any(|(node, _)| node.address != first.address)
@@ -35,6 +47,10 @@ pub fn are_one_instance(s: &Situation, holders: &[(&Node, &Row)]) -> bool {
 /// `carry_out` takes one located instance to its end.
 pub fn remove_all(s: &Situation, p: &mut Progress, carry_out: fn(&Situation, &mut Progress) -> Flow) -> Flow {
     let Some(meant) = meant(s, p) else { return Ok(()) };
+    if !has_own_authority(s) {
+        p.skip(Reason::NoToken);
+        return Ok(());
+    }
     let mut copies = match p.copies.take() {
         Some(copies) => copies,
         None => search(s, p, &meant)?,
@@ -88,24 +104,25 @@ fn search(s: &Situation, p: &mut Progress, meant: &Instance) -> Flow<Vec<OtherCo
 }
 
 fn locate(s: &Situation, OtherCopy { node, progress }: &mut OtherCopy, meant: &Instance) -> Flow {
-    if progress.is_located { Ok(()) } else { remove_on(s, progress, s.site_of(node)?, meant, true) }
+    if progress.is_located { Ok(()) } else { remove_on(s, progress, s.site_of(node)?, meant, Reach::Agent) }
 }
 
 /// The caller gets 200 once any copy has gone, and is told if another stays.
 fn answer_caller(s: &Situation, p: &mut Progress, copies: &[OtherCopy]) {
     let has_gone = |progress: &Progress| progress.removed_subject().is_some();
-    let copies = || copies.iter().map(|it| &it.progress);
-    let mut left = copies().filter(|it| it.is_finished && !has_gone(it)).peekable();
-    if !has_gone(p) && !copies().any(has_gone) {
-        let failure = left.map(|it| &it.answer).find(|it| !matches!(it, Answer::Consuls));
+    let has_copy_gone = copies.iter().any(|it| has_gone(&it.progress));
+    let left: Vec<&OtherCopy> = copies.iter().filter(|it| it.progress.is_finished && !has_gone(&it.progress)).collect();
+    p.report.copies_left = left.iter().map(|it| it.node.clone()).collect();
+    if !has_gone(p) && !has_copy_gone {
+        let failure = left.iter().map(|it| &it.progress.answer).find(|it| !matches!(it, Answer::Consuls));
         failure.into_iter().for_each(|it| p.answer = it.clone());
         return;
     }
     p.acknowledge(s);
-    if copies().any(has_gone) {
+    if has_copy_gone {
         p.report.skipped.remove(&Reason::WasHere);
     }
-    if left.peek().is_some() {
+    if !left.is_empty() {
         p.skip(Reason::CopyLeft);
         p.did(Action::Partial);
     }
@@ -122,6 +139,17 @@ mod tests {
         {
             assert!(!is_explicit(address), "{address}");
         }
+        let odd = [
+            "127.0.0.1:80",
+            "127.1",
+            "::1%lo",
+            "unix:///run/a",
+            "169.254.1.1",
+            "fe80::1",
+            "host.docker.internal",
+            "ip6-localhost",
+        ];
+        assert!(!odd.into_iter().any(is_explicit));
         assert!(["192.0.2.1", "2001:db8::1", "web.example"].into_iter().all(is_explicit));
     }
 
@@ -132,6 +160,7 @@ mod tests {
             ("here runs web@a, live runs web@a", "deregister web", ""),
             (BOTH, "deregister web", "remove web at live; routed"),
             (&format!("{BOTH} p>web"), "deregister web", "remove web at live; remove p at live; linked, routed"),
+            (&format!("{BOTH}, the caller has no token"), "deregister web", "skipped=no-token"),
             (&format!("{BOTH}, web is denied"), "deregister web", ""),
             (
                 &format!("{BOTH}, web is registered meanwhile"),

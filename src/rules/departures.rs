@@ -56,7 +56,8 @@ fn describe(intent: &Intent, report: &Report, target: Target, is_copy: bool) -> 
     let mut followed = target.follows.as_ref().map(|it| it.id.clone());
     let ways = [Action::Catalog, Action::FallbackToken, Action::Routed, Action::Retried];
     let mut details: Vec<&str> = ways.into_iter().filter(|it| report.actions.contains(it)).map(Into::into).collect();
-    if followed.is_some() || is_copy {
+    // Consul itself takes a nested sidecar along, so that is as plain as its parent's removal.
+    if followed.is_some() && target.evidence != Evidence::WentWithParent || is_copy {
         details = vec![if followed.is_some() { Action::Linked.into() } else { "copy" }];
     }
     details.extend((target.stage == Stage::Failing).then_some("failing-check"));

@@ -5,7 +5,7 @@ use super::intent::{Agent, Site};
 use super::policy::CatalogFallback;
 use super::progress::{Answer, Look, Progress, Stage, Target};
 use super::report::{Action, Reason};
-use super::routing::{self, AtOwner};
+use super::routing::{self, AtOwner, Reach};
 use super::situation::Situation;
 use super::step::{Flow, commit, failed};
 use super::{authority, copies, health, history, queueing};
@@ -74,7 +74,7 @@ pub fn repeat_elsewhere(s: &Situation, p: &mut Progress) -> Flow {
             let Some(agent) = site.agent.filter(|_| s.policy.route_to_owner) else { return p.leave(Reason::LiveNode) };
             match s.on_agent(agent, s.intent.key.kind, &s.intent.key.id)? {
                 Some(_) if !found.value.is_empty() => return p.leave(Reason::Ambiguous),
-                Some(instance) => return remove_on(s, p, site, instance, true),
+                Some(instance) => return remove_on(s, p, site, instance, Reach::AgentOrQueue),
                 None => {}
             }
         }
@@ -101,7 +101,10 @@ pub fn only_other_node(s: &Situation, p: &mut Progress) -> Flow {
         [_, _, ..] => p.leave(Reason::Ambiguous),
         _ if found.is_filtered => p.leave(Reason::PartialView),
         [] => p.leave(Reason::NotFound),
-        [(node, row)] => remove_on(s, p, s.site_of(&node.name)?, &row.instance, s.policy.route_to_owner),
+        [(node, row)] => {
+            let reach = if s.policy.route_to_owner { Reach::AgentOrQueue } else { Reach::Catalog };
+            remove_on(s, p, s.site_of(&node.name)?, &row.instance, reach)
+        }
     }
 }
 
@@ -132,8 +135,8 @@ fn recent_removals<'a>(s: &Situation<'a>) -> impl Iterator<Item = (&'a Key, &'a 
     elsewhere.filter(|(key, it)| history::is_recent_removal(s, key, it))
 }
 
-/// `is_routed` allows a removal at that node's agent, now or when it returns.
-pub fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance, is_routed: bool) -> Flow {
+pub fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instance, reach: Reach) -> Flow {
+    let is_routed = reach != Reach::Catalog;
     let owner = site.agent.filter(|_| is_routed);
     if site.state == NodeState::Live && owner.is_none() {
         return p.leave(Reason::LiveNode);
@@ -145,12 +148,18 @@ pub fn remove_on(s: &Situation, p: &mut Progress, site: Site, instance: &Instanc
         return p.leave(Reason::Healthy);
     }
     match owner {
-        Some(agent) => route_to_owner(s, p, &site, agent, instance),
+        Some(agent) => route_to_owner(s, p, (&site, agent), instance, reach),
         None => p.remove(Target { tell_on_return: is_routed, ..Target::new(s, &site, instance, Stage::InCatalog) }),
     }
 }
 
-fn route_to_owner(s: &Situation, p: &mut Progress, site: &Site, agent: Agent, entry: &Instance) -> Flow {
+fn route_to_owner(
+    s: &Situation,
+    p: &mut Progress,
+    (site, agent): (&Site, Agent),
+    entry: &Instance,
+    reach: Reach,
+) -> Flow {
     match routing::ask_owner(s, site, agent, Some(entry))? {
         AtOwner::Has(_) => {
             p.did(Action::Routed);
@@ -161,7 +170,10 @@ fn route_to_owner(s: &Situation, p: &mut Progress, site: &Site, agent: Agent, en
         AtOwner::WrongAgent => p.leave(Reason::WrongAgent),
         AtOwner::Failed(error) if error.is_transient() => {
             p.answer = Answer::Failed(error.clone());
-            queueing::queue_unsent(s, p, site, Some(entry), queueing::Told::Error)?;
+            p.report.error = Some(error.with_advice());
+            if reach == Reach::AgentOrQueue {
+                queueing::queue_unsent(s, p, site, Some(entry), queueing::Told::Error)?;
+            }
             p.remove_nothing()
         }
         AtOwner::Failed(error) => Err(failed(error)),

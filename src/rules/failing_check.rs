@@ -63,6 +63,8 @@ pub fn wait_for_agent(s: &Situation, p: &mut Progress) -> Flow {
     let found = delivery::found(s)?.filter(|(pending, ..)| pending.work == Work::FailingCheck);
     let (Some((pending, agent, instance)), id) = (found, &s.intent.key.id) else { return Ok(()) };
     if !has_one(s, agent, id)? {
+        // A register that fails takes the check away for a moment.
+        s.lock(vec![s.intent.key.clone()])?;
         // The agent may have reaped it since the look, or be reloading its checks.
         let listed = s.read::<Vec<Row>>(Query::ServicesCalled(agent, id.clone()))?;
         let stays = listed.iter().any(|it| it.instance.id == *id) && s.sighting(agent, id)?.steady_for >= SETTLES_IN;

@@ -11,7 +11,7 @@ use super::links::{self, is_link};
 use super::owners;
 use super::policy::{Policy, Standing};
 use crate::model::{Home, Instance, Key, Kind, Scope};
-use crate::store::{Change, Entry, Fingerprint, Link, Pending, State, Tables, Work};
+use crate::store::{Change, Entry, Fingerprint, History, Link, Pending, State, Tables, Work};
 
 #[derive(Debug)]
 pub struct Register {
@@ -33,6 +33,7 @@ pub struct Item {
 #[derive(Debug)]
 pub struct Definition {
     pub instance: Instance,
+    pub tags: Vec<String>,
     pub token: Option<Fingerprint>,
     pub check_settle_times: BTreeMap<String, Duration>,
 }
@@ -95,7 +96,7 @@ pub fn after(
         changes.extend(tables.pending.get(key).map(|_| Change::Pending(key.clone(), None)));
         let instance = definition.as_ref().map(|it| &it.instance);
         if key.kind == Kind::Service {
-            changes.extend(new_history(tables, standing, register, key, instance, now));
+            changes.extend(new_history(tables, standing, register, key, definition.as_ref(), now));
             // Registering one side ends its old links. The watcher finds the ones that still hold.
             changes.extend(links::end(tables, key).into_iter().filter(|_| register.at_agent));
         }
@@ -140,14 +141,16 @@ fn new_history(
     standing: &Standing,
     register: &Register,
     key: &Key,
-    instance: Option<&Instance>,
+    definition: Option<&Definition>,
     now: Timestamp,
 ) -> Option<Change> {
     let earlier = tables.history.get(key);
-    match (&key.home, instance.filter(|_| register.at_agent)) {
+    match (&key.home, definition.filter(|_| register.at_agent)) {
         (Home::Node(_), _) => earlier.map(|_| Change::History(key.clone(), None)),
-        (Home::ThisAgent, Some(instance)) => {
-            Some(Change::History(key.clone(), Some(history::present(None, instance, standing.own_node.as_ref(), now))))
+        (Home::ThisAgent, Some(Definition { instance, tags, .. })) => {
+            let present =
+                History { tags: tags.clone(), ..history::present(None, instance, standing.own_node.as_ref(), now) };
+            Some(Change::History(key.clone(), Some(present)))
         }
         (Home::ThisAgent, None) => earlier.map(|_| Change::History(key.clone(), history::seen_again(key, earlier))),
     }
@@ -171,8 +174,12 @@ mod tests {
             ("here saw web removed", own, false, Accepted, "history web Some(Vanished), ledger web false"),
         ] {
             let mut scene = Scene::new(facts);
-            let definition =
-                Definition { instance: instance("web"), token: caller.token, check_settle_times: BTreeMap::new() };
+            let definition = Definition {
+                instance: instance("web"),
+                tags: Vec::new(),
+                token: caller.token,
+                check_settle_times: BTreeMap::new(),
+            };
             let item = Item { key: key("here", "web"), definition: is_readable.then_some(definition) };
             let register = Register { caller, at_agent: true, items: vec![item] };
             let mut said = scene.commit(before(&scene.tables, &register));

@@ -111,7 +111,10 @@ fn missing_from_agent(s: &Situation, p: &mut Progress, index: usize) -> Flow {
     if is_nested {
         // The agent takes a nested sidecar along, whatever the token may do to it.
         (target.stage, target.evidence) = (Stage::LeftAgent, Evidence::WentWithParent);
-        note_removed(p, index);
+        // It would look as if a dry run had acted.
+        if !s.policy.dry_run {
+            note_removed(p, index);
+        }
     }
     Ok(())
 }

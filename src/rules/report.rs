@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use strum::IntoStaticStr;
 
 use super::intent::Origin;
-use crate::model::{Id, Key};
+use super::policy::Policy;
+use crate::model::{Id, Key, NodeName};
 
 /// Declared in the order in which the header lists them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr)]
@@ -61,8 +62,11 @@ pub enum Reason {
 
 impl Reason {
     /// What would have allowed it.
-    pub fn remedy(self, origin: &Origin) -> Option<&'static str> {
+    pub fn remedy(self, origin: &Origin, policy: &Policy) -> Option<&'static str> {
         match self {
+            Self::LiveNode if matches!(origin, Origin::CatalogCall) && policy.route_catalog => {
+                Some("the node's agent restores the instance; deregister it there")
+            }
             Self::LiveNode if matches!(origin, Origin::CatalogCall) => {
                 Some("the node's agent restores the instance; deregister it there, or set --route-catalog")
             }
@@ -88,6 +92,8 @@ pub struct Report {
     pub removed: Vec<Key>,
     /// The real IDs, if the caller gave a service's name.
     pub ids_with_that_name: BTreeSet<Id>,
+    /// The nodes on which a copy stays.
+    pub copies_left: Vec<NodeName>,
     /// A queued removal was given up, although its caller had got 200.
     pub was_dropped: bool,
     pub error: Option<String>,

@@ -17,6 +17,21 @@ pub enum AtOwner<'a> {
     Failed(&'a Error),
 }
 
+/// How far a removal on another node may go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Catalog,
+    /// If a live agent cannot be reached, nothing is queued: a later register there would go unseen, and cancel nothing.
+    Agent,
+    /// The caller gets that agent's error, and the removal is queued as for its own agent.
+    AgentOrQueue,
+}
+
+/// A call with no token would take the other agent's default token, which its caller may have no way to use.
+pub fn has_own_authority(s: &Situation) -> bool {
+    s.standing.acls_are_off || s.intent.caller.token.is_some()
+}
+
 /// `entry` is what the catalog has for the node.
 pub fn ask_owner<'a>(s: &Situation<'a>, site: &Site, agent: Agent, entry: Option<&Instance>) -> Flow<AtOwner<'a>> {
     // This goes first, as any reply shows whether the agent has restarted since it last said who it is.

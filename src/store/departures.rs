@@ -85,6 +85,11 @@ impl Departure {
         }
     }
 
+    /// Consul has accepted a deregister, as it may for what it never had.
+    pub fn unverified(at: Timestamp, node: &NodeName) -> Self {
+        Self { details: vec!["unverified".to_owned()], ..Self::new(at, node, Cause::Deregister) }
+    }
+
     pub fn of(self, key: &Key, instance: Option<&Instance>, tags: &[String]) -> Self {
         let scope = key.scope.clone();
         Self {

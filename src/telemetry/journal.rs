@@ -40,6 +40,8 @@ pub struct Repair {
     /// The real IDs, if the caller gave a service's name.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ids_with_that_name: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub copies_left_on: Vec<String>,
     /// A queued removal was given up, although its caller had got 200.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub dropped: bool,
@@ -93,6 +95,8 @@ impl Journal {
                         (!is_dry_run || !repair.removed.is_empty()).then_some(tracing::field::debug(&repair.removed)),
                     would_remove = is_dry_run.then_some(tracing::field::debug(&repair.would_remove)),
                     ids_with_that_name = named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
+                    copies_left_on =
+                        (!repair.copies_left_on.is_empty()).then_some(tracing::field::debug(&repair.copies_left_on)),
                     remedy = repair.remedy,
                     error = repair.error,
                     caller = caller.and_then(|it| it.address).map(tracing::field::display),

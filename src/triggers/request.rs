@@ -12,7 +12,7 @@ use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
 use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope};
 use crate::rules::register::{self, Definition, Item, Register};
 use crate::rules::{Caller, Intent, Origin, Reason, Site, owners};
-use crate::store::departures::{Cause, Departure};
+use crate::store::departures::Departure;
 use crate::store::{Fingerprint, Sender};
 
 /// A register or deregister, as the caller sent it.
@@ -106,10 +106,9 @@ async fn remove_node(
     call: Call,
     caller: Caller,
 ) -> Outcome {
-    let departure = body.as_ref().map(|it| Departure {
-        caller: sender_of(&call, caller),
-        ..Departure::new(engine.now(), &it.node, Cause::Deregister)
-    });
+    let departure = body
+        .as_ref()
+        .map(|it| Departure { caller: sender_of(&call, caller), ..Departure::unverified(engine.now(), &it.node) });
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
         let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
         let home = home_of(engine, &scope, &node);
@@ -154,7 +153,7 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
         items.push(item(
             Kind::Service,
             &new.instance.id,
-            Some(Definition { instance: new.instance.clone(), token, check_settle_times }),
+            Some(Definition { instance: new.instance.clone(), tags: new.tags.clone(), token, check_settle_times }),
         ));
     }
     items.extend(body.iter().flat_map(|it| &it.checks).map(|new| item(Kind::Check, &new.id, None)));
@@ -177,6 +176,7 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
             let name = service_name_of(engine, site, &register, new, token.as_ref()).await;
             let definition = name.map(|name| Definition {
                 instance: Instance::named(new.id.clone(), &name),
+                tags: Vec::new(),
                 token: caller.token,
                 check_settle_times: new
                     .settle_time

@@ -75,3 +75,14 @@ fn a_token_file_that_anyone_can_read_is_warned_of() {
         assert_eq!(statuses(&shim, "token-file").join(" "), expected);
     }
 }
+
+#[test]
+fn a_deleted_token_fails_although_the_agent_still_trusts_it() {
+    let consul = Consul::with(Consul::acls().and(json!({ "acl": { "token_ttl": "1h" } })));
+    let (worker, token) = (consul.join("worker", 2), consul.fallback_token());
+    let shim = Shim::new(&consul.net, worker.address, "").variable("CONSUL_SHIM_FALLBACK_TOKEN", &token.secret);
+    assert_eq!(statuses(&shim, "fallback-token"), ["ok"]);
+    consul.revoke(&token);
+    worker.token(&token).get("/v1/agent/self").ok();
+    assert_eq!(statuses(&shim, "fallback-token"), ["fail"]);
+}

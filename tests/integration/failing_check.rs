@@ -37,6 +37,8 @@ fn it_goes_by_a_deregister_or_a_purge_unless_it_is_registered_again() {
     for id in [INVISIBLE, "tab\t", "again//1", "changed//1"] {
         caller.deregister(id).ok().did("queued");
     }
+    let refused = service(INVISIBLE, "web").and(ttl_check("1s", "bogus"));
+    shim.token(consul.token_for("web")).put("/v1/agent/service/register", refused).is(400);
     let mut purge = shim_command();
     purge.args(["purge", "--id=purged//1", "--id=again//2", "--apply", "--upstream", &consul.address.to_string()]);
     run(purge.env("CONSUL_HTTP_TOKEN", ROOT)).exits(0).says("1 removed, 2 queued");

@@ -48,7 +48,7 @@ fn it_says_what_left_why_and_at_whose_request_also_after_a_restart() {
         "web repair linked<web-proxy",
         "synced repair catalog",
         "rescued repair fallback-token",
-        "node deregister",
+        "node deregister unverified",
     ];
     assert_eq!(story(&shim, &[]), expected);
     for entry in &entries(&shim, &[])[..4] {
@@ -71,7 +71,7 @@ fn background_work_and_removals_around_the_shim_are_each_told_once() {
     let mut consul = Consul::start();
     let shim = consul.shim("--orphan-grace 1s --reap-replaced-after 1s");
     shim.register(pair("web").into_iter().chain([service("late", "late")]).map(tagged));
-    shim.saves("blue");
+    shim.saves(r#""proxy":{"id":"web-proxy""#);
     consul.deregister("web-proxy").ok();
     consul.comes_to_have(["late"]);
     consul.server.kill();
@@ -79,9 +79,8 @@ fn background_work_and_removals_around_the_shim_are_each_told_once() {
     consul.server.start();
     consul.comes_to_have([]);
     shim.register([service("old", "api"), tagged(service("alone", "alone"))]);
-    shim.saves(r#""name":"alone","address":"192.0.2.1","port":8080,"destination":null},"node":"server","tags""#);
-    shim.register([service("new", "api")]);
     consul.deregister("alone").ok();
+    shim.register([service("new", "api")]);
     consul.comes_to_have(["new"]);
 
     let expected =
@@ -104,11 +103,13 @@ fn a_dry_run_tells_only_what_has_really_left() {
     let consul = Consul::start();
     let shim = consul.shim("--dry-run");
     shim.register(pair("web"));
+    shim.register([with_sidecar("api", "api")]);
+    shim.deregister("api").ok().did("");
     shim.deregister("web-proxy").ok();
     shim.logs(r#"would_remove=["web"]"#);
     assert!(!shim.log().contains("removed="));
     run(&mut shim.command("status")).says("would remove web");
-    assert_eq!(story(&shim, &[]), ["web-proxy deregister"]);
+    assert_eq!(story(&shim, &[]), ["api deregister", "api-sidecar-proxy deregister<api", "web-proxy deregister"]);
 }
 
 #[test]

@@ -76,13 +76,16 @@ fn a_copy_on_a_dead_node_goes_again_when_its_agent_returns() {
 }
 
 #[test]
-fn a_copy_that_cannot_be_reached_is_reported_and_queued() {
+fn a_copy_that_cannot_be_reached_is_reported_and_not_queued() {
     let consul = Consul::start();
     let mut worker = consul.join("worker", 2);
     [&consul.server, &worker].iter().for_each(|it| it.register([at("192.0.2.1", "web")]));
     worker.listen_on(consul.net.host(50));
     let shim = consul.shim("--route-copies");
-    shim.deregister("web").ok().did("queued, partial, skipped=copy-left");
+    shim.deregister("web").ok().did("partial, skipped=copy-left");
+    shim.logs(r#"copies_left_on=["worker"] error="cannot connect"#);
+    assert_eq!(shim.metric("pending_removals"), 0.0);
     worker.listen_on(consul.net.host(2));
-    worker.comes_to_have([]);
+    shim.deregister("web").ok().mentions("routed");
+    worker.has([]);
 }

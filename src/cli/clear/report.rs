@@ -63,7 +63,10 @@ impl<'a> From<&'a ItemResult> for Ending<'a> {
             ItemResult::Planned => ("planned", None),
             ItemResult::Removed => ("removed", None),
             ItemResult::Changed(how) => ("changed", Some(*how)),
-            ItemResult::Queued => ("queued", Some("it has a failing check, and its agent will remove it within 90 s")),
+            ItemResult::Queued => (
+                "queued",
+                Some("its agent will remove it within 90 s; until then, register this ID only through a shim"),
+            ),
             ItemResult::Unaddressable => {
                 ("unaddressable", Some("Consul's API cannot address this ID, and ACLs hide part of the agent's list"))
             }

@@ -189,7 +189,7 @@ async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token
         Ok(identity) if identity.node == *name => {
             return found.ok(CHECK, format!("the agent of {name} answers at {}", agent.address()));
         }
-        Err(error) if error.is_denial() => (error.to_string(), POLICY.to_owned()),
+        Err(error) if error.is_denial() => (error.to_string(), "mend the fallback token first".to_owned()),
         Ok(other) => (format!("{} is the agent of {}", agent.address(), other.node), "correct --agent-port".to_owned()),
         Err(error @ consul::Error::Transport(upstream::Error::Tls { .. })) => (
             error.to_string(),
@@ -206,7 +206,12 @@ async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token
 async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, found: &mut Findings) {
     const CHECK: &str = "fallback-token";
     let client = agent.with_token(Some(token));
-    let grants = client.grants(identity.map_or("", |it| it.node.as_str())).await;
+    // An agent goes on trusting a deleted token for a while, and this asks the leader.
+    let expiry = client.token_expiry().await;
+    let grants = match &expiry {
+        Err(error) if error.is_denial() => Err(error.clone()),
+        _ => client.grants(identity.map_or("", |it| it.node.as_str())).await,
+    };
     match grants.as_ref().ok().filter(|_| identity.is_some_and(|it| it.enterprise)) {
         Some(grants) if grants.every_namespace => found.ok("namespaces", "the fallback token covers all of them"),
         Some(_) => found.flag(
@@ -222,7 +227,7 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
         Ok(lacking) => found.flag(Status::Fail, CHECK, format!("it lacks {}", lacking.join(", ")), POLICY),
         Err(error) => return found.flag(Status::Fail, CHECK, error, &format!("create a new token, and {POLICY}")),
     }
-    match client.token_expiry().await {
+    match expiry {
         Ok(None) => found.ok("token-expiry", "it does not expire"),
         Ok(Some(at)) if at.duration_since(Timestamp::now()) > EXPIRES_SOON => {
             found.ok("token-expiry", format!("it expires at {at:.0}"))

@@ -65,6 +65,7 @@ pub struct Registration {
 #[derive(Debug)]
 pub struct NewService {
     pub instance: Instance,
+    pub tags: Vec<String>,
     /// A nested sidecar's own token.
     pub token: Option<Token>,
     /// By check ID, how long after a restart each check needs to reach its true state.
@@ -127,9 +128,9 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
     let parent = instance(body, "Name")?;
     let connect = body.object("Connect")?.unwrap_or_default();
     let sidecar = connect.object(connect.spelling("SidecarService", "sidecar_service")?)?;
+    let check_settle_times = check_settle_times(body, &parent.id)?;
+    let parent = NewService { check_settle_times, instance: parent, tags: tags(body), token: None };
     let sidecar = sidecar.map(|it| nested_sidecar(&it, &parent)).transpose()?;
-    let parent =
-        NewService { check_settle_times: check_settle_times(body, &parent.id)?, instance: parent, token: None };
     Ok(Registration {
         scope: scope(body)?,
         services: [parent].into_iter().chain(sidecar).collect(),
@@ -138,12 +139,16 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
 }
 
 /// Fills in what the agent does, but for the port, which it picks by itself.
-fn nested_sidecar(body: &Object, parent: &Instance) -> Result<NewService, Unreadable> {
+fn nested_sidecar(
+    body: &Object,
+    NewService { instance: parent, tags: parents_tags, .. }: &NewService,
+) -> Result<NewService, Unreadable> {
     let or = |stated: String, default: &str| if stated.is_empty() { default.to_owned() } else { stated };
     let (destination_id, destination_name) = destination(body)?;
     let id = parent.id.nested_sidecar();
     Ok(NewService {
         check_settle_times: check_settle_times(body, &id)?,
+        tags: Some(tags(body)).filter(|it| !it.is_empty()).unwrap_or_else(|| parents_tags.clone()),
         token: Token::new(body.value::<String>("Token")?.as_bytes()),
         instance: Instance {
             id,
@@ -174,7 +179,12 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
     if let Some(service) = body.object("Service")? {
         entry.scope = scope(&service)?.over(entry.scope);
         let instance = instance(&service, "Service")?;
-        entry.services.push(NewService { instance, token: None, check_settle_times: BTreeMap::new() });
+        entry.services.push(NewService {
+            instance,
+            tags: tags(&service),
+            token: None,
+            check_settle_times: BTreeMap::new(),
+        });
     }
     for check in body.list("Checks")?.into_iter().chain(body.object("Check")?) {
         entry.checks.push(NewCheck {
@@ -197,6 +207,11 @@ fn instance(body: &Object, name_field: &str) -> Result<Instance, Unreadable> {
         port: wire::main_port(body.value("Port")?, &ports),
         destination: wire::destination(&body.value::<String>("Kind")?, &destination_id, destination_name),
     })
+}
+
+/// They are only ever shown, so tags that cannot be read do not make the body unreadable.
+fn tags(service: &Object) -> Vec<String> {
+    service.value("Tags").unwrap_or_default()
 }
 
 fn destination(service: &Object) -> Result<(String, String), Unreadable> {

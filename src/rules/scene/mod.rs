@@ -231,6 +231,7 @@ impl Scene {
         let words: Vec<&str> = start.split(' ').collect();
         let (text, node) = (words[1], if words.len() > 2 { words[3] } else { "here" });
         let (mut key, mut caller) = (key(node, text), Self::caller());
+        caller.token.take_if(|_| self.is("the caller has no token"));
         caller.is_scope_unknown = self.is("the scope is unknown");
         let mut site = match member(node) {
             Some(member) if node != "here" => Site::of_member(&member, &self.standing),
