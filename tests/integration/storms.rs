@@ -167,7 +167,7 @@ fn a_catalog_deregister_downloads_no_member_list_and_every_own_call_is_counted()
     let shim = consul.shim_for(double.address, "");
     shim.deregister_in_catalog("k8s", "synced").ok().mentions("linked");
     shim.deregister_in_catalog("worker", "dead").ok().mentions("linked");
-    shim.deregister_in_catalog("server", "live").ok().did("");
+    shim.deregister_in_catalog("server", "live").ok().did("skipped=live-node");
     assert!(double.seen("/v1/agent/members").is_empty());
 
     let kinds = ["agent-lookup", "agent-list", "agent-removal", "servers"];

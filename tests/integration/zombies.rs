@@ -166,7 +166,7 @@ fn a_crash_loop_is_one_death_to_the_brake() {
 }
 
 #[test]
-fn what_a_removal_would_harm_or_cannot_reach_stays_and_says_so() {
+fn what_a_removal_would_harm_stays_and_an_id_that_no_path_can_hold_gets_a_failing_check() {
     let consul = Consul::start();
     let (shim, app) = (consul.shim("--reap-dead-after 1s --reap-except keep*"), App::start(&consul.net));
     let closed = consul.net.unused_address();
@@ -182,10 +182,11 @@ fn what_a_removal_would_harm_or_cannot_reach_stays_and_says_so() {
         kept,
     ]);
     eventually("one goes", || consul.services() == ["Twin", "a//b", "kept", "twin"]);
-    let status = || run(&mut shim.command("status")).stdout;
-    eventually("it says why", || {
-        status().contains("stays: shared-entry") && status().contains("stuck: Consul's API cannot")
+    eventually("the other has its check", || {
+        consul.check_rows("server").iter().any(|it| it.starts_with("consul-shim-removal:"))
     });
+    let is_the_one_suspect = |it: &Value| it[0]["spared"] == "shared-entry" && it[1].is_null();
+    eventually("it says why", || is_the_one_suspect(&shim.status()["suspects"]));
     stays(secs(4), "the rest stay", || consul.services().len() == 4);
 }
 

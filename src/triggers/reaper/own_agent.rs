@@ -12,6 +12,7 @@ use crate::engine::Engine;
 use crate::model::Key;
 use crate::rules::suspects::{self, Spared, Suspect};
 use crate::rules::zombies::{self, Sign};
+use crate::store::Work;
 use crate::telemetry::Area;
 use crate::triggers::watcher::LatestList;
 
@@ -78,6 +79,10 @@ impl Source for OwnAgent {
         let mut suspects: Vec<Suspect> = signs.into_iter().map(suspect).collect();
         // A call through the shim may have overtaken the list.
         suspects.retain(|it| !listed.cursor.saw_register(&it.key));
+        // One with a failing check is the agent's to remove now.
+        engine.read(|tables| {
+            suspects.retain(|it| tables.pending.get(&it.key).is_none_or(|it| it.work != Work::FailingCheck))
+        });
         suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.row.instance));
         let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.row.instance));
         let brake = held.map(|count| {
