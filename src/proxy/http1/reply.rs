@@ -54,10 +54,10 @@ impl Reply {
         let length = lengths.peek().copied();
         let agreed = length.and_then(stated_length).filter(|first| lengths.all(|it| stated_length(it) == Some(*first)));
         let has_body = !answers_head && !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-        let body = match items(headers, "transfer-encoding").last() {
+        let body = match headers.iter().rfind(|it| it.name.eq_ignore_ascii_case("transfer-encoding")) {
             _ if !has_body => Framing::OVER,
             Some(_) if !is_http11 => return None,
-            Some(coding) if coding.eq_ignore_ascii_case(b"chunked") => Framing::CHUNKED,
+            Some(codings) if ends_in_chunked(codings.value) => Framing::CHUNKED,
             None if length.is_some() => Framing::Length(agreed?),
             _ => Framing::UntilClose,
         };
@@ -115,6 +115,12 @@ impl Reply {
     pub fn end_at_close(&self) -> Option<&'static [u8]> {
         (self.body == Framing::UntilClose).then_some(b"0\r\n\r\n")
     }
+}
+
+/// As in hyper, a list that is not ASCII names no coding.
+fn ends_in_chunked(codings: &[u8]) -> bool {
+    let last = codings.rsplit(|byte| *byte == b',').next().unwrap_or_default();
+    codings.is_ascii() && last.trim_ascii().eq_ignore_ascii_case(b"chunked")
 }
 
 /// The comma-separated items of every header with this name.
