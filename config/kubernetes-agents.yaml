@@ -22,7 +22,7 @@ spec:
       initContainers:
         # The kubelet creates a hostPath directory for root.
         - name: own-state
-          image: consul-shim:0.1.0
+          image: consul-shim:0.2.0
           command: [chown, "10001:10001", /var/lib/consul-shim]
           securityContext: { runAsUser: 0 }
           volumeMounts:
@@ -30,7 +30,7 @@ spec:
       containers:
         - name: consul-shim
           # Built from config/Dockerfile, and pushed to your own registry.
-          image: consul-shim:0.1.0
+          image: consul-shim:0.2.0
           env:
             - name: HOST_IP
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }
