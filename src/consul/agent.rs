@@ -125,7 +125,7 @@ impl Client {
         }
         let reply = self.call(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
         match reply.0.status() {
-            StatusCode::NOT_FOUND => Ok(None),
+            _ if reply.is_not_found() => Ok(None),
             StatusCode::OK => parse(reply.0.into_body()).await.map(Some),
             _ => Err(reply.into()),
         }
@@ -133,14 +133,14 @@ impl Client {
 
     async fn health_by_path(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
         let reply = self.call(Call::get(self.path_to("/v1/agent/health/service/id/", id).await?)).await?;
-        match reply.0.status() {
-            StatusCode::NOT_FOUND => Ok(None),
-            _ if reply.is_health_report() => {
-                let HealthReport { service, checks } = parse(reply.0.into_body()).await?;
-                Ok(Some((service, checks)))
-            }
-            _ => Err(reply.into()),
+        if reply.is_not_found() {
+            return Ok(None);
         }
+        if !reply.is_health_report() {
+            return Err(reply.into());
+        }
+        let HealthReport { service, checks } = parse(reply.0.into_body()).await?;
+        Ok(Some((service, checks)))
     }
 
     pub async fn deregister_at_agent(&self, kind: Kind, id: &Id) -> Result<Reply, Error> {

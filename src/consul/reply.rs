@@ -11,6 +11,7 @@ const DEAD_TOKEN: [&str; 2] = [
     "ACL not found",
     "ACL system must be bootstrapped before making any requests that require authorization: ACL not found",
 ];
+const NO_SUCH_SERVICE: [&str; 2] = ["unknown service ID: ", "ServiceId "];
 /// How much of a reply goes into a log line or an error.
 const QUOTED_CHARACTERS: usize = 200;
 
@@ -51,6 +52,16 @@ impl Reply {
             400 if message.is_empty() => Verdict::Unaddressable,
             429 | 500.. => Verdict::Trouble,
             _ => Verdict::Rejected,
+        }
+    }
+
+    /// Whether the agent lacks the service that was read by its ID. In 1.12 that is a 403
+    /// if the message, which echoes the ID, happens to contain the words of an ACL error.
+    pub(super) fn is_not_found(&self) -> bool {
+        match self.0.status() {
+            StatusCode::NOT_FOUND => true,
+            StatusCode::FORBIDDEN => NO_SUCH_SERVICE.iter().any(|it| self.0.body().starts_with(it.as_bytes())),
+            _ => false,
         }
     }
 
@@ -108,6 +119,20 @@ mod tests {
         ] {
             let reply = Reply(Response::builder().status(status).body(body.into()).unwrap());
             assert_eq!(reply.verdict(), expected, "{status} {body}");
+        }
+    }
+
+    #[test]
+    fn an_id_that_reads_like_an_acl_error_is_still_not_found() {
+        for (status, body, expected) in [
+            (404, "unknown service ID: web", true),
+            (403, "unknown service ID: Permission denied", true),
+            (403, "ServiceId ACL not found", true),
+            (403, "ACL not found", false),
+            (403, "Permission denied: lacks 'service:read' on \"ServiceId ", false),
+        ] {
+            let reply = Reply(Response::builder().status(status).body(body.into()).unwrap());
+            assert_eq!(reply.is_not_found(), expected, "{status} {body}");
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::support::*;
 
 on_every_version!(acls_off, acls_on: any_id_that_consul_accepts_is_handled_exactly);
 
-const ODD_IDS: [&str; 16] = [
+const ODD_IDS: [&str; 17] = [
     "cluster/node1",
     "mesos-consul:10.0.0.5:web:10.0.0.5:31000",
     "a b+c",
@@ -22,6 +22,7 @@ const ODD_IDS: [&str; 16] = [
     "trailing/",
     "...",
     "ACL not found",
+    "ACL",
 ];
 
 fn any_id_that_consul_accepts_is_handled_exactly(stage: Stage) {

@@ -29,7 +29,9 @@ pub fn newer_consul(exchange: &Exchange) -> Reaction {
             404,
             &format!("Unknown {kind} ID {id:?}. Ensure that the {kind} ID is passed, not the {kind} name."),
         ),
-        (403, text, _) if text.ends_with("ACL not found") => Message::response(403, NOT_BOOTSTRAPPED),
+        (403, text, _) if text.trim_start_matches("rpc error making call: ") == "ACL not found" => {
+            Message::response(403, NOT_BOOTSTRAPPED)
+        }
         (403, text, _) if text.contains("Permission denied") => Message::response(403, DENIED),
         _ => response,
     })
