@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf, join, sink};
 use tokio::runtime::{Builder, Runtime};
 
 use super::accept::Terms;
+use super::escape::escape_target;
 use super::lend::lend;
 use super::reply::Reply;
 use super::request::{Next, next_request};
@@ -82,6 +83,12 @@ async fn requests_by_hyper(bytes: &[u8]) -> Vec<Seen> {
     seen.into_inner()
 }
 
+fn escapes_to(word: &[u8], target: &str) -> bool {
+    let mut line = [b"GET ", word, b" "].concat();
+    escape_target(&mut line);
+    word != target.as_bytes() && line == format!("GET {target} ").as_bytes()
+}
+
 /// The shim finds the requests that hyper finds. What it relays is one request to hyper too, and needs no repair.
 pub fn requests(input: &[u8]) {
     let [seed, bytes @ ..] = input else { return };
@@ -112,7 +119,7 @@ pub fn requests(input: &[u8]) {
         }
         let (mut ours, theirs) = (seen.into_inner(), requests_by_hyper(bytes).await);
         // With escaping, the shim takes targets at which hyper alone stops, or which it cuts at a `#`.
-        let is_escaped = |it: &Seen| !bytes.windows(it.target.len()).any(|raw| raw == it.target.as_bytes());
+        let is_escaped = |it: &Seen| bytes.split(|byte| *byte == b' ').any(|word| escapes_to(word, &it.target));
         let compared = ours.iter().position(is_escaped).unwrap_or(usize::MAX);
         ours.truncate(compared);
         assert_eq!(ours, theirs[..compared.min(theirs.len())]);
