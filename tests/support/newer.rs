@@ -53,9 +53,14 @@ pub fn consul_1_22(exchange: &Exchange) -> Reaction {
         return Reaction::Reset;
     };
     if let Some(token) = request.header("X-Consul-Token").filter(|_| path == "/v1/agent/services") {
-        let [shown, all] = [token, ROOT].map(|it| agent.token(it).try_get(&path).map(|it| it.body));
+        // A service that comes or goes between these reads is not hidden, so it must be there before and after.
+        let [before, shown, after] = [ROOT, token, ROOT].map(|it| {
+            let listed = agent.token(it).try_get(&path).filter(|it| it.status() == 200);
+            listed.and_then(|it| it.json().as_object().cloned()).unwrap_or_default()
+        });
+        let hides_some = before.keys().any(|id| after.contains_key(id) && !shown.contains_key(id));
         response.headers.retain(|(name, _)| !name.eq_ignore_ascii_case(FILTERED));
-        response = response.with(FILTERED, &(shown != all).to_string());
+        response = response.with(FILTERED, &hides_some.to_string());
     }
     let response = rewritten(response, |json| {
         json.pointer_mut("/Config/Version").into_iter().for_each(|it| *it = json!("1.22.0"));
