@@ -28,6 +28,10 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
 
 /// Records from before the agent had said what it is may spell out `default`, or its partition.
 pub fn simplify_scopes(tables: &Tables, own_partition: Option<&str>) -> Vec<Change> {
+    // This runs at every look at the agent, and there is nearly always nothing to change.
+    if tables.scopes().all(|it| it.clone().simplified(own_partition) == *it) {
+        return Vec::new();
+    }
     tables.rekeyed(&|key| Key { scope: key.scope.clone().simplified(own_partition), ..key.clone() })
 }
 

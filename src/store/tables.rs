@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::records::{Entry, History, LastAgent, Lease, Link, Pending, State};
 use super::table::{Full, Record, Table, Unencoded};
 use super::write::{Contents, META, Write};
-use crate::model::{Home, Id, Key, Kind};
+use crate::model::{Home, Id, Key, Kind, Scope};
 
 const LAST_AGENT: &str = "last-agent";
 
@@ -142,6 +142,12 @@ impl Tables {
     /// The changes that move this datacenter's records from one node to another, whose own records stand.
     pub fn moves(&self, from: &Home, to: &Home) -> Vec<Change> {
         self.rekeyed(&|key| if key.home == *from && key.scope.is_local() { key.on(to) } else { key.clone() })
+    }
+
+    /// The scopes of each table in turn, found without a scan.
+    pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        let Self { ledger, pending, links, leases, history, .. } = self;
+        ledger.scopes().chain(pending.scopes()).chain(links.scopes()).chain(leases.scopes()).chain(history.scopes())
     }
 
     /// The changes that give each record its new key, unless that has one already.
