@@ -15,7 +15,7 @@ use crate::proxy::target::host_and_port;
 /// Any path is routed without a panic, and any ID comes out of its path as it went in.
 pub fn route(input: &[u8]) {
     if let Ok(uri) = Uri::try_from(input) {
-        consul::is_parked(&uri.to_string());
+        consul::is_parked(uri.path(), uri.query().unwrap_or_default());
         if let Some(Route::Deregister(_, id)) = Route::of(uri.path()) {
             assert!(id.as_str().len() < uri.path().len());
         }

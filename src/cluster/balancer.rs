@@ -31,6 +31,8 @@ pub(super) struct Answers {
     /// Newest first.
     names: VecDeque<NodeName>,
     is_direct: bool,
+    /// How often a name differs from the one before it. Every call asks, so it is counted as answers come.
+    changes: usize,
 }
 
 impl Answers {
@@ -38,6 +40,7 @@ impl Answers {
         self.names.truncate(if is_direct { 0 } else { REMEMBERED - 1 });
         self.names.push_front(name.clone());
         self.is_direct = is_direct;
+        self.changes = self.names.iter().zip(self.names.iter().skip(1)).filter(|(newer, older)| newer != older).count();
     }
 
     pub fn may_be_balanced(&self) -> bool {
@@ -45,17 +48,14 @@ impl Answers {
     }
 
     pub fn are_conclusive(&self) -> bool {
-        self.is_direct || self.agreeing() >= AGREEING || self.changes() > usize::from(self.names.len() > AGREEING)
+        self.is_direct || self.agreeing() >= AGREEING || self.changes > usize::from(self.names.len() > AGREEING)
     }
 
     /// One change of name, with enough agreement before and after it, is a renamed agent.
     pub fn several(&self) -> Option<SeveralAgents> {
-        let is_several = self.changes() > usize::from(self.agreeing() >= AGREEING && self.names.len() >= 2 * AGREEING);
+        let is_renamed = || self.changes == 1 && self.agreeing() >= AGREEING && self.names.len() >= 2 * AGREEING;
+        let is_several = self.changes > 0 && !is_renamed();
         is_several.then(|| SeveralAgents(self.names.iter().cloned().collect()))
-    }
-
-    fn changes(&self) -> usize {
-        self.names.iter().zip(self.names.iter().skip(1)).filter(|(newer, older)| newer != older).count()
     }
 
     fn agreeing(&self) -> usize {

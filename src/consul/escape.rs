@@ -55,6 +55,9 @@ fn is_plain(letter: char) -> bool {
 
 /// Percent-decodes as Go does, which refuses a malformed escape.
 pub fn decode(text: &[u8]) -> Option<Cow<'_, [u8]>> {
+    if !text.contains(&b'%') {
+        return Some(text.into());
+    }
     let is_hex_pair = |rest: &[u8]| rest.get(..2).is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit));
     let well_formed = text.split(|byte| *byte == b'%').skip(1).all(is_hex_pair);
     well_formed.then(|| percent_decode(text).into())

@@ -61,14 +61,12 @@ pub fn scope_of(head: &Parts) -> StatedScope {
 }
 
 /// Whether Consul may hold a read of this path and query for minutes.
-pub fn is_parked(target: &str) -> bool {
-    let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    let blocks = |pair: &str| match pair.split_once('=') {
-        Some(("index", value)) => !matches!(value, "" | "0"),
-        Some(("hash", value)) => !value.is_empty(),
-        _ => false,
+pub fn is_parked(path: &str, query: &str) -> bool {
+    let blocks = |pair: &[u8]| {
+        pair.strip_prefix(b"index=").is_some_and(|it| !matches!(it, b"" | b"0"))
+            || pair.strip_prefix(b"hash=").is_some_and(|it| !it.is_empty())
     };
-    query.split('&').any(blocks) || is_endless(path)
+    query.as_bytes().split(|byte| *byte == b'&').any(blocks) || is_endless(path)
 }
 
 pub fn is_endless(path: &str) -> bool {
@@ -123,7 +121,7 @@ mod tests {
 
     #[test]
     fn only_reads_that_can_block_count_as_parked() {
-        assert!(is_parked("/v1/kv/a?wait=1m&index=7") && is_parked("/a?hash=f") && is_parked("/v1/agent/monitor"));
-        assert!(!is_parked("/v1/kv/a?index=0&wait=1m") && !is_parked("/v1/kv/index=7"));
+        assert!(is_parked("/a", "wait=1m&index=7") && is_parked("/a", "hash=f") && is_parked("/v1/agent/monitor", ""));
+        assert!(!is_parked("/a", "index=0&index=&hash=&reindex=7&wait=1m") && !is_parked("/v1/kv/index=7", ""));
     }
 }

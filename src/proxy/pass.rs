@@ -24,9 +24,9 @@ use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
 pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
-    let is_parked = request.method() == Method::GET
-        && request.uri().path_and_query().is_some_and(|it| consul::is_parked(it.as_str()));
-    let is_endless = is_parked && consul::is_endless(request.uri().path());
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    let is_parked = request.method() == Method::GET && consul::is_parked(path, query);
+    let is_endless = is_parked && consul::is_endless(path);
     let is_http2 = request.version() == Version::HTTP_2;
     peer.is_parked.store(is_parked, Relaxed);
     headers::prepare(&mut request);

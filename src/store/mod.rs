@@ -16,7 +16,8 @@ mod writer;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::Thread;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -53,12 +54,15 @@ pub struct Store {
 impl Store {
     pub fn open(dir: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
         let (sender, requests) = mpsc::channel();
-        let submit = Box::new(move |request| sender.send(request).is_ok());
+        let writer: Arc<OnceLock<Thread>> = Arc::default();
+        let sleeper = writer.clone();
+        let submit = Box::new(move |request| sender.send(request).map(|()| sleeper.get().map(Thread::unpark)).is_ok());
         let (disk, store) = Disk::open(dir, |contents| Self::load(contents, limits, submit).map(Arc::new))?;
         let shared = store.clone();
         let thread = std::thread::Builder::new().name("store".to_owned());
         let started = thread.spawn(move || writer::run(&*shared, disk, &requests));
-        started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
+        let started = started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
+        writer.get_or_init(|| started.thread().clone());
         Ok(store)
     }
 

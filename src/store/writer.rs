@@ -1,6 +1,7 @@
 //! The thread that carries changes to the disk, so that the worker never waits for it.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::Receiver;
+use std::thread::park_timeout;
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -36,14 +37,18 @@ pub(super) trait Source {
     fn set_failure(&self, failure: Option<String>);
 }
 
+/// Whoever sends a request unparks this thread. The channel would wake it while holding
+/// a lock that it then waits for, which doubles the context switches on a busy core.
 pub(super) fn run(store: &impl Source, disk: Disk, requests: &Receiver<Request>) {
     let mut writer = Writer { disk, batch: Vec::new(), is_failing: false, commit_at: Instant::now() + COMMIT_EVERY };
     loop {
-        let first = match requests.recv_timeout(writer.commit_at.saturating_duration_since(Instant::now())) {
-            Err(RecvTimeoutError::Disconnected) => return,
-            received => received.ok(),
-        };
-        let waiting: Vec<Request> = first.into_iter().chain(requests.try_iter()).collect();
+        let waiting: Vec<Request> = requests.try_iter().collect();
+        if waiting.is_empty()
+            && let Some(left) = writer.commit_at.checked_duration_since(Instant::now())
+        {
+            park_timeout(left);
+            continue;
+        }
         let needs_commit = waiting.is_empty() || waiting.iter().any(|it| it.durability == Durability::PowerLoss);
         let is_logged = !needs_commit && !writer.is_failing && writer.append(store).is_ok();
         let is_written = is_logged || writer.commit(store);

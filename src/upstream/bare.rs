@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 
+use bytes::BufMut;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::connection::{Connection, MAX_BUFFER, is_open_and_silent};
@@ -41,7 +42,9 @@ impl ReplyBuffer {
                 self.0 = SPARE.take();
                 self.0.reserve_exact(MAX_BUFFER);
             }
-            let read = pin!(stream.read_buf(&mut self.0)).poll(cx);
+            // Its user may have made it grow, which must not raise the limit.
+            let room = MAX_BUFFER - self.0.len();
+            let read = pin!(stream.read_buf(&mut (&mut self.0).limit(room))).poll(cx);
             if self.0.is_empty() {
                 self.clear();
             }
@@ -51,10 +54,16 @@ impl ReplyBuffer {
 }
 
 impl Deref for ReplyBuffer {
-    type Target = [u8];
+    type Target = Vec<u8>;
 
-    fn deref(&self) -> &[u8] {
+    fn deref(&self) -> &Vec<u8> {
         &self.0
+    }
+}
+
+impl DerefMut for ReplyBuffer {
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
     }
 }
 

@@ -36,10 +36,10 @@ pub struct Accepted {
 /// `head` is what httparse made of the start of `unread`. Also returns how many bytes the request has there.
 pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Option<(Accepted, usize)> {
     let (method, target) = (head.method?, head.path?);
-    let path = target.split_once('?').map_or(target, |(path, _)| path);
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let is_read = matches!(method, "GET" | "HEAD");
     let is_write = matches!(method, "PUT" | "POST" | "DELETE");
-    let is_parked = method == "GET" && consul::is_parked(target);
+    let is_parked = method == "GET" && consul::is_parked(path, query);
     let is_for_hyper = !(is_read || is_write && terms.may_write)
         || !path.starts_with('/')
         || path.starts_with(admin::PREFIX)
@@ -52,10 +52,10 @@ pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Optio
 
     let mut rest = unread;
     let mut bytes = Vec::with_capacity(unread.len().min(1024) + terms.host.len());
-    bytes.extend_from_slice(take(&mut rest, [method.as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n"])?);
+    bytes.extend_from_slice(take_line(&mut rest, method, b" ", target.as_bytes(), b" HTTP/1.1\r\n")?);
     let (mut has_host, mut length) = (false, None);
     for Header { name, value } in head.headers.iter() {
-        let line = take(&mut rest, [name.as_bytes(), b": ", value, b"\r\n"])?;
+        let line = take_line(&mut rest, name, b": ", value, b"\r\n")?;
         let is = |wanted: &str| name.eq_ignore_ascii_case(wanted);
         if is("host") && !has_host {
             has_host = true;
@@ -71,19 +71,25 @@ pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Optio
             bytes.extend_from_slice(line);
         }
     }
-    bytes.extend_from_slice(take(&mut rest, [b"\r\n"])?);
-    let (body, after) = rest.split_at_checked(length.unwrap_or(0))?;
+    let (body, after) = rest.strip_prefix(b"\r\n")?.split_at_checked(length.unwrap_or(0))?;
     if !has_host || is_read && !body.is_empty() {
         return None;
     }
-    bytes.extend_from_slice(body);
+    bytes.extend_from_slice(&rest[..rest.len() - after.len()]);
     Some((Accepted { bytes, is_read, is_head: method == "HEAD", is_parked }, unread.len() - after.len()))
 }
 
-/// Takes a line off `rest`, if it is spelled exactly as these parts.
-fn take<'a, const N: usize>(rest: &mut &'a [u8], parts: [&[u8]; N]) -> Option<&'a [u8]> {
-    let after = parts.iter().try_fold(*rest, |rest, part| rest.strip_prefix(*part))?;
-    rest.split_off(..rest.len() - after.len())
+/// Takes a line off `rest`, if it has only `between` and `end` around the two parts that httparse found in it.
+/// Those parts hold no line end, so any other spelling moves `end` from its place.
+fn take_line<'a, const N: usize, const M: usize>(
+    rest: &mut &'a [u8],
+    first: &str,
+    between: &[u8; N],
+    second: &[u8],
+    end: &[u8; M],
+) -> Option<&'a [u8]> {
+    let line = rest.split_off(..first.len() + N + second.len() + M)?;
+    (line[first.len()..].starts_with(between) && line.ends_with(end)).then_some(line)
 }
 
 #[cfg(test)]
@@ -146,6 +152,8 @@ mod tests {
             "Content-Length:\t1\r\n",
             "Content-Length: 1 \r\n",
             "Content-Length: 1\n",
+            "Content-Length:1 \r\n",
+            "Content-Length: 1\r\nA: \n",
             "Transfer-Encoding: chunked\r\n",
             "Expect: 100-continue\r\n",
             "Upgrade: h2c\r\n",

@@ -2,7 +2,7 @@
 //! In each input, the first byte says how the rest is split into reads.
 
 use std::convert::Infallible;
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor};
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll};
@@ -147,29 +147,33 @@ async fn reply_by_hyper(bytes: &[u8], method: &Method) -> Option<(StatusCode, By
 /// What the caller gets, and how many of the agent's bytes the reply took, unless it took a close to end it.
 fn reply_by_relay(bytes: &[u8], size: usize, answers_head: bool) -> Option<(Vec<u8>, Option<usize>)> {
     let mut ends = (1..).map(|reads: usize| reads.saturating_mul(size).min(bytes.len()));
-    let (mut reply, mut start, mut end) = loop {
+    let (mut reply, mut end) = loop {
         let end = ends.next()?;
         match Reply::read(&bytes[..end], answers_head).ok()? {
-            Some((reply, start)) => break (reply, start, end),
+            Some(reply) => break (reply, end),
             None if end == bytes.len() => return None,
             None => {}
         }
     };
-    let (body_start, mut passed) = (start, Vec::new());
-    reply.pass(&[])?.reader().read_to_end(&mut passed).ok()?;
-    let head_length = passed.len();
-    loop {
-        reply.pass(&bytes[start..end])?.reader().read_to_end(&mut passed).ok()?;
-        if reply.is_whole() {
-            let length = body_start + passed.len() - head_length;
-            assert!(length == end || !reply.keeps_connection);
-            return Some((passed, Some(length)));
+    let (mut buffer, mut passed) = (bytes[..end].to_vec(), Vec::new());
+    for reads in 1.. {
+        let beyond = reply.scan(&buffer)?;
+        // Some reads are passed on alone, and some are gathered.
+        if reads % 3 == size % 3 || !reply.has_more() || end == bytes.len() {
+            passed.extend_from_slice(reply.pass(&mut buffer));
+            buffer.clear();
+            if reply.is_whole() {
+                assert!(beyond == 0 || !reply.keeps_connection);
+                return Some((passed, Some(end - beyond)));
+            }
         }
         if end == bytes.len() {
-            return Some(([&passed, reply.end_at_close()?].concat(), None));
+            break;
         }
-        (start, end) = (end, ends.next()?);
+        let start = std::mem::replace(&mut end, ends.next()?);
+        buffer.extend_from_slice(&bytes[start..end]);
     }
+    Some(([&passed, reply.end_at_close()?].concat(), None))
 }
 
 /// A caller reads from the relay the reply that hyper reads from the agent, and both end it at the same byte.

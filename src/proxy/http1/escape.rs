@@ -3,13 +3,23 @@
 
 use percent_encoding::percent_encode_byte;
 
+/// A line's end, and every byte that may need escaping. Each request line is searched for them.
+const ENDS_PLAIN_LINE: [bool; 256] = {
+    let (mut table, mut byte) = ([true; 256], 0_u8);
+    while byte.is_ascii() {
+        table[byte as usize] = byte == b'\n' || is_misread(byte, true) || is_misread(byte, false);
+        byte += 1;
+    }
+    table
+};
+
 /// Mends the request that `unread` starts with, once its whole target is there.
 pub fn escape_target(unread: &mut Vec<u8>) {
-    let mut words = unread.split_inclusive(|byte| matches!(byte, b' ' | b'\n'));
-    let (Some(method @ [.., b' ']), Some([target @ .., b' '])) = (words.next(), words.next()) else { return };
-    if target.iter().all(|byte| byte.is_ascii() && !is_misread(*byte, true) && !is_misread(*byte, false)) {
+    if unread.iter().find(|byte| ENDS_PLAIN_LINE[usize::from(**byte)]).is_none_or(|byte| *byte == b'\n') {
         return;
     }
+    let mut words = unread.split_inclusive(|byte| matches!(byte, b' ' | b'\n'));
+    let (Some(method @ [.., b' ']), Some([target @ .., b' '])) = (words.next(), words.next()) else { return };
     let (mut escaped, mut in_query) = (Vec::new(), false);
     for chunk in target.utf8_chunks() {
         for byte in chunk.valid().bytes() {
@@ -25,7 +35,7 @@ pub fn escape_target(unread: &mut Vec<u8>) {
 }
 
 /// hyper would cut the target at a `#`, and so name another ID than Consul reads. It refuses the rest.
-fn is_misread(byte: u8, in_query: bool) -> bool {
+const fn is_misread(byte: u8, in_query: bool) -> bool {
     matches!((byte, in_query), (b'<' | b'>' | b'#', _) | (b'`', false) | (b'"', true))
 }
 

@@ -74,8 +74,8 @@ impl Place {
 
 /// The number in a `Content-Length`, which has digits and nothing else.
 pub fn stated_length(value: &[u8]) -> Option<u64> {
-    value.first().filter(|it| it.is_ascii_digit())?;
-    str::from_utf8(value).ok()?.parse().ok()
+    let append = |number: u64, byte: &u8| number.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into());
+    value.iter().try_fold(0, append).filter(|_| !value.is_empty())
 }
 
 #[cfg(test)]

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use bytes::Buf;
 use http::StatusCode;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
@@ -29,20 +28,16 @@ pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -
     let mut caller = Caller { stream: client, is_parked: request.is_parked, hang_up: HangUp::new() };
     let mut buffer = ReplyBuffer::default();
     let Some(answer) = caller.wait_for(pin!(ask(peer, request, &mut buffer))).await else { return Ok(false) };
-    let ((mut reply, head_length), agent) = answer?;
+    let (mut reply, agent) = answer?;
     proxy.metrics.count_request(Traffic::Pass, reply.status);
     let is_last = proxy.is_stopping.load(Relaxed);
     if is_last {
         reply.mark_as_last();
     }
-    Ok(pass_back(&mut caller, reply, agent, &mut buffer, head_length).await.is_some() && !is_last)
+    Ok(pass_back(&mut caller, reply, agent, &mut buffer).await.is_some() && !is_last)
 }
 
-async fn ask(
-    peer: &Peer,
-    request: &Accepted,
-    buffer: &mut ReplyBuffer,
-) -> Result<((Reply, usize), BareConnection), Refusal> {
+async fn ask(peer: &Peer, request: &Accepted, buffer: &mut ReplyBuffer) -> Result<(Reply, BareConnection), Refusal> {
     let proxy = &peer.proxy;
     let own_pool = request.is_parked.then(|| peer.own_pool()).flatten();
     let pool = own_pool.as_ref().unwrap_or(proxy.upstream());
@@ -54,27 +49,26 @@ async fn ask(
         () = proxy.stop.cancelled(), if request.is_parked => return Err(Refusal::ShuttingDown),
     };
     let is_refusal = |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
-    if request.is_parked && outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |((it, _), _)| is_refusal(it))
-    {
+    if request.is_parked && outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |(it, _)| is_refusal(it)) {
         proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
     }
     Ok(outcome?)
 }
 
-/// The body starts at `start` in the buffer. `None` if either side fails before its end.
+/// `None` if either side fails before the reply's end.
 async fn pass_back(
     caller: &mut Caller<'_>,
     mut reply: Reply,
     mut agent: BareConnection,
     buffer: &mut ReplyBuffer,
-    mut start: usize,
 ) -> Option<()> {
     loop {
-        if reply.has_more_after(&buffer[start..]) {
+        reply.scan(buffer)?;
+        if reply.has_more() {
             // Boxed, so that a parked query does not carry the room for its timer.
-            caller.wait_for(Box::pin(gather(&reply, &mut agent, buffer, start)).as_mut()).await?;
+            caller.wait_for(Box::pin(gather(&mut reply, &mut agent, buffer)).as_mut()).await??;
         }
-        let piece = reply.pass(&buffer[start..])?;
+        let piece = reply.pass(buffer);
         if reply.is_whole() {
             // Before the write, so that a slow reader does not keep it.
             agent.finish(reply.keeps_connection);
@@ -82,7 +76,6 @@ async fn pass_back(
         }
         caller.write(piece).await?;
         buffer.clear();
-        start = 0;
         if caller.wait_for(pin!(agent.read(buffer))).await?.ok()? == 0 {
             return caller.write(reply.end_at_close()?).await;
         }
@@ -90,15 +83,15 @@ async fn pass_back(
 }
 
 /// Consul writes a large reply 4 KiB at a time, and a write to the caller for each would double the cost.
-/// The end of a reply never waits. A failure shows again at the next read.
-async fn gather(reply: &Reply, agent: &mut BareConnection, buffer: &mut ReplyBuffer, start: usize) {
+/// The end of a reply never waits. `None` if the body is malformed. A failed read shows again at the next.
+async fn gather(reply: &mut Reply, agent: &mut BareConnection, buffer: &mut ReplyBuffer) -> Option<()> {
     let reading = async {
-        while !buffer.is_full()
-            && reply.has_more_after(&buffer[start..])
-            && agent.read(buffer).await.is_ok_and(|it| it > 0)
-        {}
+        while !buffer.is_full() && reply.has_more() && agent.read(buffer).await.is_ok_and(|it| it > 0) {
+            reply.scan(buffer)?;
+        }
+        Some(())
     };
-    let _either = timeout(GATHER_FOR, reading).await;
+    timeout(GATHER_FOR, reading).await.unwrap_or(Some(()))
 }
 
 struct Caller<'a> {
@@ -119,8 +112,8 @@ impl Caller<'_> {
         })
     }
 
-    async fn write(&mut self, mut bytes: impl Buf) -> Option<()> {
-        self.stream.write_all_buf(&mut bytes).await.ok()?;
+    async fn write(&mut self, bytes: &[u8]) -> Option<()> {
+        self.stream.write_all(bytes).await.ok()?;
         self.stream.flush().await.ok()
     }
 }

@@ -3,15 +3,18 @@
 //! The header that frames the body is always written here, so the caller
 //! finds the reply's end where the shim did, whatever the agent has sent.
 
-use std::io::{self, Cursor};
+use std::io;
 use std::mem::{MaybeUninit, take};
+use std::ops::Range;
 
-use bytes::Buf;
 use http::StatusCode;
 use httparse::{Header, Status};
 
 use super::framing::{Framing, stated_length};
 use crate::proxy::headers::{MAX_HEADERS, is_hop_by_hop};
+
+/// Room for the headers that Consul sends.
+const USUAL_HEAD: usize = 512;
 
 pub struct Reply {
     pub status: StatusCode,
@@ -20,17 +23,19 @@ pub struct Reply {
     /// The new head without its empty line, until it has been passed on.
     head: Vec<u8>,
     body: Framing,
+    /// Where the buffer has the body's bytes that have been scanned, and not yet passed on.
+    piece: Range<usize>,
 }
 
 impl Reply {
-    /// Also returns the length of the agent's head. `None` if more of it has to arrive.
-    pub fn read(arrived: &[u8], answers_head: bool) -> io::Result<Option<(Self, usize)>> {
+    /// `None` if more of the head has to arrive.
+    pub fn read(buffer: &[u8], answers_head: bool) -> io::Result<Option<Self>> {
         let mut length = 0;
         loop {
             let mut room = [const { MaybeUninit::uninit() }; MAX_HEADERS];
             let mut head = httparse::Response::new(&mut []);
             let parser = httparse::ParserConfig::default();
-            match parser.parse_response_with_uninit_headers(&mut head, &arrived[length..], &mut room) {
+            match parser.parse_response_with_uninit_headers(&mut head, &buffer[length..], &mut room) {
                 Ok(Status::Complete(parsed)) => length += parsed,
                 Ok(Status::Partial) => return Ok(None),
                 Err(error) => return Err(io::Error::other(error)),
@@ -40,43 +45,37 @@ impl Reply {
                 return Err(io::Error::other("it switched protocols unasked"));
             }
             if !status.is_informational() {
-                let reply = Self::of(status, &head, answers_head);
-                return Ok(Some((reply.ok_or_else(|| io::Error::other("the reply's length is unclear"))?, length)));
+                let reply = Self::of(status, &head, length, answers_head);
+                return reply.map(Some).ok_or_else(|| io::Error::other("the reply's length is unclear"));
             }
         }
     }
 
-    fn of(status: StatusCode, parsed: &httparse::Response<'_, '_>, answers_head: bool) -> Option<Self> {
-        let (headers, is_http11) = (&*parsed.headers, parsed.version == Some(1));
-        let options: Vec<&[u8]> = items(headers, "connection").collect();
-        let is_option = |name: &str| options.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-        let mut lengths = items(headers, "content-length").peekable();
-        let length = lengths.peek().copied();
-        let agreed = length.and_then(stated_length).filter(|first| lengths.all(|it| stated_length(it) == Some(*first)));
+    fn of(status: StatusCode, parsed: &httparse::Response<'_, '_>, start: usize, answers_head: bool) -> Option<Self> {
+        let (hop, is_http11) = (Hop::of(parsed.headers), parsed.version == Some(1));
         let has_body = !answers_head && !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-        let body = match headers.iter().rfind(|it| it.name.eq_ignore_ascii_case("transfer-encoding")) {
+        let body = match (hop.codings, hop.length) {
             _ if !has_body => Framing::OVER,
-            Some(_) if !is_http11 => return None,
-            Some(codings) if ends_in_chunked(codings.value) => Framing::CHUNKED,
-            None if length.is_some() => Framing::Length(agreed?),
+            (Some(_), _) if !is_http11 => return None,
+            (Some(codings), _) if ends_in_chunked(codings) => Framing::CHUNKED,
+            (None, Length::Agreed(length, _)) => Framing::Length(length),
+            (None, Length::Unclear) => return None,
             _ => Framing::UntilClose,
         };
 
-        let mut head = Vec::with_capacity(512);
-        let mut add = |parts: &[&[u8]]| parts.iter().for_each(|it| head.extend_from_slice(it));
-        add(&[b"HTTP/1.1 ", status.as_str().as_bytes(), b" ", parsed.reason?.as_bytes(), b"\r\n"]);
-        for Header { name, value } in headers {
-            if !is_hop_by_hop(name) && !is_option(name) && !name.eq_ignore_ascii_case("content-length") {
-                add(&[name.as_bytes(), b": ", value, b"\r\n"]);
-            }
+        let mut head = Vec::with_capacity(USUAL_HEAD);
+        head.extend_from_slice(b"HTTP/1.1 ");
+        add_line(&mut head, status.as_str(), b" ", parsed.reason?.as_bytes());
+        for Header { name, value } in parsed.headers.iter().filter(|it| !hop.owns(it.name)) {
+            add_line(&mut head, name, b": ", value);
         }
-        match (body, agreed.and(length)) {
-            (Framing::Length(_), Some(length)) => add(&[b"Content-Length: ", length, b"\r\n"]),
-            (Framing::Length(_), None) => {}
-            _ => add(&[b"Transfer-Encoding: chunked\r\n"]),
+        match (body, hop.length) {
+            (Framing::Length(_), Length::Agreed(_, digits)) => add_line(&mut head, "Content-Length", b": ", digits),
+            (Framing::Length(_), _) => {}
+            _ => head.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
         }
-        let keeps_connection = is_http11 && !is_option("close") && body != Framing::UntilClose;
-        Some(Self { status, keeps_connection, head, body })
+        let keeps_connection = is_http11 && !hop.names("close") && body != Framing::UntilClose;
+        Some(Self { status, keeps_connection, head, body, piece: start..start })
     }
 
     /// Tells the caller that its connection will be closed.
@@ -84,27 +83,38 @@ impl Reply {
         self.head.extend_from_slice(b"Connection: close\r\n");
     }
 
-    /// What the caller gets for the next bytes of the body, after the head if it has yet to go.
-    /// `None` if they are malformed.
-    pub fn pass<'a>(&mut self, arrived: &'a [u8]) -> Option<impl Buf + use<'a>> {
-        let (mut before, mut after) = (take(&mut self.head), "");
+    /// Takes in what has been added to the buffer, and counts the bytes beyond the reply's end. `None` if it is malformed.
+    pub fn scan(&mut self, buffer: &[u8]) -> Option<usize> {
+        self.piece.end += self.body.scan(&buffer[self.piece.end..])?;
+        let beyond = buffer.len() - self.piece.end;
+        // They answer nothing that was asked, and must not be taken for the next caller's reply.
+        self.keeps_connection &= beyond == 0;
+        Some(beyond)
+    }
+
+    /// What the caller gets for the bytes scanned so far. The buffer must be emptied before the next are read.
+    /// A head that has yet to go takes the old one's place, so one `send` carries it and the body, uncopied.
+    pub fn pass<'a>(&mut self, buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        let (mut before, piece) = (take(&mut self.head), take(&mut self.piece));
+        buffer.truncate(piece.end);
         if !before.is_empty() {
             before.extend_from_slice(b"\r\n");
         }
-        let body = &arrived[..self.body.scan(arrived)?];
-        // Bytes beyond the end answer nothing that was asked, and must not be taken for the next caller's reply.
-        self.keeps_connection &= body.len() == arrived.len();
-        if self.body == Framing::UntilClose && !body.is_empty() {
-            before.extend_from_slice(format!("{:x}\r\n", body.len()).as_bytes());
-            after = "\r\n";
+        if self.body == Framing::UntilClose && !piece.is_empty() {
+            before.extend_from_slice(format!("{:x}\r\n", piece.len()).as_bytes());
+            buffer.extend_from_slice(b"\r\n");
         }
-        Some(Cursor::new(before).chain(body).chain(after.as_bytes()))
+        let Some(start) = piece.start.checked_sub(before.len()) else {
+            buffer.splice(..piece.start, before);
+            return buffer;
+        };
+        buffer[start..piece.start].copy_from_slice(&before);
+        &buffer[start..]
     }
 
-    /// Whether the body is known to go on beyond these next bytes.
-    pub fn has_more_after(&self, arrived: &[u8]) -> bool {
-        let mut body = self.body;
-        body.scan(arrived).is_some() && !matches!(body, Framing::OVER | Framing::UntilClose)
+    /// Whether the body is known to go on.
+    pub fn has_more(&self) -> bool {
+        !matches!(self.body, Framing::OVER | Framing::UntilClose)
     }
 
     pub fn is_whole(&self) -> bool {
@@ -117,14 +127,72 @@ impl Reply {
     }
 }
 
-/// As in hyper, a list that is not ASCII names no coding.
-fn ends_in_chunked(codings: &[u8]) -> bool {
-    let last = codings.rsplit(|byte| *byte == b',').next().unwrap_or_default();
-    codings.is_ascii() && last.trim_ascii().eq_ignore_ascii_case(b"chunked")
+/// What a reply's headers say about its framing and its connection.
+#[derive(Default)]
+struct Hop<'a> {
+    length: Length<'a>,
+    /// The last `Transfer-Encoding`.
+    codings: Option<&'a [u8]>,
+    /// What `Connection` names, other than `keep-alive`.
+    options: Vec<&'a [u8]>,
 }
 
-/// The comma-separated items of every header with this name.
-fn items<'a>(headers: &'a [Header<'_>], name: &'a str) -> impl Iterator<Item = &'a [u8]> {
-    let named = headers.iter().filter(move |it| it.name.eq_ignore_ascii_case(name));
-    named.flat_map(|it| it.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+#[derive(Clone, Copy, Default)]
+enum Length<'a> {
+    #[default]
+    Unstated,
+    /// With its digits, as they first came.
+    Agreed(u64, &'a [u8]),
+    Unclear,
+}
+
+impl<'a> Hop<'a> {
+    fn of(headers: &[Header<'a>]) -> Self {
+        let mut hop = Self::default();
+        for Header { name, value } in headers {
+            if name.eq_ignore_ascii_case("content-length") {
+                hop.length = items(value).fold(hop.length, Length::and);
+            } else if name.eq_ignore_ascii_case("transfer-encoding") {
+                hop.codings = Some(value);
+            } else if name.eq_ignore_ascii_case("connection") {
+                hop.options.extend(items(value).filter(|it| !it.eq_ignore_ascii_case(b"keep-alive")));
+            }
+        }
+        hop
+    }
+
+    fn names(&self, option: &str) -> bool {
+        self.options.iter().any(|it| it.eq_ignore_ascii_case(option.as_bytes()))
+    }
+
+    /// Whether a header is for the shim alone.
+    fn owns(&self, name: &str) -> bool {
+        is_hop_by_hop(name) || name.eq_ignore_ascii_case("content-length") || self.names(name)
+    }
+}
+
+impl<'a> Length<'a> {
+    fn and(self, digits: &'a [u8]) -> Self {
+        match (self, stated_length(digits)) {
+            (Self::Unstated, Some(length)) => Self::Agreed(length, digits),
+            (Self::Agreed(earlier, _), Some(length)) if length == earlier => self,
+            _ => Self::Unclear,
+        }
+    }
+}
+
+fn add_line<const N: usize>(head: &mut Vec<u8>, name: &str, between: &[u8; N], value: &[u8]) {
+    head.extend_from_slice(name.as_bytes());
+    head.extend_from_slice(between);
+    head.extend_from_slice(value);
+    head.extend_from_slice(b"\r\n");
+}
+
+/// As in hyper, a list that is not ASCII names no coding.
+fn ends_in_chunked(codings: &[u8]) -> bool {
+    codings.is_ascii() && items(codings).next_back().is_some_and(|it| it.eq_ignore_ascii_case(b"chunked"))
+}
+
+fn items(list: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    list.split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
 }
