@@ -63,7 +63,8 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
         sender: sender_of(&call, caller),
         since: engine.now(),
     };
-    engine.deregister(intent, &site, (call.request, call.token), responder).await;
+    // Boxed, so that a register does not carry the room for a repair.
+    Box::pin(engine.deregister(intent, &site, (call.request, call.token), responder)).await;
 }
 
 fn sender_of(call: &Call, caller: Caller) -> Option<Arc<Sender>> {

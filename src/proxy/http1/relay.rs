@@ -39,17 +39,22 @@ pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -
 
 async fn ask(peer: &Peer, request: &Accepted, buffer: &mut ReplyBuffer) -> Result<(Reply, BareConnection), Refusal> {
     let proxy = &peer.proxy;
-    let own_pool = request.is_parked.then(|| peer.own_pool()).flatten();
-    let pool = own_pool.as_ref().unwrap_or(proxy.upstream());
-    let class = if request.is_parked { Class::Parked } else { Class::Ordinary };
     let read_head = |arrived: &[u8]| Reply::read(arrived, request.is_head);
+    if !request.is_parked {
+        return Ok(proxy
+            .upstream()
+            .send_bare(&request.bytes, Class::Ordinary, request.is_read, buffer, read_head)
+            .await?);
+    }
+    let own_pool = peer.own_pool();
+    let pool = own_pool.as_ref().unwrap_or(proxy.upstream());
     let outcome = tokio::select! {
         biased;
-        outcome = pool.send_bare(&request.bytes, class, request.is_read, buffer, read_head) => outcome,
-        () = proxy.stop.cancelled(), if request.is_parked => return Err(Refusal::ShuttingDown),
+        outcome = pool.send_bare(&request.bytes, Class::Parked, request.is_read, buffer, read_head) => outcome,
+        () = proxy.stop.cancelled() => return Err(Refusal::ShuttingDown),
     };
     let is_refusal = |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
-    if request.is_parked && outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |(it, _)| is_refusal(it)) {
+    if outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |(reply, _)| is_refusal(reply)) {
         proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
     }
     Ok(outcome?)
