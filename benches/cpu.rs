@@ -10,7 +10,8 @@ use crate::proxies::{KINDS, Kind, LARGE_PATH, LOAD_CORE, Server, Setup, Tls, lar
 use crate::support::*;
 
 pub const READ: &str = "/v1/health/service/web?passing=1";
-const ROUNDS: usize = 15;
+/// With fewer, a median moves by more than the gaps that it has to show.
+const ROUNDS: usize = 45;
 
 /// A `wrk` script. Of every hundred requests, 69 are reads, 20 heartbeats, 10 KV writes and one a register.
 const MIX: &str = r#"

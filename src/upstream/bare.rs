@@ -162,3 +162,20 @@ async fn read_until<T>(
     }
     Err(io::Error::other("message head is too large"))
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{join, repeat, sink};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_buffer_that_has_grown_reads_no_more_than_before() {
+        let (mut buffer, mut endless) = (ReplyBuffer::default(), Box::new(join(repeat(0), sink())) as Box<dyn Io>);
+        for _ in 0..2 {
+            assert_eq!(buffer.fill(&mut endless).await.unwrap(), MAX_BUFFER);
+            buffer.push(0);
+            buffer.clear();
+        }
+    }
+}

@@ -83,7 +83,7 @@ impl Reply {
         self.head.extend_from_slice(b"Connection: close\r\n");
     }
 
-    /// Takes in what has been added to the buffer, and counts the bytes beyond the reply's end. `None` if it is malformed.
+    /// Takes in the buffer's new bytes, and counts those beyond the reply's end. `None` if they are malformed.
     pub fn scan(&mut self, buffer: &[u8]) -> Option<usize> {
         self.piece.end += self.body.scan(&buffer[self.piece.end..])?;
         let beyond = buffer.len() - self.piece.end;
@@ -93,7 +93,7 @@ impl Reply {
     }
 
     /// What the caller gets for the bytes scanned so far. The buffer must be emptied before the next are read.
-    /// A head that has yet to go takes the old one's place, so one `send` carries it and the body, uncopied.
+    /// A head that has yet to go takes the old one's place, so that one `send` carries it with the body.
     pub fn pass<'a>(&mut self, buffer: &'a mut Vec<u8>) -> &'a [u8] {
         let (mut before, piece) = (take(&mut self.head), take(&mut self.piece));
         buffer.truncate(piece.end);
@@ -195,4 +195,46 @@ fn ends_in_chunked(codings: &[u8]) -> bool {
 
 fn items(list: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     list.split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What the caller gets of a reply that arrives in one read, and whether the agent's connection is kept.
+    fn passed(arrived: &str) -> (String, bool) {
+        let mut buffer = arrived.as_bytes().to_vec();
+        let mut reply = Reply::read(&buffer, false).unwrap().unwrap();
+        reply.scan(&buffer).unwrap();
+        (String::from_utf8(reply.pass(&mut buffer).to_vec()).unwrap(), reply.keeps_connection)
+    }
+
+    #[test]
+    fn the_new_head_meets_the_body_whether_it_is_shorter_or_longer_than_the_old() {
+        let plain = "HTTP/1.1 200 OK\r\nA: b\r\nContent-Length: 2\r\n\r\nhi";
+        for (arrived, keeps_connection) in [
+            (plain, true),
+            (&format!("{plain}HTTP/1.1 200 OK"), false),
+            (&format!("HTTP/1.1 103 Early Hints\r\n\r\n{plain}"), true),
+            ("HTTP/1.1 200 OK\nContent-Length:2\nA:b\n\nhi", true),
+            ("HTTP/1.1 200 OK\r\nContent-Length: 2, 02\r\nA: b\r\nConnection: keep-alive\r\n\r\nhi", true),
+            ("HTTP/1.1 200 OK\r\nC: d\r\nA: b\r\nConnection: c, Close\r\nContent-Length: 2\r\n\r\nhi", false),
+        ] {
+            assert_eq!(passed(arrived), (plain.to_owned(), keeps_connection), "{arrived:?}");
+        }
+    }
+
+    #[test]
+    fn a_body_that_ends_with_its_connection_is_sent_in_chunks() {
+        let expected = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n";
+        assert_eq!(passed("HTTP/1.0 200 OK\r\n\r\nhi"), (expected.to_owned(), false));
+    }
+
+    #[test]
+    fn lengths_that_disagree_are_refused_in_any_order() {
+        for lengths in ["1, 2", "x, 1", "1, x, 1", "1\r\nContent-Length: 2", ""] {
+            let arrived = format!("HTTP/1.1 200 OK\r\nContent-Length: {lengths}\r\n\r\n");
+            assert!(Reply::read(arrived.as_bytes(), false).is_err(), "{lengths:?}");
+        }
+    }
 }
