@@ -54,15 +54,22 @@ pub struct Store {
 impl Store {
     pub fn open(dir: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
         let (sender, requests) = mpsc::channel();
-        let writer: Arc<OnceLock<Thread>> = Arc::default();
-        let sleeper = writer.clone();
-        let submit = Box::new(move |request| sender.send(request).map(|()| sleeper.get().map(Thread::unpark)).is_ok());
+        // The thread needs the store, so it can only be named afterwards.
+        let running: Arc<OnceLock<Thread>> = Arc::default();
+        let to_wake = running.clone();
+        let submit = Box::new(move |request| {
+            let is_sent = sender.send(request).is_ok();
+            if let Some(thread) = to_wake.get() {
+                thread.unpark();
+            }
+            is_sent
+        });
         let (disk, store) = Disk::open(dir, |contents| Self::load(contents, limits, submit).map(Arc::new))?;
         let shared = store.clone();
         let thread = std::thread::Builder::new().name("store".to_owned());
         let started = thread.spawn(move || writer::run(&*shared, disk, &requests));
         let started = started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
-        writer.get_or_init(|| started.thread().clone());
+        running.get_or_init(|| started.thread().clone());
         Ok(store)
     }
 

@@ -42,6 +42,7 @@ impl ReplyBuffer {
                 self.0 = SPARE.take();
                 self.0.reserve_exact(MAX_BUFFER);
             }
+            debug_assert!(!self.is_full(), "a read with no room would pass for the end of the stream");
             // Its user may have made it grow, which must not raise the limit.
             let room = MAX_BUFFER - self.0.len();
             let read = pin!(stream.read_buf(&mut (&mut self.0).limit(room))).poll(cx);
@@ -80,7 +81,7 @@ pub struct BareConnection {
 }
 
 impl BareConnection {
-    /// Returns zero when the agent has closed it.
+    /// Returns zero when the agent has closed it. The buffer must not be full.
     pub fn read(&mut self, buffer: &mut ReplyBuffer) -> impl Future<Output = io::Result<usize>> {
         buffer.fill(&mut self.stream)
     }

@@ -75,12 +75,13 @@ pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Optio
     if !has_host || is_read && !body.is_empty() {
         return None;
     }
-    bytes.extend_from_slice(&rest[..rest.len() - after.len()]);
+    let empty_line_and_body = &rest[..rest.len() - after.len()];
+    bytes.extend_from_slice(empty_line_and_body);
     Some((Accepted { bytes, is_read, is_head: method == "HEAD", is_parked }, unread.len() - after.len()))
 }
 
 /// Takes a line off `rest`, if it has only `between` and `end` around the two parts that httparse found in it.
-/// Those parts hold no line end, so any other spelling moves `end` from its place.
+/// Those parts hold no line end, so any other spelling either changes `between` or moves `end`.
 fn take_line<'a, const N: usize, const M: usize>(
     rest: &mut &'a [u8],
     first: &str,

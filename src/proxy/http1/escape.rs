@@ -3,7 +3,7 @@
 
 use percent_encoding::percent_encode_byte;
 
-/// A line's end, and every byte that may need escaping. Each request line is searched for them.
+/// A line's end, and every byte that may need escaping, which includes all that are not ASCII.
 const ENDS_PLAIN_LINE: [bool; 256] = {
     let (mut table, mut byte) = ([true; 256], 0_u8);
     while byte.is_ascii() {

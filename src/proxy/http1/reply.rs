@@ -74,7 +74,7 @@ impl Reply {
             (Framing::Length(_), _) => {}
             _ => head.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
         }
-        let keeps_connection = is_http11 && !hop.names("close") && body != Framing::UntilClose;
+        let keeps_connection = is_http11 && !hop.has_option("close") && body != Framing::UntilClose;
         Some(Self { status, keeps_connection, head, body, piece: start..start })
     }
 
@@ -83,7 +83,7 @@ impl Reply {
         self.head.extend_from_slice(b"Connection: close\r\n");
     }
 
-    /// Takes in the buffer's new bytes, and counts those beyond the reply's end. `None` if they are malformed.
+    /// Takes in the buffer's new bytes, and counts those beyond the reply's end. `None` if the body is malformed.
     pub fn scan(&mut self, buffer: &[u8]) -> Option<usize> {
         self.piece.end += self.body.scan(&buffer[self.piece.end..])?;
         let beyond = buffer.len() - self.piece.end;
@@ -161,13 +161,13 @@ impl<'a> Hop<'a> {
         hop
     }
 
-    fn names(&self, option: &str) -> bool {
+    fn has_option(&self, option: &str) -> bool {
         self.options.iter().any(|it| it.eq_ignore_ascii_case(option.as_bytes()))
     }
 
     /// Whether a header is for the shim alone.
     fn owns(&self, name: &str) -> bool {
-        is_hop_by_hop(name) || name.eq_ignore_ascii_case("content-length") || self.names(name)
+        is_hop_by_hop(name) || name.eq_ignore_ascii_case("content-length") || self.has_option(name)
     }
 }
 
