@@ -11,8 +11,10 @@ use tempfile::TempDir;
 
 use super::{Api, Consul, HTTP_PORT, Net, Process, Signal, Value, eventually};
 
+/// `SHIM_BIN` names another build than the one that was made with the tests.
 pub fn shim_command() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_consul-shim"));
+    let binary = std::env::var_os("SHIM_BIN").unwrap_or_else(|| env!("CARGO_BIN_EXE_consul-shim").into());
+    let mut command = Command::new(binary);
     command.env_clear();
     command
 }
