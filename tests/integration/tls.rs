@@ -94,10 +94,10 @@ fn members_whose_certificates_do_not_name_their_address_need_the_server_name() {
         with_certificate(shim, &authority).variable("CONSUL_CACERT", authority.file())
     };
     run(&mut shim("").command("doctor")).exits(1).says("the agent of worker").says("--upstream-server-name");
-    shim("").started().deregister("web").is(502).says("not valid for name");
+    shim("").started().identified().deregister("web").is(502).says("not valid for name");
     let named = shim("--upstream-server-name localhost");
     run(&mut named.command("doctor")).exits(0).says("the agent of worker answers");
-    named.started().deregister("web").ok().mentions("routed");
+    named.started().identified().deregister("web").ok().mentions("routed");
     worker.has([]);
 }
 

@@ -79,6 +79,13 @@ impl Shim {
         self
     }
 
+    /// Waits until an agent without ACLs has said who it is. Through a tunnel that takes many
+    /// connections, and on a busy machine the shim is ready before they are done.
+    pub fn identified(self) -> Self {
+        self.reaches("fallback_token_ok", 1);
+        self
+    }
+
     /// A subcommand with this shim's settings.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command = shim_command();

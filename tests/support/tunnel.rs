@@ -57,6 +57,7 @@ impl TcpTunnel {
         let port = listener.local_addr().unwrap().port();
         let copy = |from: &TcpStream, to: &TcpStream| {
             let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+            to.set_nodelay(true).unwrap();
             std::thread::spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
         };
         std::thread::spawn(move || {
