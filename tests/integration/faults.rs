@@ -88,7 +88,7 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
             _ => it.pass(),
         };
         double.script(pass.clone());
-        let shim = consul.shim_for(double.address, &format!("--write-timeout 3s {flags}"));
+        let shim = consul.shim_for(double.address, &format!("--write-timeout 3s {flags}")).identified();
         for step in 0.. {
             let id = format!("{fault:?}at{step}x").to_lowercase();
             let case = Case { consul, double: &double, shim: &shim, id: &id };

@@ -79,8 +79,8 @@ impl Shim {
         self
     }
 
-    /// Waits until an agent without ACLs has said who it is. Through a tunnel that takes many
-    /// connections, and on a busy machine the shim is ready before they are done.
+    /// Waits until the agent has said who it is, and has accepted the fallback token if it has ACLs.
+    /// Through a tunnel or a double that takes longer, and on a busy machine the shim is ready first.
     pub fn identified(self) -> Self {
         self.reaches("fallback_token_ok", 1);
         self
