@@ -13,16 +13,23 @@ fn whatever_got_200_during_reloads_is_gone() {
     consul.token(&token).keep_alive().register(ids.iter().map(|id| service(id, "web")));
     let shim = consul.shim("");
     let (caller, done) = (shim.token(&token), AtomicBool::new(false));
-    let replies: Vec<(&String, Message)> = thread::scope(|scope| {
+    let mut replies: Vec<(&String, Message)> = Vec::new();
+    let met_a_reload =
+        |replies: &[(&String, Message)]| replies.iter().filter(|(_, it)| it.summary().contains("catalog")).count();
+    thread::scope(|scope| {
         scope.spawn(|| {
             (0..5000).take_while(|_| !done.load(Relaxed)).for_each(|_| drop(consul.put("/v1/agent/reload", "")));
         });
-        let replies = ids[..150].iter().filter_map(|id| Some((id, caller.try_send(&caller.deregistration(id)).ok()?)));
-        let replies = replies.collect();
+        for id in &ids[..150] {
+            replies.extend(caller.try_send(&caller.deregistration(id)).map(|reply| (id, reply)));
+            // The reloads keep a core busy, so they end once enough calls have met one.
+            if met_a_reload(&replies) == 20 {
+                break;
+            }
+        }
         done.store(true, Relaxed);
-        replies
     });
-    assert!(replies.iter().any(|(_, it)| it.summary().contains("catalog")), "no call met a reload");
+    assert!(met_a_reload(&replies) > 0, "no call met a reload");
 
     let acknowledged: Vec<&String> = replies.iter().filter(|(_, it)| it.status() == 200).map(|(id, _)| *id).collect();
     eventually("whatever got 200 is gone", || {

@@ -29,8 +29,9 @@ fn passing(consul: &Api, name: &str) -> Vec<String> {
     found.as_array().unwrap().iter().map(line).collect()
 }
 
+/// Tests start in order of their names. This one waits two minutes for Consul, and must not start last.
 #[test]
-fn the_entry_of_an_app_that_is_killed_after_its_token_was_rotated_is_cleared() {
+fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     // From 1.15 an agent deletes entries with its own token, so there it takes that one to be rotated too.
     let consul = Consul::with_acls();
     let agents_token = consul.issue(consul.policy(r#"node_prefix "" { policy = "write" }"#));
