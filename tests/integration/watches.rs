@@ -112,21 +112,14 @@ fn a_thousand_watches_over_five_http2_connections_reach_an_https_agent() {
     let (cert, key) = authority.issue();
     let (consul, shim) = over_https(&authority, &format!("--tls-cert {} --tls-key {}", cert.display(), key.display()));
     let path = watch_path(&consul);
-    let curl = |number: usize| {
-        let mut curl = std::process::Command::new("curl");
-        curl.args(
-            "--silent --no-progress-meter --insecure --http2 --noproxy * --parallel --parallel-max 200".split(' '),
-        );
-        let log = consul.path(format!("curl-{number}.log"));
-        Process::spawn(curl.arg(format!("https://{}{path}&n=[1-200]", shim.address)), &log)
-    };
-    let callers: Vec<Process> = (0..5).map(curl).collect();
-    let metrics = || shim.tls(authority.client(None)).get("/_shim/metrics").text();
-    eventually("they are parked", || metrics().contains(&format!("{BUSY} 10\n")));
+    let callers = Vec::from_iter((0..5).map(|_| get_over_http2(shim.address, authority.client(None), &path, 200)));
+    let scraper = shim.tls(authority.client(None)).keep_alive();
+    let shows = |sample: &str| scraper.get("/_shim/metrics").text().contains(&format!("consul_shim_{sample}\n"));
+    eventually("they are parked", || shows(&format!("{BUSY} 10")));
+    assert!(shows("client_connections 6"), "five callers and the scraper");
     consul.put("/v1/kv/key", "new").ok();
-    for mut caller in callers {
-        assert!(caller.wait().success());
-        assert_eq!(caller.log(), "new".repeat(200));
+    for caller in callers {
+        assert_eq!(caller.join().unwrap(), ["new"; 200]);
     }
 }
 
