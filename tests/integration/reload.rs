@@ -14,6 +14,7 @@ fn whatever_got_200_during_reloads_is_gone() {
     let shim = consul.shim("");
     let (caller, done) = (shim.token(&token), AtomicBool::new(false));
     let mut replies: Vec<(&String, Message)> = Vec::new();
+    let mut called = 0;
     let met_a_reload =
         |replies: &[(&String, Message)]| replies.iter().filter(|(_, it)| it.summary().contains("catalog")).count();
     thread::scope(|scope| {
@@ -21,6 +22,7 @@ fn whatever_got_200_during_reloads_is_gone() {
             (0..5000).take_while(|_| !done.load(Relaxed)).for_each(|_| drop(consul.put("/v1/agent/reload", "")));
         });
         for id in &ids[..150] {
+            called += 1;
             replies.extend(caller.try_send(&caller.deregistration(id)).map(|reply| (id, reply)));
             // The reloads keep a core busy, so they end once enough calls have met one.
             if met_a_reload(&replies) == 20 {
@@ -37,7 +39,7 @@ fn whatever_got_200_during_reloads_is_gone() {
         acknowledged.iter().all(|id| !left.contains(id))
     });
     let left = consul.services();
-    assert!(ids[150..].iter().all(|id| left.contains(id)));
+    assert!(ids[called..].iter().all(|id| left.contains(id)));
 }
 
 /// Answers as an agent does that has unloaded these services or checks. A real reload cannot be held open.

@@ -9,7 +9,8 @@ use super::family::{Caller, Family, MEMBERS, State};
 use crate::support::*;
 
 pub const AGENTLESS: &str = "k8s-sync";
-const FAMILIES: usize = 16;
+/// Few, because an old agent retries each deregister whose token has died, at every sync.
+const FAMILIES: usize = 8;
 const ODD_PARTS: [&str; 6] = ["plain", "a/b", "a b+c:d", "\"q\"\\", "100%", "服务"];
 
 pub type Tally = BTreeMap<&'static str, usize>;

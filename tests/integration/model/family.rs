@@ -1,4 +1,4 @@
-//! The model: what the four promises allow to become of one service and its two proxies.
+//! The model: what the first four promises allow to become of one service and its two proxies.
 
 use crate::support::*;
 

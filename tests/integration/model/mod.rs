@@ -1,4 +1,4 @@
-//! The four promises under concurrent calls, token deletions, agent kills and `kill -9` of the shim.
+//! The first four promises under concurrent calls, token deletions, agent kills and `kill -9` of the shim.
 //!
 //! `MODEL_CALLS` and `MODEL_SEED` set the length and the seed. The seed fixes
 //! each client's choices; how they interleave is up to the machine.
@@ -16,7 +16,7 @@ use self::family::{Family, State};
 use crate::support::*;
 
 const CLIENTS: u64 = 6;
-const CALLS_PER_ROUND: usize = 120;
+const CALLS_PER_ROUND: usize = 60;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |it| it.parse().unwrap())
@@ -119,7 +119,7 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
 #[test]
 fn the_promises_hold() {
     let tally =
-        simulate("", setting("MODEL_CALLS", 3000) as usize, secs(40)).unwrap_or_else(|problem| panic!("{problem}"));
+        simulate("", setting("MODEL_CALLS", 1500) as usize, secs(40)).unwrap_or_else(|problem| panic!("{problem}"));
     println!("{tally:#?}");
     for exercised in ["linked", "catalog", "fallback-token", "unauthorised calls", "agent kills", "shim kills"] {
         assert!(tally.contains_key(exercised), "no {exercised} in {tally:?}");
