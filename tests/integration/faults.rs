@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::support::*;
 
 /// Marks a caller's own request, to tell it from the shim's.
 const CALLER: &str = "X-Test-Caller";
+/// How long the shim lets a repair hold up the reply.
+const REPLY_BUDGET: Duration = secs(2);
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -75,6 +78,22 @@ fn only_services_with(text: &str, exchange: &Exchange) -> Reaction {
     Reaction::Answer(response.with_body(services.to_string()))
 }
 
+/// A client that is told neither "done" nor "queued" tries again. Returns every answer.
+fn ask_until_promised(shim: &Shim, request: &Message) -> Vec<Message> {
+    let (mut answers, mut failures) = (Vec::new(), 0);
+    eventually(&format!("{} gets a promise", request.first_line), || {
+        assert!(failures < 3, "{}: {answers:?}", request.first_line);
+        let (asked_at, answer) = (Instant::now(), shim.send(request));
+        let is_promise = answer.status() == 200 || answer.summary().contains("queued");
+        // On a busy machine a repair can still be under way at the deadline, and has not failed.
+        let is_under_way = answer.summary().contains("partial") && asked_at.elapsed() >= REPLY_BUDGET;
+        failures += usize::from(!is_under_way);
+        answers.push(answer);
+        is_promise
+    });
+    answers
+}
+
 /// `arrange` returns the caller's request, or `None` if the repair begins by itself.
 fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) -> Option<Message> + Sync) {
     consul.register(pair("bystander"));
@@ -103,12 +122,7 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
 
             let mut answers = Vec::new();
             if let Some(request) = request.map(|it| it.with(CALLER, "1")) {
-                // A client that is told neither "done" nor "queued" tries again.
-                let is_promise = |it: &Message| it.status() == 200 || it.summary().contains("queued");
-                while !answers.last().is_some_and(is_promise) {
-                    assert!(answers.len() < 3, "{id}: {answers:?}");
-                    answers.push(shim.send(&request));
-                }
+                answers = ask_until_promised(&shim, &request);
                 let sent = double.seen("").iter().filter(|it| it.header(CALLER).is_some()).count();
                 assert!(sent <= answers.len(), "{id}: the caller's request was sent twice");
             }

@@ -44,9 +44,12 @@ fn the_limit_is_learned_from_the_agent_unless_it_is_set() {
     consul.put("/v1/kv/key", "old").ok();
     let shim = consul.shim(SHARED);
     let index = consul.get("/v1/kv/key").header("X-Consul-Index").unwrap().to_owned();
-    let parked: Vec<_> =
-        (0..5000).map(|_| shim.begin("GET", &format!("/v1/kv/key?raw&wait=10m&index={index}"))).collect();
-    shim.reaches(BUSY, 5000);
+    let mut parked = Vec::new();
+    // All at once they could overflow the listener's backlog, and the kernel's retries take up to a minute.
+    while parked.len() < 5000 {
+        parked.extend((0..500).map(|_| shim.begin("GET", &format!("/v1/kv/key?raw&wait=10m&index={index}"))));
+        shim.reaches(BUSY, parked.len());
+    }
     shim.put("/v1/kv/key", "new").ok();
     parked.into_iter().for_each(|mut it| drop(it.read().unwrap().ok().says("new")));
 

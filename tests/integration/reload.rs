@@ -71,6 +71,11 @@ fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fal
         consul.register([pair("web"), pair("api")].concat());
         consul.put("/v1/agent/check/register", json!({ "Name": "disk", "TTL": "1h" })).ok();
         let caller = shim.token(ROOT);
+        // Without a fallback token, each deregister gives the agent only a moment to say who it is.
+        eventually("the shim knows its node", || {
+            caller.deregister("absent");
+            shim.log().contains(r#"node="server""#)
+        });
         double.script(unloaded(&["web", "web-proxy", "api-proxy", "disk"]));
         caller.deregister("web").ok();
         caller.deregister("api").ok();

@@ -204,11 +204,13 @@ fn sweep_and_purge_back_off_while_consul_is_overloaded() {
 fn a_destination_that_gains_a_proxy_while_its_removal_waits_its_turn_stays() {
     let consul = Consul::start();
     let ids: Vec<String> = (0..33).map(|n| format!("web-{n}")).collect();
-    consul.register(ids.iter().flat_map(|id| pair(id)));
     let (double, gate) = (Double::to(&consul.net, consul.address), Gate::default());
     let held = gate.before("PUT", "/v1/agent/service/deregister/");
     double.script(move |it| if it.request.target().ends_with("-proxy") { it.pass() } else { held(it) });
     let shim = consul.shim_for(double.address, "");
+    // The shim then knows the links even if the storm makes a look too slow.
+    shim.register(ids.iter().flat_map(|id| pair(id)));
+    double.forget();
     let deregister = |api: &Api, n: usize| drop(api.deregister(&format!("{}-proxy", ids[n])).ok());
     at_once(&shim, 32, 32, deregister);
     eventually("every turn is taken", || double.seen("PUT ").len() >= 64);

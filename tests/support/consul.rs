@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use super::{Api, HTTP_PORT, Merge, Net, Process, Signal, Value, eventually, json, run};
+use super::wait::POLL;
+use super::{Api, HTTP_PORT, Merge, Net, PATIENCE, Process, Signal, Value, eventually, json, run};
 
 /// The management token, where ACLs are on.
 pub const ROOT: &str = "root-secret";
@@ -280,7 +281,14 @@ impl Agent {
 
     #[track_caller]
     pub fn comes_to_have<const N: usize>(&self, ids: [&str; N]) {
-        eventually(&format!("{} has {ids:?}", self.name), || self.services() == ids && self.rows(&self.name) == ids);
+        let started = Instant::now();
+        while self.services() != ids || self.rows(&self.name) != ids {
+            if started.elapsed() > PATIENCE {
+                // This fails with what it has instead.
+                return self.has(ids);
+            }
+            std::thread::sleep(POLL);
+        }
     }
 }
 

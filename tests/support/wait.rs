@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// Far beyond what anything takes, so that it only ever ends a test that has failed.
 pub const PATIENCE: Duration = secs(60);
-const POLL: Duration = Duration::from_millis(40);
+pub(super) const POLL: Duration = Duration::from_millis(40);
 
 pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
