@@ -71,7 +71,10 @@ fn members_are_reached_with_the_upstreams_tls_settings() {
     let flags =
         format!("--forward-proxy --upstream-server-name localhost --upstream-ca-file {}", authority.file().display());
     let shim = with_certificate(Shim::new(&consul.net, https(&consul), &flags), &authority).started();
-    shim.proxying_to(format!("worker:{HTTPS_PORT}")).register([service("web", "web")]);
+    let caller = shim.proxying_to(format!("worker:{HTTPS_PORT}"));
+    // The shim gives the list of members one second, which a first handshake on a busy machine can outlast.
+    eventually("the worker answers", || caller.try_get("/v1/agent/self").is_some());
+    caller.register([service("web", "web")]);
     worker.has(["web"]);
 
     let mut purge = shim_command();

@@ -281,6 +281,8 @@ impl Agent {
 
     #[track_caller]
     pub fn comes_to_have<const N: usize>(&self, ids: [&str; N]) {
+        // A client goes without a server for a while after that server's restart.
+        eventually("the catalog answers", || self.try_get("/v1/catalog/nodes").is_some());
         let started = Instant::now();
         while self.services() != ids || self.rows(&self.name) != ids {
             if started.elapsed() > PATIENCE {
