@@ -7,22 +7,6 @@ const SHORT_GRACE: &str = "--orphan-grace 1s";
 const WATCHED: std::time::Duration = secs(6);
 
 #[test]
-fn the_destination_of_a_sidecar_that_the_agent_reaps_goes() {
-    let consul = Consul::with_acls();
-    let alone = consul.join("alone", 2);
-    let shim = consul.shim(SHORT_GRACE);
-    let check = json!({ "Check": { "TTL": "1s", "DeregisterCriticalServiceAfter": "1m" } });
-    let pod = || [with_sidecar("web", "web").and(json!({ "Connect": { "SidecarService": check } }))];
-    alone.register(pod());
-    shim.token(consul.token_for("web")).register(pod());
-
-    eventually_within(secs(180), "the reaper runs", || alone.services() == ["web"] && consul.services().len() < 2);
-    consul.comes_to_have([]);
-    alone.comes_to_have(["web"]);
-    shim.logs(r#"kind="orphan" outcome="repaired""#);
-}
-
-#[test]
 fn either_side_goes_after_the_other_unless_it_is_healthy_or_needed() {
     let consul = Consul::start();
     consul.register(

@@ -1,4 +1,6 @@
 //! Instances that die without a deregister. Each test shows the fault on an agent without a shim too.
+//!
+//! Tests start in order of their names. These mostly wait, so this file's name puts them beside busy ones.
 
 use std::net::UdpSocket;
 use std::time::Duration;
@@ -29,7 +31,6 @@ fn passing(consul: &Api, name: &str) -> Vec<String> {
     found.as_array().unwrap().iter().map(line).collect()
 }
 
-/// Tests start in order of their names. This one waits two minutes for Consul, and must not start last.
 #[test]
 fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     // From 1.15 an agent deletes entries with its own token, so there it takes that one to be rotated too.
@@ -51,6 +52,22 @@ fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     shim.reaches(r#"suspect_instances{reason="not-on-agent"}"#, 1);
     eventually("only the fault remains", || passing(&consul, "web") == ["alone/web"]);
     shim.logs(r#"kind="zombie" reason="not-on-agent" outcome="repaired" node="shimmed" id="web""#);
+}
+
+#[test]
+fn the_destination_of_a_sidecar_that_the_agent_reaps_goes() {
+    let consul = Consul::with_acls();
+    let alone = consul.join("alone", 2);
+    let shim = consul.shim("--orphan-grace 1s");
+    let check = json!({ "Check": { "TTL": "1s", "DeregisterCriticalServiceAfter": "1m" } });
+    let pod = || [with_sidecar("web", "web").and(json!({ "Connect": { "SidecarService": check } }))];
+    alone.register(pod());
+    shim.token(consul.token_for("web")).register(pod());
+
+    eventually_within(secs(180), "the reaper runs", || alone.services() == ["web"] && consul.services().len() < 2);
+    consul.comes_to_have([]);
+    alone.comes_to_have(["web"]);
+    shim.logs(r#"kind="orphan" outcome="repaired""#);
 }
 
 #[test]
