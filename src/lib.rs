@@ -8,6 +8,7 @@ mod cluster;
 mod config;
 mod consul;
 mod engine;
+mod live;
 mod model;
 mod probe;
 mod proxy;

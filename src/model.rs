@@ -1,6 +1,7 @@
 //! The nouns that every other module shares.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -282,6 +283,13 @@ impl Instance {
     pub fn family_id(&self) -> &Id {
         self.destination.as_ref().map_or(&self.id, |it| &it.id)
     }
+}
+
+/// The services and nodes that a reply tells of, which its reader must have the right to read.
+#[derive(Clone, Debug, Default)]
+pub struct Names {
+    pub services: BTreeSet<String>,
+    pub nodes: BTreeSet<String>,
 }
 
 /// Where an instance should be listening.

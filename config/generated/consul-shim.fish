@@ -30,6 +30,7 @@ complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "serve" -d '
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "completions" -d 'Print completions for a shell'
@@ -40,11 +41,12 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l admin-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-key -d 'Its private key' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -152,11 +154,12 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l admin
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-key -d 'Its private key' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -205,17 +208,76 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-l
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l json -d 'Print JSON'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l admin-listen -d 'Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l admin-listen -d 'Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-key -d 'Its private key' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -274,11 +336,12 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l admi
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l tls-key -d 'Its private key' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l allow-write-from -d 'Refuse writes from other networks, as Consul\'s allow_write_http_from does. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s blocking queries from a loopback address of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
@@ -329,12 +392,13 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l json
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand completions" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand manual" -s h -l help -d 'Print help'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "serve" -d 'Run the proxy'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "completions" -d 'Print completions for a shell'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "manual" -d 'Print the manual page'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor status history completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "serve" -d 'Run the proxy'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "completions" -d 'Print completions for a shell'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "manual" -d 'Print the manual page'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

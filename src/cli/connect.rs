@@ -6,31 +6,27 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::cluster::Cluster;
-use crate::config::{self, Reloader, UpstreamSettings, tls};
+use crate::config::{self, UpstreamSettings, tls};
 use crate::consul::{CallOptions, Client, Identity, Token, over_pool};
+use crate::live::Live;
 use crate::upstream::{Address, Connector, Pool, Pools, Tls};
 
 /// Consul's default for `limits.http_max_conns_per_client`.
 pub const DEFAULT_CONNECTION_LIMIT: usize = 200;
-/// For each call of `doctor` and `status`.
+/// For each call of `doctor`.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub fn pool(
-    address: &Address,
-    settings: &UpstreamSettings,
-    reloader: &mut Reloader,
-) -> Result<Arc<Pool>, config::Error> {
-    let mut connector = Connector::default();
-    if address.is_tls() {
-        let files = settings.clone();
-        let config = reloader.follow("upstream-tls", tls::client_files(settings), move || tls::client(&files), Err)?;
-        connector.tls = Some(Tls { config, server_name: settings.upstream_server_name.clone() });
-    }
-    Ok(Pool::new(address.clone(), connector, DEFAULT_CONNECTION_LIMIT))
+/// For a command, which reads its certificates once.
+pub fn pool(address: &Address, settings: &UpstreamSettings) -> Result<Arc<Pool>, config::Error> {
+    Ok(pool_with(address, Live::new(tls::client(address, settings)?)))
 }
 
-pub fn pools(settings: &UpstreamSettings, reloader: &mut Reloader) -> Result<Arc<Pools>, config::Error> {
-    Ok(Arc::new(Pools::new(pool(&settings.upstream, settings, reloader)?, settings.agent_port())))
+pub fn pools(settings: &UpstreamSettings) -> Result<Arc<Pools>, config::Error> {
+    Ok(Arc::new(Pools::new(pool(&settings.upstream, settings)?, settings.agent_port())))
+}
+
+pub fn pool_with(address: &Address, tls: Live<Option<Tls>>) -> Arc<Pool> {
+    Pool::new(address.clone(), Connector { tls, source: None }, DEFAULT_CONNECTION_LIMIT)
 }
 
 pub fn client(pool: Arc<Pool>, options: &CallOptions) -> Client {

@@ -9,9 +9,9 @@ use serde::Deserialize;
 
 use super::running::RunningShim;
 use super::{Finished, output};
-use crate::config::{self, non_empty};
+use crate::config::non_empty;
 use crate::store::Sender;
-use crate::store::departures::{Departure, Filter, Found, MAX_FOUND};
+use crate::store::departures::{Departure, Filter, MAX_FOUND};
 
 #[derive(Args)]
 pub(super) struct History {
@@ -36,8 +36,9 @@ pub(super) struct History {
 
 #[derive(Deserialize)]
 struct Report {
-    #[serde(flatten)]
-    found: Found,
+    entries: Vec<Departure>,
+    left_out: usize,
+    kept_since: Option<Timestamp>,
     your_token: Option<String>,
 }
 
@@ -53,24 +54,23 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
 impl History {
     pub(super) async fn run(self) -> Finished {
         let filter = Filter { id: self.id, service: self.service, since: self.since, limit: Some(self.limit.into()) };
-        let (query, token) = (serde_urlencoded::to_string(filter)?, config::operator_token().ok().flatten());
-        let (report, json) = self.shim.ask::<Report>("history", &query, token).await?;
+        let (report, json) = self.shim.ask::<Report>("history", &serde_urlencoded::to_string(filter)?).await?;
         output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn render(Report { found, your_token }: &Report) -> String {
+fn render(Report { entries, left_out, kept_since, your_token }: &Report) -> String {
     let header = ["TIME", "NODE", "ID", "SERVICE", "ADDRESS", "TAGS", "CAUSE", "FOLLOWED", "CALLER"];
-    let mut text = match found.kept_since {
+    let mut text = match *kept_since {
         None => return "No instance has left yet.\n".to_owned(),
-        Some(oldest) if found.entries.is_empty() => {
+        Some(oldest) if entries.is_empty() => {
             return format!("Nothing matches. The history goes back to {}.\n", local_time(oldest));
         }
-        Some(_) => output::table(header, found.entries.iter().map(row)),
+        Some(_) => output::table(header, entries.iter().map(row)),
     };
-    if found.left_out > 0 {
-        text += &format!("\n{} older entries match too: narrow the search, or raise --limit.\n", found.left_out);
+    if *left_out > 0 {
+        text += &format!("\n{left_out} older entries match too: narrow the search, or raise --limit.\n");
     }
     text.extend(your_token.iter().map(|it| format!("\nYour own token has the fingerprint {}.\n", output::escape(it))));
     text

@@ -5,6 +5,7 @@ mod connect;
 mod doctor;
 mod history;
 mod output;
+mod packaged;
 mod running;
 mod serve;
 mod status;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::config::{self, ServeSettings};
+use crate::config::{self, FollowedFiles, Listen, ServeSettings, Stated};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 
@@ -39,6 +40,8 @@ enum Command {
     Purge(clear::Purge),
     /// Check a set-up before it takes traffic, from the same settings as serve
     Doctor(doctor::Doctor),
+    /// Check the settings and their certificates, without asking Consul
+    Validate(ServeSettings),
     /// Show a running shim's pending, stuck and recent repairs
     Status(status::Status),
     /// Show the instances that a running shim has seen leave, why, and at whose request
@@ -51,43 +54,69 @@ enum Command {
 
 /// Runs the command that this process's arguments name.
 pub fn run() -> ExitCode {
+    let is_serve = std::env::args_os().nth(1).is_some_and(|command| command == "serve");
+    if !is_serve {
+        packaged::adopt_settings();
+    }
     let finished = match config::parse::<Cli>() {
-        Ok(cli) => execute(cli.command),
-        // clap's own code for bad usage is 2, which `sweep --check` needs for itself.
-        Err(config::Error::Usage(usage)) => {
-            let _closed_pipe = usage.print();
-            return ExitCode::from(u8::from(usage.use_stderr()));
-        }
+        Ok((cli, stated)) => on_runtime(execute(cli.command, stated)),
+        // clap reports a request for help as an error too.
+        Err(config::Error::Usage(help)) if !help.use_stderr() => Err(config::Error::Usage(help).into()),
+        Err(error) if is_serve => on_runtime(serve::serve(Err(error), read_settings)),
         Err(error) => Err(error.into()),
     };
-    finished.unwrap_or_else(|error| {
-        output::complain(&error.to_string());
-        ExitCode::FAILURE
+    finished.unwrap_or_else(|error| match error.downcast_ref() {
+        // clap's own code for bad usage is 2, which `sweep --check` needs for itself.
+        Some(config::Error::Usage(usage)) => {
+            let _closed_pipe = usage.print();
+            ExitCode::from(u8::from(usage.use_stderr()))
+        }
+        _ => {
+            output::complain(&error.to_string());
+            ExitCode::FAILURE
+        }
     })
 }
 
-fn execute(command: Command) -> Finished {
+fn read_settings() -> Result<Stated, config::Error> {
+    config::parse::<Cli>().map(|(_, stated)| stated)
+}
+
+fn on_runtime(command: impl Future<Output = Finished>) -> Finished {
     // One worker: handing requests between threads would cost more than it gains.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(4).build()?;
-    let finished = runtime.block_on(async {
-        match command {
-            Command::Serve(settings) => serve::serve(settings).await,
-            Command::Sweep(sweep) => sweep.run().await,
-            Command::Purge(purge) => purge.run().await,
-            Command::Doctor(doctor) => doctor.run().await,
-            Command::Status(status) => status.run().await,
-            Command::History(history) => history.run().await,
-            Command::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut config::describe::<Cli>(), NAME, &mut script);
-                output::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
-            }
-            Command::Manual => output::print(&manual()?).map(|()| ExitCode::SUCCESS),
-        }
-    });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let finished = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     finished
+}
+
+fn validate(settings: &ServeSettings) -> Finished {
+    settings.validate()?;
+    settings.refuse_loop(&settings.listen)?;
+    FollowedFiles::load(settings)?;
+    for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
+        output::complain(&format!("warning: {risk}"));
+    }
+    output::print("The settings are valid.\n").map(|()| ExitCode::SUCCESS)
+}
+
+async fn execute(command: Command, stated: Stated) -> Finished {
+    match command {
+        Command::Serve(_) => serve::serve(Ok(stated), read_settings).await,
+        Command::Validate(settings) => validate(&settings),
+        Command::Sweep(sweep) => sweep.run().await,
+        Command::Purge(purge) => purge.run().await,
+        Command::Doctor(doctor) => doctor.run().await,
+        Command::Status(status) => status.run().await,
+        Command::History(history) => history.run().await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut config::describe::<Cli>(), NAME, &mut script);
+            output::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Manual => output::print(&manual()?).map(|()| ExitCode::SUCCESS),
+    }
 }
 
 /// One page, with a section for each command.

@@ -26,6 +26,10 @@ struct Report {
     version: String,
     dry_run: bool,
     store: String,
+    #[serde(default)]
+    problems: Vec<String>,
+    #[serde(default)]
+    blocked_endpoints: Vec<String>,
     pending: Vec<PendingRemoval>,
     stuck: Vec<PendingRemoval>,
     recent: Vec<Repair>,
@@ -53,7 +57,7 @@ struct Repair {
 
 impl Status {
     pub(super) async fn run(self) -> Finished {
-        let (report, json) = self.shim.ask::<Report>("status", "", None).await?;
+        let (report, json) = self.shim.ask::<Report>("status", "").await?;
         output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
     }
@@ -67,8 +71,12 @@ fn render(report: &Report) -> String {
         report.version,
         report.pending.len(),
         report.stuck.len(),
-        report.store
+        if report.store == "ok" { "ok" } else { "failing" }
     )) + "\n";
+    text.extend(report.problems.iter().map(|problem| format!("\nDegraded: {}.\n", output::escape(problem))));
+    if !report.blocked_endpoints.is_empty() {
+        text += &format!("\nThe agent blocks {}.\n", output::escape(&report.blocked_endpoints.join(", ")));
+    }
     let removals = report.stuck.iter().chain(&report.pending);
     let removal = |it: &PendingRemoval| {
         [it.state.clone(), ago(it.recorded_at), it.node.clone(), it.id.clone(), it.error.clone().unwrap_or_default()]

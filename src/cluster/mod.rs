@@ -4,6 +4,7 @@
 mod balancer;
 mod members;
 mod scopes;
+mod write_list;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,6 +20,8 @@ use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
 use self::members::MemberCache;
 use self::scopes::TokenScopes;
 pub use self::scopes::{Endpoints, UnknownScope};
+use self::write_list::WriteList;
+pub use self::write_list::admits;
 use crate::consul::{Client, Error, Grants, Identity, Token};
 use crate::model::{Home, Id, NodeName, Scope};
 
@@ -34,6 +37,7 @@ pub struct Cluster {
     token_health: Mutex<Option<TokenHealth>>,
     members: MemberCache,
     token_scopes: TokenScopes,
+    write_list: WriteList,
     dial: Dial,
     member_agents: DashMap<IpAddr, Client>,
 }
@@ -49,6 +53,8 @@ pub struct TokenHealth {
 struct Upstream {
     identity: Option<Arc<Identity>>,
     answers: Answers,
+    /// Whether ACLs are on, which can be known without the rest of the identity.
+    acls: Option<bool>,
 }
 
 impl Cluster {
@@ -59,14 +65,17 @@ impl Cluster {
         last_identity: Option<Identity>,
     ) -> Self {
         last_identity.iter().for_each(|it| agent.set_implied_scope(it.implied_scope()));
+        let acls = last_identity.as_ref().map(|it| it.acls);
+        let upstream = Upstream { identity: last_identity.map(Arc::new), answers: Answers::default(), acls };
         Self {
             agent,
             fallback_token,
-            upstream: Mutex::new(Upstream { identity: last_identity.map(Arc::new), answers: Answers::default() }),
+            upstream: Mutex::new(upstream),
             fallback_grants: Mutex::default(),
             token_health: Mutex::default(),
             members: MemberCache::default(),
             token_scopes: TokenScopes::default(),
+            write_list: WriteList::default(),
             dial,
             member_agents: DashMap::new(),
         }
@@ -106,9 +115,11 @@ impl Cluster {
             let may_be_balanced = self.upstream.lock().answers.may_be_balanced();
             let client = if may_be_balanced { client.clone().on_new_connections() } else { client.clone() };
             let identity = Arc::new(timeout(limit, client.identity()).await.unwrap_or(Err(Error::Timeout(limit)))?);
+            self.write_list.note(Some(&identity), self.agent.epoch());
             let mut upstream = self.upstream.lock();
             upstream.answers.add(&identity.node, identity.is_dialled_directly);
             if upstream.answers.are_conclusive() {
+                upstream.acls = Some(identity.acls);
                 self.agent.set_implied_scope(identity.implied_scope());
                 return Ok(upstream.identity.insert(identity).clone());
             }
@@ -139,9 +150,11 @@ impl Cluster {
         self.upstream.lock().answers.several()
     }
 
-    /// Forgets an identity that says "ACLs off" once the agent shows otherwise.
-    pub fn note_acls_on(&self) {
-        self.upstream.lock().identity.take_if(|it| !it.acls);
+    /// For an agent that will not say who it is. An identity that says otherwise is out of date, and is forgotten.
+    pub fn note_acls(&self, are_on: bool) {
+        let mut upstream = self.upstream.lock();
+        upstream.acls = Some(are_on);
+        upstream.identity.take_if(|it| it.acls != are_on);
     }
 
     /// `None` while its name is unknown, and if the upstream is several agents.
@@ -162,7 +175,12 @@ impl Cluster {
     }
 
     pub fn acls_are_off(&self) -> bool {
-        self.identity().is_some_and(|it| !it.acls)
+        self.acls() == Some(false)
+    }
+
+    /// Whether ACLs are on. `None` until an agent has answered.
+    pub fn acls(&self) -> Option<bool> {
+        self.upstream.lock().acls
     }
 
     pub fn set_fallback_grants(&self, grants: Option<Grants>) {
@@ -201,6 +219,11 @@ impl Cluster {
 
     pub fn is_enterprise(&self) -> bool {
         self.identity().is_some_and(|it| it.enterprise)
+    }
+
+    /// Members' agents are dialled afresh from now on.
+    pub fn forget_member_agents(&self) {
+        self.member_agents.clear();
     }
 
     /// The agent at a member's address. This is the only way to dial anything

@@ -8,14 +8,15 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Arg, ArgAction, Args, Command, Parser, value_parser};
+use clap::{Arg, ArgMatches, Command, Parser, value_parser};
 
 use super::error::Error;
-use super::settings::ServeSettings;
+use super::file;
+use super::flags::{self, PREFIX, shape};
+use super::stated::Stated;
 use super::tokens::FALLBACK_TOKEN_VARIABLE;
-use super::{file, values};
 
-const PREFIX: &str = "CONSUL_SHIM_";
+pub const CONFIG_VARIABLE: &str = "CONSUL_SHIM_CONFIG";
 /// Consul's own variables, which apply when the shim's are not set.
 const CONSUL_VARIABLES: [(&str, &str); 6] = [
     ("upstream-ca-file", "CONSUL_CACERT"),
@@ -26,24 +27,27 @@ const CONSUL_VARIABLES: [(&str, &str); 6] = [
     ("upstream-verify", "CONSUL_HTTP_SSL_VERIFY"),
 ];
 
-pub fn parse<P: Parser>() -> Result<P, Error> {
+/// Reads this process's arguments, its variables and the file that they name.
+pub fn parse<P: Parser>() -> Result<(P, Stated), Error> {
     let command = map_settings(describe::<P>(), from_environment);
     let first_look = command.clone().try_get_matches().map_err(|error| explain(error, &command))?;
     let path = first_look.subcommand().and_then(|(_, given)| given.try_get_one::<PathBuf>("config").ok()?);
-    let Some(path) = path else { return Ok(P::from_arg_matches(&first_look)?) };
-    let in_file = file::read(path, &settings())?;
+    let mut in_file = path.map(|path| file::read(path, &flags::of_settings())).transpose()?.unwrap_or_default();
+    in_file.retain(|_, values| !values.is_empty());
     let command = map_settings(command, |arg| match arg.get_long().and_then(|name| in_file.get(name)) {
-        Some(values) if !values.is_empty() => arg.default_values(values.clone()),
-        _ => arg,
+        Some(values) => arg.default_values(values.clone()),
+        None => arg,
     });
-    Ok(P::from_arg_matches(&command.try_get_matches()?)?)
+    let given = command.try_get_matches()?;
+    let of_command = |(_, given): (&str, &ArgMatches)| Stated::of(given, &in_file);
+    Ok((P::from_arg_matches(&given)?, given.subcommand().map(of_command).unwrap_or_default()))
 }
 
 /// The `CONSUL_SHIM_` variables that are set and that nothing reads.
 pub fn unknown_variables() -> Vec<String> {
-    let settings = settings();
+    let settings = flags::of_settings();
     let is_known = |name: &str| {
-        [FALLBACK_TOKEN_VARIABLE, "CONSUL_SHIM_CONFIG"].contains(&name)
+        [FALLBACK_TOKEN_VARIABLE, CONFIG_VARIABLE].contains(&name)
             || settings.get_arguments().any(|arg| arg.get_env().is_some_and(|it| it == name))
     };
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
@@ -79,32 +83,11 @@ pub fn describe<P: Parser>() -> Command {
     map_settings(command, shape)
 }
 
-fn settings() -> Command {
-    ServeSettings::augment_args(Command::new("")).mut_args(shape)
-}
-
 fn map_settings(command: Command, change: impl Fn(Arg) -> Arg) -> Command {
-    let settings = settings();
+    let settings = flags::of_settings();
     let is_setting =
         |arg: &Arg| arg.get_id() == "config" || settings.get_arguments().any(|it| it.get_id() == arg.get_id());
     command.mut_subcommands(|it| it.mut_args(|arg| if is_setting(&arg) { change(arg) } else { arg }))
-}
-
-/// Names the variable, and lets a higher layer turn a switch off again.
-fn shape(arg: Arg) -> Arg {
-    let variable = format!("{PREFIX}{}", arg.get_id().as_str().to_uppercase());
-    let arg = arg.env(variable).hide_env_values(true);
-    match arg.get_action() {
-        // A glob has commas of its own, and its parser tells them apart.
-        ArgAction::Append if arg.get_id() != "fallback_service" => arg.value_delimiter(','),
-        ArgAction::SetTrue => {
-            let has_default = !arg.get_default_values().is_empty();
-            let arg = arg.action(ArgAction::Set).value_parser(values::switch).value_name("BOOL");
-            let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true");
-            if has_default { arg } else { arg.default_value("false").hide_default_value(true) }
-        }
-        _ => arg,
-    }
 }
 
 /// An empty variable counts as unset, as it does for Consul.

@@ -2,10 +2,12 @@
 
 mod error;
 mod file;
+mod flags;
+mod followed;
 mod layers;
-mod reload;
 mod risks;
 mod settings;
+mod stated;
 mod text;
 pub mod tls;
 mod tokens;
@@ -13,8 +15,10 @@ mod values;
 mod verifier;
 
 pub use error::Error;
-pub use layers::{describe, parse};
-pub use reload::Reloader;
-pub use settings::{ServeSettings, UpstreamSettings};
+pub use followed::FollowedFiles;
+pub use layers::{CONFIG_VARIABLE, describe, parse};
+pub use settings::{ServeSettings, UpstreamSettings, default_state_dir};
+pub use stated::Stated;
+pub use text::read_text;
 pub use tokens::{fallback_token, operator_token};
 pub use values::{Listen, count_or_none, duration, non_empty};

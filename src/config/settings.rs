@@ -73,7 +73,10 @@ pub struct ServeSettings {
     /// Require client certificates from this CA
     #[arg(long, value_name = "FILE", help_heading = "Listening")]
     pub tls_client_ca: Option<PathBuf>,
-    /// Refuse writes from other networks, as Consul's allow_write_http_from does. Repeatable
+    /// Let other hosts use the shim's client certificate, with none of their own
+    #[arg(long, help_heading = "Listening")]
+    pub lend_certificate: bool,
+    /// Refuse writes from other networks. Repeatable [default: the agent's allow_write_http_from]
     #[arg(long, value_name = "CIDR", value_parser = values::network, help_heading = "Listening")]
     pub allow_write_from: Vec<IpNet>,
     /// Serve HTTP_PROXY clients, for cluster members only
@@ -86,7 +89,7 @@ pub struct ServeSettings {
     #[arg(long, default_value = "true", help_heading = "Listening")]
     pub relay: bool,
 
-    /// Toward an agent on IPv4 loopback, send each caller's blocking queries from a loopback address of their own
+    /// Toward an agent on IPv4 loopback, send each caller's reads from loopback addresses of their own
     #[arg(long, default_value = "true", help_heading = "Consul")]
     pub address_per_caller: bool,
 
@@ -196,14 +199,22 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+pub fn default_state_dir() -> Option<PathBuf> {
+    // systemd separates several directories with colons.
+    let systemd = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
+    let xdg = || variable("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+    let home = || Some(PathBuf::from(variable("HOME")?).join(".local/state"));
+    systemd().or_else(|| Some(xdg().or_else(home)?.join("consul-shim")))
+}
+
 impl ServeSettings {
     pub fn state_dir(&self) -> Result<PathBuf, Error> {
-        // systemd separates several directories with colons.
-        let systemd = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
-        let xdg = || variable("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
-        let home = || Some(PathBuf::from(variable("HOME")?).join(".local/state"));
-        let dir = self.state_dir.clone().or_else(systemd).or_else(|| Some(xdg().or_else(home)?.join("consul-shim")));
+        let dir = self.state_dir.clone().or_else(default_state_dir);
         dir.ok_or_else(|| Error::Invalid("HOME is not set, so --state-dir must be".to_owned()))
+    }
+
+    pub fn has_client_certificate(&self) -> bool {
+        self.consul.upstream.is_tls() && self.consul.upstream_cert.is_some()
     }
 
     pub fn fallback_token(&self) -> Result<Option<Token>, Error> {

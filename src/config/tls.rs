@@ -12,15 +12,17 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
 use super::error::Error;
-use super::settings::UpstreamSettings;
+use super::settings::{ServeSettings, UpstreamSettings};
 use super::text::read_text;
 use super::verifier::AgentVerifier;
+use crate::upstream::{Address, Tls};
 
-/// For the listeners. Offers HTTP/2, as Consul does.
-pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<ServerConfig>, Error> {
+/// For the listeners, or `None` for plain HTTP. Offers HTTP/2, as Consul does.
+pub fn server(settings: &ServeSettings) -> Result<Option<Arc<ServerConfig>>, Error> {
+    let (Some(cert), Some(key)) = (&settings.tls_cert, &settings.tls_key) else { return Ok(None) };
     let provider = Arc::new(aws_lc_rs::default_provider());
     let builder = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let builder = match client_ca {
+    let builder = match &settings.tls_client_ca {
         None => builder.with_no_client_auth(),
         Some(ca) => {
             let roots = Arc::new(roots(ca, &certificates(ca)?)?);
@@ -30,11 +32,20 @@ pub fn server(cert: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Arc<S
     };
     let mut config = builder.with_cert_resolver(own_certificate(cert, key, &provider)?);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config))
+    Ok(Some(Arc::new(config)))
 }
 
-/// For connections to agents.
-pub fn client(settings: &UpstreamSettings) -> Result<Arc<ClientConfig>, Error> {
+pub(super) fn server_files(settings: &ServeSettings) -> Vec<PathBuf> {
+    [&settings.tls_cert, &settings.tls_key, &settings.tls_client_ca].into_iter().flatten().cloned().collect()
+}
+
+/// For connections to this address, or `None` if they are plain.
+pub fn client(address: &Address, settings: &UpstreamSettings) -> Result<Option<Tls>, Error> {
+    let config = address.is_tls().then(|| client_config(settings)).transpose()?;
+    Ok(config.map(|config| Tls { config, server_name: settings.upstream_server_name.clone() }))
+}
+
+fn client_config(settings: &UpstreamSettings) -> Result<Arc<ClientConfig>, Error> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let trusted = settings.upstream_verify.then(|| client_roots(settings)).transpose()?;
@@ -51,9 +62,13 @@ pub fn client(settings: &UpstreamSettings) -> Result<Arc<ClientConfig>, Error> {
     }))
 }
 
-pub fn client_files(settings: &UpstreamSettings) -> Vec<PathBuf> {
+pub(super) fn client_files(settings: &UpstreamSettings) -> Vec<PathBuf> {
     let UpstreamSettings { upstream_ca_file, upstream_ca_path, upstream_cert, upstream_key, .. } = settings.clone();
-    [upstream_ca_file, upstream_ca_path, upstream_cert, upstream_key].into_iter().flatten().collect()
+    [upstream_ca_file, upstream_ca_path, upstream_cert, upstream_key]
+        .into_iter()
+        .flatten()
+        .filter(|_| settings.upstream.is_tls())
+        .collect()
 }
 
 /// The path itself, or for a directory the files in it.

@@ -8,9 +8,14 @@ use crate::consul::Token;
 
 pub(super) const FALLBACK_TOKEN_VARIABLE: &str = "CONSUL_SHIM_FALLBACK_TOKEN";
 
-pub fn read_token(path: &Path) -> Result<Token, Error> {
+/// Whether a token was given where its file was meant.
+pub(super) fn is_token_for_a_path(path: &Path) -> bool {
     let is_uuid = |text: &str| text.len() == 36 && text.chars().all(|it| it.is_ascii_hexdigit() || it == '-');
-    if path.to_str().is_some_and(is_uuid) && !path.exists() {
+    path.to_str().is_some_and(is_uuid) && !path.exists()
+}
+
+pub fn read_token(path: &Path) -> Result<Token, Error> {
+    if is_token_for_a_path(path) {
         // Any other error would quote it.
         return Err(Error::Invalid("expected the path of a token's file, and this looks like a token".to_owned()));
     }

@@ -4,17 +4,22 @@ use std::sync::Arc;
 
 use http::{Method, StatusCode};
 use jiff::Timestamp;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::catalog::path_with_name;
 use super::client::Call;
-use super::{Client, Error};
+use super::stack::AUTHORIZE;
+use super::{Client, Error, Verdict, escape};
 use crate::model::Scope;
 
 /// The most that one call may ask.
 const MAX_QUESTIONS: usize = 64;
-/// Only a `namespace_prefix` rule can apply to a namespace that nobody has made.
-const UNUSED_NAMESPACE: &str = "0-consul-shim-probe";
+/// Only a catch-all rule can apply to a namespace or service that nobody has made.
+const UNUSED_NAME: &str = "0-consul-shim-probe";
+
+pub type Question<'a> = (Resource, &'a str, Access);
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -40,6 +45,8 @@ pub struct Grants {
     pub service_write: bool,
     /// It may read services beyond the namespace that it was asked about, or there are no namespaces.
     pub every_namespace: bool,
+    /// The agent blocks the endpoint that says so. Its reads were tried, and the rest is assumed.
+    pub is_estimated: bool,
 }
 
 impl Grants {
@@ -106,31 +113,77 @@ impl Client {
             (Resource::Service, "", Access::Read),
             (Resource::Service, "", Access::Write),
         ];
-        let elsewhere = self.clone().in_scope(&Scope::of_namespace(UNUSED_NAMESPACE).over(self.scope.clone()));
+        let elsewhere = self.clone().in_scope(&Scope::of_namespace(UNUSED_NAME).over(self.scope.clone()));
         let every_namespace = self.stated_scope().namespace.is_none()
             || elsewhere.authorize(&[(Resource::Service, "", Access::Read)]).await? == [true];
-        match self.authorize(&questions).await?[..] {
-            [agent_read, node_read, service_read, service_write] => {
-                Ok(Grants { agent_read, node_read, service_read, service_write, every_namespace })
-            }
-            _ => Err(Error::Unusable("it does not answer every question".to_owned())),
+        let answers = self.ask_or_try(&questions).await?;
+        let [agent_read, node_read, service_read, service_write] = [0, 1, 2, 3].map(|it| answers[it] != Some(false));
+        let is_estimated = answers.contains(&None);
+        Ok(Grants { agent_read, node_read, service_read, service_write, every_namespace, is_estimated })
+    }
+
+    /// One answer for each question, in order. What cannot be found out counts as denied.
+    pub async fn authorize(&self, questions: &[Question<'_>]) -> Result<Vec<bool>, Error> {
+        Ok(self.ask_or_try(questions).await?.into_iter().map(|answer| answer == Some(true)).collect())
+    }
+
+    /// It needs no token and no leader.
+    pub async fn acls_are_off(&self) -> Result<bool, Error> {
+        match self.call(Call::get("/v1/acl/token/self")).await {
+            Err(Error::Blocked(_)) => Ok(false),
+            reply => Ok(reply?.says_acls_are_off()),
         }
     }
 
-    /// One answer for each question, in order.
-    pub async fn authorize(&self, questions: &[(Resource, &str, Access)]) -> Result<Vec<bool>, Error> {
-        let mut allowed = Vec::with_capacity(questions.len());
+    /// If the agent blocks the endpoint that answers them, each read is tried instead. A write cannot be.
+    async fn ask_or_try(&self, questions: &[Question<'_>]) -> Result<Vec<Option<bool>>, Error> {
+        let mut answers = Vec::with_capacity(questions.len());
         for batch in questions.chunks(MAX_QUESTIONS) {
-            let body = batch
-                .iter()
-                .map(|(resource, name, access)| {
-                    self.scoped(json!({ "Resource": resource, "Segment": name, "Access": access }))
-                })
-                .collect();
-            let call = Call::new(Method::POST, "/v1/internal/acl/authorize").json(&body);
-            let (answers, _) = self.clone().in_scope(&Scope::default()).read::<Vec<Answer>>(call).await?;
-            allowed.extend(answers.iter().map(|answer| answer.allow));
+            match self.ask(batch).await {
+                Err(Error::Blocked(_)) => {
+                    for question in batch {
+                        answers.push(self.try_out(*question).await?);
+                    }
+                }
+                allowed => answers.extend(allowed?.into_iter().map(Some)),
+            }
         }
-        Ok(allowed)
+        Ok(answers)
+    }
+
+    async fn ask(&self, questions: &[Question<'_>]) -> Result<Vec<bool>, Error> {
+        let to_json = |(resource, name, access): &Question<'_>| {
+            self.scoped(json!({ "Resource": resource, "Segment": name, "Access": access }))
+        };
+        let call = Call::new(Method::POST, AUTHORIZE).json(&questions.iter().map(to_json).collect());
+        match self.clone().in_scope(&Scope::default()).read::<Vec<Answer>>(call).await {
+            Ok((answers, _)) if answers.len() == questions.len() => Ok(answers.iter().map(|it| it.allow).collect()),
+            Ok(_) => Err(Error::Unusable("it does not answer every question".to_owned())),
+            Err(Error::Refused(reply)) if reply.says_acls_are_off() => Ok(vec![true; questions.len()]),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn try_out(&self, question: Question<'_>) -> Result<Option<bool>, Error> {
+        match question {
+            (Resource::Service, name, Access::Read) => {
+                let name = if name.is_empty() { UNUSED_NAME } else { name };
+                let Some(path) = path_with_name("/v1/agent/health/service/name/", name) else { return Ok(None) };
+                let reply = self.call(Call::get(path)).await?;
+                match reply.verdict() {
+                    // Its status gives the service's health, or says that there is none.
+                    _ if reply.0.body().starts_with(b"[") => Ok(Some(true)),
+                    Verdict::Denied => Ok(Some(false)),
+                    _ => Err(reply.into()),
+                }
+            }
+            (Resource::Node, "", Access::Read) => Ok(Some(self.members().await?.iter().next().is_some())),
+            (Resource::Node, name, Access::Read) => {
+                let filter = format!("Node=={}", escape::literal(name));
+                let nodes = self.list::<IgnoredAny>(Call::get("/v1/catalog/nodes").with("filter", Some(&filter)));
+                Ok(Some(!nodes.await?.items.is_empty()))
+            }
+            _ => Ok(None),
+        }
     }
 }

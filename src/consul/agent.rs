@@ -59,7 +59,7 @@ impl Client {
         // It does not wait behind the shim's other calls.
         let request = Request::options("/v1/agent/self").body(Bytes::new()).map_err(|_| Error::Unaddressable)?;
         let reply = self.relay(request).await?;
-        if reply.0.status().is_success() { Ok(()) } else { Err(reply.into()) }
+        if reply.0.status().is_success() || reply.is_blocked() { Ok(()) } else { Err(reply.into()) }
     }
 
     pub async fn agent_services(&self) -> Result<Listing<Row>, Error> {

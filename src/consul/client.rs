@@ -1,5 +1,6 @@
 //! Makes calls to one agent, in one scope, with a deadline.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,11 +18,26 @@ use super::identity::KnownIdentity;
 use super::request::TOKEN_HEADER;
 use super::stack::{self, CallOptions, Lane, Transport};
 use super::{Check, Error, Listing, Node, Reply, Row, Token, Verdict, escape};
+use crate::live::Live;
 use crate::model::{Id, Scope};
 use crate::upstream::{Address, NewConnection};
 
 /// Anything larger would hold up other callers for a millisecond while it is parsed.
 const MAX_INLINE_PARSE: usize = 128 * 1024;
+
+/// The routes that a name follows. One that starts with another comes before it.
+const NAMED_IN_PATH: [&str; 10] = [
+    "/v1/agent/service/deregister/",
+    "/v1/agent/service/",
+    "/v1/agent/check/deregister/",
+    "/v1/agent/health/service/id/",
+    "/v1/agent/health/service/name/",
+    "/v1/catalog/connect/",
+    "/v1/catalog/node-services/",
+    "/v1/catalog/service/",
+    "/v1/health/node/",
+    "/v1/health/service/",
+];
 
 #[derive(Clone)]
 pub struct Client {
@@ -42,7 +58,9 @@ pub(super) struct Agent {
     direct: Transport,
     /// By lane.
     layered: Vec<Transport>,
-    call_limit: Duration,
+    call_limit: Live<Duration>,
+    /// Those that the agent's `block_endpoints` covered when they were last called.
+    blocked: Mutex<BTreeSet<String>>,
     pub identity: KnownIdentity,
     pub rows: Arc<Batches<Listing<Row>>>,
     pub checks: Arc<Batches<Listing<Check>>>,
@@ -81,6 +99,12 @@ impl Call {
         self
     }
 
+    /// Its path, without the ID or name that may end it.
+    fn endpoint(&self) -> &str {
+        let path = self.target.split('?').next().unwrap_or_default();
+        NAMED_IN_PATH.into_iter().find(|route| path.starts_with(route)).unwrap_or(path)
+    }
+
     /// Asks the leader, so that it fails rather than answer from stale data.
     pub fn consistent(self) -> Self {
         self.with("consistent", Some(""))
@@ -98,7 +122,8 @@ impl Client {
             address,
             layered: Lane::VARIANTS.iter().map(|lane| stack::layered(direct.clone(), *lane, options)).collect(),
             direct,
-            call_limit: options.time_limit,
+            call_limit: options.time_limit.clone(),
+            blocked: Mutex::default(),
             identity: KnownIdentity::default(),
             rows: Batches::new(),
             checks: Batches::new(),
@@ -173,7 +198,7 @@ impl Client {
 
     /// Sends a request exactly as it is, once and at once, and reads the whole reply.
     pub async fn relay(&self, request: Request<Bytes>) -> Result<Reply, Error> {
-        self.send(&self.agent.direct, request, self.patience.unwrap_or(self.agent.call_limit)).await
+        self.send(&self.agent.direct, request, self.patience.unwrap_or_else(|| self.agent.call_limit.get())).await
     }
 
     pub(super) async fn call(&self, call: Call) -> Result<Reply, Error> {
@@ -182,11 +207,31 @@ impl Client {
         let lane = &self.agent.layered[Lane::of(&call.method, &call.target) as usize];
         loop {
             let reply = self.send(lane, self.request(&call, token)?, self.patience_in_line()).await?;
+            self.check_not_blocked(call.endpoint(), &reply)?;
             match (reply.verdict(), tokens.next()) {
                 (Verdict::DeadToken | Verdict::Denied, Some(next)) => token = next.as_ref(),
                 _ => return Ok(reply),
             }
         }
+    }
+
+    /// The endpoints that the shim has needed, and that the agent's `block_endpoints` covers.
+    pub fn blocked_endpoints(&self) -> Vec<String> {
+        self.agent.blocked.lock().iter().cloned().collect()
+    }
+
+    /// A blocked endpoint answers 403 as well, and says nothing about the token.
+    fn check_not_blocked(&self, endpoint: &str, reply: &Reply) -> Result<(), Error> {
+        let mut blocked = self.agent.blocked.lock();
+        if !reply.is_blocked() {
+            blocked.remove(endpoint);
+            return Ok(());
+        }
+        if blocked.insert(endpoint.to_owned()) {
+            let agent = self.address().to_string();
+            tracing::warn!(agent, endpoint, "the agent's block_endpoints covers an endpoint that the shim uses");
+        }
+        Err(Error::Blocked(endpoint.to_owned()))
     }
 
     /// A read of `list` that also serves whoever else is asking about it with the same token.
@@ -237,7 +282,7 @@ impl Client {
 
     /// A read may have to wait for the one before it.
     fn patience_in_line(&self) -> Duration {
-        self.patience.unwrap_or(self.agent.call_limit.saturating_mul(2))
+        self.patience.unwrap_or_else(|| self.agent.call_limit.get().saturating_mul(2))
     }
 
     async fn send(&self, transport: &Transport, request: Request<Bytes>, patience: Duration) -> Result<Reply, Error> {

@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::client::{Call, parse};
@@ -32,6 +34,8 @@ pub struct Identity {
     pub discards_check_output: bool,
     /// `Some(0)` is no limit; `None` is an agent that does not say.
     pub connection_limit: Option<usize>,
+    /// Its `allow_write_http_from`, where empty allows every address. `None` is an agent that does not say.
+    pub allows_writes_from: Option<Vec<IpNet>>,
     /// It listens on the very address that was dialled, so no load balancer is in between.
     pub is_dialled_directly: bool,
 }
@@ -112,6 +116,8 @@ struct DebugConfig {
     discards_check_output: bool,
     #[serde(rename = "HTTPMaxConnsPerClient")]
     connection_limit: Option<i64>,
+    #[serde(rename = "AllowWriteHTTPFrom")]
+    allows_writes_from: Value,
     #[serde(rename = "VersionMetadata")]
     edition: String,
     #[serde(rename = "HTTPAddrs", deserialize_with = "or_default")]
@@ -149,8 +155,37 @@ impl Client {
 
     /// Needs `agent:read`.
     pub async fn identity(&self) -> Result<Identity, Error> {
-        let reply = self.accepted(Call::get("/v1/agent/self")).await?;
-        let epoch = reply.0.extensions().get().copied().unwrap_or_default();
+        let (identity, epoch) = match self.accepted(Call::get("/v1/agent/self")).await {
+            Ok(reply) => {
+                let epoch = reply.0.extensions().get().copied().unwrap_or_default();
+                (self.identity_in(reply).await?, epoch)
+            }
+            Err(blocked @ Error::Blocked(_)) => (self.identity_by_checks().await?.ok_or(blocked)?, self.epoch()),
+            Err(error) => return Err(error),
+        };
+        *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
+        Ok(identity)
+    }
+
+    /// An agent's checks name its node, and the member list has most of the rest. `None` if it has no check.
+    async fn identity_by_checks(&self) -> Result<Option<Identity>, Error> {
+        let Some(check) = self.all_agent_checks().await?.items.pop() else { return Ok(None) };
+        let members = self.members().await?;
+        let Some(member) = members.named(&check.node) else { return Ok(None) };
+        let version = member.tags.build.split(':').next().unwrap_or_default();
+        Ok(Some(Identity {
+            node: check.node,
+            node_id: member.node_id().to_owned(),
+            datacenter: member.tags.datacenter.clone(),
+            partition: Some(member.tags.partition.clone()).filter(|it| !it.is_empty()),
+            version: version.to_owned(),
+            enterprise: version.contains("+ent"),
+            acls: !self.acls_are_off().await?,
+            ..Identity::default()
+        }))
+    }
+
+    async fn identity_in(&self, reply: Reply) -> Result<Identity, Error> {
         let AgentSelf { config, debug_config: debug } = parse(reply.0.into_body()).await?;
         let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
         let dialled = without_scheme(&self.address().to_string());
@@ -160,7 +195,7 @@ impl Client {
             without_scheme(it).and_then(|it| it.parse::<SocketAddr>().ok()).is_some_and(|it| !it.ip().is_loopback())
         };
         let may_be_remote = listeners().any(is_remote) && !is_remote(&self.address().to_string());
-        let identity = Identity {
+        Ok(Identity {
             is_dialled_directly: !may_be_remote && listeners().any(|it| without_scheme(it) == dialled),
             node: config.node_name,
             node_id: config.node_id,
@@ -171,9 +206,9 @@ impl Client {
             acls: debug.acls.unwrap_or(true),
             discards_check_output: debug.discards_check_output,
             connection_limit: debug.connection_limit.map(|it| it.try_into().unwrap_or(0)),
-        };
-        *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
-        Ok(identity)
+            // This part of the reply may change its form in any version, which must not hide the rest.
+            allows_writes_from: serde_json::from_value(debug.allows_writes_from).ok(),
+        })
     }
 }
 

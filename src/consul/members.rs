@@ -23,13 +23,19 @@ pub struct Member {
     pub addr: IpAddr,
     status: u8,
     #[serde(default, deserialize_with = "or_default")]
-    tags: Tags,
+    pub(super) tags: Tags,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Tags {
+pub(super) struct Tags {
     id: String,
+    #[serde(rename = "dc")]
+    pub datacenter: String,
+    #[serde(rename = "ap")]
+    pub partition: String,
+    /// The version, a colon, and the commit.
+    pub build: String,
 }
 
 impl Member {
@@ -114,7 +120,7 @@ impl Client {
         for CatalogNode { node, id, address } in self.list(call).await?.items.into_iter().take(MAX_NODES_AT_HOST) {
             let serf = self.catalog_checks(&node, Some(SERF_HEALTH)).await?;
             if let (NodeState::Dead, Ok(addr)) = (NodeState::of(&serf, None), address.parse()) {
-                failed.push(Member { name: node, addr, status: FAILED, tags: Tags { id } });
+                failed.push(Member { name: node, addr, status: FAILED, tags: Tags { id, ..Tags::default() } });
             }
         }
         Ok(failed)

@@ -21,7 +21,7 @@ pub mod write;
 
 use std::time::Duration;
 
-pub use acl::{Access, Grants, Resource};
+pub use acl::{Access, Grants, Question, Resource};
 pub use agent::PathReading;
 pub use client::Client;
 pub use identity::Identity;
@@ -45,6 +45,8 @@ pub enum Error {
     Timeout(Duration),
     #[error("Consul answered {0}")]
     Refused(Box<Reply>),
+    #[error("the agent's block_endpoints covers {0}")]
+    Blocked(String),
     #[error("Consul's reply is unusable: {0}")]
     Unusable(String),
     #[error("Consul's API cannot address this ID")]
@@ -59,7 +61,7 @@ impl Error {
         match self {
             Self::Transport(_) | Self::Timeout(_) => true,
             Self::Refused(reply) => reply.verdict() == Verdict::Trouble,
-            Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
+            Self::Blocked(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
         }
     }
 
@@ -68,7 +70,7 @@ impl Error {
         match self {
             Self::Transport(error) => !matches!(error, upstream::Error::Full { .. }),
             Self::Timeout(_) => true,
-            Self::Refused(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
+            Self::Refused(_) | Self::Blocked(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
         }
     }
 
@@ -93,6 +95,11 @@ impl Error {
     /// Whether Consul objected to the token.
     pub fn is_denial(&self) -> bool {
         matches!(self.verdict(), Some(Verdict::DeadToken | Verdict::Denied))
+    }
+
+    /// Whether Consul keeps the answer back, from this token or from everybody.
+    pub fn is_withheld(&self) -> bool {
+        self.is_denial() || matches!(self, Self::Blocked(_))
     }
 
     /// What Consul's reply meant, if there was one.

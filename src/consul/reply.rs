@@ -65,6 +65,16 @@ impl Reply {
         }
     }
 
+    /// The agent's `block_endpoints` covers the path.
+    pub(super) fn is_blocked(&self) -> bool {
+        self.0.status() == StatusCode::FORBIDDEN && self.0.body().starts_with(b"Endpoint is blocked")
+    }
+
+    /// How an ACL endpoint answers if this agent has ACLs off.
+    pub(super) fn says_acls_are_off(&self) -> bool {
+        self.0.status() == StatusCode::UNAUTHORIZED && self.0.body().starts_with(b"ACL support disabled")
+    }
+
     /// Consul has turned the call away unread, as `limits.request_limits` makes it do.
     pub fn is_overload(&self) -> bool {
         matches!(self.0.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)

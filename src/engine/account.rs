@@ -2,8 +2,9 @@
 
 use super::repair::Repair;
 use super::state::Engine;
-use crate::model::{Id, Key};
+use crate::model::{Id, Key, Names};
 use crate::rules::departures::{self, Left};
+use crate::rules::disclosure::Concerned;
 use crate::rules::zombies::Suspicion;
 use crate::rules::{Fact, Origin};
 use crate::store::departures::{Cause, Departure, shortened};
@@ -46,11 +47,24 @@ impl Repair {
             ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
             copies_left_on: report.copies_left.iter().map(ToString::to_string).collect(),
             dropped: report.was_dropped,
-            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin, &self.engine.policy)),
+            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin, &self.policy)),
             error: report.error.clone(),
+            names: self.names(),
             caller: self.intent.sender.clone(),
             seconds: self.started.elapsed().as_secs_f64(),
         });
+    }
+
+    /// The services and nodes that its log line tells of.
+    fn names(&self) -> Names {
+        let mut names = Names::default();
+        for Concerned { service, other_node } in &self.seen {
+            names.services.insert(service.clone());
+            names.nodes.extend(other_node.iter().map(ToString::to_string));
+        }
+        names.services.extend(self.progress.targets.iter().map(|it| it.instance.name.clone()));
+        names.nodes.extend(self.progress.report.copies_left.iter().map(ToString::to_string));
+        names
     }
 
     /// No rule needs an instance's tags, and they cannot be read once it has gone.

@@ -48,6 +48,10 @@ pub enum Answer {
     Busy,
     /// The agent has answered none of the calls that are ahead in line.
     NoTurn,
+    /// The caller had gone before the shim started, and its call might now hit another instance.
+    TooLate,
+    /// The shim has refused the call for a reason that the caller may not learn.
+    Denied,
 }
 
 #[derive(Debug)]
@@ -86,7 +90,8 @@ struct Caller {
     own_answer: Option<Answer>,
     responder: Option<Responder>,
     arrived: Instant,
-    look_ends: Instant,
+    /// `None` for a caller that is no longer waiting.
+    look_ends: Option<Instant>,
     /// `None` until its own call has been answered, or it is clear that there will be none.
     reply_by: Option<Instant>,
     /// Room to wait out a failure after the reply.
@@ -102,7 +107,9 @@ impl Engine {
         (mut request, token): (Request<Bytes>, Option<Token>),
         responder: Responder,
     ) {
-        let turn = match self.admit(addressed.agent.filter(|_| !matches!(intent.origin, Origin::CatalogCall))).await {
+        let agent = addressed.agent.filter(|_| !matches!(intent.origin, Origin::CatalogCall));
+        let requester = intent.sender.as_ref().and_then(|it| it.address).into();
+        let turn = match self.admit(agent, requester).await {
             Ok(turn) => turn,
             Err(refusal) => return drop(responder.send(refusal.into())),
         };
@@ -118,7 +125,7 @@ impl Engine {
             own_answer: None,
             responder: Some(responder),
             arrived,
-            look_ends: Instant::now() + LOOK_TIMEOUT,
+            look_ends: repair.intent.caller.gone_before.is_none().then(|| Instant::now() + LOOK_TIMEOUT),
             reply_by: None,
             lingering: None,
         };
@@ -163,12 +170,22 @@ impl Caller {
         if ![Reason::LinkRefused, Reason::CopyLeft].iter().any(|it| report.skipped.contains(it)) {
             report.actions.remove(&Action::Partial);
         }
-        self.reply(repair);
+        self.reply(repair).await;
     }
 
-    fn reply(&mut self, repair: &mut Repair) {
+    async fn reply(&mut self, repair: &mut Repair) {
+        repair.facts.has_replied = true;
+        if self.responder.is_none() {
+            return;
+        }
+        if let Some(public) = repair.report_for_a_stranger().await {
+            let unsent = if self.agent.is_some() { Answer::Denied } else { Answer::MemberDead };
+            let answer = self.own_answer.take().unwrap_or(unsent);
+            return self.send(Outcome { answer, summary: public.summary() });
+        }
         let answer = match repair.progress.answer.clone() {
-            _ if repair.engine.policy.dry_run => None,
+            rules::Answer::TooLate => Some(Answer::TooLate),
+            _ if repair.policy.dry_run => None,
             rules::Answer::Consuls => None,
             rules::Answer::Gone => Some(Answer::Gone),
             rules::Answer::Failed(Error::Refused(reply)) => Some(Answer::Consul(reply)),
@@ -177,7 +194,6 @@ impl Caller {
             rules::Answer::Protected(remaining) => Some(Answer::Protected(remaining)),
         };
         let answer = answer.or(self.own_answer.take()).unwrap_or(Answer::MemberDead);
-        repair.facts.has_replied = true;
         self.send(Outcome { answer, summary: repair.progress.report.summary() });
     }
 
@@ -196,20 +212,20 @@ impl Audience for Caller {
             }
             repair.progress.did(Action::Partial);
             repair.queue(rules::when_unfinished).await;
-            self.reply(repair);
+            self.reply(repair).await;
         }
         step.await
     }
 
     fn patience(&self, query: &Query) -> Option<Duration> {
-        let left = self.look_ends.saturating_duration_since(Instant::now());
+        let left = self.look_ends?.saturating_duration_since(Instant::now());
         self.reply_by
             .is_none()
             .then(|| if matches!(query, Query::Service(..)) { left.min(SERVICE_TIMEOUT) } else { left })
     }
 
     fn note_locked(&mut self, _: &Repair, waited: Duration) {
-        self.look_ends += waited;
+        self.look_ends = self.look_ends.map(|at| at + waited);
         if self.agent.is_none() {
             self.reply_by.get_or_insert_with(|| Instant::now() + REPLY_BUDGET);
         }
@@ -247,7 +263,7 @@ async fn relay(engine: &Engine, agent: &Client, intent: &Intent, request: Reques
 /// Some agents decode the path twice, so that `a%2541` reaches `aA` and not
 /// `a%41`. The call is about the ID as sent, unless only the other reading exists.
 async fn read_id_as_agent_does(repair: &mut Repair, agent: Agent, request: &mut Request<Bytes>) -> Result<(), Error> {
-    let (client, is_dry_run) = (repair.reader().client(agent), repair.engine.policy.dry_run);
+    let (client, is_dry_run) = (repair.reader().client(agent), repair.policy.dry_run);
     let key = &mut repair.intent.key;
     match client.path_reading(&key.id).await? {
         PathReading::AsSent => {}

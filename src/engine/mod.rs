@@ -7,6 +7,7 @@ mod background;
 pub mod batch;
 mod call;
 mod catalog_ids;
+mod disclosure;
 mod locks;
 mod queue;
 mod reads;

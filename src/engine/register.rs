@@ -8,9 +8,11 @@ use super::call::Answer;
 use super::state::Engine;
 use crate::consul::{Error, Token, Verdict};
 use crate::model::{Key, Kind};
+use crate::rules::abandoned::was_known_before;
 use crate::rules::register::{self, Outcome, Register};
 use crate::rules::{Agent, Site};
 use crate::store::{Change, Durability};
+use crate::turns::Requester;
 
 impl Engine {
     /// `complete` fills in what can only be read once Consul has accepted the call.
@@ -18,6 +20,7 @@ impl Engine {
         &self,
         site: &Site,
         (request, token): (Request<Bytes>, Option<Token>),
+        requester: Requester,
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
@@ -26,15 +29,17 @@ impl Engine {
             // Repairs do not wait in this line, and must not take the destination meanwhile.
             self.locks.expect_proxy(register.destinations());
         }
-        let turn = match self.admit(agent).await {
+        let turn = match self.admit(agent, requester).await {
             Ok(turn) => turn,
             Err(refusal) => return refusal,
         };
-        let Ok(guard) =
-            timeout(self.lock_timeout, self.locks.lock(register.keys().cloned().chain(register.destinations()))).await
-        else {
-            return Answer::Busy;
-        };
+        let locking = self.locks.lock(register.keys().cloned().chain(register.destinations()));
+        let Ok(guard) = timeout(self.lock_timeout.get(), locking).await else { return Answer::Busy };
+        if let Some(agent) = agent
+            && self.is_too_late(agent, &register, &token).await
+        {
+            return Answer::TooLate;
+        }
         self.save_register(self.read(|tables| register::before(tables, &register))).await;
         // The agent must not reap the new instance. A failure here is mended after the call.
         let spared = self.remove_failing_checks(agent, &register, (&token, None)).await.unwrap_or_default();
@@ -62,9 +67,10 @@ impl Engine {
                 answer = Answer::Failed(error);
             }
         }
-        let standing = self.standing();
-        let changes =
-            self.read(|tables| register::after((&self.policy, &standing, tables), &register, outcome, self.now()));
+        let (policy, standing) = (self.policy.get(), self.standing());
+        // A deregister that was abandoned along with this register must still be able to undo it.
+        let made_at = register.caller.gone_before.unwrap_or_else(|| self.now());
+        let changes = self.read(|tables| register::after((&policy, &standing, tables), &register, outcome, made_at));
         if register.at_agent && register.destinations().next().is_some()
             || changes.iter().any(|it| matches!(it, Change::Link(..)))
         {
@@ -72,6 +78,25 @@ impl Engine {
         }
         self.save_register(changes).await;
         answer
+    }
+
+    /// A register whose caller had gone before the shim started must not replace an instance that came after it.
+    async fn is_too_late(&self, agent: Agent, register: &Register, token: &Option<Token>) -> bool {
+        let Some(started_at) = register.caller.gone_before else { return false };
+        let reader = self.client(agent).with_any_token(self.cluster.fallback_token().into_iter().chain(token.clone()));
+        for key in register.keys().filter(|it| it.kind == Kind::Service) {
+            let is_too_late = match reader.clone().in_scope(&key.scope).agent_service(&key.id).await {
+                Ok(None) => false,
+                Ok(Some(row)) => !self.read(|tables| was_known_before(tables, key, &row.instance, started_at)),
+                Err(_) => true,
+            };
+            if is_too_late {
+                let id = key.id.as_str();
+                tracing::warn!(id, "a register whose caller had gone was dropped, as the ID may be a newer instance's");
+                return true;
+            }
+        }
+        false
     }
 
     /// A register keeps an instance's other checks, the one that the shim or `purge` has given it among them.

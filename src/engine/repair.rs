@@ -10,12 +10,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::locks::{ChangeCursor, KeyGuard};
 use super::reads::Reader;
 use super::state::Engine;
-use crate::consul::{self, Error, Token, Verdict};
+use crate::consul::{self, Client, Error, Token, Verdict};
 use crate::model::{Instance, Key};
+use crate::rules::disclosure::{self, Concerned};
 use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
-use crate::rules::{Query, Reason, Removal, Situation, Step};
+use crate::rules::{Policy, Query, Reason, Removal, Situation, Step};
 use crate::store::{Change, Durability, Proof, Work};
-use crate::turns::Turn;
+use crate::turns::{Requester, Turn};
 
 /// A repair lets other calls at its instances when a read takes longer than this.
 const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
@@ -28,6 +29,7 @@ const STORM: usize = 16;
 
 pub(super) struct Repair {
     pub engine: Arc<Engine>,
+    pub policy: Arc<Policy>,
     pub intent: Intent,
     pub facts: Facts,
     pub progress: Progress,
@@ -41,6 +43,8 @@ pub(super) struct Repair {
     /// What a dry run has only pretended to remove.
     pub pretended: BTreeSet<Key>,
     pub tags: BTreeMap<Instance, Vec<String>>,
+    /// The instances under the caller's ID that the shim has read of, perhaps with its own token.
+    pub seen: BTreeSet<Concerned>,
     pub started: Instant,
 }
 
@@ -94,6 +98,7 @@ impl Repair {
     pub fn new(engine: &Arc<Engine>, intent: Intent, token: Option<Token>) -> Self {
         Self {
             engine: engine.clone(),
+            policy: engine.policy.get(),
             intent,
             facts: Facts::default(),
             progress: Progress::default(),
@@ -105,6 +110,7 @@ impl Repair {
             reading: BTreeMap::new(),
             pretended: BTreeSet::new(),
             tags: BTreeMap::new(),
+            seen: BTreeSet::new(),
             started: Instant::now(),
         }
     }
@@ -125,7 +131,7 @@ impl Repair {
                     audience.forward(self).await;
                     self.forget_what_a_removal_changes();
                 }
-                Step::Send(removal) if self.engine.policy.dry_run => self.pretend(removal),
+                Step::Send(removal) if self.policy.dry_run => self.pretend(removal),
                 Step::Send(removal) => match self.take_turn(&removal.place) {
                     Some(turn) => self.send(removal, turn, audience).await,
                     None if self.wait_for_turn(removal.place, audience).await => {}
@@ -171,16 +177,27 @@ impl Repair {
     }
 
     fn decide(&mut self, rule: fn(&Situation, &mut Progress) -> Step) -> Step {
-        let (mut progress, standing) =
-            (std::mem::take(&mut self.progress), self.engine.standing_in(&self.intent.key.scope));
-        let step = self.engine.read(|tables| {
-            let (policy, now) = (&self.engine.policy, self.engine.now());
-            let (intent, facts) = (&self.intent, &self.facts);
-            rule(&Situation { policy, standing: &standing, intent, facts, tables, locks: self, now }, &mut progress)
-        });
+        // A reload applies from the next step on. A dry run stays one, since what it has pretended is still there.
+        if !self.policy.dry_run {
+            self.policy = self.engine.policy.get();
+        }
+        let mut progress = std::mem::take(&mut self.progress);
+        let step = self.in_situation(|situation| rule(situation, &mut progress));
         self.progress = progress;
         self.note_departures();
         step
+    }
+
+    pub fn in_situation<T>(&self, judge: impl FnOnce(&Situation) -> T) -> T {
+        let standing = &self.engine.standing_in(&self.intent.key.scope);
+        let Self { policy, intent, facts, .. } = self;
+        let now = self.engine.now();
+        self.engine.read(|tables| judge(&Situation { policy, standing, intent, facts, tables, locks: self, now }))
+    }
+
+    /// Asks Consul as the caller.
+    pub fn callers_client(&self) -> Client {
+        self.engine.cluster.agent.with_token(self.token.clone()).in_scope(&self.intent.key.scope)
     }
 
     /// False if the wait was too long.
@@ -191,7 +208,7 @@ impl Repair {
             guard.extend(keys).await;
             guard
         };
-        let taking = timeout(self.engine.lock_timeout, taking);
+        let taking = timeout(self.engine.lock_timeout.get(), taking);
         let Ok(guard) = audience.wait_for(self, taking).await else { return false };
         if guard.keys().any(|key| self.since_facts.saw_change(key)) {
             self.start_again();
@@ -237,6 +254,7 @@ impl Repair {
         };
         let fact = outcome.unwrap_or_else(|error| Fact::Failed(Error::Unusable(error.to_string())));
         self.keep_tags(&fact);
+        self.seen.extend(disclosure::shown_by(&fact, &self.intent));
         self.facts.read.insert(query, fact);
     }
 
@@ -247,15 +265,15 @@ impl Repair {
 
     fn take_turn(&mut self, place: &Place) -> Option<Turn> {
         let waited_for = self.turn.take().filter(|(it, _)| it == place).map(|(_, turn)| turn);
-        waited_for.or_else(|| self.engine.agents.removals(place).try_take(1))
+        waited_for.or_else(|| self.engine.agents.removals(place).try_take(Requester::Shim))
     }
 
     /// Holds no lock meanwhile, so that callers' own calls go first. False if the line does not move.
     async fn wait_for_turn(&mut self, place: Place, audience: &mut impl Audience) -> bool {
         self.let_others_go();
-        let (turns, patience) = (self.engine.agents.removals(&place), self.engine.lock_timeout);
+        let (turns, patience) = (self.engine.agents.removals(&place), self.engine.lock_timeout.get());
         let (asked_at, _counted) = (Instant::now(), self.engine.waiting.clone());
-        self.turn = audience.wait_for(self, turns.take(1, patience)).await.map(|turn| (place, turn));
+        self.turn = audience.wait_for(self, turns.take(Requester::Shim, 1, patience)).await.map(|turn| (place, turn));
         if asked_at.elapsed() > FACTS_LAST_FOR {
             self.start_again();
         } else {
@@ -318,7 +336,7 @@ impl Repair {
     /// Applies the changes at once. The future gives the removals that could not be queued after all.
     fn commit(&mut self, mut changes: Vec<Change>, durability: Durability) -> impl Future<Output = Vec<Key>> + use<> {
         let engine = self.engine.clone();
-        if engine.policy.dry_run {
+        if self.policy.dry_run {
             changes.retain(|change| self.is_real(change));
         }
         let mut undo = Vec::new();
@@ -328,7 +346,8 @@ impl Repair {
             if let (Some(token), true) = (&self.token, self.intent.is_call() && needs_token) {
                 engine.keep_token(token);
             }
-            if durability == Durability::PowerLoss {
+            // A shim without a disk still queues in memory, as long as no caller takes that for a promise.
+            if durability == Durability::PowerLoss && (engine.store.has_disk() || pending.is_owed()) {
                 undo.push((key.clone(), engine.read(|it| it.pending.get(key).cloned()), pending.clone()));
             }
         }

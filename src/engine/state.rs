@@ -17,6 +17,7 @@ use super::queue::Queue;
 use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
+use crate::live::Live;
 use crate::model::{Home, NodeName, Scope};
 use crate::probe::Prober;
 use crate::rules::absence::LONGEST_RELOAD;
@@ -24,7 +25,7 @@ use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
 use crate::store::departures::Departures;
 use crate::store::{Change, Fingerprint, Full, LastAgent, Store, Tables};
 use crate::telemetry::{Journal, Suspects};
-use crate::turns::Turn;
+use crate::turns::{Requester, Turn};
 
 /// How many repairs may wait out a failure after their caller has been answered.
 const MAX_LINGERING: usize = 1024;
@@ -32,17 +33,18 @@ const MAX_LINGERING: usize = 1024;
 const TOKEN_KEPT_FOR: Duration = LONGEST_RELOAD.saturating_add(Duration::from_secs(60));
 
 pub struct Options {
-    pub policy: Policy,
+    pub policy: Live<Arc<Policy>>,
     pub prober: Prober,
     /// For a wait behind other calls about the same instance, or in a line that does not move.
-    pub lock_timeout: Duration,
+    pub lock_timeout: Live<Duration>,
     pub clock: Clock,
     pub departures: Departures,
 }
 
 pub struct Engine {
     pub cluster: Arc<Cluster>,
-    pub policy: Policy,
+    pub policy: Live<Arc<Policy>>,
+    pub started_at: Timestamp,
     pub prober: Prober,
     pub suspects: Suspects,
     pub departures: Departures,
@@ -55,7 +57,7 @@ pub struct Engine {
     pub(super) store: Arc<Store>,
     pub(super) journal: Arc<Journal>,
     pub(super) locks: KeyLocks,
-    pub(super) lock_timeout: Duration,
+    pub(super) lock_timeout: Live<Duration>,
     pub(super) agents: Agents,
     pub(super) catalog_ids: CatalogIds,
     pub(super) lingering: Arc<Semaphore>,
@@ -79,6 +81,7 @@ impl Engine {
         Arc::new(Self {
             cluster,
             policy: options.policy,
+            started_at: options.clock.now(),
             prober: options.prober,
             suspects: Suspects::default(),
             departures: options.departures,
@@ -108,6 +111,7 @@ impl Engine {
         Standing {
             own_node: cluster.own_node(),
             several_agents: cluster.several_agents().is_some(),
+            agent_is_on_this_host: cluster.agent.address().is_on_this_host(),
             acls_are_off: cluster.acls_are_off(),
             knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
             accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
@@ -136,7 +140,7 @@ impl Engine {
     /// `origin` is the client's address and certificate, which with the token tell owners apart.
     pub fn caller(&self, token: Option<&Token>, origin: &[u8]) -> Caller {
         let owner = self.store.fingerprint(&[token.map_or(&[][..], Token::expose), origin]);
-        Caller { token: self.fingerprint(token), owner: Some(owner), token_is_at_hand: true, is_scope_unknown: false }
+        Caller { token: self.fingerprint(token), owner: Some(owner), token_is_at_hand: true, ..Caller::default() }
     }
 
     pub fn fingerprint(&self, token: Option<&Token>) -> Option<Fingerprint> {
@@ -157,9 +161,10 @@ impl Engine {
     }
 
     /// Waits until a caller's own call may go to its agent. A dead agent has no line, and nor has the catalog.
-    pub(super) async fn admit(&self, agent: Option<Agent>) -> Result<Option<Turn>, Answer> {
+    pub(super) async fn admit(&self, agent: Option<Agent>, requester: Requester) -> Result<Option<Turn>, Answer> {
         let (Some(agent), _counted) = (agent, self.waiting.clone()) else { return Ok(None) };
-        self.agents.callers(agent).take(1, self.lock_timeout).await.map(Some).ok_or(Answer::NoTurn)
+        let turn = self.agents.callers(agent).take(requester, 1, self.lock_timeout.get()).await;
+        turn.map(Some).ok_or(Answer::NoTurn)
     }
 
     pub fn store_failure(&self) -> Option<String> {
@@ -203,11 +208,11 @@ impl Engine {
         Ok(identity)
     }
 
-    /// The agent refuses to say who it is, so what it said while ACLs were off is out of date.
-    pub fn note_acls_on(&self) {
-        self.cluster.note_acls_on();
-        let with_acls = |agent: &LastAgent| Change::LastAgent(Some(LastAgent { acls: true, ..agent.clone() }));
-        self.update(|tables| tables.last_agent.iter().map(with_acls).collect());
+    /// The agent will not say who it is, so what it last said of its ACLs may be out of date.
+    pub fn note_acls(&self, are_on: bool) {
+        self.cluster.note_acls(are_on);
+        let corrected = |agent: &LastAgent| Change::LastAgent(Some(LastAgent { acls: are_on, ..agent.clone() }));
+        self.update(|tables| tables.last_agent.iter().map(corrected).collect());
     }
 
     pub fn client(&self, agent: Agent) -> Client {

@@ -2,30 +2,22 @@
 
 use std::sync::Arc;
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::peer::{Certificate, Ends, Peer, Role};
-use super::state::Proxy;
+use super::peer::{Certificate, Peer};
+use super::room::Room;
 use super::{http1, http2};
-use crate::upstream::Io;
+use crate::upstream::{Io, off_the_worker};
 
-pub(super) async fn serve(
-    proxy: Arc<Proxy>,
-    stream: Box<dyn Io>,
-    ends: Option<Ends>,
-    role: Role,
-    _room: OwnedSemaphorePermit,
-) {
-    let mut peer = Peer { proxy, ends, role, certificate: None, is_parked: false.into() };
+pub(super) async fn serve(mut peer: Peer, stream: Box<dyn Io>, _room: Room) {
     // Boxed, so that a plain connection does not carry the room for TLS and HTTP/2.
-    match peer.proxy.options.tls.as_ref().filter(|_| ends.is_some() && role == Role::Proxy) {
+    match peer.tls() {
         None => http1::serve(Arc::new(peer), stream).await,
         Some(config) => {
-            let acceptor = TlsAcceptor::from(config.borrow().clone());
             let secure = async move {
-                let handshake = timeout(peer.proxy.options.header_timeout, acceptor.accept(stream));
+                let handshake = off_the_worker(peer.address().into(), TlsAcceptor::from(config).accept(stream));
+                let handshake = timeout(peer.proxy.options.get().header_timeout, handshake);
                 let Some(Ok(stream)) = peer.proxy.stop.run_until_cancelled(handshake).await else { return };
                 let stream = match stream {
                     Ok(stream) => Box::new(stream),

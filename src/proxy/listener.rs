@@ -1,19 +1,23 @@
 //! Binds sockets and accepts connections.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::StatusCode;
 use listenfd::ListenFd;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::connection;
-use super::peer::{Ends, Role};
+use super::peer::{Ends, Peer, Role};
+use super::respond::refuse_and_close;
+use super::room::ConnectionCounts;
 use super::state::Proxy;
 use crate::config::Listen;
 use crate::upstream::{Io, tune_socket};
@@ -21,9 +25,9 @@ use crate::upstream::{Io, tune_socket};
 /// Hundreds of watchers reconnect at once after a restart. The kernel may lower it.
 const BACKLOG: u32 = 4096;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
-/// A refused client gets this long to read why, and only so many do at once.
-const REFUSAL_LINGER: Duration = Duration::from_millis(250);
+/// Only so many refused clients are told why at once.
 const MAX_REFUSALS: usize = 8;
+const TOO_MANY: &str = "too many connections; raise --max-connections or the file descriptor limit";
 /// They are counted apart, so that neither scrapers nor callers can crowd out the other.
 const MAX_ADMIN_CONNECTIONS: usize = 32;
 
@@ -37,6 +41,12 @@ pub struct Listener {
 enum Socket {
     Tcp(TcpListener),
     Unix(UnixListener),
+}
+
+struct Accepted {
+    stream: Box<dyn Io>,
+    ends: Option<Ends>,
+    had_gone: bool,
 }
 
 impl Listener {
@@ -87,13 +97,15 @@ impl Listener {
     async fn accept_until_stopped(self, proxy: Arc<Proxy>, role: Role) {
         let connections = match role {
             Role::Proxy => proxy.connections.clone(),
-            Role::Admin => Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
+            Role::Admin => ConnectionCounts::default(),
         };
         let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
         let mut is_failing = false;
-        while let Some(accepted) = proxy.stop.run_until_cancelled(self.accept()).await {
+        let mut has_backlog_from_before = self.has_backlog();
+        while let Some(accepted) = proxy.stop.run_until_cancelled(self.accept(has_backlog_from_before)).await {
+            has_backlog_from_before = has_backlog_from_before && self.has_backlog();
             let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
-            let (stream, ends) = match accepted {
+            let Accepted { stream, ends, had_gone } = match accepted {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     if !was_failing {
@@ -103,24 +115,39 @@ impl Listener {
                     continue;
                 }
             };
-            if let Ok(room) = connections.clone().try_acquire_owned() {
-                proxy.tasks.spawn(connection::serve(proxy.clone(), stream, ends, role, room));
+            let peer = Peer { proxy: proxy.clone(), ends, role, had_gone, certificate: None, is_parked: false.into() };
+            let limit = match role {
+                Role::Proxy => proxy.options.get().max_connections,
+                Role::Admin => MAX_ADMIN_CONNECTIONS,
+            };
+            if let Some(room) = connections.admit(peer.address().into(), limit) {
+                proxy.tasks.spawn(connection::serve(peer, stream, room));
                 continue;
             }
             proxy.metrics.count_refused_connection();
-            let speaks_plain_http = ends.is_none() || role == Role::Admin || proxy.options.tls.is_none();
-            if let (true, Ok(room)) = (speaks_plain_http, refusals.clone().try_acquire_owned()) {
+            if let (None, Ok(room)) = (peer.tls(), refusals.clone().try_acquire_owned()) {
                 tokio::spawn(async move {
-                    let _either = timeout(REFUSAL_LINGER, refuse(stream)).await;
+                    refuse_and_close(stream, StatusCode::SERVICE_UNAVAILABLE, TOO_MANY).await;
                     drop(room);
                 });
             }
         }
     }
 
-    async fn accept(&self) -> io::Result<(Box<dyn Io>, Option<Ends>)> {
+    fn has_backlog(&self) -> bool {
+        match &self.socket {
+            Socket::Tcp(tcp) => shows(tcp, PollFlags::IN),
+            Socket::Unix(unix) => shows(unix, PollFlags::IN),
+        }
+    }
+
+    async fn accept(&self, is_from_before: bool) -> io::Result<Accepted> {
         let tcp = match &self.socket {
-            Socket::Unix(unix) => return Ok((Box::new(unix.accept().await?.0), None)),
+            Socket::Unix(unix) => {
+                let (stream, _) = unix.accept().await?;
+                let had_gone = is_from_before && shows(&stream, PollFlags::RDHUP);
+                return Ok(Accepted { stream: Box::new(stream), ends: None, had_gone });
+            }
             Socket::Tcp(tcp) => tcp,
         };
         loop {
@@ -130,10 +157,17 @@ impl Listener {
                 accepted => accepted?,
             };
             if let Ok(local) = tune_socket(&stream).and_then(|()| stream.local_addr()) {
-                return Ok((Box::new(stream), Some(Ends { client, local })));
+                let ends = Ends { client, local, listens_beyond_loopback: self.address.is_beyond_loopback() };
+                let had_gone = is_from_before && shows(&stream, PollFlags::RDHUP);
+                return Ok(Accepted { stream: Box::new(stream), ends: Some(ends), had_gone });
             }
         }
     }
+}
+
+/// Asks the kernel, since tokio knows of an event only after its next turn. A reset shows whatever is asked for.
+fn shows(socket: &impl AsFd, event: PollFlags) -> bool {
+    poll(&mut [PollFd::new(socket, event)], Some(&Timespec::default())).is_ok_and(|count| count > 0)
 }
 
 impl Drop for Listener {
@@ -153,14 +187,4 @@ fn bind_unix(path: &Path) -> io::Result<UnixListener> {
         std::fs::remove_file(path)?;
     }
     UnixListener::bind(path)
-}
-
-async fn refuse(mut stream: Box<dyn Io>) -> io::Result<()> {
-    const HEAD: &str = "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n";
-    const BODY: &str = "consul-shim: too many connections; raise --max-connections or the file descriptor limit\n";
-    stream.write_all(format!("{HEAD}Content-Length: {}\r\n\r\n{BODY}", BODY.len()).as_bytes()).await?;
-    stream.shutdown().await?;
-    // Closing over an unread request would reset the connection, and lose the answer.
-    while stream.read(&mut [0; 1024]).await? > 0 {}
-    Ok(())
 }

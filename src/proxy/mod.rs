@@ -1,5 +1,6 @@
 //! Listeners, routing and streaming pass-through. Nothing here knows the repair rules.
 
+mod access;
 mod admin;
 mod allowed;
 mod client_stream;
@@ -11,15 +12,17 @@ mod listener;
 mod pass;
 mod peer;
 mod respond;
+mod room;
 mod route;
 mod state;
 pub mod target;
 mod upload;
 mod write;
 
+pub use admin::{FINGERPRINT_HEADER, Health};
 pub use allowed::AllowedTargets;
 #[cfg(any(test, fuzzing))]
 pub use http1::differential;
 pub use listener::Listener;
 pub use peer::Role;
-pub use state::{Options, Proxy};
+pub use state::{Options, Proxy, Telemetry};

@@ -4,26 +4,24 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream;
 use http::header::CONNECTION;
 use http::{Method, Request, StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
-use http_body_util::{BodyExt, Either, StreamBody};
+use http_body_util::Either;
 use hyper::body::Incoming;
-use tokio::sync::mpsc;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use super::peer::Peer;
-use super::respond::{self, Refusal, Response, boxed};
+use super::respond::{Refusal, Response, boxed, pumped};
 use super::{headers, upload};
 use crate::consul;
 use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
 pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
+    let stall_timeout = proxy.options.get().stall_timeout;
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     let is_parked = request.method() == Method::GET && consul::is_parked(path, query);
     let is_endless = is_parked && consul::is_endless(path);
@@ -32,17 +30,22 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
     headers::prepare(&mut request);
     let request = match request.body().is_end_stream() {
         true => request.map(|_| RequestBody::Whole(Bytes::new())),
-        false => Box::pin(upload::admit(proxy, request)).await?,
+        false => Box::pin(upload::read_ahead(request, stall_timeout)).await?,
     };
-    let class = if is_parked { Class::Parked } else { Class::Ordinary };
-    let own_pool = (is_parked && Arc::ptr_eq(pool, proxy.upstream())).then(|| peer.own_pool()).flatten();
+    let class = match (request.method(), request.body()) {
+        _ if is_parked => Class::Parked,
+        (_, RequestBody::Streamed(_)) => Class::Upload,
+        (&Method::GET | &Method::HEAD, _) => Class::Read,
+        _ => Class::Write,
+    };
+    let pool = if Arc::ptr_eq(pool, proxy.upstream()) { peer.upstream_pool(class) } else { pool.clone() };
     let response = tokio::select! {
         biased;
-        response = own_pool.as_ref().unwrap_or(pool).send(request, class) => response,
+        response = pool.send(request, peer.holder(class)) => response,
         () = proxy.stop.cancelled(), if is_parked => return Err(Refusal::ShuttingDown),
     };
     if is_parked && response.as_ref().map_or_else(upstream::Error::is_over_limit, is_refusal) {
-        proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
+        proxy.journal.query_was_refused(peer.address(), pool.is_shared());
     }
     let mut response = response?;
     headers::strip_hop_by_hop(response.headers_mut());
@@ -51,7 +54,7 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
             true => boxed(UntilStopped { body, stop: Box::pin(proxy.stop.clone().cancelled_owned()) }),
             false => Either::Left(body),
         };
-        if is_http2 && !body.is_end_stream() { pumped(body, proxy.options.stall_timeout) } else { body }
+        if is_http2 && !body.is_end_stream() { pumped(body, stall_timeout) } else { body }
     }))
 }
 
@@ -59,26 +62,6 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
 fn is_refusal(response: &http::Response<ResponseBody>) -> bool {
     response.status() == StatusCode::TOO_MANY_REQUESTS
         && response.headers().get(CONNECTION).is_some_and(|it| it == "close")
-}
-
-/// hyper does not poll the body of an HTTP/2 stream that its client is not reading.
-/// A task of its own does, and so can let go of the upstream connection.
-fn pumped(mut body: respond::Body, stall_timeout: Duration) -> respond::Body {
-    let (sender, mut receiver) = mpsc::channel(1);
-    tokio::spawn(async move {
-        loop {
-            let frame = tokio::select! {
-                frame = body.frame() => frame,
-                () = sender.closed() => return,
-            };
-            let is_last = frame.is_none();
-            if sender.send_timeout(frame, stall_timeout).await.is_err() || is_last {
-                return;
-            }
-        }
-    });
-    let abandoned = || Some(Err("the client stopped reading".into()));
-    boxed(StreamBody::new(stream::poll_fn(move |cx| receiver.poll_recv(cx).map(|it| it.unwrap_or_else(abandoned)))))
 }
 
 /// A stream that has no end of its own, and would otherwise hold up shutdown.

@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use x509_cert::der::Decode;
 
 use super::state::Proxy;
-use crate::upstream::Pool;
+use crate::upstream::{Class, Holder, Pool};
 
 /// The client at the other end of a connection.
 pub struct Peer {
@@ -16,6 +17,8 @@ pub struct Peer {
     /// `None` on a unix socket.
     pub ends: Option<Ends>,
     pub role: Role,
+    /// It had closed its side before the shim started, while its connection waited in the backlog.
+    pub had_gone: bool,
     pub certificate: Option<Box<Certificate>>,
     /// Whether the latest request that hyper has served is one that Consul may hold for minutes.
     pub is_parked: AtomicBool,
@@ -27,15 +30,19 @@ impl Peer {
         self.ends.map(|ends| ends.client.ip().to_canonical())
     }
 
-    /// Consul's rule for `allow_write_http_from`. File permissions guard a unix socket.
-    pub fn may_write(&self) -> bool {
-        let allowed = &self.proxy.options.allow_write_from;
-        allowed.is_empty() || self.address().is_none_or(|ip| allowed.iter().any(|network| network.contains(&ip)))
+    /// `None` if it speaks plain HTTP.
+    pub fn tls(&self) -> Option<Arc<ServerConfig>> {
+        self.proxy.tls.get().filter(|_| self.ends.is_some() && self.role == Role::Proxy)
     }
 
-    /// The pool for its blocking queries to the upstream, unless all callers share one.
-    pub fn own_pool(&self) -> Option<Arc<Pool>> {
-        Some(self.proxy.options.caller_pools.as_ref()?.of(self.address()))
+    pub fn holder(&self, class: Class) -> Holder {
+        Holder { class, requester: self.address().into() }
+    }
+
+    /// The pool for its requests of this class to the upstream, which is its own where that can be.
+    pub fn upstream_pool(&self, class: Class) -> Arc<Pool> {
+        let own = self.proxy.options.get().caller_pools.as_ref().and_then(|pools| pools.of(self.holder(class)));
+        own.unwrap_or_else(|| self.proxy.upstream().clone())
     }
 }
 
@@ -70,4 +77,5 @@ impl Certificate {
 pub struct Ends {
     pub client: SocketAddr,
     pub local: SocketAddr,
+    pub listens_beyond_loopback: bool,
 }

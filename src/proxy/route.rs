@@ -7,6 +7,7 @@ use http::header::CONNECTION;
 use http::{HeaderValue, Method, Request, Version};
 use hyper::body::Incoming;
 
+use super::access::Wanted;
 use super::peer::{Peer, Role};
 use super::respond::{Refusal, Response};
 use super::target::{self, Target};
@@ -24,7 +25,7 @@ pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Respo
         (Traffic::Shim, Box::pin(admin::answer(&peer, request.into_parts().0)).await)
     } else if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some() {
         Box::pin(forward(&peer, request)).await
-    } else if is_plain_read(&request) {
+    } else if is_plain_read(&request) && peer.may_reach_agents(&proxy.options.get()) {
         (Traffic::Pass, pass::pass(&peer, proxy.upstream(), request).await)
     } else {
         Box::pin(dispatch(&peer, Target::Upstream, request)).await
@@ -69,9 +70,15 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
         Some(Route::Deregister(..) | Route::DeregisterInCatalog) => Traffic::Deregister,
         Some(_) => Traffic::Register,
     };
-    let is_read = matches!(*request.method(), Method::GET | Method::HEAD | Method::OPTIONS);
+    let wanted = match *request.method() {
+        Method::GET | Method::HEAD | Method::OPTIONS => Wanted::Read,
+        _ if route.is_none() && forwarded_to.is_none() => Wanted::UpstreamWrite,
+        _ => Wanted::OtherWrite,
+    };
+    if let Err(refusal) = peer.check_access(wanted).await {
+        return (traffic, Err(refusal));
+    }
     let outcome = match (route, forwarded_to.iter().flatten().next()) {
-        _ if !is_read && !peer.may_write() => Err(Refusal::WriteRestricted),
         (Some(route), _) => write::handle(peer, route, forwarded_to, request).await,
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),

@@ -31,7 +31,7 @@ pub fn host_and_port(uri: &Uri) -> Option<(String, u16)> {
 }
 
 pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<Target, Refusal> {
-    let (options, cluster) = (&peer.proxy.options, &peer.proxy.engine.cluster);
+    let (options, cluster) = (peer.proxy.options.get(), &peer.proxy.engine.cluster);
     let refuse = |why: &'static str| {
         // Without the credentials that the authority may hold.
         let port = uri.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
@@ -55,7 +55,7 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
     }
     let target = Address::Tcp { host: host.clone(), port, tls: false };
     let allowed = async || options.allowed_targets.find(&target).await.map(Target::Allowed);
-    if port != peer.proxy.pools.agent_port {
+    if port != peer.proxy.pools.agent_port() {
         let why = "the port is not --agent-port, and --forward-allow does not list it";
         return allowed().await.map_or_else(|| refuse(why), Ok);
     }

@@ -1,36 +1,31 @@
-//! Keeps request bodies that arrive slowly from holding all the upstream connections.
+//! Keeps request bodies that arrive slowly from holding connections to the agent.
 
-use std::pin::pin;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use http::Request;
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::time::timeout;
 
-use super::respond::Refusal;
-use super::state::Proxy;
 use crate::upstream::{self, RequestBody, Upload};
 
 const MAX_READ_AHEAD: usize = 64 * 1024;
 
-/// A body streams if it gets a turn. While it waits for one it is read, and a small one then needs none.
-pub(super) async fn admit(proxy: &Proxy, request: Request<Incoming>) -> Result<Request<RequestBody>, Refusal> {
+/// A small body is read whole before the agent hears of its request. A larger one streams from there on.
+pub(super) async fn read_ahead(
+    request: Request<Incoming>,
+    stall_timeout: Duration,
+) -> Result<Request<RequestBody>, upstream::Error> {
     let (head, body) = request.into_parts();
-    let (mut upload, mut read) = (Upload::new(body, proxy.options.stall_timeout), BytesMut::new());
-    let mut turn = pin!(timeout(proxy.options.stall_timeout, proxy.uploads.clone().acquire_owned()));
+    let (mut upload, mut read) = (Upload::new(body, stall_timeout), BytesMut::new());
     let body = loop {
-        tokio::select! {
-            biased;
-            turn = &mut turn => {
-                let turn = turn.ok().and_then(Result::ok).ok_or(Refusal::TooManyUploads)?;
-                break RequestBody::Streamed(Box::new(upload.resume(read.freeze(), turn)));
-            }
-            frame = upload.frame(), if read.len() < MAX_READ_AHEAD || upload.is_end_stream() => match frame {
-                Some(frame) => read.extend(frame.map_err(upstream::Error::Body)?.into_data().ok()),
-                None => break RequestBody::Whole(read.freeze()),
-            },
+        if read.len() >= MAX_READ_AHEAD && !upload.is_end_stream() {
+            break RequestBody::Streamed(Box::new(upload.resume(read.freeze())));
+        }
+        match upload.frame().await {
+            Some(frame) => read.extend(frame.map_err(upstream::Error::Body)?.into_data().ok()),
+            None => break RequestBody::Whole(read.freeze()),
         }
     };
     Ok(Request::from_parts(head, body))

@@ -14,7 +14,6 @@ use tokio::time::{Instant, timeout_at};
 use super::headers;
 use super::peer::Peer;
 use super::respond::{JSON, Refusal, Response, respond, whole};
-use super::state::Proxy;
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
@@ -43,8 +42,9 @@ pub(super) async fn handle(
     if head.headers.contains_key(EXPECT) && body.size_hint().lower() > MAX_BODY as u64 {
         return Err(Refusal::TooLarge);
     }
-    let (body, room) = read_body(proxy, body).await?;
-    let turn = proxy.writes.take(1, proxy.options.write_timeout).await.ok_or(Refusal::TooManyWrites)?;
+    let (body, room) = read_body(peer, body).await?;
+    let turn = proxy.writes.take(peer.address().into(), 1, proxy.options.get().write_timeout).await;
+    let turn = turn.ok_or(Refusal::TooManyWrites)?;
     head.headers.remove(TRANSFER_ENCODING);
     if matches!(route, Route::Deregister(..) | Route::DeregisterInCatalog) {
         // The reply has to be read, and Consul would compress even an error.
@@ -58,6 +58,7 @@ pub(super) async fn handle(
         origin: origin_of(peer),
         sender: sender_of(peer, &head.headers),
         forwarded_to,
+        is_abandoned: peer.had_gone,
         request: Request::from_parts(head, body),
     };
 
@@ -77,18 +78,19 @@ pub(super) async fn handle(
 }
 
 /// Takes room for a large body before it is read. Until then the client's own socket holds it.
-async fn read_body(proxy: &Proxy, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
+async fn read_body(peer: &Peer, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
+    let stall_timeout = peer.proxy.options.get().stall_timeout;
     let stated = body.size_hint().exact().map(|it| usize::try_from(it).unwrap_or(usize::MAX));
-    let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, proxy.options.stall_timeout)), Vec::new(), 0);
+    let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, stall_timeout)), Vec::new(), 0);
     let (mut room, mut deadline) = (None, None);
     while length <= MAX_DISCARDED {
         let expected = stated.unwrap_or(length);
         if room.is_none() && (SMALL_BODY + 1..=MAX_BODY).contains(&expected) {
             let most = stated.unwrap_or(MAX_BODY);
-            let taken = proxy.write_bytes.take(most as u32, proxy.options.stall_timeout).await;
+            let taken = peer.proxy.write_bytes.take(peer.address().into(), most as u32, stall_timeout).await;
             room = Some(taken.ok_or(Refusal::TooManyWrites)?);
             // A body that trickles in would keep its room from others for good.
-            deadline = Some(Instant::now() + proxy.options.stall_timeout);
+            deadline = Some(Instant::now() + stall_timeout);
             bytes.reserve_exact(most - bytes.len());
         }
         let frame = match deadline {
@@ -135,5 +137,7 @@ fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {
         Answer::Protected(remaining) => Err(Refusal::Protected(remaining)),
         Answer::Busy => Err(Refusal::Busy),
         Answer::NoTurn => Err(Refusal::AgentSilent),
+        Answer::TooLate => Err(Refusal::TooLate),
+        Answer::Denied => Err(Refusal::Denied),
     }
 }

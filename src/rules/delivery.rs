@@ -12,7 +12,7 @@ use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit, failed, stuck};
 use super::{absence, authority, fan_out, history, queueing, sending};
-use crate::consul::Identity;
+use crate::consul::{Error, Identity};
 use crate::model::{Home, Instance, Kind};
 use crate::store::{Durability, Pending, Proof, Work};
 
@@ -57,6 +57,8 @@ pub fn right_agent(s: &Situation, _: &mut Progress) -> Flow {
         Ok(identity) => Err(stuck(format!("the agent at that address is {:?}", identity.value.node.as_str()))),
         // The caller addressed this very agent moments ago.
         Err(error) if error.is_denial() && pending.proof == Proof::CallersToken => Ok(()),
+        // The upstream's address is the operator's word for which agent this is.
+        Err(Error::Blocked(_)) if agent == Agent::Upstream => Ok(()),
         Err(error) => Err(failed(error)),
     }
 }

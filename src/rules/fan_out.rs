@@ -119,7 +119,7 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
                 family.certain.extend(proxies.value.iter().map(|row| by_id(&row.instance)));
                 family.is_filtered = proxies.is_filtered;
             }
-            Some(Err(error)) if error.is_denial() => family.is_filtered = true,
+            Some(Err(error)) if error.is_withheld() => family.is_filtered = true,
             Some(Err(error)) => return Err(failed(error)),
         }
         if member.destination.is_some() {

@@ -23,14 +23,29 @@ const REPEATS_FOR: Duration = Duration::from_secs(10 * 60);
 pub const RETENTION: Duration = Duration::from_secs(72 * 60 * 60);
 
 pub fn record(state: State, since: Timestamp, site: &Site, instance: Option<&Instance>) -> History {
-    History { state, since, instance: instance.cloned(), node: site.node.clone(), tags: Vec::new() }
+    History {
+        state,
+        since,
+        instance: instance.cloned(),
+        node: site.node.clone(),
+        tags: Vec::new(),
+        entitled: Vec::new(),
+    }
 }
 
 pub fn present(earlier: Option<&History>, instance: &Instance, node: Option<&NodeName>, now: Timestamp) -> History {
-    let since = earlier.filter(|it| it.state == State::Present).map_or(now, |it| it.since);
+    let is_unchanged = |it: &&History| it.instance.as_ref().is_some_and(|known| known.describes(instance));
+    let since = earlier.filter(|it| it.state == State::Present).filter(is_unchanged).map_or(now, |it| it.since);
     let tags =
         earlier.filter(|it| it.instance.as_ref() == Some(instance)).map(|it| it.tags.clone()).unwrap_or_default();
-    History { state: State::Present, since, instance: Some(instance.clone()), node: node.cloned(), tags }
+    History {
+        state: State::Present,
+        since,
+        instance: Some(instance.clone()),
+        node: node.cloned(),
+        tags,
+        entitled: Vec::new(),
+    }
 }
 
 /// Seeing an instance again ends the memory of its removal. This node keeps its tie to the ID.
@@ -143,12 +158,12 @@ pub fn vanished(key: &Key, record: &History, now: Timestamp) -> Change {
 }
 
 /// This node's history lasts 72 hours. Another node's only serves repeats.
-pub fn expired(tables: &Tables, now: Timestamp) -> Vec<Change> {
-    let older_than = |of_this_agent: bool, limit: Duration| {
+pub fn expired(tables: &Tables, now: Timestamp) -> impl Iterator<Item = Change> {
+    let older_than = move |of_this_agent: bool, limit: Duration| {
         tables.departed(of_this_agent).take_while(move |(since, _)| age(*since, now) >= limit).map(|(_, key)| key)
     };
     let old = older_than(true, RETENTION).chain(older_than(false, REPEATS_FOR));
-    old.filter(|key| tables.pending.get(key).is_none()).map(|key| Change::History(key.clone(), None)).collect()
+    old.filter(|key| tables.pending.get(key).is_none()).map(|key| Change::History(key.clone(), None))
 }
 
 #[cfg(test)]
@@ -188,7 +203,7 @@ mod tests {
     fn this_nodes_history_lasts_72_hours_and_anothers_ten_minutes() {
         for (minutes, expected) in [(8, 0), (10, 1), (71 * 60, 1), (72 * 60, 2)] {
             let scene = Scene::new("here saw a vanish, here saw b present, k8s saw c removed");
-            assert_eq!(expired(&scene.tables, Scene::now() + Duration::from_secs(minutes * 60)).len(), expected);
+            assert_eq!(expired(&scene.tables, Scene::now() + Duration::from_secs(minutes * 60)).count(), expected);
         }
     }
 }

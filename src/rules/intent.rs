@@ -73,6 +73,8 @@ pub struct Caller {
     pub token_is_at_hand: bool,
     /// The call leaves its namespace or partition to its token, and Consul could not say which that is.
     pub is_scope_unknown: bool,
+    /// When the shim started, if the caller had given up by then.
+    pub gone_before: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

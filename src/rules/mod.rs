@@ -6,6 +6,7 @@
 
 #![expect(clippy::result_large_err, reason = "a step is no error, and a box would cost an allocation for each")]
 
+pub mod abandoned;
 pub mod absence;
 mod agent_call;
 mod authority;
@@ -16,6 +17,7 @@ mod copies;
 mod dead_member;
 mod delivery;
 pub mod departures;
+pub mod disclosure;
 mod elsewhere;
 mod ending;
 mod facts;
@@ -70,6 +72,7 @@ use crate::model::Kind;
 use zombies::Sign;
 
 const SERVICE_CALL: &[Rule] = rules![
+    abandoned::is_still_meant,
     own_call::scope_is_unknown,
     agent_call::several_agents,
     dead_member::member_is_dead,
@@ -95,6 +98,7 @@ const CHECK_CALL: &[Rule] =
     rules![own_call::scope_is_unknown, agent_call::several_agents, check_call::forward_check, check_call::find_check];
 
 const CATALOG_CALL: &[Rule] = rules![
+    abandoned::is_still_meant,
     catalog_call::owner_protection,
     own_call::scope_is_unknown,
     catalog_call::forward_to_catalog,
@@ -184,6 +188,10 @@ pub fn next(situation: &Situation, progress: &mut Progress) -> Step {
         Err(Step::Wait(Pause::Failed(error))) if situation.intent.is_call() && !error.is_transient() => {
             progress.lookup_failed(&error);
             Step::Done
+        }
+        Err(Step::Commit(mut changes, durability)) => {
+            disclosure::remember_rights(situation, progress, &mut changes);
+            Step::Commit(changes, durability)
         }
         Err(step) => step,
     }

@@ -51,9 +51,8 @@ pub fn leases_on_node(
         .max()
 }
 
-pub fn expired(policy: &Policy, tables: &Tables, now: Timestamp) -> Vec<Change> {
-    let ended = tables.leases.iter().filter(|(_, lease)| held_against(policy, lease, Caller::default(), now).is_none());
-    ended.map(|(key, _)| Change::Lease(key.clone(), None)).collect()
+pub fn has_ended(policy: &Policy, lease: &Lease, now: Timestamp) -> bool {
+    held_against(policy, lease, Caller::default(), now).is_none()
 }
 
 #[cfg(test)]

@@ -62,6 +62,8 @@ pub struct Standing {
     /// `None` while the name is unknown, and if the upstream is several agents.
     pub own_node: Option<NodeName>,
     pub several_agents: bool,
+    /// A loopback address then means the same to the agent and to the shim.
+    pub agent_is_on_this_host: bool,
     pub acls_are_off: bool,
     pub knows_version: bool,
     /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.

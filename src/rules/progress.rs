@@ -66,6 +66,8 @@ pub enum Answer {
     MemberDead,
     /// Another caller's lease has this long to run.
     Protected(Duration),
+    /// The caller had gone before the shim started, and its call might now hit another instance.
+    TooLate,
 }
 
 #[derive(Clone, Debug)]

@@ -38,7 +38,7 @@ pub fn ask_owner<'a>(s: &Situation<'a>, site: &Site, agent: Agent, entry: Option
     let found = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
     // Several agents can share an address. A token that may not ask settles for the instance matching.
     let is_owner = match s.try_read::<Identity>(Query::Identity(agent))? {
-        Err(error) if error.is_denial() => Ok(None),
+        Err(error) if error.is_withheld() => Ok(None),
         identity => identity.map(|it| Some(site.node.as_ref() == Some(&it.value.node))),
     };
     Ok(match is_owner.and_then(|is_owner| Ok((is_owner, found?.value))) {

@@ -100,7 +100,10 @@ impl Suspect {
     }
 
     pub fn is_due(&self, policy: &Policy) -> bool {
-        self.spared.is_none() && reaped_after(policy, self.reason()).is_some_and(|it| self.exposed_for >= it)
+        // A reload may have changed the settings since the look that found it.
+        let is_covered = self.reason() == Suspicion::NotOnAgent || policy.reaping.covers(&self.row.instance);
+        let is_overdue = reaped_after(policy, self.reason()).is_some_and(|it| self.exposed_for >= it);
+        self.spared.is_none() && is_covered && is_overdue
     }
 }
 

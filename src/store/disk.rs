@@ -1,7 +1,7 @@
 //! The state directory and the redb file in it.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -11,7 +11,8 @@ use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefin
 
 use super::log::{self, LOG_FILE};
 use super::migrate;
-use super::write::{self, Contents, HASH_KEY, META, Write};
+use super::tables::{Limits, Tables};
+use super::write::{self, Contents, HASH_KEY, HashKey, META, Write};
 
 const FORMAT_VERSION: u32 = 2;
 const STATE_FILE: &str = "state.redb";
@@ -33,6 +34,11 @@ pub enum OpenError {
     )]
     Corrupt { path: PathBuf, cause: String },
     #[error(
+        "{path:?} is damaged ({cause}), and was left as it is; \
+         move it away, which loses only the last second of changes before the shim stopped"
+    )]
+    DamagedLog { path: PathBuf, cause: String },
+    #[error(
         "{path:?} has state format {found}, which is newer than this consul-shim's {FORMAT_VERSION}, \
          and was left as it is; upgrade consul-shim, or use another --state-dir"
     )]
@@ -52,11 +58,11 @@ pub(super) struct Disk {
 
 /// What a state directory holds, in the current format.
 pub(super) struct Found {
-    pub contents: Contents,
+    pub tables: Tables,
+    pub hash_key: HashKey,
     /// The part of that which the state file lacks: its log, or its migration.
-    uncommitted: Vec<Write>,
+    pub uncommitted: Vec<Write>,
     commit: u64,
-    is_current: bool,
 }
 
 fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
@@ -65,26 +71,22 @@ fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
 
 impl Disk {
     /// Locks the directory, and creates it and the state file if need be.
-    /// Nothing is written to a file that was there unless `load` accepts its contents.
-    pub fn open<T>(dir: &Path, load: impl FnOnce(Contents) -> Result<T, String>) -> Result<(Self, T), OpenError> {
-        let io = |cause: io::Error| OpenError::Io { path: dir.into(), cause };
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(io)?;
-        let lock = private_file(&dir.join(LOCK_FILE)).map_err(io)?;
+    /// Nothing is written to the files that were there unless all of them can be read.
+    pub fn open(dir: &Path, limits: Limits) -> Result<(Self, Found), OpenError> {
+        let [lock_path, path, log_path] = [LOCK_FILE, STATE_FILE, LOG_FILE].map(|name| dir.join(name));
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(unusable(dir))?;
+        let lock = private_file(&lock_path).map_err(unusable(&lock_path))?;
         try_lock(&lock, dir)?;
-        let path = dir.join(STATE_FILE);
-        if !path.try_exists().map_err(io)? {
-            create(dir, &path).map_err(io)?;
+        if !path.try_exists().map_err(unusable(&path))? {
+            create(dir, &path).map_err(unusable(dir))?;
         }
-        OpenOptions::new().write(true).open(&path).map_err(io)?;
-        let Found { contents, uncommitted, commit, is_current } = read(&path)?;
-        let loaded = load(contents).map_err(|cause| OpenError::Corrupt { path: path.clone(), cause })?;
-        let log = private_file(&dir.join(LOG_FILE)).map_err(io)?;
-        let mut disk = Self { path, database: None, log, commit, _lock: lock };
-        match is_current && uncommitted.is_empty() {
-            true => disk.log.set_len(0).map_err(io)?,
-            false => disk.commit(&uncommitted).map_err(|error| io(io::Error::other(error)))?,
+        let found = read(&path, limits)?;
+        OpenOptions::new().write(true).open(&path).map_err(unusable(&path))?;
+        let log = private_file(&log_path).map_err(unusable(&log_path))?;
+        if found.uncommitted.is_empty() {
+            log.set_len(0).map_err(unusable(&log_path))?;
         }
-        Ok((disk, loaded))
+        Ok((Self { path, database: None, log, commit: found.commit, _lock: lock }, found))
     }
 
     /// Makes writes outlive the process. They still have to be part of the next commit.
@@ -105,16 +107,18 @@ impl Disk {
 
 /// The state file, if there is one, after checking that no shim is using it.
 pub(super) fn find_unlocked(dir: &Path) -> Result<Option<PathBuf>, OpenError> {
-    if let Ok(lock) = File::open(dir.join(LOCK_FILE)) {
-        try_lock(&lock, dir)?;
+    match File::open(dir.join(LOCK_FILE)) {
+        Ok(lock) => try_lock(&lock, dir)?,
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return Err(unusable(dir)(cause)),
+        Err(_) => {}
     }
     Ok(Some(dir.join(STATE_FILE)).filter(|path| path.exists()))
 }
 
 /// Reads and verifies a copy in memory. Even opening the file itself would
 /// write to it, and a file that is refused must stay exactly as it was.
-pub(super) fn read(path: &Path) -> Result<Found, OpenError> {
-    let bytes = fs::read(path).map_err(|cause| OpenError::Io { path: path.into(), cause })?;
+pub(super) fn read(path: &Path, limits: Limits) -> Result<Found, OpenError> {
+    let bytes = fs::read(path).map_err(unusable(path))?;
     let corrupt = |cause: String| OpenError::Corrupt { path: path.into(), cause };
     if bytes.is_empty() {
         return Err(corrupt("it is empty".to_owned()));
@@ -123,19 +127,46 @@ pub(super) fn read(path: &Path) -> Result<Found, OpenError> {
     let (version, mut contents) =
         copy.map_err(|_| corrupt("it cannot be parsed".to_owned()))?.map_err(|error| corrupt(error.to_string()))?;
     let commit = contents.get(META).and_then(|meta| number(meta.get(COMMIT)?)).unwrap_or(0);
-    let log = path.with_file_name(LOG_FILE);
     let uncommitted = match version {
-        Some(FORMAT_VERSION) => log::read(&log, commit).map_err(|cause| OpenError::Io { path: log, cause })?,
-        Some(1) => migrate::from_format_1(contents.clone()).map_err(|error| corrupt(unreadable(error)))?,
+        Some(FORMAT_VERSION) => read_log(&path.with_file_name(LOG_FILE), commit)?,
+        Some(1) => migrate::from_format_1(contents.clone()).map_err(|error| corrupt(unreadable(&error)))?,
         Some(found) if found > FORMAT_VERSION => return Err(OpenError::Newer { path: path.into(), found }),
         _ => return Err(corrupt("it has no format version".to_owned())),
     };
     write::apply(&mut contents, &uncommitted);
-    Ok(Found { contents, uncommitted, commit, is_current: version == Some(FORMAT_VERSION) })
+    let hash_key = contents.get(META).and_then(|meta| meta.get(HASH_KEY)?.as_slice().try_into().ok());
+    let hash_key = hash_key.ok_or_else(|| corrupt("it has no hash key".to_owned()))?;
+    let tables = Tables::load(&mut contents, limits).map_err(|error| corrupt(unreadable(&error)))?;
+    Ok(Found { tables, hash_key, uncommitted, commit })
 }
 
-pub(super) fn unreadable(error: serde_json::Error) -> String {
-    format!("a record is unreadable: {error}")
+/// The log's records are read by themselves first, so that a bad one is not blamed on the state file.
+fn read_log(path: &Path, commit: u64) -> Result<Vec<Write>, OpenError> {
+    let damaged = |cause: String| OpenError::DamagedLog { path: path.into(), cause };
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        bytes => bytes.map_err(unusable(path))?,
+    };
+    let writes = log::parse(&bytes, commit).map_err(|line| damaged(format!("line {line} is unreadable")))?;
+    let mut logged = Contents::new();
+    write::apply(&mut logged, &writes);
+    Tables::load(&mut logged, Limits::default()).map_err(|error| damaged(unreadable(&error)))?;
+    Ok(writes)
+}
+
+/// serde's own message could quote the record, and anybody may ask for the shim's health.
+fn unreadable(error: &serde_json::Error) -> String {
+    format!("a record is unreadable at column {}", error.column())
+}
+
+fn unusable(path: &Path) -> impl FnOnce(io::Error) -> OpenError {
+    |cause| OpenError::Io { path: path.into(), cause }
+}
+
+pub(super) fn new_hash_key() -> io::Result<HashKey> {
+    let mut hash_key = HashKey::default();
+    getrandom::fill(&mut hash_key).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(hash_key)
 }
 
 fn number<T: FromStr>(row: &[u8]) -> Option<T> {
@@ -166,8 +197,7 @@ fn read_copy(bytes: Vec<u8>) -> Result<(Option<u32>, Contents), redb::Error> {
 
 /// Builds the file under another name, so that a crash cannot leave half of one.
 fn create(dir: &Path, path: &Path) -> io::Result<()> {
-    let mut hash_key = vec![0; blake3::KEY_LEN];
-    getrandom::fill(&mut hash_key).map_err(|error| io::Error::other(error.to_string()))?;
+    let hash_key = new_hash_key()?;
     // A log that outlived its state file belongs to another hash key.
     private_file(&dir.join(LOG_FILE))?.set_len(0)?;
     let draft = path.with_extension("new");

@@ -4,9 +4,8 @@
 //! deregister. An append does not, and is enough to outlive `kill -9`.
 
 use std::borrow::Cow;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write as _};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Write as _};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,11 +27,16 @@ pub(super) fn append(mut file: &File, after_commit: u64, writes: &[Write]) -> io
 }
 
 /// The writes that follow this commit, up to the first line that a crash has torn.
-pub(super) fn read(path: &Path, commit: u64) -> io::Result<Vec<Write>> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        bytes => bytes?,
-    };
-    let lines = serde_json::Deserializer::from_slice(&bytes).into_iter::<Line>().map_while(Result::ok);
-    Ok(lines.filter(|it| it.after_commit == commit).flat_map(|it| it.writes.into_owned()).collect())
+/// Fails with the number of a line that is damaged in any other way.
+pub(super) fn parse(log: &[u8], commit: u64) -> Result<Vec<Write>, usize> {
+    // A kill cuts the last line short. A power cut can also leave zeros where the disk had not been written.
+    let is_whole = |line: &&[u8]| line.ends_with(b"\n") && !line.contains(&0);
+    let mut writes = Vec::new();
+    for (number, line) in (1_usize..).zip(log.split_inclusive(|byte| *byte == b'\n').take_while(is_whole)) {
+        let line: Line<'_> = serde_json::from_slice(line).map_err(|_| number)?;
+        if line.after_commit == commit {
+            writes.extend(line.writes.into_owned());
+        }
+    }
+    Ok(writes)
 }

@@ -34,7 +34,14 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
     for (key, entry) in tables.ledger.iter() {
         if key.kind == Kind::Service && entry.at_agent && own_homes.contains(&key.home) {
             let (since, instance) = (entry.registered_at, Some(entry.instance.clone()));
-            let present = History { state: State::Present, since, instance, node: node_of(key), tags: Vec::new() };
+            let present = History {
+                state: State::Present,
+                since,
+                instance,
+                node: node_of(key),
+                tags: Vec::new(),
+                entitled: Vec::new(),
+            };
             changes.push(Change::History(key.clone(), Some(present)));
         }
     }
@@ -43,7 +50,14 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
         let (key, recent): (Key, Recent) = serde_json::from_slice(&row)?;
         let state = if recent.at_agent { State::Removed { links_done: true } } else { State::MaybeRemoved };
         let instance = tables.ledger.get(&key).map(|it| it.instance.clone());
-        let removal = History { state, since: recent.removed_at, instance, node: node_of(&key), tags: Vec::new() };
+        let removal = History {
+            state,
+            since: recent.removed_at,
+            instance,
+            node: node_of(&key),
+            tags: Vec::new(),
+            entitled: Vec::new(),
+        };
         changes.push(Change::History(key, Some(removal)));
         writes.push(Write { table: RECENT.into(), key: String::from_utf8_lossy(&row_key).into(), row: None });
     }

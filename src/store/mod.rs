@@ -14,6 +14,7 @@ mod tables;
 mod write;
 mod writer;
 
+use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -28,11 +29,11 @@ use tokio::time::timeout;
 use disk::Disk;
 pub use disk::OpenError;
 pub use records::{Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, Sender, State, Work};
-pub use table::Full;
+pub use table::{Full, Record, Table};
 pub use tables::{Change, Limits, Tables};
-use write::{Contents, HASH_KEY, META, Write};
+use write::{HashKey, Write};
 pub use writer::Durability;
-use writer::{Request, Source};
+use writer::{Request, Source, Writer};
 
 /// A disk slower than this counts as failed for the caller that is waiting.
 const COMMIT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -44,11 +45,12 @@ type Submit = Box<dyn Fn(Request) -> bool + Send + Sync>;
 
 pub struct Store {
     tables: Mutex<Tables>,
-    hash_key: SecretBox<[u8; blake3::KEY_LEN]>,
+    hash_key: SecretBox<HashKey>,
     failure: Mutex<Option<String>>,
     /// An append has timed out, and the disk has finished nothing since.
     is_lagging: AtomicBool,
-    submit: Submit,
+    /// `None` if there is no disk.
+    submit: Option<Submit>,
 }
 
 impl Store {
@@ -64,36 +66,45 @@ impl Store {
             }
             is_sent
         });
-        let (disk, store) = Disk::open(dir, |contents| Self::load(contents, limits, submit).map(Arc::new))?;
-        let shared = store.clone();
+        let (disk, found) = Disk::open(dir, limits)?;
+        let store = Arc::new(Self::new(found.tables, found.hash_key, Some(submit)));
+        let (shared, mut writer) = (store.clone(), Writer::new(disk, found.uncommitted));
+        // If the disk is full, the shim starts with what it has read, and the thread keeps trying.
+        writer.commit(&*store);
         let thread = std::thread::Builder::new().name("store".to_owned());
-        let started = thread.spawn(move || writer::run(&*shared, disk, &requests));
+        let started = thread.spawn(move || writer.run(&*shared, &requests));
         let started = started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
         running.get_or_init(|| started.thread().clone());
+        Ok(store)
+    }
+
+    /// Stands in for a state directory that cannot be used, for the reason given. It starts empty.
+    pub fn in_memory(limits: Limits, cause: String) -> io::Result<Self> {
+        let store = Self::new(Tables::new(limits), disk::new_hash_key()?, None);
+        *store.failure.lock() = Some(cause);
         Ok(store)
     }
 
     /// Reads a state directory without creating or changing anything. `None` if it holds no state.
     pub fn inspect(dir: &Path) -> Result<Option<Self>, OpenError> {
         let Some(path) = disk::find_unlocked(dir)? else { return Ok(None) };
-        let store = Self::load(disk::read(&path)?.contents, Limits::default(), Box::new(|_| false));
-        store.map(Some).map_err(|cause| OpenError::Corrupt { path, cause })
+        let found = disk::read(&path, Limits::default())?;
+        Ok(Some(Self::new(found.tables, found.hash_key, None)))
     }
 
     /// For a command, which remembers nothing.
     pub fn empty() -> Self {
-        Self::new(Tables::new(Limits::default()), [0; blake3::KEY_LEN], Box::new(|_| false))
+        Self::new(Tables::new(Limits::default()), [0; blake3::KEY_LEN], None)
     }
 
-    fn load(mut contents: Contents, limits: Limits, submit: Submit) -> Result<Self, String> {
-        let hash_key = contents.get(META).and_then(|meta| meta.get(HASH_KEY)?.as_slice().try_into().ok());
-        let hash_key = hash_key.ok_or("it has no hash key")?;
-        Ok(Self::new(Tables::load(&mut contents, limits).map_err(disk::unreadable)?, hash_key, submit))
-    }
-
-    fn new(tables: Tables, hash_key: [u8; blake3::KEY_LEN], submit: Submit) -> Self {
+    fn new(tables: Tables, hash_key: HashKey, submit: Option<Submit>) -> Self {
         let hash_key = SecretBox::new(Box::new(hash_key));
         Self { tables: Mutex::new(tables), hash_key, failure: Mutex::default(), is_lagging: false.into(), submit }
+    }
+
+    /// If not, nothing outlives the process.
+    pub fn has_disk(&self) -> bool {
+        self.submit.is_some()
     }
 
     /// Holding this keeps changes from reaching the disk, so it is held only briefly.
@@ -139,7 +150,8 @@ impl Store {
 
     async fn ask(&self, durability: Durability, is_last: bool) -> bool {
         let (answer, answered) = oneshot::channel();
-        (self.submit)(Request { durability, is_last, answer }) && answered.await == Ok(true)
+        let request = Request { durability, is_last, answer };
+        self.submit.as_ref().is_some_and(|submit| submit(request)) && answered.await == Ok(true)
     }
 }
 

@@ -134,6 +134,9 @@ pub struct History {
     /// As the agent last listed them, in case the instance goes unseen.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
+    /// For a removal, the tokens that are known to have had a right to the instance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entitled: Vec<Fingerprint>,
 }
 
 impl History {

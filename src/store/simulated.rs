@@ -7,24 +7,24 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use super::write::{self, Contents, HASH_KEY, META};
+use super::write::{self, Contents};
 use super::writer::{COMMIT_EVERY, Durability, Request, Source};
-use super::{Limits, Store};
+use super::{Limits, Store, Tables};
 
 #[derive(Clone)]
 pub struct SimulatedDisk(Arc<Mutex<Contents>>);
 
 impl SimulatedDisk {
     pub fn new() -> Self {
-        let meta = [(HASH_KEY.to_vec(), vec![7; blake3::KEY_LEN])].into();
-        Self(Arc::new(Mutex::new([(META.to_owned(), meta)].into())))
+        Self(Arc::default())
     }
 
     /// `on_request` runs each time that the shim waits for the disk.
     pub fn open(&self, limits: Limits, on_request: impl Fn() + Send + 'static) -> Arc<Store> {
         let (sender, mut requests) = mpsc::unbounded_channel::<Request>();
         let submit = Box::new(move |request| sender.send(request).is_ok());
-        let store = Arc::new(Store::load(self.0.lock().clone(), limits, submit).unwrap());
+        let tables = Tables::load(&mut self.0.lock().clone(), limits).unwrap();
+        let store = Arc::new(Store::new(tables, [7; blake3::KEY_LEN], Some(submit)));
         let (disk, shared) = (self.clone(), store.clone());
         tokio::spawn(async move {
             loop {

@@ -1,6 +1,7 @@
 //! A bounded map in memory that remembers what the disk has yet to learn.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,8 +36,13 @@ pub struct Full(pub &'static str);
 pub(super) type Unencoded = Box<dyn FnOnce() -> serde_json::Result<Vec<Write>> + Send>;
 
 impl<V: Record> Table<V> {
-    pub(super) fn new(name: &'static str, limit: usize) -> Self {
-        Self { name, limit, rows: BTreeMap::new(), index: BTreeSet::new(), changed: BTreeMap::new() }
+    pub(super) fn new(name: &'static str) -> Self {
+        Self { name, limit: usize::MAX, rows: BTreeMap::new(), index: BTreeSet::new(), changed: BTreeMap::new() }
+    }
+
+    /// Lowering it loses nothing that is recorded.
+    pub(super) fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
     }
 
     pub fn len(&self) -> usize {
@@ -53,6 +59,11 @@ impl<V: Record> Table<V> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &V)> {
         self.rows.iter()
+    }
+
+    /// The records that follow this key, or all of them. A long scan goes on from here after a pause.
+    pub fn after(&self, key: Option<&Key>) -> impl Iterator<Item = (&Key, &V)> + use<'_, V> {
+        self.rows.range((key.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
     }
 
     pub fn in_scope<'t>(&'t self, scope: &Scope) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
@@ -154,7 +165,8 @@ mod tests {
 
     #[test]
     fn a_full_table_refuses_new_rows_and_still_replaces_old_ones() {
-        let mut table = Table::new("t", 1);
+        let mut table = Table::new("t");
+        table.set_limit(1);
         assert_eq!(table.set(key("n", "a"), Some(1)), Ok(()));
         assert_eq!(table.set(key("n", "b"), Some(1)), Err(Full("t")));
         assert_eq!(table.set(key("N", "a"), Some(2)), Ok(()));
@@ -163,7 +175,7 @@ mod tests {
 
     #[test]
     fn only_a_row_that_reached_the_disk_needs_deleting_there() {
-        let mut table = Table::new("t", 9);
+        let mut table = Table::new("t");
         table.set(key("n", "written"), Some(1)).unwrap();
         let written = table.take_changes()().unwrap().remove(0);
         table.set(key("n", "fleeting"), Some(1)).unwrap();
@@ -176,7 +188,7 @@ mod tests {
 
     #[test]
     fn the_same_id_is_found_on_any_node() {
-        let mut table = Table::new("t", 9);
+        let mut table = Table::new("t");
         let keys = [Key::watched(&id("web")), key("z", "web"), key("a", "web2"), key("a", "WEB")];
         (0..).zip(keys).for_each(|(value, key)| table.set(key, Some(value)).unwrap());
         assert_eq!(values(table.on_any_node(&key("m", "web"))), [0, 1]);
@@ -186,7 +198,7 @@ mod tests {
     fn records_are_found_by_scope() {
         let in_partition = Scope { partition: Some("p".into()), ..Scope::default() };
         let scopes = [Scope::default(), Scope::of_namespace("a"), Scope::of_namespace("ab"), in_partition];
-        let mut table = Table::new("t", 9);
+        let mut table = Table::new("t");
         for (value, scope) in (0..).zip(&scopes) {
             ["\0", "web"].iter().for_each(|it| table.set(Key::on_this_agent(scope, &id(it)), Some(value)).unwrap());
         }
@@ -196,7 +208,7 @@ mod tests {
 
     #[test]
     fn the_index_follows_every_change() {
-        let mut table = Table::new("t", 9);
+        let mut table = Table::new("t");
         for (name, value) in [("a", Some(1)), ("b", Some(1)), ("c", Some(1)), ("a", Some(2)), ("b", None)] {
             table.set(key("n", name), value).unwrap();
         }

@@ -82,18 +82,29 @@ impl Record for Lease {}
 
 impl Tables {
     pub fn new(limits: Limits) -> Self {
-        Self {
-            ledger: Table::new("ledger", limits.ledger),
-            pending: Table::new("pending", limits.pending),
-            links: Table::new("links", limits.ledger),
-            leases: Table::new("leases", limits.ledger),
-            history: Table::new("history", limits.ledger.saturating_add(limits.recent.saturating_mul(2))),
+        let mut tables = Self {
+            ledger: Table::new("ledger"),
+            pending: Table::new("pending"),
+            links: Table::new("links"),
+            leases: Table::new("leases"),
+            history: Table::new("history"),
             last_agent: None,
             last_agent_changed: false,
             departed: Default::default(),
-            max_departed: limits.recent,
+            max_departed: 0,
             pending_by_age: BTreeSet::new(),
-        }
+        };
+        tables.set_limits(limits);
+        tables
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.ledger.set_limit(limits.ledger);
+        self.pending.set_limit(limits.pending);
+        self.links.set_limit(limits.ledger);
+        self.leases.set_limit(limits.ledger);
+        self.history.set_limit(limits.ledger.saturating_add(limits.recent.saturating_mul(2)));
+        self.max_departed = limits.recent;
     }
 
     pub(super) fn load(contents: &mut Contents, limits: Limits) -> serde_json::Result<Self> {

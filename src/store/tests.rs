@@ -15,7 +15,7 @@ const FORMATS: [&[u8]; 2] =
     [include_bytes!("../../tests/fixtures/format-1.redb"), include_bytes!("../../tests/fixtures/format-2.redb")];
 
 fn history(state: State, since: Timestamp) -> Option<History> {
-    Some(History { state, since, instance: None, node: Some("Node".into()), tags: Vec::new() })
+    Some(History { state, since, instance: None, node: Some("Node".into()), tags: Vec::new(), entitled: Vec::new() })
 }
 
 /// One of everything, as the fixtures have it.
@@ -113,7 +113,7 @@ async fn every_format_opens_whole_and_then_opens_again() {
         fs::write(dir.path().join("state.redb"), file).unwrap();
         let inspected = Store::inspect(dir.path()).unwrap().unwrap();
         assert!(fs::read(dir.path().join("state.redb")).unwrap() == file);
-        let expected = Store::new(Tables::new(LIMITS), *inspected.hash_key.expose_secret(), Box::new(|_| false));
+        let expected = Store::new(Tables::new(LIMITS), *inspected.hash_key.expose_secret(), None);
         fill(&expected, format);
         assert_eq!(contents(&inspected), contents(&expected), "format {format}");
         for _ in 0..2 {
@@ -129,20 +129,22 @@ fn the_log_outlives_a_crash_and_is_never_replayed_over_a_later_commit() {
     let dir = tempfile::tempdir().unwrap();
     let row = |text: &str| [Write { table: "t".into(), key: "k".to_owned(), row: Some(text.to_owned()) }];
     let open = || {
-        Disk::open(dir.path(), |mut contents| Ok(contents.remove("t").and_then(|mut it| it.remove(&b"k"[..])))).unwrap()
+        let (disk, found) = Disk::open(dir.path(), LIMITS).unwrap();
+        (disk, Vec::from_iter(found.uncommitted.into_iter().filter_map(|it| it.row)))
     };
     let log = dir.path().join("changes.log");
     open().0.append(&row("logged")).unwrap();
     let stale = fs::read(&log).unwrap();
-    fs::write(&log, [&stale[..], &stale[..stale.len() / 2]].concat()).unwrap();
+    let (first_half, second_half) = stale.split_at(stale.len() / 2);
+    for torn in [first_half, &[b"\0\0\0", second_half].concat()] {
+        fs::write(&log, [&stale, torn].concat()).unwrap();
+        assert_eq!(open().1, ["logged"]);
+    }
 
-    let (mut disk, found) = open();
-    assert_eq!(found.unwrap(), b"logged");
-    disk.commit(&row("committed")).unwrap();
-    drop(disk);
+    open().0.commit(&row("committed")).unwrap();
     // A power cut can undo the truncation of the log.
     fs::write(&log, stale).unwrap();
-    assert_eq!(open().1.unwrap(), b"committed");
+    assert!(open().1.is_empty());
 }
 
 #[test]

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub(super) const META: &str = "meta";
 pub(super) const HASH_KEY: &[u8] = b"hash-key";
 
+/// Makes fingerprints useless on any other machine.
+pub(super) type HashKey = [u8; blake3::KEY_LEN];
+
 /// Rows by table name and key.
 pub(super) type Contents = HashMap<String, HashMap<Vec<u8>, Vec<u8>>>;
 

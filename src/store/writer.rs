@@ -37,36 +37,7 @@ pub(super) trait Source {
     fn set_failure(&self, failure: Option<String>);
 }
 
-/// Whoever sends a request unparks this thread. The channel would wake it while holding
-/// a lock that it then waits for, which doubles the context switches on a busy core.
-pub(super) fn run(store: &impl Source, disk: Disk, requests: &Receiver<Request>) {
-    let mut writer = Writer { disk, batch: Vec::new(), is_failing: false, commit_at: Instant::now() + COMMIT_EVERY };
-    loop {
-        let waiting: Vec<Request> = requests.try_iter().collect();
-        if waiting.is_empty()
-            && let Some(left) = writer.commit_at.checked_duration_since(Instant::now())
-        {
-            park_timeout(left);
-            continue;
-        }
-        let needs_commit = waiting.is_empty() || waiting.iter().any(|it| it.durability == Durability::PowerLoss);
-        let is_logged = !needs_commit && !writer.is_failing && writer.append(store).is_ok();
-        let is_written = is_logged || writer.commit(store);
-        let is_last = waiting.iter().any(|it| it.is_last);
-        // A caller that stopped waiting needs no answer.
-        let answer = || waiting.into_iter().for_each(|it| _ = it.answer.send(is_written));
-        if is_last {
-            drop(writer);
-            return answer();
-        }
-        answer();
-        if writer.commit_at <= Instant::now() {
-            writer.commit(store);
-        }
-    }
-}
-
-struct Writer {
+pub(super) struct Writer {
     disk: Disk,
     /// Taken from the tables, and not yet committed.
     batch: Vec<Write>,
@@ -75,6 +46,39 @@ struct Writer {
 }
 
 impl Writer {
+    /// `uncommitted` is what the tables have, and the state file lacks.
+    pub fn new(disk: Disk, uncommitted: Vec<Write>) -> Self {
+        Self { disk, batch: uncommitted, is_failing: false, commit_at: Instant::now() }
+    }
+
+    /// Whoever sends a request unparks this thread. The channel would wake it while holding
+    /// a lock that it then waits for, which doubles the context switches on a busy core.
+    pub fn run(mut self, store: &impl Source, requests: &Receiver<Request>) {
+        loop {
+            let waiting: Vec<Request> = requests.try_iter().collect();
+            if waiting.is_empty()
+                && let Some(left) = self.commit_at.checked_duration_since(Instant::now())
+            {
+                park_timeout(left);
+                continue;
+            }
+            let needs_commit = waiting.is_empty() || waiting.iter().any(|it| it.durability == Durability::PowerLoss);
+            let is_logged = !needs_commit && !self.is_failing && self.append(store).is_ok();
+            let is_written = is_logged || self.commit(store);
+            let is_last = waiting.iter().any(|it| it.is_last);
+            // A caller that stopped waiting needs no answer.
+            let answer = || waiting.into_iter().for_each(|it| _ = it.answer.send(is_written));
+            if is_last {
+                drop(self);
+                return answer();
+            }
+            answer();
+            if self.commit_at <= Instant::now() {
+                self.commit(store);
+            }
+        }
+    }
+
     fn append(&mut self, store: &impl Source) -> Result<(), String> {
         let start = self.batch.len();
         self.batch.extend(store.take_writes()?);
@@ -84,7 +88,7 @@ impl Writer {
         }
     }
 
-    fn commit(&mut self, store: &impl Source) -> bool {
+    pub fn commit(&mut self, store: &impl Source) -> bool {
         // A batch that failed is retried as it is, while later changes wait in the tables.
         let retried = if self.is_failing { self.commit_batch() } else { Ok(()) };
         let outcome = retried.and_then(|()| {

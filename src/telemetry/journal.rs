@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Metrics;
+use crate::model::Names;
 use crate::store::Sender;
 
 const REPAIRS_KEPT: usize = 100;
@@ -49,6 +50,8 @@ pub struct Repair {
     pub error: Option<String>,
     pub caller: Option<Arc<Sender>>,
     pub seconds: f64,
+    #[serde(skip)]
+    pub names: Names,
 }
 
 /// A target that an `HTTP_PROXY` client was not allowed to reach.

@@ -1,7 +1,12 @@
 //! Log output, to standard error.
 
 use tracing::Level;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::reload::{self, Handle};
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Layer, Registry};
 
 /// Past this, lines are dropped: a stalled log reader must not stall traffic.
 const BUFFERED_LINES: usize = 4096;
@@ -12,14 +17,34 @@ pub enum LogFormat {
     Json,
 }
 
-/// Dropping the guard writes out what is buffered.
-pub fn init_logs(format: LogFormat, level: Level) -> WorkerGuard {
-    let writer = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).thread_name("log");
-    let (writer, guard) = writer.finish(std::io::stderr());
-    let logs = tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false);
-    match format {
-        LogFormat::Text => logs.init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
+type Output = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// Dropping it writes out what is buffered.
+pub struct Logs {
+    writer: NonBlocking,
+    output: Handle<Output, Registry>,
+    _guard: WorkerGuard,
+}
+
+impl Logs {
+    pub fn start(format: LogFormat, level: Level) -> Self {
+        let writer = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).thread_name("log");
+        let (writer, guard) = writer.finish(std::io::stderr());
+        let (layer, output) = reload::Layer::new(output_to(writer.clone(), format, level));
+        Registry::default().with(layer).init();
+        Self { writer, output, _guard: guard }
     }
-    guard
+
+    pub fn change(&self, format: LogFormat, level: Level) {
+        let _the_subscriber_is_global = self.output.reload(output_to(self.writer.clone(), format, level));
+    }
+}
+
+fn output_to(writer: NonBlocking, format: LogFormat, level: Level) -> Output {
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let level = LevelFilter::from_level(level);
+    match format {
+        LogFormat::Text => lines.and_then(level).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).and_then(level).boxed(),
+    }
 }

@@ -19,7 +19,7 @@ const REPAIR_KINDS: [&str; 6] = ["service", "check", "catalog", "replay", "orpha
 const REPAIR_OUTCOMES: [&str; 6] = ["repaired", "queued", "partial", "skipped", "unneeded", "dry-run"];
 const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
 const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
-const RELOADED: [&str; 3] = ["tls", "upstream-tls", "fallback-token"];
+const RELOADED: [&str; 4] = ["settings", "tls", "upstream-tls", "fallback-token"];
 const REPAIR_BUCKETS: [f64; 10] = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5, 10.0, 60.0];
 
 /// In the order of `ROUTES`.
@@ -50,6 +50,9 @@ pub struct Levels {
     pub brake_holds: bool,
     pub ledger_entries: usize,
     pub store_ok: bool,
+    pub settings_ok: bool,
+    pub needs_restart: bool,
+    pub blocked_endpoints: usize,
     /// `None` until Consul has said.
     pub is_token_ok: Option<bool>,
     /// In seconds since the epoch.
@@ -82,6 +85,9 @@ pub struct Metrics {
     brake: Gauge,
     ledger_entries: Gauge,
     store_ok: Gauge,
+    settings_ok: Gauge,
+    needs_restart: Gauge,
+    blocked_endpoints: Gauge,
     lost_history_entries: Counter,
     token_ok: OptionalGauge,
     token_expiry: OptionalGauge,
@@ -113,7 +119,7 @@ impl Metrics {
             repair_seconds,
             dropped_removals: add(r, "dropped_removals", "Pending removals given up after their caller got 200"),
             overflows: add(r, "store_overflows", "Times that a table of the store was full"),
-            reloads: add(r, "reloads", "Reloads of certificates and the fallback token"),
+            reloads: add(r, "reloads", "Reloads of the settings, certificates and the fallback token"),
             client_connections: add(r, "client_connections", "Open client connections"),
             upstream_connections: add(r, "upstream_connections", "Connections to the upstream"),
             busiest_address: add(
@@ -135,6 +141,9 @@ impl Metrics {
             brake: add(r, "reap_brake", "Whether reaping is held, because too much looks dead at once"),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
+            settings_ok: add(r, "settings_ok", "Whether the settings can be used, as opposed to the last that worked"),
+            needs_restart: add(r, "needs_restart", "Whether a reload has left settings that only a restart applies"),
+            blocked_endpoints: add(r, "blocked_endpoints", "Endpoints that the shim uses and the agent blocks"),
             lost_history_entries: add(r, "lost_history_entries", "Departures that could not be written to the history"),
             token_ok: add(
                 r,
@@ -234,6 +243,9 @@ impl Metrics {
         set(&self.brake, levels.brake_holds.into());
         set(&self.ledger_entries, levels.ledger_entries);
         set(&self.store_ok, levels.store_ok.into());
+        set(&self.settings_ok, levels.settings_ok.into());
+        set(&self.needs_restart, levels.needs_restart.into());
+        set(&self.blocked_endpoints, levels.blocked_endpoints);
         set(&self.dry_run, levels.is_dry_run.into());
         for (gauge, level) in
             [(&self.token_ok, levels.is_token_ok.map(i64::from)), (&self.token_expiry, levels.token_expires_at)]

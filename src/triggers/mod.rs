@@ -41,14 +41,12 @@ pub async fn start(engine: &Arc<Engine>, mut monitor: Monitor, tasks: &TaskTrack
     loops.spawn(reaper::run(engine.clone(), watcher.latest_list(), tasks.clone()));
     loops.spawn(watcher.run(tasks.clone()));
     loops.spawn(prune::run(engine.clone()));
-    if !engine.policy.dry_run {
-        loops.spawn(replay::run(engine.clone(), tasks.clone()));
-        let first_deliveries = async {
-            while !engine.queue.has_tried_all() {
-                sleep(Duration::from_millis(10)).await;
-            }
-        };
-        let _or_later = timeout(FIRST_DELIVERIES, first_deliveries).await;
-    }
+    loops.spawn(replay::run(engine.clone(), tasks.clone()));
+    let first_deliveries = async {
+        while !engine.policy.get().dry_run && !engine.queue.has_tried_all() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let _or_later = timeout(FIRST_DELIVERIES, first_deliveries).await;
     loops
 }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::cluster::TokenHealth;
-use crate::consul::Token;
+use crate::consul::{Error, Token};
 use crate::engine::Engine;
 
 const LOOK_EVERY: Duration = Duration::from_secs(10);
@@ -58,17 +58,18 @@ impl Monitor {
             Ok(identity) => {
                 self.pause = LOOK_EVERY;
                 identity.connection_limit.into_iter().for_each(&self.on_limit);
-                let about_token = if identity.acls { self.examine_token().await } else { None };
-                if !identity.acls {
-                    self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok: true, expires_at: None });
-                }
+                let about_token = self.examine_access(identity.acls).await;
                 self.engine.cluster.several_agents().map(|it| it.to_string()).or(about_token)
             }
-            Err(error) if error.is_denial() => {
-                self.pause =
-                    if self.engine.cluster.fallback_token().is_some() { LOOK_EVERY } else { LOOK_WHILE_REFUSED };
-                self.engine.note_acls_on();
-                self.examine_token().await
+            Err(error) if error.is_withheld() => {
+                let has_token = self.engine.cluster.fallback_token().is_some();
+                self.pause = if has_token || !error.is_denial() { LOOK_EVERY } else { LOOK_WHILE_REFUSED };
+                let agent = self.engine.cluster.agent.clone().within(TIMEOUT);
+                let acls = error.is_denial() || !agent.acls_are_off().await.is_ok_and(|are_off| are_off);
+                self.engine.note_acls(acls);
+                let about_name =
+                    format!("{error}, so the shim cannot learn its node's name until the agent has a check");
+                self.examine_access(acls).await.or((!error.is_denial()).then_some(about_name))
             }
             Err(error) => {
                 self.pause = LOOK_WHILE_AWAY;
@@ -81,6 +82,14 @@ impl Monitor {
             None => tracing::info!("the agent is answering, and the shim has the access that it needs"),
         }
         self.complaint = complaint;
+    }
+
+    async fn examine_access(&mut self, acls_are_on: bool) -> Option<String> {
+        if acls_are_on {
+            return self.examine_token().await;
+        }
+        self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok: true, expires_at: None });
+        None
     }
 
     /// What is wrong with the fallback token, if anything.
@@ -111,6 +120,7 @@ impl Monitor {
             Ok(grants) if grants.lacking().is_empty() => return None,
             Ok(grants) => format!("the fallback token is too weak: it lacks {}", grants.lacking().join(", ")),
             Err(error) if error.is_denial() => "the fallback token is dead: Consul does not know it".to_owned(),
+            Err(error @ Error::Blocked(_)) => format!("the fallback token cannot be checked: {error}"),
             Err(error) => {
                 self.pause = TIMEOUT;
                 format!("the fallback token cannot be checked: {error}")

@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
+use tokio::task::coop::consume_budget;
+use tokio::task::yield_now;
 use tokio::time::sleep;
 
 use crate::consul::{Check, Client, Error};
@@ -11,49 +14,101 @@ use crate::engine::Engine;
 use crate::model::{Home, Id, Instance, Key, Kind, Scope};
 use crate::rules::prune::{self, Presence};
 use crate::rules::{Site, history, owners};
-use crate::store::Entry;
+use crate::store::{Change, Entry, Lease, Record, Table, Tables};
 
 /// The watcher's list vouches for the upstream's services, so these rounds rarely call Consul.
 const ROUND: Duration = Duration::from_secs(5);
 const ROUNDS_PER_FULL_ROUND: u32 = 12;
 const PAUSE_BETWEEN_NODES: Duration = Duration::from_millis(50);
+/// Going through a whole table at once would hold up every request.
+const SLICE: usize = 1000;
 
-type Entries = Vec<(Key, Entry)>;
+/// The ledger entries of one node that have to be looked up.
+#[derive(Default)]
+struct Suspects {
+    /// Each with the time of its register.
+    entries: Vec<(Key, Timestamp)>,
+    has_any_at_agent: bool,
+}
 
 pub(super) async fn run(engine: Arc<Engine>) {
     for round in (1..=ROUNDS_PER_FULL_ROUND).cycle() {
         sleep(ROUND).await;
         engine.tidy();
-        engine.update(|tables| history::expired(tables, engine.now()));
-        engine.update(|tables| owners::expired(&engine.policy, tables, engine.now()));
-        for ((scope, home), entries) in suspects(&engine, round == ROUNDS_PER_FULL_ROUND) {
-            prune_node(&engine, &scope, &home, entries).await;
+        forget_old_history(&engine).await;
+        forget_ended_leases(&engine).await;
+        for ((scope, home), suspects) in suspects(&engine, round == ROUNDS_PER_FULL_ROUND).await {
+            prune_node(&engine, &scope, &home, suspects).await;
             sleep(PAUSE_BETWEEN_NODES).await;
         }
     }
 }
 
-fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, Home), Entries> {
-    let (standing, now, mut by_node) = (engine.standing(), engine.now(), BTreeMap::<_, Entries>::new());
-    engine.read(|tables| {
-        for (key, entry) in
-            tables.ledger.iter().filter(|it| prune::is_suspect((&standing, tables), *it, is_full_round, now))
-        {
-            by_node.entry((key.scope.clone(), key.home.clone())).or_default().push((key.clone(), entry.clone()));
+async fn forget_old_history(engine: &Engine) {
+    let mut has_more = true;
+    while has_more {
+        engine.update(|tables| {
+            let changes: Vec<Change> = history::expired(tables, engine.now()).take(SLICE).collect();
+            has_more = changes.len() == SLICE;
+            changes
+        });
+        yield_now().await;
+    }
+}
+
+async fn forget_ended_leases(engine: &Engine) {
+    let (policy, now) = (engine.policy.get(), engine.now());
+    let forget_if_ended = |_: &Tables, key: &Key, lease: &Lease| {
+        owners::has_ended(&policy, lease, now).then(|| Change::Lease(key.clone(), None))
+    };
+    scan(engine, |tables| &tables.leases, forget_if_ended).await;
+}
+
+async fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, Home), Suspects> {
+    let (standing, now) = (engine.standing(), engine.now());
+    let mut by_node = BTreeMap::<_, Suspects>::new();
+    let note_if_suspect = |tables: &Tables, key: &Key, entry: &Entry| {
+        if prune::is_suspect((&standing, tables), (key, entry), is_full_round, now) {
+            let suspects = by_node.entry((key.scope.clone(), key.home.clone())).or_default();
+            suspects.entries.push((key.clone(), entry.registered_at));
+            suspects.has_any_at_agent |= entry.at_agent;
         }
-    });
+        None
+    };
+    scan(engine, |tables| &tables.ledger, note_if_suspect).await;
     by_node
 }
 
-async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, entries: Entries) {
+/// Visits every record of a table, and applies the changes that come of it. Requests are served in between.
+async fn scan<V: Record>(
+    engine: &Engine,
+    table: impl Fn(&Tables) -> &Table<V>,
+    mut visit: impl FnMut(&Tables, &Key, &V) -> Option<Change>,
+) {
+    let mut last_visited = None;
+    loop {
+        engine.update(|tables| {
+            let slice: Vec<(&Key, &V)> = table(tables).after(last_visited.as_ref()).take(SLICE).collect();
+            last_visited = slice.get(SLICE - 1).map(|(key, _)| Key::clone(key));
+            slice.into_iter().filter_map(|(key, record)| visit(tables, key, record)).collect()
+        });
+        if last_visited.is_none() {
+            return;
+        }
+        yield_now().await;
+    }
+}
+
+async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspects) {
     let (cluster, cursor) = (&engine.cluster, engine.cursor());
     let reader = |agent: Client| agent.with_any_token(cluster.fallback_token()).in_scope(scope);
-    let mut agent = match entries.iter().any(|(_, entry)| entry.at_agent) {
-        true => agent_of(engine, home).await.map(reader),
-        false => None,
-    };
+    let mut agent = if suspects.has_any_at_agent { agent_of(engine, home).await.map(reader) } else { None };
     let catalog = read_catalog(engine, &reader(cluster.agent.clone()), home).await;
-    for (key, entry) in entries {
+    for (key, registered_at) in suspects.entries {
+        consume_budget().await;
+        // One that has been registered again since the scan is no suspect any more.
+        let entry = engine.read(|tables| tables.ledger.get(&key).cloned());
+        let Some(entry) = entry.filter(|it| it.registered_at == registered_at) else { continue };
         let in_catalog = catalog
             .as_ref()
             .map(|it| it.get(&(key.kind, key.id.clone())).is_some_and(|it| entry.instance.describes(it)));

@@ -55,9 +55,19 @@ pub fn pending_removals(engine: &Engine) -> Vec<PendingRemoval> {
     queued.into_iter().map(describe).collect()
 }
 
+/// A dry run keeps the queue, and tries nothing in it.
 pub(super) async fn run(engine: Arc<Engine>, tasks: TaskTracker) {
+    let policy = engine.policy.clone();
     let replay = Arc::new(Replay { engine, last_members: Mutex::default() });
-    tokio::join!(biased; schedule::run(replay.clone(), &tasks), replay.wake_parked());
+    loop {
+        policy.wait_until(|it| !it.dry_run).await;
+        tokio::select! {
+            biased;
+            () = policy.wait_until(|it| it.dry_run) => {}
+            () = schedule::run(replay.clone(), &tasks) => {}
+            () = replay.wake_parked() => {}
+        }
+    }
 }
 
 impl Replay {

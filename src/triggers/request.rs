@@ -7,7 +7,7 @@ use http::Request;
 
 use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
-use crate::consul::{Member, NodeState, StatedScope, Token, Verdict};
+use crate::consul::{Access, Member, NodeState, Resource, StatedScope, Token, Verdict};
 use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
 use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope};
 use crate::rules::register::{self, Definition, Item, Register};
@@ -28,13 +28,16 @@ pub struct Call {
     /// Set in forward-proxy mode: the members at the address that it is for, or
     /// none for the upstream's. Several can only all be dead.
     pub forwarded_to: Option<Vec<Member>>,
+    /// Its caller had given up before the shim started.
+    pub is_abandoned: bool,
 }
 
 /// Answers through `responder`, and may go on working after that.
 pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
     let mut sites = sites_of(engine, &call).await.into_iter();
-    let (site, caller) =
-        (sites.next().unwrap_or_else(|| engine.own_site()), engine.caller(call.token.as_ref(), &call.origin));
+    let site = sites.next().unwrap_or_else(|| engine.own_site());
+    let gone_before = call.is_abandoned.then_some(engine.started_at);
+    let caller = Caller { gone_before, ..engine.caller(call.token.as_ref(), &call.origin) };
     let (key, named, origin, is_scope_unknown) = match &call.route {
         Route::Deregister(kind, id) => {
             let (scope, is_unknown) = scope_of(engine, &call, &Scope::default(), Endpoints::Agent).await;
@@ -107,23 +110,34 @@ async fn remove_node(
     call: Call,
     caller: Caller,
 ) -> Outcome {
+    if call.is_abandoned {
+        tracing::warn!("a node's deregister whose caller had gone was dropped, as the node may have newer instances");
+        return Answer::TooLate.into();
+    }
     let departure = body
         .as_ref()
         .map(|it| Departure { caller: sender_of(&call, caller), ..Departure::unverified(engine.now(), &it.node) });
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
         let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
         let home = home_of(engine, &scope, &node);
-        let lease = engine
-            .read(|tables| owners::leases_on_node((&engine.policy, tables), (&scope, &home), caller, engine.now()));
+        let policy = engine.policy.get();
+        let lease =
+            engine.read(|tables| owners::leases_on_node((&policy, tables), (&scope, &home), caller, engine.now()));
         if let Some(remaining) = lease {
-            let (node, dry_run) = (node.as_str(), engine.policy.dry_run);
+            let (node, dry_run) = (node.as_str(), policy.dry_run);
             tracing::info!(
                 node,
                 dry_run,
                 "owner protection refuses to remove a node that has another caller's instances"
             );
             if !dry_run {
-                return Outcome::skipped(Answer::Protected(remaining), Reason::OwnerProtected);
+                let consul = engine.cluster.agent.with_token(call.token).in_scope(&scope).within(LOOK_TIMEOUT);
+                let may_learn_why = engine.cluster.acls_are_off()
+                    || consul.authorize(&[(Resource::Node, node, Access::Read)]).await.is_ok_and(|it| it == [true]);
+                return match may_learn_why {
+                    true => Outcome::skipped(Answer::Protected(remaining), Reason::OwnerProtected),
+                    false => Answer::Denied.into(),
+                };
             }
         }
     }
@@ -190,7 +204,7 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
         }
         register
     };
-    engine.register(site, (call.request, call.token), register, name_checks).await
+    engine.register(site, (call.request, call.token), call.sender.address.into(), register, name_checks).await
 }
 
 /// The name that ACLs judge a check by: its service's, or none for a node's check.

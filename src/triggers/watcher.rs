@@ -93,8 +93,9 @@ impl Watcher {
         let mut in_grace = BTreeSet::<Key>::new();
         for (key, (link, _)) in &broken {
             let (since, _) = self.broken_since.entry(key.clone()).or_insert_with(|| (Instant::now(), engine.now()));
-            in_grace
-                .extend((since.elapsed() < engine.policy.orphan_grace).then(|| key.neighbour(&link.destination.id)));
+            in_grace.extend(
+                (since.elapsed() < engine.policy.get().orphan_grace).then(|| key.neighbour(&link.destination.id)),
+            );
         }
         broken.retain(|key, (link, _)| !in_grace.contains(&key.neighbour(&link.destination.id)));
         let mut overdue = overdue.lock();
@@ -115,7 +116,7 @@ impl Watcher {
         engine.with_upstreams_lists(scope, |lists| {
             let seen = (scope, &listed.rows, lists);
             engine.update(|tables| history::after_list(tables, &standing, seen, is_contested, engine.now()));
-            if engine.policy.fan_out != FanOut::Off {
+            if engine.policy.get().fan_out != FanOut::Off {
                 engine.update(|tables| {
                     let links = orphans::after_list(tables, &standing, seen, is_contested);
                     broken = links.broken;

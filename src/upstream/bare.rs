@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::connection::{Connection, MAX_BUFFER, is_open_and_silent};
 use super::pool::{Lease, Pool};
-use super::{Class, Error, Io};
+use super::{Error, Holder, Io};
 
 thread_local! {
     /// A reply is mostly read and passed on in one go, so one buffer serves nearly all of them.
@@ -97,12 +97,12 @@ impl Pool {
     pub async fn send_bare<T>(
         self: &Arc<Self>,
         request: &[u8],
-        class: Class,
+        holder: Holder,
         is_harmless: bool,
         buffer: &mut ReplyBuffer,
         read_head: impl Fn(&[u8]) -> io::Result<Option<T>>,
     ) -> Result<(T, BareConnection), Error> {
-        let mut lease = self.lease(class).await?;
+        let mut lease = self.lease(holder).await?;
         loop {
             let pooled = lease.connection.take().and_then(Connection::into_bare);
             let reused = pooled.is_some();

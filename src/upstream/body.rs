@@ -7,7 +7,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::connection::Connection;
 use super::pool::Lease;
@@ -59,17 +58,15 @@ pub struct Upload {
     already_read: Bytes,
     rest: Incoming,
     stall: Stall,
-    /// Given back when the last byte has been sent, not when the reply comes.
-    _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Upload {
     pub fn new(body: Incoming, stall_timeout: Duration) -> Self {
-        Self { already_read: Bytes::new(), rest: body, stall: Stall::new(stall_timeout), _turn: None }
+        Self { already_read: Bytes::new(), rest: body, stall: Stall::new(stall_timeout) }
     }
 
-    pub fn resume(self, already_read: Bytes, turn: OwnedSemaphorePermit) -> Self {
-        Self { already_read, _turn: Some(turn), ..self }
+    pub fn resume(self, already_read: Bytes) -> Self {
+        Self { already_read, ..self }
     }
 }
 

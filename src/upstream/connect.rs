@@ -10,11 +10,13 @@ use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
-use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::handshake::off_the_worker;
 use super::{Address, Error};
+use crate::live::Live;
+use crate::turns::Requester;
 
 /// Long enough for one lost SYN, short enough for callers that give up after 3 s.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -31,14 +33,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 #[derive(Clone)]
 pub struct Tls {
-    /// Follows the certificate files as they are replaced.
-    pub config: watch::Receiver<Arc<ClientConfig>>,
+    pub config: Arc<ClientConfig>,
     pub server_name: Option<ServerName<'static>>,
 }
 
 #[derive(Clone, Default)]
 pub struct Connector {
-    pub tls: Option<Tls>,
+    /// Follows the certificate files as they are replaced.
+    pub tls: Live<Option<Tls>>,
     /// The loopback address to leave from. `None` leaves that to the kernel.
     pub source: Option<Ipv4Addr>,
 }
@@ -66,15 +68,15 @@ impl Connector {
     }
 
     async fn secure(&self, host: &str, stream: Box<dyn Io>, protocols: &[&[u8]]) -> io::Result<(Box<dyn Io>, bool)> {
-        let tls = self.tls.as_ref();
-        let tls = tls.ok_or_else(|| io::Error::other("TLS is not configured"))?;
-        let name = match &tls.server_name {
-            Some(name) => name.clone(),
+        let tls = self.tls.get().ok_or_else(|| io::Error::other("TLS is not configured"))?;
+        let name = match tls.server_name {
+            Some(name) => name,
             None => ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
         };
-        let connector = TlsConnector::from(tls.config.borrow().clone());
-        let stream =
-            connector.with_alpn(protocols.iter().map(|it| it.to_vec()).collect()).connect(name, stream).await?;
+        let protocols = protocols.iter().map(|it| it.to_vec()).collect();
+        let handshake = async move { TlsConnector::from(tls.config).with_alpn(protocols).connect(name, stream).await };
+        let requester = self.source.map_or(Requester::Shim, |source| Requester::Address(source.into()));
+        let stream = off_the_worker(requester, handshake).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
         Ok((Box::new(stream), is_http2))
     }

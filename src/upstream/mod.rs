@@ -7,6 +7,7 @@ mod body;
 mod callers;
 mod connect;
 mod connection;
+mod handshake;
 mod pool;
 mod pools;
 mod resend;
@@ -21,9 +22,10 @@ pub use bare::{BareConnection, ReplyBuffer};
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use callers::CallerPools;
 pub use connect::{Connector, Io, Tls, tune_socket};
+pub use handshake::off_the_worker;
 pub use pool::{Epoch, NewConnection, Pool};
 pub use pools::Pools;
-pub use slots::Class;
+pub use slots::{Class, Holder};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -38,8 +40,8 @@ pub enum Error {
         /// It had never carried a reply.
         was_new: bool,
     },
-    #[error("all {allowed} connections that such requests may hold to {address} are in use")]
-    Full { address: Address, allowed: usize },
+    #[error("all the connections that this caller's requests of this kind may hold to {address} are in use")]
+    Full { address: Address },
     #[error(transparent)]
     Body(BodyError),
 }

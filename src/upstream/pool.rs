@@ -1,7 +1,7 @@
 //! The connections to one agent.
 
 use std::net::Ipv4Addr;
-use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -14,10 +14,10 @@ use tokio::time::sleep;
 use super::body::Hold;
 use super::connection::Connection;
 use super::resend::Resend;
-use super::slots::{Class, Slots};
+use super::slots::{Class, Holder, Limit, Slots};
 use super::streams::Streams;
 use super::{Address, Connector, Error, Io, RequestBody, ResponseBody};
-use crate::turns::while_line_moves;
+use crate::turns::{Semaphores, while_line_moves};
 
 /// How long a request waits for a connection while none comes free.
 const SLOT_WAIT: Duration = Duration::from_secs(5);
@@ -45,8 +45,11 @@ pub struct Pool {
     pub(super) connector: Connector,
     streams: Streams,
     state: Mutex<State>,
-    repair_may_go: Notify,
-    other_may_go: Notify,
+    /// The pools of one cluster's agents share it.
+    limit: Arc<AtomicUsize>,
+    /// Only the first of each holder's waiting requests competes for a slot.
+    lines: Semaphores<Holder>,
+    slot_was_freed: Notify,
 }
 
 #[derive(Default)]
@@ -68,35 +71,47 @@ impl State {
 /// A slot in the pool, and the connection that fills it.
 pub(super) struct Lease {
     pool: Arc<Pool>,
-    class: Class,
+    holder: Holder,
     pub connection: Option<Connection>,
 }
 
 impl Pool {
     pub fn new(address: Address, connector: Connector, limit: usize) -> Arc<Self> {
+        Self::with_shared_limit(address, connector, Arc::new(limit.into()))
+    }
+
+    fn with_shared_limit(address: Address, connector: Connector, limit: Arc<AtomicUsize>) -> Arc<Self> {
         let host = HeaderValue::try_from(address.host_header());
         let pool = Arc::new(Self {
             host: host.unwrap_or(HeaderValue::from_static("localhost")),
             address,
+            state: Mutex::new(State { slots: Slots::new(connector.source.is_some()), ..State::default() }),
             connector,
             streams: Streams::default(),
-            state: Mutex::default(),
-            repair_may_go: Notify::new(),
-            other_may_go: Notify::new(),
+            limit,
+            lines: Semaphores::new(1),
+            slot_was_freed: Notify::new(),
         });
-        pool.set_limit(limit);
         tokio::spawn(close_idle(Arc::downgrade(&pool)));
         pool
     }
 
     /// A pool for another address, with this one's TLS settings and limit.
     pub(super) fn sibling(&self, address: Address) -> Arc<Self> {
-        Self::new(address, self.connector.clone(), self.limit())
+        Self::with_shared_limit(address, self.connector.clone(), self.limit.clone())
     }
 
-    /// A pool for one caller's blocking queries. It has no limit, since the agent is the judge of that.
-    pub(super) fn leaving_from(&self, source: Ipv4Addr) -> Arc<Self> {
-        Self::new(self.address.clone(), Connector { source: Some(source), ..self.connector.clone() }, usize::MAX)
+    /// A pool for one caller's requests of one class. Blocking queries have no limit, since the agent is
+    /// the judge of that. Other requests can wait for a connection, which is better than being refused.
+    pub(super) fn leaving_from(&self, source: Ipv4Addr, class: Class) -> Arc<Self> {
+        let limit = if class == Class::Parked { Arc::new(usize::MAX.into()) } else { self.limit.clone() };
+        let connector = Connector { source: Some(source), ..self.connector.clone() };
+        Self::with_shared_limit(self.address.clone(), connector, limit)
+    }
+
+    /// Whether callers share its source address, and so the agent's limit.
+    pub fn is_shared(&self) -> bool {
+        self.connector.source.is_none()
     }
 
     pub fn address(&self) -> &Address {
@@ -109,12 +124,12 @@ impl Pool {
     }
 
     pub fn limit(&self) -> usize {
-        self.state.lock().slots.limit
+        self.limit.load(Relaxed)
     }
 
     /// Sets how many connections the agent accepts from this address.
     pub fn set_limit(&self, limit: usize) {
-        self.state.lock().slots.limit = limit;
+        self.limit.store(limit, Relaxed);
     }
 
     /// Connections in use, and idle.
@@ -127,22 +142,32 @@ impl Pool {
         self.state.lock().epoch
     }
 
+    /// The same, after a look at the connection that the next request would use.
+    pub fn fresh_epoch(&self) -> Epoch {
+        let mut state = self.state.lock();
+        if state.idle.last_mut().is_some_and(|(connection, _)| !connection.is_reusable()) {
+            state.drop_closed_connections();
+        }
+        state.epoch
+    }
+
     /// Sends a request. If a pooled connection turns out to be dead, tries once
     /// more on a new one, provided that the request was never written or is harmless.
     pub async fn send(
         self: &Arc<Self>,
         mut request: Request<RequestBody>,
-        class: Class,
+        holder: Holder,
     ) -> Result<Response<ResponseBody>, Error> {
         // An ingress routes by this, and the caller's own names the shim.
         request.headers_mut().insert(HOST, self.host.clone());
         // The rare paths are boxed, so that they do not swell every request.
-        if let Some(query) = (class == Class::Parked && self.address.is_tls()).then(|| Resend::of(&request)).flatten()
+        let is_parked = holder.class == Class::Parked;
+        if let Some(query) = (is_parked && self.address.is_tls()).then(|| Resend::of(&request)).flatten()
             && let Some(response) = Box::pin(self.streams.send(self, &query)).await?
         {
             return Ok(response);
         }
-        let mut lease = self.lease(class).await?;
+        let mut lease = self.lease(holder).await?;
         let unwanted = lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
         let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
         loop {
@@ -184,47 +209,38 @@ impl Pool {
         self.connector.connect(&self.address).await.inspect_err(|_| self.note_broken_connection())
     }
 
-    pub(super) async fn lease(self: &Arc<Self>, class: Class) -> Result<Lease, Error> {
-        match self.try_lease(class) {
+    pub(super) async fn lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
+        match self.try_lease(holder) {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.wait_for_lease(class)).await,
+            None => Box::pin(self.wait_for_lease(holder)).await,
         }
     }
 
-    fn try_lease(self: &Arc<Self>, class: Class) -> Option<Lease> {
+    fn try_lease(self: &Arc<Self>, holder: Holder) -> Option<Lease> {
         let mut state = self.state.lock();
-        let serves_repairs = self.connector.source.is_none();
-        let may_reuse = class != Class::Parked || !serves_repairs || state.idle.len() > KEPT_FROM_PARKED;
-        state.slots.take(class).then(|| Lease {
+        let may_reuse = holder.class != Class::Parked || !self.is_shared() || state.idle.len() > KEPT_FROM_PARKED;
+        state.slots.take(holder, Limit(self.limit())).then(|| Lease {
             pool: self.clone(),
-            class,
+            holder,
             connection: state.idle.pop_if(|_| may_reuse).map(|(connection, _)| connection),
         })
     }
 
-    async fn wait_for_lease(self: &Arc<Self>, class: Class) -> Result<Lease, Error> {
-        let may_go = match class {
-            Class::Repair => &self.repair_may_go,
-            Class::Parked | Class::Ordinary => &self.other_may_go,
-        };
+    async fn wait_for_lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
         let waiting = async {
-            while self.state.lock().slots.may_free_up(class) {
-                let mut freed = pin!(may_go.notified());
-                freed.as_mut().enable();
-                if let Some(lease) = self.try_lease(class) {
+            let _first_in_line = self.lines.of(holder).acquire_owned().await;
+            while self.state.lock().slots.may_free_up(holder, Limit(self.limit())) {
+                let freed = self.slot_was_freed.notified();
+                if let Some(lease) = self.try_lease(holder) {
                     return Some(lease);
                 }
                 freed.await;
             }
-            // The wake-up that this waiter may have used belongs to the next.
-            may_go.notify_one();
             None
         };
-        let lease = while_line_moves(waiting, SLOT_WAIT, || self.state.lock().slots.freed_for(class)).await.flatten();
-        lease.ok_or_else(|| Error::Full {
-            address: self.address.clone(),
-            allowed: self.state.lock().slots.allowed(class),
-        })
+        let freed_so_far = || self.state.lock().slots.freed_for(holder.class);
+        let lease = while_line_moves(waiting, SLOT_WAIT, freed_so_far).await.flatten();
+        lease.ok_or_else(|| Error::Full { address: self.address.clone() })
     }
 }
 
@@ -232,11 +248,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let reusable = self.connection.take_if(|it| it.is_reusable());
         let mut state = self.pool.state.lock();
-        state.slots.give_back(self.class);
+        state.slots.give_back(self.holder);
         state.idle.extend(reusable.map(|it| (it, Instant::now())));
         drop(state);
-        self.pool.repair_may_go.notify_one();
-        self.pool.other_may_go.notify_one();
+        self.pool.slot_was_freed.notify_waiters();
     }
 }
 

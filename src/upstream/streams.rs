@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::body::Hold;
 use super::pool::{Lease, Pool};
 use super::resend::Resend;
-use super::{Class, Error, RequestBody, ResponseBody};
+use super::{Class, Error, Holder, RequestBody, ResponseBody};
 
 /// Consul allows 250. A proxy in front of it may allow only this many, and more would wait unseen.
 const MAX_STREAMS: usize = 100;
@@ -117,7 +117,7 @@ impl Drop for Stream {
 
 /// The new connection has one stream taken. `None` if the agent does not offer HTTP/2.
 async fn open(pool: &Arc<Pool>) -> Result<Option<Arc<Connection>>, Error> {
-    let mut lease = pool.lease(Class::Parked).await?;
+    let mut lease = pool.lease(Holder::shim(Class::Parked)).await?;
     lease.connection = None;
     let Some(stream) = pool.connector.connect_for_http2(pool.address()).await? else { return Ok(None) };
     let mut builder = http2::Builder::new(TokioExecutor::new());

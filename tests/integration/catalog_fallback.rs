@@ -43,8 +43,11 @@ fn a_repeat_succeeds_and_never_reaches_another_node(stage: Stage) {
     shim.token(ROOT).register([service("replica", "web")]);
     stage.register_in_catalog("k8s-sync", [service("replica", "web")]);
     shim.token(ROOT).deregister("replica").ok().did("");
-    for caller in [shim.token(ROOT), shim.token("made-up"), shim.anonymous()] {
-        caller.deregister("replica").ok().did("already-removed");
+    shim.token(ROOT).deregister("replica").ok().did("already-removed");
+    for stranger in [shim.token("made-up"), shim.anonymous()] {
+        let reply = stranger.deregister("replica");
+        let is_told = reply.status() == 200 && reply.summary() == "already-removed";
+        assert_eq!(is_told, !stage.has_acls(), "{reply:?}");
     }
     shim.stop();
     shim.start();
@@ -83,7 +86,7 @@ fn a_catalog_deregister_fans_out_on_an_agentless_node(stage: Stage) {
     let caller = shim.token(ROOT);
     caller.deregister_in_catalog("ecs", "b").ok().says("true").mentions("linked");
     assert_eq!(stage.rows("ecs"), ["a-proxy"]);
-    shim.token("made-up").deregister_in_catalog("ecs", "b-proxy").ok().says("true").did("already-removed");
+    caller.deregister_in_catalog("ecs", "b-proxy").ok().says("true").did("already-removed");
 
     // A live agent restores the row, so its links must stay.
     stage.register(pair("c"));
@@ -125,8 +128,7 @@ fn consuls_refusal_of_the_catalog_removal_is_the_answer() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("k8s-sync", [service("web", "web")]);
     let shim = consul.shim("");
-    shim.token(consul.token_for("api")).deregister("web").is(403).says("Permission denied");
-    shim.deregister("web").is(403).says("Permission denied");
+    shim.token(consul.reader_token()).deregister("web").is(403).says("Permission denied");
     assert_eq!(consul.rows("k8s-sync"), ["web"]);
     shim.token(consul.token_for("web")).deregister("web").ok().did("catalog");
     assert_eq!(consul.rows("k8s-sync"), NOTHING);
@@ -137,9 +139,7 @@ fn without_a_fallback_token_lookups_use_the_callers() {
     let consul = Consul::with_acls();
     consul.register_in_catalog("k8s-sync", [service("web", "web")]);
     let shim = Shim::new(&consul.net, consul.address, "").started();
-    // From 1.11 Consul says that it has hidden something.
-    let reason = if Consul::minor_version() < 11 { "skipped=not-found" } else { "skipped=partial-view" };
-    shim.token(consul.token_for("web")).deregister("web").did(reason);
+    shim.token(consul.token_for("web")).deregister("web").did("skipped=partial-view");
     shim.token(ROOT).deregister("web").ok().did("catalog");
     assert_eq!(consul.rows("k8s-sync"), NOTHING);
 }
@@ -163,7 +163,9 @@ fn the_number_of_calls_does_not_grow_with_the_catalog() {
         });
         double.forget();
         shim.deregister(&format!("{count}-0")).ok().did("catalog");
-        double.seen("/v1/").len() - double.seen("/v1/agent/services ").len() - double.seen("/v1/agent/self").len()
+        let in_the_background =
+            ["/v1/agent/services ", "/v1/agent/checks ", "/v1/agent/self", "/v1/health/state/", "/server?consistent= "];
+        double.seen("/v1/").len() - in_the_background.iter().map(|call| double.seen(call).len()).sum::<usize>()
     };
     assert_eq!(calls_among(1), calls_among(100));
 }

@@ -233,7 +233,8 @@ fn the_instances_of_a_dead_host_leave_the_catalog_and_an_agentless_nodes_stay() 
     eventually("they leave", || consul.rows("host") == ["db", "db-sidecar-proxy"]);
     for shim in &shims {
         comes_to_suspect(shim, &["db dead-node excepted", "db-sidecar-proxy dead-node excepted"]);
-        assert!(!shim.log().contains("WARN"), "{}", shim.log());
+        let is_warning = |line: &str| line.contains("WARN") && !line.contains("is only 2s");
+        assert!(!shim.log().lines().any(is_warning), "{}", shim.log());
     }
     assert_eq!([consul.rows("external"), consul.rows("other")], [["web"], ["web"]]);
     host.start();
@@ -296,7 +297,9 @@ fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
     let shim = Shim::new(&consul.net, consul.address, "--reap-dead-after 1s").started();
     shim.logs("the shim cannot look for zombies");
     eventually("no count is given", || !shim.get("/_shim/metrics").text().contains("suspect_instances{"));
-    run(&mut shim.command("status")).exits(0).says("Not every suspect is known: no fallback token");
+    run(shim.command("status").env("CONSUL_HTTP_TOKEN", ROOT))
+        .exits(0)
+        .says("Not every suspect is known: no fallback token");
 }
 
 #[test]

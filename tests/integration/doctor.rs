@@ -23,7 +23,36 @@ fn a_sound_set_up_passes_and_nothing_is_changed() {
     report.says("it does not expire").says("limit to themselves").says("catalog-fallback").says("token-rescue");
     run(shim.command("doctor").arg("--address-per-caller=false")).exits(0).says("share 200 connections");
     assert!(!shim.path("state").exists());
-    assert_eq!(statuses(&shim.started(), "state-dir"), ["warn"]);
+}
+
+#[test]
+fn beside_a_running_shim_it_warns_only_of_that_shims_problems() {
+    let (consul, authority) = (Consul::start(), Authority::new());
+    let ((cert, key), ca, admin) = (authority.issue(), authority.file(), consul.net.unused_address());
+    let plain = format!("admin-listen = '{admin}'\n");
+    let tls = format!("{plain}tls-cert = {cert:?}\ntls-key = {key:?}\n");
+    for settings in [format!("{tls}tls-client-ca = {ca:?}"), tls, plain.clone()] {
+        let shim = consul.unstarted_shim(&settings).started();
+        let report = run(&mut shim.command("doctor")).exits(0).says(&format!("a running shim listens on {admin}"));
+        assert!(!report.stdout.contains("warn"), "{}", report.stdout);
+    }
+    let mut shim = consul.unstarted_shim(&plain).started();
+    shim.reload_with("");
+    assert_eq!(statuses(&shim, "running-shim"), ["warn"]);
+}
+
+#[test]
+fn settings_that_are_unlikely_to_be_meant_are_warned_of() {
+    let net = Net::new();
+    for (flags, expected) in [
+        ("--reap-dead-after 5ms", "ok warn"),
+        ("--reap-dead-nodes-after 1s", "ok warn"),
+        ("--write-timeout 30ms", "ok warn"),
+        ("--reap-service api", "ok warn"),
+        ("--reap-service {api,web}-* --reap-dead-after 5m", "ok"),
+    ] {
+        assert_eq!(statuses(&Shim::new(&net, net.unused_address(), flags), "settings").join(" "), expected, "{flags}");
+    }
 }
 
 #[test]

@@ -245,7 +245,9 @@ fn a_queued_removal() {
 #[test]
 fn an_orphans_removal() {
     survives_every_fault(&Consul::start(), "--orphan-grace 1ms", |case| {
-        case.caller().register([with_sidecar(case.id, case.id)]);
+        // On a busy machine the agent can take longer than these shims' short write timeout.
+        let register = || case.caller().put("/v1/agent/service/register", with_sidecar(case.id, case.id));
+        eventually("it is registered", || register().status() == 200);
         case.consul.deregister(&format!("{}-sidecar-proxy", case.id)).ok();
         None
     });

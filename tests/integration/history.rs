@@ -62,7 +62,7 @@ fn it_says_what_left_why_and_at_whose_request_also_after_a_restart() {
     assert_eq!(story(&shim, &["--limit=1", "--since=2020-01-01"]), expected[5..]);
     run(shim.command("history").arg("--since=2999-01-01T03:00Z")).exits(0).says("Nothing matches");
     run(shim.command("history").arg("--since=3")).exits(1).says("expected a duration such as");
-    shim.get("/_shim/history?sinse=1").is(400).says("sinse");
+    shim.token(ROOT).get("/_shim/history?sinse=1").is(400).says("sinse");
     assert!(!(fs::read_to_string(shim.path("state/history.jsonl")).unwrap() + &shim.log()).contains(&token.secret));
 }
 

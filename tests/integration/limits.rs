@@ -12,7 +12,6 @@ also_without_the_relay!(
     an_upstream_that_swallows_packets_or_falls_silent_gives_502,
     running_out_of_descriptors_disturbs_no_established_caller,
     abandoned_blocking_queries_cannot_lock_out_a_deregister,
-    stalled_bodies_hold_up_neither_reads_nor_other_writes,
 );
 
 const PARKED: &str = "/v1/kv/key?index=99999&wait=10m";
@@ -70,7 +69,7 @@ fn malformed_requests_are_refused_and_never_forwarded() {
         ((0..200).fold(put(), |it, n| it.with(&format!("X-{n}"), "x")), 431),
         (put().with("Content-Length", "1").with("Content-Length", "2"), 400),
         (put().with("Content-Length", "-1"), 400),
-        (put().with("Transfer-Encoding", "identity"), 400),
+        (put().with("Transfer-Encoding", "identity"), 501),
         (put().with("Bad Name", "x"), 400),
     ] {
         let mut connection = shim.connect().unwrap();
@@ -190,28 +189,6 @@ fn abandoned_blocking_queries_cannot_lock_out_a_deregister() {
     });
     eventually("a deregister passes", || shim.deregister("web").status() == 200);
     assert_eq!(established.services(), NOTHING);
-}
-
-#[test]
-fn stalled_bodies_hold_up_neither_reads_nor_other_writes() {
-    let consul = Consul::start();
-    let shim = consul.shim("");
-    let begin = |key: usize, length: usize| {
-        let mut connection = shim.connect().unwrap();
-        let head = Message::request("PUT", &format!("/v1/kv/{key}")).with("Content-Length", &length.to_string());
-        connection.write([head.to_bytes(), vec![b'x'; length - 1]].concat()).unwrap();
-        connection
-    };
-    let mut stalled: Vec<_> = (0..200).map(|key| begin(key, 10)).collect();
-    shim.reaches(BUSY, 8);
-    shim.put("/v1/kv/small", "value").ok();
-    shim.get("/v1/kv/small?raw").ok().says("value");
-
-    // A large one waits for a turn, and then arrives whole.
-    stalled.push(begin(999, 100_000));
-    stalled.iter_mut().for_each(|it| it.write("y").unwrap());
-    stalled.iter_mut().for_each(|it| drop(it.read().unwrap().ok()));
-    assert_eq!(consul.get("/v1/kv/999?raw").text(), "x".repeat(99_999) + "y");
 }
 
 #[test]

@@ -65,3 +65,16 @@ fn every_metric_in_the_dashboard_and_the_alerts_exists() {
         }
     }
 }
+
+#[test]
+fn an_admin_address_that_is_taken_stops_no_traffic_and_is_used_when_it_comes_free() {
+    let consul = Consul::start();
+    let address = consul.net.unused_address();
+    let squatter = std::net::TcpListener::bind(address).unwrap();
+    let shim = consul.shim(&format!("--admin-listen {address}"));
+    shim.get("/v1/status/leader").ok();
+    shim.get("/_shim/health").ok().says("degraded").says(&format!("cannot listen on {address}"));
+    drop(squatter);
+    eventually("it has the address", || Api::at(address).try_get("/metrics").is_some());
+    assert_eq!(shim.health()["status"], "ok");
+}

@@ -19,7 +19,7 @@ fn a_live_nodes_instance_is_removed_only_with_route_to_owner(stage: Stage) {
     worker.has(["replica", "web", "web-proxy"]);
 
     let shim = stage.shim("--route-to-owner");
-    shim.token(stage.token_for("api")).deregister("web").is(403).says("Permission denied");
+    shim.token(stage.reader_token()).deregister("web").is(403).says("Permission denied");
     shim.token("made-up").deregister("web").is(403);
     shim.token(&token).deregister("replica").did("skipped=ambiguous");
     shim.token(&token).deregister("web").ok().mentions("routed").mentions("linked");

@@ -52,7 +52,7 @@ fn route_copies_removes_every_copy_and_no_replica(stage: Stage) {
         for (id, stranger) in [("copied", stage.token_for("api").secret), ("elsewhere", "made-up".to_owned())] {
             shim.token(stranger).deregister(id).is(403);
         }
-        shim.token(stage.token_for("api")).deregister("elsewhere").is(403);
+        shim.token(stage.reader_token()).deregister("elsewhere").is(403);
     }
     for id in ["bare", "v4", "v6", "named", "replica", "port"] {
         shim.token(&token).deregister(id).ok().did("");

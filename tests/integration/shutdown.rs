@@ -1,7 +1,6 @@
 //! SIGTERM, and restarts under systemd.
 
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -80,9 +79,7 @@ fn with_socket_activation_a_restart_refuses_no_connection() {
             }
         });
         for restarts_left in (0..4).rev() {
-            // As systemd does: the socket is descriptor 3, and stays open between runs.
-            let mut command = shim.command_after("exec 3<&0; export LISTEN_FDS=1 LISTEN_PID=$$");
-            shim.start_as(command.stdin(OwnedFd::from(socket.try_clone().unwrap())));
+            shim.start_on(&socket);
             notified("READY=1");
             eventually("it is serving", || shim.metric(r#"requests_total{route="pass",code="2xx"}"#) > 5.0);
             if restarts_left > 0 {

@@ -1,6 +1,8 @@
 //! The state directory: its bounds, and what happens when it is damaged or the disk fails.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::thread;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -51,11 +53,30 @@ fn a_full_memory_of_removals_forgets_the_oldest() {
     shim.deregister("c").did("already-removed");
 }
 
+/// Every file of the state directory, with its contents.
+fn files_of(shim: &Shim) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(shim.path("state")).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+#[track_caller]
+fn proxies_and_repairs_from_memory(consul: &Consul, shim: &Shim, cause: &[&str]) {
+    let health = shim.health();
+    assert_eq!((&health["status"], shim.metric("store_ok")), (&json!("degraded"), 0.0));
+    assert!(cause.iter().all(|text| health["store"].as_str().unwrap().contains(text)), "{health}");
+    shim.get("/_shim/ready").ok();
+    let token = consul.token_for("web");
+    shim.token(&token).register(pair("web"));
+    consul.revoke(&token);
+    shim.token(&token).deregister("web-proxy").ok().mentions("linked").mentions("fallback-token");
+    consul.has([]);
+    run(&mut shim.command("history")).exits(0).says("web-proxy");
+}
+
 #[test]
-fn a_locked_corrupt_or_newer_directory_is_refused_and_left_as_it_is() {
-    let net = Net::new();
-    let mut shim = Shim::new(&net, net.unused_address(), "").started();
-    run(&mut shim.command("serve")).exits(1).says("another consul-shim is using").says("--state-dir");
+fn a_shim_with_a_damaged_or_newer_state_proxies_and_leaves_the_files_as_they_are() {
+    let consul = Consul::with_acls();
+    let mut shim = consul.shim("");
     shim.stop();
 
     let file = shim.path("state/state.redb");
@@ -71,29 +92,103 @@ fn a_locked_corrupt_or_newer_directory_is_refused_and_left_as_it_is() {
     let mut flipped = whole.clone();
     let places: Vec<usize> = (0..whole.len()).filter(|at| whole[*at..].starts_with(b"hash-key")).collect();
     places.into_iter().for_each(|at| flipped[at + 12] ^= 1);
-    for (contents, advice) in [
-        (newer, "upgrade consul-shim"),
-        (flipped, "move it away"),
-        (whole[..whole.len() / 2].to_vec(), "move it away"),
-        (b"not a database".to_vec(), "move it away"),
-        (Vec::new(), "move it away"),
+    let log = shim.path("state/changes.log");
+    let bad_row = |commit| {
+        format!("{}\n", json!({ "after_commit": commit, "writes": [{ "table": "ledger", "key": "k", "row": "[1]" }] }))
+    };
+    for (damaged, contents, advice) in [
+        (&file, newer, "upgrade consul-shim"),
+        (&file, flipped, "move it away"),
+        (&file, whole[..whole.len() / 2].to_vec(), "move it away"),
+        (&file, b"not a database".to_vec(), "move it away"),
+        (&file, Vec::new(), "move it away"),
+        (&log, (0..9).map(bad_row).collect::<String>().into(), "a record is unreadable"),
+        (&log, b"{\"after_comm#t\n{\"after_commit\":0,\"writes\":[]}\n".to_vec(), "line 1 is unreadable"),
     ] {
-        fs::write(&file, &contents).unwrap();
-        run(&mut shim.command("serve")).exits(1).says("state.redb").says(advice);
-        run(&mut shim.command("doctor")).exits(1).says(advice);
-        assert!(fs::read(&file).unwrap() == contents);
+        fs::write(&file, &whole).unwrap();
+        fs::write(damaged, &contents).unwrap();
+        let (before, name) = (files_of(&shim), damaged.to_str().unwrap());
+        shim.start();
+        proxies_and_repairs_from_memory(&consul, &shim, &[name, advice]);
+        run(&mut shim.command("status")).exits(0).says("Degraded").says(name);
+        run(&mut shim.command("doctor")).exits(1).says(name).says(advice);
+        shim.stop();
+        assert!(files_of(&shim) == before, "{name}: {advice}");
     }
+    fs::remove_file(log).unwrap();
+    assert_eq!(shim.started().health()["status"], "ok");
+}
+
+#[test]
+fn a_shim_proxies_whatever_keeps_it_from_its_state_directory() {
+    let consul = Consul::with_acls();
+    let first = consul.shim("");
+    run(&mut first.command("serve")).exits(1).says("another consul-shim is using").says("cannot listen on");
+    fs::write(consul.path("file"), "").unwrap();
+    for (dir, cause) in [(first.path("state"), "another consul-shim"), (consul.path("file/state"), "Not a directory")] {
+        let shim = consul.shim(&format!("--state-dir {}", dir.display()));
+        proxies_and_repairs_from_memory(&consul, &shim, &[cause]);
+    }
+    run(&mut first.command("history")).says("No instance has left yet");
+
+    let mut homeless = consul.unstarted_shim("");
+    homeless.variables.retain(|(name, _)| name != "CONSUL_SHIM_STATE_DIR");
+    proxies_and_repairs_from_memory(&consul, &homeless.started(), &["HOME is not set"]);
+}
+
+#[test]
+fn a_shim_without_a_disk_queues_only_what_no_caller_takes_for_a_promise() {
+    let mut consul = Consul::start();
+    let mut worker = consul.join("worker", 2);
+    fs::write(consul.path("file"), "").unwrap();
+    let shim = consul.shim(&format!("--forward-proxy --state-dir {}", consul.path("file/state").display()));
+    shim.register([service("web", "web")]);
+    let mesos = shim.proxying_to(worker.address);
+    mesos.register([service("task", "web")]);
+    consul.crash(&mut worker);
+    eventually("the caller is left to retry", || {
+        let reply = mesos.deregister("task").is(502);
+        reply.summary().contains("skipped=store-failed")
+    });
+    consul.server.kill();
+    shim.deregister("web").is(502).did("queued");
+    consul.server.start();
+    consul.comes_to_have([]);
+}
+
+#[test]
+fn a_disk_that_is_full_at_the_start_loses_nothing_and_is_used_when_it_has_room() {
+    let consul = Consul::start();
+    let mut shim = consul.shim("");
+    // A kill leaves the latest register in the log, which the next start has to commit.
+    eventually("the log has a register", || {
+        shim.register([service("web", "web")]);
+        shim.kill();
+        let is_logged = fs::metadata(shim.path("state/changes.log")).unwrap().len() > 0;
+        if !is_logged {
+            shim.start();
+        }
+        is_logged
+    });
+    // The test's own log is a file too, so the limit has to spare it.
+    fs::write(shim.path("shim.log"), "").unwrap();
+    shim.start_as(&mut shim.command_after("ulimit -S -f 4"));
+    assert_eq!((&shim.health()["status"], shim.metric("ledger_entries")), (&json!("degraded"), 1.0));
+    limit_files(&shim, None);
+    shim.reaches("store_ok", 1);
+    shim.crash_and_restart();
+    assert_eq!((&shim.health()["status"], shim.metric("ledger_entries")), (&json!("ok"), 1.0));
+}
+
+fn limit_files(shim: &Shim, current: Option<u64>) {
+    prlimit(Pid::from_raw(shim.process().id() as i32), Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
 }
 
 /// A limit on file size fails every write as a full disk does, and takes no privileges.
 #[test]
 fn a_full_disk_stops_no_traffic_and_leaves_the_store_readable() {
     let mut consul = Consul::start();
-    let mut shim = Shim::new(&consul.net, consul.address, "");
-    shim.start_as(&mut shim.command_after("trap '' XFSZ"));
-    let limit_files = |shim: &Shim, current| {
-        prlimit(Pid::from_raw(shim.process().id() as i32), Resource::Fsize, Rlimit { current, maximum: None }).unwrap()
-    };
+    let mut shim = consul.shim("");
     shim.register([service("before", "web")]);
     shim.saves("before");
 
@@ -101,7 +196,7 @@ fn a_full_disk_stops_no_traffic_and_leaves_the_store_readable() {
     shim.register([service("during", "web"), service("refused", "web")]);
     shim.reaches("store_ok", 0);
     assert_eq!(shim.get("/_shim/health").ok().json()["status"], "degraded");
-    shim.get("/_shim/ready").is(503);
+    shim.get("/_shim/ready").ok();
     shim.register(pair("web"));
     shim.deregister("web").ok().mentions("linked");
     consul.server.kill();

@@ -227,3 +227,26 @@ fn the_fallback_token_follows_its_file() {
     shim.process().signal(Signal::HUP);
     eventually("SIGHUP reloads a file that has not changed", || shim.metric(failures) > before);
 }
+
+#[test]
+fn an_agent_with_auto_encrypt_is_verified_by_the_connect_roots() {
+    let authority = Authority::new();
+    let (cert, key) = authority.issue_for("server.dc1.consul", &rcgen::KeyPair::generate().unwrap());
+    let both = json!({ "ca_file": authority.file(), "verify_outgoing": true, "verify_server_hostname": true });
+    let consul = Consul::with(both.clone().and(json!({
+        "cert_file": cert, "key_file": key, "connect": { "enabled": true }, "auto_encrypt": { "allow_tls": true },
+    })));
+    let https = json!({ "auto_encrypt": { "tls": true }, "ports": { "https": HTTP_PORT + 1 } });
+    let worker = consul.join_with("worker", 2, both.and(https));
+    let roots = worker.path("roots.pem");
+    std::fs::copy(authority.file(), &roots).unwrap();
+    let upstream = format!("https://{}:{}", worker.address.ip(), HTTP_PORT + 1);
+    let flags = format!("--upstream-server-name localhost --upstream-ca-file {}", roots.display());
+    let shim = Shim::new(&consul.net, upstream, &flags).started();
+    shim.get("/v1/status/leader").is(502).says("UnknownIssuer");
+
+    let listed = consul.get("/v1/connect/ca/roots").ok().json();
+    let pems = listed["Roots"].as_array().unwrap().iter().map(|root| root["RootCert"].as_str().unwrap());
+    std::fs::write(&roots, pems.collect::<String>()).unwrap();
+    eventually("the agent is trusted", || shim.try_get("/v1/status/leader").is_some());
+}

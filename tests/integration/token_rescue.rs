@@ -47,10 +47,13 @@ fn no_other_token_is_rescued(stage: Stage) {
     let second = bereaved(&stage, &shim, [service("replaced", "web")]);
     stage.register([service("moved", "web").and(json!({ "Port": 9 })), service("around", "web")]);
 
-    for (caller, id) in [(&first, "replaced"), (&first, "moved"), (&first, "around"), (&second, "kept")] {
-        stage.leaves_to_consul(caller, id).is(403).did("skipped=fallback-trust");
+    // Its header depends on whether the ledger still shows that this token once registered the ID.
+    stage.leaves_to_consul(&first, "moved").is(403);
+    for (caller, id) in [(&first, "replaced"), (&first, "around"), (&second, "kept")] {
+        stage.leaves_to_consul(caller, id).is(403).did("skipped=not-registrant");
     }
-    stage.leaves_to_consul(&shim.token("made-up"), "kept").is(403).did("skipped=fallback-trust");
+    stage.leaves_to_consul(&shim.token("made-up"), "kept").is(403).did("skipped=not-registrant");
+    shim.logs(r#"skipped="fallback-trust""#);
     stage.leaves_to_consul(&shim, "kept").is(403).did("");
     stage.leaves_to_consul(&shim.token(stage.token_for("api")), "kept").is(403).did("");
     first.put("/v1/agent/service/register", service("kept", "web")).is(403).did("");
@@ -94,7 +97,7 @@ fn catalog_rows_and_checks_are_rescued(stage: Stage) {
     for id in ["own", "service:web"] {
         caller.put(&format!("/v1/agent/check/deregister/{id}"), "").ok().mentions("fallback-token");
     }
-    caller.put("/v1/agent/check/deregister/foreign", "").is(403).did("skipped=fallback-trust");
+    caller.put("/v1/agent/check/deregister/foreign", "").is(403).did("skipped=not-registrant");
     assert_eq!(stage.check_rows("server"), ["foreign", "serfHealth"]);
 }
 
@@ -197,7 +200,7 @@ fn a_token_that_registered_while_acls_were_off_is_not_rescued() {
     let shim = Shim::new(&consul.net, consul.address, "").variable("CONSUL_SHIM_FALLBACK_TOKEN", ROOT).started();
     shim.token("made-up").register([service("web", "web")]);
     consul.server.reconfigure(Consul::acls());
-    shim.token("made-up").deregister("web").is(403).did("skipped=fallback-trust");
+    shim.token("made-up").deregister("web").is(403).did("skipped=not-registrant");
     assert_eq!(consul.services(), ["web"]);
 }
 

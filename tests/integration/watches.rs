@@ -87,7 +87,7 @@ fn the_agent_judges_its_own_limit_which_a_reload_raises_at_once() {
 #[test]
 fn writes_leave_from_the_address_that_the_agent_allows_them_from() {
     let consul = Consul::with(json!({ "http_config": { "allow_write_http_from": ["127.0.0.1/32"] } }));
-    let (shim, path) = (consul.shim(""), watch_path(&consul));
+    let (shim, path) = (consul.shim("--allow-write-from 127.0.0.0/8"), watch_path(&consul));
     let (mut connection, caller) =
         (shim.from(consul.net.host(101)).begin("GET", &path), shim.from(consul.net.host(101)));
     shim.reaches(BUSY, 1);

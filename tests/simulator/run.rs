@@ -20,6 +20,7 @@ use crate::cluster::Cluster;
 use crate::consul::write::Route;
 use crate::consul::{self, Token};
 use crate::engine::{self, Answer, Engine};
+use crate::live::Live;
 use crate::model::{Home, Key};
 use crate::rules::{self, Policy, Trust};
 use crate::store::Limits;
@@ -137,9 +138,9 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         store,
         journal,
         engine::Options {
-            policy,
+            policy: Live::new(Arc::new(policy)),
             prober: super::zombies::prober(world),
-            lock_timeout: WRITE_TIMEOUT,
+            lock_timeout: Live::new(WRITE_TIMEOUT),
             clock,
             departures: Default::default(),
         },
@@ -166,6 +167,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
         origin: Vec::new(),
         sender: Default::default(),
         forwarded_to,
+        is_abandoned: false,
         request: http::Request::from_parts(head, body),
     };
     let (responder, answered) = oneshot::channel();

@@ -15,6 +15,7 @@ use super::{Api, HTTP_PORT, Merge, Net, PATIENCE, Process, Signal, Value, eventu
 
 /// The management token, where ACLs are on.
 pub const ROOT: &str = "root-secret";
+pub const READS_ALL: &str = r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#;
 const GOSSIP_PORT: u16 = 18301;
 
 static MINOR_VERSION: LazyLock<u32> =
@@ -86,13 +87,13 @@ impl Consul {
 
     /// Joins a client agent at `net.host(host)`.
     pub fn join(&self, name: &str, host: u8) -> Agent {
+        self.join_with(name, host, self.shared.clone())
+    }
+
+    /// With this configuration in place of the one that the cluster shares.
+    pub fn join_with(&self, name: &str, host: u8, config: Value) -> Agent {
         let server = format!("{}:{GOSSIP_PORT}", self.net.host(1));
-        Agent::launch(
-            &self.net,
-            name,
-            host,
-            json!({ "retry_join": [server], "retry_interval": "1s" }).and(self.shared.clone()),
-        )
+        Agent::launch(&self.net, name, host, json!({ "retry_join": [server], "retry_interval": "1s" }).and(config))
     }
 
     pub fn has_acls(&self) -> bool {
@@ -117,6 +118,11 @@ impl Consul {
     /// A workload's token: it may write the services whose names start with `prefix`, and read nothing else.
     pub fn token_for(&self, prefix: &str) -> Token {
         self.issue(self.policy(&format!(r#"service_prefix "{prefix}" {{ policy = "write" }}"#)))
+    }
+
+    /// It may read every service and node, and write nothing.
+    pub fn reader_token(&self) -> Token {
+        self.issue(self.policy(READS_ALL))
     }
 
     pub fn fallback_token(&self) -> Token {

@@ -32,8 +32,11 @@ impl Authority {
 
     /// A new certificate for `localhost`, and its key.
     pub fn issue(&self) -> (PathBuf, PathBuf) {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &self.issuer).unwrap();
+        self.issue_for("localhost", &KeyPair::generate().unwrap())
+    }
+
+    pub fn issue_for(&self, name: &str, key: &KeyPair) -> (PathBuf, PathBuf) {
+        let certificate = CertificateParams::new([name.into()]).unwrap().signed_by(key, &self.issuer).unwrap();
         let stem = self.dir.path().join(fastrand::u64(..).to_string());
         let files = (stem.with_extension("pem"), stem.with_extension("key"));
         fs::write(&files.0, certificate.pem()).unwrap();

@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::ops::Deref;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Api, Consul, HTTP_PORT, Net, Process, Signal, Value, eventually};
+use super::{Api, Consul, HTTP_PORT, Net, Process, ROOT, Signal, Value, eventually};
 
 /// `SHIM_BIN` names another build than the one that was made with the tests.
 pub fn shim_command() -> Command {
@@ -43,12 +44,23 @@ impl Consul {
 
     /// Where ACLs are on, it has a fallback token with the documented policy.
     pub fn shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
+        self.unstarted_shim_for(upstream, flags).started()
+    }
+
+    /// A shim in front of the server, which has these settings in its file.
+    pub fn unstarted_shim(&self, toml: &str) -> Shim {
+        let mut shim = self.unstarted_shim_for(self.address, "");
+        shim.write_settings(toml);
+        shim
+    }
+
+    fn unstarted_shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
         let mut shim = Shim::new(&self.net, upstream, &format!("--agent-port {HTTP_PORT} {flags}"));
         if self.has_acls() {
             fs::write(shim.path("token"), self.fallback_token().secret + "\n").unwrap();
             shim.arguments.push(format!("--fallback-token-file={}", shim.path("token").display()));
         }
-        shim.started()
+        shim
     }
 }
 
@@ -155,7 +167,48 @@ impl Shim {
     }
 
     pub fn status(&self) -> Value {
-        self.get("/_shim/status").ok().json()
+        self.as_operator().get("/_shim/status").ok().json()
+    }
+
+    pub fn health(&self) -> Value {
+        self.get("/_shim/health").ok().json()
+    }
+
+    /// With the shim's own token if it has one, which works while Consul is down.
+    pub fn as_operator(&self) -> Api {
+        self.token(fs::read_to_string(self.path("token")).as_deref().unwrap_or(ROOT).trim())
+    }
+
+    /// Replaces the file of settings, which it reads from its next start or reload on.
+    pub fn write_settings(&mut self, toml: &str) {
+        fs::write(self.path("shim.toml"), toml).unwrap();
+        self.variables.retain(|(name, _)| name != "CONSUL_SHIM_CONFIG");
+        self.variables.push(("CONSUL_SHIM_CONFIG".into(), self.path("shim.toml").display().to_string()));
+    }
+
+    /// Sends SIGHUP with these settings, and says whether they were taken.
+    #[track_caller]
+    pub fn reload_with(&mut self, toml: &str) -> bool {
+        let outcomes = |log: String| {
+            ["reloaded", "are unusable"]
+                .map(|word| log.lines().filter(|line| line.contains(word) && line.contains("settings")).count())
+        };
+        let before = outcomes(self.log());
+        self.write_settings(toml);
+        self.process().signal(Signal::HUP);
+        eventually("the reload ends", || outcomes(self.log()) != before);
+        outcomes(self.log())[0] > before[0]
+    }
+
+    /// `serve` as systemd runs it: the socket is descriptor 3, and stays open between runs.
+    pub fn command_on(&self, socket: &TcpListener) -> Command {
+        let mut command = self.command_after("exec 3<&0; export LISTEN_FDS=1 LISTEN_PID=$$");
+        command.stdin(OwnedFd::from(socket.try_clone().unwrap()));
+        command
+    }
+
+    pub fn start_on(&mut self, socket: &TcpListener) {
+        self.start_as(&mut self.command_on(socket));
     }
 
     /// A sample's value, by its name and labels without the prefix. Zero if it is absent.

@@ -18,14 +18,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Finished, connect, output};
 use crate::clock::Clock;
-use crate::config::{self, Reloader, UpstreamSettings, non_empty};
+use crate::config::{self, UpstreamSettings, non_empty};
 use crate::consul::{CallOptions, Token};
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, Options};
+use crate::live::Live;
 use crate::model::Scope;
 use crate::probe::Prober;
+use crate::rules::FanOut;
 use crate::rules::stale::Selector;
-use crate::rules::{FanOut, Policy};
 use crate::store::Store;
 use crate::store::departures::Departures;
 use crate::telemetry::{Journal, Metrics};
@@ -176,11 +177,15 @@ impl Common {
     async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
         let token = watch::channel(self.token()?).1;
         let options = CallOptions { waits_out_overload: true, ..CallOptions::within(TIMEOUT) };
-        let cluster = connect::cluster(&connect::pools(&self.consul, &mut Reloader::default())?, options, token, None);
+        let cluster = connect::cluster(&connect::pools(&self.consul)?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
-        let (policy, prober) = (Policy::default(), Prober::new(PROBES_A_SECOND));
-        let options =
-            Options { policy, prober, lock_timeout: TIMEOUT, clock: Clock::System, departures: Departures::default() };
+        let options = Options {
+            policy: Live::default(),
+            prober: Prober::new(PROBES_A_SECOND),
+            lock_timeout: Live::new(TIMEOUT),
+            clock: Clock::System,
+            departures: Departures::default(),
+        };
         // An empty variable counts as unset, as it does for Consul.
         let stated = |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
         let scope = Scope { datacenter: None, partition: stated(&self.partition), namespace: stated(&self.namespace) };

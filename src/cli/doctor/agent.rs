@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use super::{Findings, Status};
 use crate::cli::connect;
 use crate::cluster::Cluster;
-use crate::config::{self, Reloader, ServeSettings};
+use crate::config::{self, Listen, ServeSettings};
 use crate::consul::{self, CallOptions, Client, Grants, Identity, Token};
 use crate::model::Id;
 use crate::rules::CatalogFallback;
@@ -18,7 +18,7 @@ const POLICY: &str = "give it the rules in fallback-policy.hcl";
 pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
     const TLS_FIX: &str = "check that this is the agent's HTTPS port, and CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
     let address = &settings.consul.upstream;
-    let pools = match connect::pools(&settings.consul, &mut Reloader::default()) {
+    let pools = match connect::pools(&settings.consul) {
         Ok(pools) => pools,
         Err(error) => return found.flag(Status::Fail, "tls", error, TLS_FIX),
     };
@@ -28,7 +28,7 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
     let agent = cluster.agent.clone();
     let identity = match cluster.identify(operator.as_ref(), connect::COMMAND_TIMEOUT * 2).await {
         Ok(identity) => Some(Identity::clone(&identity)),
-        Err(error) if error.is_denial() => None,
+        Err(error) if error.is_withheld() => None,
         // Under TLS 1.3, an agent refuses a client certificate only after the handshake.
         Err(error @ consul::Error::Transport(upstream::Error::Tls { .. } | upstream::Error::Broken { .. }))
             if address.is_tls() =>
@@ -56,6 +56,12 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
                 check_member(&cluster, identity, operator.as_ref(), found).await;
             }
         }
+        (None, None) if !agent.blocked_endpoints().is_empty() => found.flag(
+            Status::Warn,
+            "agent",
+            format!("{address} answers, and does not give its node's name, so its catalog entries are not repaired"),
+            "unblock /v1/agent/self, or give the agent a check, which has that name",
+        ),
         (None, None) => found.flag(
             Status::Warn,
             "agent",
@@ -63,7 +69,11 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
             "set a fallback token, or CONSUL_HTTP_TOKEN, with agent:read",
         ),
     }
-    let acls = identity.as_ref().is_none_or(|it| it.acls);
+    check_write_list(settings, &agent, identity.as_ref(), found).await;
+    let acls = match &identity {
+        Some(identity) => identity.acls,
+        None => !agent.acls_are_off().await.is_ok_and(|are_off| are_off),
+    };
     found.ok("acls", if acls { "on" } else { "off, so no fallback token is needed" });
     match fallback {
         Err(error) => found.flag(
@@ -80,6 +90,34 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
             &format!("create a token, {POLICY}, and set --fallback-token-file"),
         ),
         Ok(Some(token)) => check_token(&agent, token, identity.as_ref(), found).await,
+    }
+    for endpoint in agent.blocked_endpoints() {
+        let detail = format!("the agent's block_endpoints covers {endpoint}, so the shim does what it can without it");
+        found.flag(Status::Warn, "blocked-endpoint", detail, "unblock it, for every repair to work");
+    }
+}
+
+/// The shim reads the agent's list with its own token, so the operator's does not count here.
+async fn check_write_list(settings: &ServeSettings, agent: &Client, identity: Option<&Identity>, found: &mut Findings) {
+    const CHECK: &str = "allow-write-from";
+    if !settings.allow_write_from.is_empty() {
+        return found.ok(CHECK, "--allow-write-from applies in place of the agent's allow_write_http_from");
+    }
+    let as_the_shim = agent.with_any_token(settings.fallback_token().ok().flatten());
+    let shim_may_read = identity.is_some() && as_the_shim.identity().await.is_ok();
+    match identity.filter(|_| shim_may_read).and_then(|it| it.allows_writes_from.as_deref()) {
+        Some([]) => found.ok(CHECK, "the agent takes writes from anywhere"),
+        Some(networks) => {
+            let networks: Vec<String> = networks.iter().map(ToString::to_string).collect();
+            found.ok(CHECK, format!("the agent's list applies to other hosts: {}", networks.join(", ")));
+        }
+        None if settings.listen.iter().any(Listen::is_beyond_loopback) => found.flag(
+            Status::Fail,
+            CHECK,
+            "the shim listens beyond loopback, and cannot read the agent's allow_write_http_from, so any host may write",
+            "set --allow-write-from, or let the fallback token read /v1/agent/self",
+        ),
+        None => {}
     }
 }
 
@@ -137,12 +175,10 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         match reader.nodes_with(&probe).await {
             Ok(_) => found.ok("catalog", "it has a leader, and can be searched by ID"),
             Err(error) if error.is_denial() => {}
-            Err(error) => found.flag(
-                Status::Fail,
-                "catalog",
-                error,
-                "restore the servers' leader, or unblock /v1/internal/ui/nodes",
-            ),
+            Err(error) if error.is_transient() => {
+                found.flag(Status::Fail, "catalog", error, "restore the servers' leader")
+            }
+            Err(error) => found.flag(Status::Warn, "catalog", error, "unblock it, for IDs to be found on other nodes"),
         }
     }
 
@@ -158,7 +194,7 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         }
         (Some(0), _) => found.ok(LIMIT, "the agent sets no limit"),
         _ if settings.address_per_caller && settings.consul.upstream.is_on_ipv4_loopback() => {
-            found.ok(LIMIT, "each caller's blocking queries have the agent's limit to themselves")
+            found.ok(LIMIT, "each caller's reads have the agent's limit to themselves")
         }
         (Some(limit), _) if limit > connect::DEFAULT_CONNECTION_LIMIT => {
             found.ok(LIMIT, format!("all callers share {limit} connections"))
@@ -222,7 +258,12 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
         ),
         None => {}
     }
+    let is_estimated = grants.as_ref().is_ok_and(|it| it.is_estimated);
     match grants.map(|it| it.lacking()) {
+        Ok(lacking) if lacking.is_empty() && is_estimated => {
+            found.ok(CHECK, "it may read services and nodes; the agent will not say whether it may write")
+        }
+        Err(error @ consul::Error::Blocked(_)) => found.flag(Status::Warn, CHECK, error, "unblock it"),
         Ok(lacking) if lacking.is_empty() => found.ok(CHECK, "it may read agents and nodes, and write services"),
         Ok(lacking) => found.flag(Status::Fail, CHECK, format!("it lacks {}", lacking.join(", ")), POLICY),
         Err(error) => return found.flag(Status::Fail, CHECK, error, &format!("create a new token, and {POLICY}")),
@@ -238,6 +279,7 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
             format!("it expires at {at:.0}"),
             "replace the file before then; the shim reloads it",
         ),
+        Err(error @ consul::Error::Blocked(_)) => found.flag(Status::Warn, "token-expiry", error, "unblock it"),
         Err(error) => found.flag(Status::Warn, "token-expiry", error, "run this again when Consul has a leader"),
     }
 }

@@ -1,8 +1,7 @@
 //! The checks that need no agent.
 
 use std::io::ErrorKind;
-use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{Access, Mode};
@@ -19,41 +18,34 @@ pub(super) fn check_settings(settings: &ServeSettings, found: &mut Findings) {
     for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
         found.flag(Status::Warn, "settings", risk, "make sure that this is meant");
     }
-    if let (Some(cert), Some(key)) = (&settings.tls_cert, &settings.tls_key) {
-        match tls::server(cert, key, settings.tls_client_ca.as_deref()) {
-            Ok(_) => found.ok("listener-tls", "the certificate and its key load"),
-            Err(error) => {
-                found.flag(Status::Fail, "listener-tls", error, "correct --tls-cert, --tls-key or --tls-client-ca")
-            }
+    match tls::server(settings) {
+        Ok(None) => {}
+        Ok(Some(_)) => found.ok("listener-tls", "the certificate and its key load"),
+        Err(error) => {
+            found.flag(Status::Fail, "listener-tls", error, "correct --tls-cert, --tls-key or --tls-client-ca")
         }
     }
 }
 
-pub(super) fn check_listener(address: &Listen, found: &mut Findings) {
-    let usable = match address {
-        Listen::Tcp(address) => TcpListener::bind(address).map(drop),
-        // Binding would replace the file.
-        Listen::Unix(path) => {
-            let dir = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-            rustix::fs::access(dir, Access::WRITE_OK).map_err(Into::into)
-        }
-    };
-    match usable {
-        Ok(()) => found.ok("listen", format!("{address} can be listened on")),
-        Err(error) if error.kind() == ErrorKind::AddrInUse => found.flag(
+pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
+    const CHECK: &str = "token-file";
+    const FIX: &str = "give it to the shim's user, and chmod 600 it";
+    let Some(path) = &settings.fallback_token_file else { return };
+    let Ok(file) = path.metadata() else { return };
+    let mode = Mode::from_raw_mode(file.mode());
+    // This command may run as root, and the state directory shows who the shim runs as.
+    let state_dir = settings.state_dir().ok().and_then(|dir| dir.metadata().ok());
+    let is_hidden_from_shim =
+        state_dir.is_some_and(|shims| shims.uid() != 0 && shims.uid() != file.uid() && !mode.contains(Mode::RGRP));
+    if mode.contains(Mode::ROTH) {
+        found.flag(
             Status::Warn,
-            "listen",
-            format!("{address} is in use"),
-            "change --listen, unless that is the shim or its systemd socket",
-        ),
-        Err(error) => found.flag(Status::Fail, "listen", format!("{address}: {error}"), "change --listen"),
-    }
-}
-
-pub(super) fn check_token_file(path: &Path, found: &mut Findings) {
-    if path.metadata().is_ok_and(|it| it.permissions().mode() & Mode::ROTH.bits() != 0) {
-        let detail = format!("any user can read {path:?}, and that token can remove any service");
-        found.flag(Status::Warn, "token-file", detail, "give it to the shim's user, and chmod 600 it");
+            CHECK,
+            format!("any user can read {path:?}, and that token can remove any service"),
+            FIX,
+        );
+    } else if is_hidden_from_shim {
+        found.flag(Status::Warn, CHECK, format!("the owner of the state directory cannot read {path:?}"), FIX);
     }
 }
 
@@ -66,11 +58,12 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
     let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
     let is_writable = nearest.is_dir() && rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).is_ok();
     match Store::inspect(&dir) {
-        Err(OpenError::Locked(_)) => found.flag(
+        Err(OpenError::Locked(_)) => found.ok(CHECK, format!("a running shim is using {dir:?}")),
+        Err(OpenError::Io { path, cause }) if path == dir && cause.kind() == ErrorKind::PermissionDenied => found.flag(
             Status::Warn,
             CHECK,
-            format!("a running shim is using {dir:?}"),
-            "nothing, unless a second shim is meant to use it",
+            format!("this user cannot look into {dir:?}"),
+            "run this as root, or as the shim's user",
         ),
         Err(error) => found.flag(Status::Fail, CHECK, error, "do that, and run this again"),
         Ok(_) if !is_writable => found.flag(

@@ -2,6 +2,7 @@
 
 mod agent;
 mod host;
+mod listeners;
 
 use std::process::ExitCode;
 
@@ -10,7 +11,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::agent::check_consul;
-use self::host::{check_listener, check_settings, check_state_dir, check_token_file};
+use self::host::{check_settings, check_state_dir, check_token_file};
+use self::listeners::check_listeners;
 use super::{Finished, output};
 use crate::config::ServeSettings;
 
@@ -56,9 +58,9 @@ impl Doctor {
     pub(super) async fn run(self) -> Finished {
         let (settings, mut found) = (&self.settings, Findings::default());
         check_settings(settings, &mut found);
-        settings.listen.iter().chain(&settings.admin_listen).for_each(|address| check_listener(address, &mut found));
+        check_listeners(settings, &mut found).await;
         check_consul(settings, &mut found).await;
-        settings.fallback_token_file.iter().for_each(|path| check_token_file(path, &mut found));
+        check_token_file(settings, &mut found);
         check_state_dir(settings, &mut found);
         let passed = found.0.iter().all(|it| it.status != Status::Fail);
         if self.json {

@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use http::Method;
 use strum::{EnumCount, IntoStaticStr, VariantArray};
 
+/// The agent answers it from its own cache of tokens.
+pub const AUTHORIZE: &str = "/v1/internal/acl/authorize";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumCount, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Lane {
-    /// One service, the members, or who the agent is.
+    /// One service, the members, who the agent is, or what a token may do.
     AgentLookup,
     /// The agent goes through all its services or checks, whatever the filter.
     AgentList,
@@ -21,6 +24,7 @@ pub enum Lane {
 impl Lane {
     pub fn of(method: &Method, target: &str) -> Self {
         match target.strip_prefix("/v1/agent/") {
+            None if target.starts_with(AUTHORIZE) => Self::AgentLookup,
             None => Self::Servers,
             Some(_) if method != Method::GET => Self::AgentRemoval,
             Some(rest) if rest.starts_with("services") || rest.starts_with("checks") => Self::AgentList,

@@ -8,17 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
+use tokio::time::timeout;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceBuilder, service_fn};
+use tower::{ServiceBuilder, service_fn};
 
-pub use self::lanes::{CallCounts, Lane};
+pub use self::lanes::{AUTHORIZE, CallCounts, Lane};
 pub use self::retry::OVERLOAD_BACKOFF;
 use self::retry::Retry;
 use self::share::ShareReads;
 use super::{Error, Reply};
-use crate::upstream::{self, Class, Pool, RequestBody};
+use crate::live::Live;
+use crate::upstream::{self, Class, Holder, Pool, RequestBody};
 
 /// A catalog of about 400,000 instances.
 const MAX_REPLY: usize = 256 * 1024 * 1024;
@@ -29,7 +32,7 @@ pub type Transport = BoxCloneSyncService<Request<Bytes>, Reply, Error>;
 #[derive(Clone)]
 pub struct CallOptions {
     /// For any one call.
-    pub time_limit: Duration,
+    pub time_limit: Live<Duration>,
     /// For a command, which has no queue to come back to.
     pub waits_out_overload: bool,
     pub counts: Arc<CallCounts>,
@@ -37,20 +40,22 @@ pub struct CallOptions {
 
 impl CallOptions {
     pub fn within(time_limit: Duration) -> Self {
-        Self { time_limit, waits_out_overload: false, counts: Arc::default() }
+        Self { time_limit: Live::new(time_limit), waits_out_overload: false, counts: Arc::default() }
     }
 }
 
 pub(super) fn layered(transport: Transport, lane: Lane, options: &CallOptions) -> Transport {
-    let (limit, counts) = (options.time_limit, options.counts.clone());
+    let (limit, counts) = (options.time_limit.clone(), options.counts.clone());
     let stack = ServiceBuilder::new()
         // First, so that those who share a read also share its place in the queue.
         .layer_fn(ShareReads::new)
         // Consul has no defence of its own against many costly calls at once.
         .concurrency_limit(lane.limit())
-        .map_err(move |error: BoxError| error.downcast().map_or(Error::Timeout(limit), |error| *error))
         // Below the limit, so that waiting for a turn is not blamed on the agent.
-        .timeout(limit)
+        .map_future(move |call| {
+            let limit = limit.get();
+            timeout(limit, call).map(move |outcome| outcome.unwrap_or(Err(Error::Timeout(limit))))
+        })
         .retry(Retry::new(options.waits_out_overload))
         // Last, so that it counts what Consul gets.
         .map_request(move |request| {
@@ -66,7 +71,7 @@ pub fn over_pool(pool: Arc<Pool>) -> Transport {
 }
 
 async fn exchange(pool: Arc<Pool>, request: Request<Bytes>) -> Result<Reply, Error> {
-    let (mut head, body) = pool.send(request.map(RequestBody::Whole), Class::Repair).await?.into_parts();
+    let (mut head, body) = pool.send(request.map(RequestBody::Whole), Holder::shim(Class::Repair)).await?.into_parts();
     head.extensions.insert(pool.epoch());
     let body = Limited::new(body, MAX_REPLY).collect().await;
     let body = body.map_err(|error| match error.downcast_ref() {
@@ -80,7 +85,7 @@ async fn exchange(pool: Arc<Pool>, request: Request<Bytes>) -> Result<Reply, Err
 mod tests {
     use futures_util::future::join_all;
     use parking_lot::Mutex;
-    use tokio::time::{Instant, sleep, timeout};
+    use tokio::time::{Instant, sleep};
     use tower::ServiceExt;
 
     use super::*;

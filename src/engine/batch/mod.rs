@@ -180,7 +180,7 @@ impl Run<'_> {
                 agent.address(),
                 identity.node
             ))),
-            Err(error) if error.is_denial() => Ok((site, false)),
+            Err(error) if error.is_withheld() => Ok((site, false)),
             Err(error) => Err(ItemResult::Failed(error.with_advice())),
         }
     }

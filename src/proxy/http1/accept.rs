@@ -17,6 +17,7 @@ use crate::consul::{self, write::Route};
 use crate::proxy::{admin, headers::is_hop_by_hop};
 
 /// What the list depends on besides the request.
+#[derive(Clone, Copy)]
 pub struct Terms<'a> {
     /// The upstream's name, which takes the place of the caller's `Host`.
     pub host: &'a [u8],

@@ -96,8 +96,13 @@ pub fn requests(input: &[u8]) {
         let stream = join(Split(Cursor::new(bytes.to_vec()), read_size(*seed)), sink());
         let (mut client, seen) = (ClientStream::new(Box::new(stream), NEVER), Mutex::<Vec<Seen>>::default());
         let terms = Terms { host: b"agent", may_write: seed % 4 != 3, takes_blocking_queries: true };
-        while let Some(next) = next_request(&mut client, Some(&terms)).await {
+        let mut before_refusal = usize::MAX;
+        while let Some(next) = next_request(&mut client, || Some(terms)).await {
             match next {
+                Next::Refuse(..) => {
+                    before_refusal = seen.lock().len();
+                    break;
+                }
                 Next::Relay(request) => {
                     let both = requests_by_hyper(&request.bytes.repeat(2)).await;
                     assert!(matches!(&both[..], [first, second] if first == second), "{both:?}");
@@ -120,7 +125,7 @@ pub fn requests(input: &[u8]) {
         let (mut ours, theirs) = (seen.into_inner(), requests_by_hyper(bytes).await);
         // With escaping, the shim takes targets at which hyper alone stops, or which it cuts at a `#`.
         let is_escaped = |it: &Seen| bytes.split(|byte| *byte == b' ').any(|word| escapes_to(word, &it.target));
-        let compared = ours.iter().position(is_escaped).unwrap_or(usize::MAX);
+        let compared = ours.iter().position(is_escaped).unwrap_or(before_refusal);
         ours.truncate(compared);
         assert_eq!(ours, theirs[..compared.min(theirs.len())]);
     });

@@ -24,33 +24,31 @@ use self::framing::Framing;
 use self::request::{Extent, Next, next_request};
 use super::client_stream::ClientStream;
 use super::peer::{Peer, Role};
-use super::respond::Refusal;
+use super::respond::{Refusal, refuse_and_close};
 use super::route;
 use super::state::LAST_REQUEST_GRACE;
 use crate::telemetry::Traffic;
 use crate::upstream::Io;
 
 pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
-    let (options, upstream) = (&peer.proxy.options, peer.proxy.upstream());
-    let mut client = ClientStream::new(stream, options.stall_timeout);
-    let terms = (options.relay && peer.role == Role::Proxy).then(|| Terms {
-        host: upstream.host(),
-        may_write: peer.may_write(),
-        takes_blocking_queries: !upstream.address().is_tls(),
-    });
+    let options = &peer.proxy.options;
+    let mut client = ClientStream::new(stream, options.get().stall_timeout);
+    // Asked when each request has arrived, so that a reload applies to open connections too.
+    let terms = || terms_for(&peer);
     // Both last for the connection, since moving a timer costs less than making one.
-    let (mut deadline, mut stopped) = (pin!(sleep(options.header_timeout)), pin!(peer.proxy.stop.cancelled()));
+    let (mut deadline, mut stopped) = (pin!(sleep(options.get().header_timeout)), pin!(peer.proxy.stop.cancelled()));
     loop {
         let next = tokio::select! {
             biased;
-            next = next_request(&mut client, terms.as_ref()) => next,
+            next = next_request(&mut client, terms) => next,
             () = &mut deadline => None,
             () = &mut stopped => {
-                timeout(LAST_REQUEST_GRACE, next_request(&mut client, terms.as_ref())).await.ok().flatten()
+                timeout(LAST_REQUEST_GRACE, next_request(&mut client, terms)).await.ok().flatten()
             }
         };
         let (extent, refusal) = match next {
             None => break,
+            Some(Next::Refuse(status, why)) => return Box::pin(refuse_and_close(client, status, why)).await,
             Some(Next::Hyper(extent)) => (Some(extent), None),
             Some(Next::Relay(request)) => match relay::relay(&peer, &mut client, &request).await {
                 Ok(true) => (None, None),
@@ -67,9 +65,19 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
         {
             break;
         }
-        deadline.as_mut().reset(Instant::now() + options.idle_timeout);
+        deadline.as_mut().reset(Instant::now() + options.get().idle_timeout);
     }
     let _gone_either_way = client.shutdown().await;
+}
+
+/// `None` if hyper has to serve all its requests.
+fn terms_for(peer: &Peer) -> Option<Terms<'_>> {
+    let (options, upstream) = (peer.proxy.options.get(), peer.proxy.upstream());
+    (options.relay && peer.role == Role::Proxy && peer.may_reach_agents(&options)).then(|| Terms {
+        host: upstream.host(),
+        may_write: peer.is_known_to_write(&options),
+        takes_blocking_queries: !upstream.address().is_tls(),
+    })
 }
 
 /// A request that the relay could not deliver comes here with its refusal, so that both paths answer alike.
@@ -82,5 +90,6 @@ async fn through_hyper(peer: &Arc<Peer>, client: &mut ClientStream, extent: Exte
             None => route::handle(peer.clone(), request).await,
         }
     };
-    lend::lend(client, extent, peer.proxy.options.idle_timeout, &peer.is_parked, handle).await
+    let idle_timeout = peer.proxy.options.get().idle_timeout;
+    lend::lend(client, extent, idle_timeout, &peer.is_parked, handle).await
 }

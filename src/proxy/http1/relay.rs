@@ -40,22 +40,23 @@ pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -
 async fn ask(peer: &Peer, request: &Accepted, buffer: &mut ReplyBuffer) -> Result<(Reply, BareConnection), Refusal> {
     let proxy = &peer.proxy;
     let read_head = |arrived: &[u8]| Reply::read(arrived, request.is_head);
+    let class = match request {
+        Accepted { is_parked: true, .. } => Class::Parked,
+        Accepted { is_read: true, .. } => Class::Read,
+        _ => Class::Write,
+    };
+    let (pool, holder) = (peer.upstream_pool(class), peer.holder(class));
     if !request.is_parked {
-        return Ok(proxy
-            .upstream()
-            .send_bare(&request.bytes, Class::Ordinary, request.is_read, buffer, read_head)
-            .await?);
+        return Ok(pool.send_bare(&request.bytes, holder, request.is_read, buffer, read_head).await?);
     }
-    let own_pool = peer.own_pool();
-    let pool = own_pool.as_ref().unwrap_or(proxy.upstream());
     let outcome = tokio::select! {
         biased;
-        outcome = pool.send_bare(&request.bytes, Class::Parked, request.is_read, buffer, read_head) => outcome,
+        outcome = pool.send_bare(&request.bytes, holder, request.is_read, buffer, read_head) => outcome,
         () = proxy.stop.cancelled() => return Err(Refusal::ShuttingDown),
     };
     let is_refusal = |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
     if outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |(reply, _)| is_refusal(reply)) {
-        proxy.journal.query_was_refused(peer.address(), own_pool.is_none());
+        proxy.journal.query_was_refused(peer.address(), pool.is_shared());
     }
     Ok(outcome?)
 }

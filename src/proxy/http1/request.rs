@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 
+use http::StatusCode;
 use httparse::{Header, Status};
 
 use super::accept::{Accepted, Terms, accept};
@@ -16,6 +17,8 @@ pub enum Next {
     Relay(Accepted),
     /// It is still on the stream.
     Hyper(Extent),
+    /// Consul would refuse it unread, and close the connection.
+    Refuse(StatusCode, &'static str),
 }
 
 /// How far a request reaches.
@@ -30,14 +33,14 @@ impl Extent {
 }
 
 /// `None` if the client hangs up first. With no terms, nothing is relayed. Dropping this loses no byte.
-pub async fn next_request(client: &mut ClientStream, terms: Option<&Terms<'_>>) -> Option<Next> {
+pub async fn next_request<'a>(client: &mut ClientStream, terms: impl Fn() -> Option<Terms<'a>>) -> Option<Next> {
     let mut examined = 0;
     loop {
         let unread = &mut client.unread;
         // Parsing again for every byte that trickles in would cost the square of a head's length.
         if unread.len() > examined && (examined == 0 || unread.len() > MAX_HEAD || unread[examined..].contains(&b'\n'))
         {
-            let next = examine(unread, terms);
+            let next = examine(unread, terms().as_ref());
             if next.is_some() {
                 return next;
             }
@@ -64,13 +67,37 @@ fn examine(unread: &mut Vec<u8>, terms: Option<&Terms<'_>>) -> Option<Next> {
         _ => return Some(Next::Hyper(Extent::UNKNOWN)),
     };
     let Some((accepted, length)) = terms.and_then(|terms| accept(&head, unread, terms)) else {
-        return Some(Next::Hyper(Extent { head: length, body: framing_of(head.headers) }));
+        return Some(refusal(&head).unwrap_or(Next::Hyper(Extent { head: length, body: framing_of(head.headers) })));
     };
     *unread = unread.split_off(length);
     Some(Next::Relay(accepted))
 }
 
-/// hyper closes the connection over any other coding, and over lengths that differ.
+/// The agent gets a new `Host` and `Transfer-Encoding`, so it cannot refuse the caller's itself.
+fn refusal(head: &httparse::Request<'_, '_>) -> Option<Next> {
+    let values_of = |name: &str| {
+        let named = head.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
+        named.map(|header| header.value).collect::<Vec<&[u8]>>()
+    };
+    let is_http11 = head.version == Some(1);
+    let has_known_coding = match values_of("transfer-encoding")[..] {
+        [] => true,
+        [only] => only.eq_ignore_ascii_case(b"chunked"),
+        _ => false,
+    };
+    match values_of("host").len() {
+        _ if is_http11 && !has_known_coding => {
+            Some(Next::Refuse(StatusCode::NOT_IMPLEMENTED, "Unsupported transfer encoding"))
+        }
+        0 if is_http11 && head.path.is_some_and(|target| target.starts_with('/')) => {
+            Some(Next::Refuse(StatusCode::BAD_REQUEST, "missing required Host header"))
+        }
+        2.. => Some(Next::Refuse(StatusCode::BAD_REQUEST, "too many Host headers")),
+        _ => None,
+    }
+}
+
+/// hyper closes the connection over lengths that differ.
 fn framing_of(headers: &[Header<'_>]) -> Framing {
     let value_of = |name: &str| headers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value);
     match (value_of("transfer-encoding"), value_of("content-length")) {

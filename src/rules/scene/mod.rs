@@ -93,7 +93,7 @@ impl Scene {
     }
 
     pub fn caller() -> Caller {
-        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true, is_scope_unknown: false }
+        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true, ..Caller::default() }
     }
 
     /// Applies changes, and describes them.
@@ -141,7 +141,14 @@ impl Scene {
                 let name = if self.is("here was dead") { "dead" } else { node };
                 Change::History(
                     key(node, text),
-                    Some(History { state, since, instance, node: Some(name.into()), tags: Vec::new() }),
+                    Some(History {
+                        state,
+                        since,
+                        instance,
+                        node: Some(name.into()),
+                        tags: Vec::new(),
+                        entitled: Vec::new(),
+                    }),
                 )
             }
             [who @ ("caller" | "another"), "registered", text, "on", node, ref when @ ..] => {
@@ -232,6 +239,7 @@ impl Scene {
         let (text, node) = (words[1], if words.len() > 2 { words[3] } else { "here" });
         let (mut key, mut caller) = (key(node, text), Self::caller());
         caller.token.take_if(|_| self.is("the caller has no token"));
+        caller.gone_before = self.is("the caller had gone").then_some(A_MINUTE_AGO);
         caller.is_scope_unknown = self.is("the scope is unknown");
         let mut site = match member(node) {
             Some(member) if node != "here" => Site::of_member(&member, &self.standing),

@@ -34,7 +34,7 @@ impl Survey {
     pub async fn take(engine: Arc<Engine>, stated: &Scope, limit: Duration) -> Result<Self, Box<dyn Error>> {
         let cluster = &engine.cluster;
         match cluster.identify(None, limit).await {
-            Err(error) if !error.is_denial() => return Err(error.into()),
+            Err(error) if !error.is_withheld() => return Err(error.into()),
             _ => {}
         }
         let scope = scope_of(cluster, stated).await?;

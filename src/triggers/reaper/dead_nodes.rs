@@ -1,17 +1,19 @@
 //! The instances of members that have failed, anywhere in the datacenter.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::{Look, PAUSE, Source, pause_for, reader};
+use super::{Look, PAUSE, Source, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::{Error, Row};
 use crate::engine::Engine;
+use crate::live::Live;
 use crate::model::{Home, Key, Kind, NodeName, SERF_HEALTH, Scope};
-use crate::rules::stale;
 use crate::rules::suspects::{Spared, Suspect};
 use crate::rules::zombies::Sign;
+use crate::rules::{Policy, stale};
 use crate::telemetry::Area;
 
 /// Every shim reads the same nodes from the same leader.
@@ -20,6 +22,7 @@ const READ_EVERY: Duration = Duration::from_secs(60);
 /// Nothing is likely to be registered on a dead node.
 const READ_IF_EMPTY_EVERY: Duration = Duration::from_secs(30 * 60);
 
+#[derive(Default)]
 pub(super) struct DeadNodes {
     nodes: BTreeMap<NodeName, DeadNode>,
     pause: Duration,
@@ -35,10 +38,6 @@ struct DeadNode {
 }
 
 impl DeadNodes {
-    pub fn new(engine: &Engine) -> Self {
-        Self { nodes: BTreeMap::new(), pause: pause_for(engine.policy.reaping.dead_nodes_after), has_looked: false }
-    }
-
     async fn read(&mut self, engine: &Engine) -> Result<(), Error> {
         let (catalog, own) = (reader(engine), engine.cluster.own_node());
         let (failed, mut earlier) =
@@ -65,16 +64,19 @@ impl DeadNodes {
 impl Source for DeadNodes {
     const AREA: Area = Area::DeadNodes;
 
-    async fn rest(&mut self) {
-        sleep(if std::mem::replace(&mut self.has_looked, true) { self.pause } else { PAUSE.start }).await;
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
+        self.pause = pause_for(policy.get().reaping.dead_nodes_after);
+        let pause = if std::mem::replace(&mut self.has_looked, true) { self.pause } else { PAUSE.start };
+        sleep_unless_reloaded(Instant::now() + pause, policy).await;
     }
 
     async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
         self.read(engine).await.map_err(|error| error.to_string())?;
+        let policy = engine.policy.get();
         let mut look = Look::default();
         for (name, row) in self.nodes.iter().flat_map(|(name, node)| node.rows.iter().map(move |row| (name, row))) {
             let key = Key::new(&Scope::default(), &Home::Node(name.clone()), Kind::Service, &row.instance.id);
-            look.suspects.push(engine.read(|it| Suspect::new(&engine.policy, it, (key, name), row, Sign::DeadNode)));
+            look.suspects.push(engine.read(|it| Suspect::new(&policy, it, (key, name), row, Sign::DeadNode)));
         }
         // The member list is large, so it is read only if something may be reaped.
         if look.suspects.iter().any(|it| it.spared.is_none()) {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use self::dead_nodes::DeadNodes;
@@ -21,11 +21,12 @@ use super::schedule::{self, Attempts};
 use super::watcher::LatestList;
 use crate::consul::{Client, NodeState};
 use crate::engine::{Ending, Engine, Queue, Status};
+use crate::live::Live;
 use crate::model::{Key, Scope};
 use crate::rules::absence::Lists;
 use crate::rules::suspects::{Clocks, Suspect};
 use crate::rules::zombies::Suspicion;
-use crate::rules::{Caller, Intent, Origin, Site};
+use crate::rules::{Caller, Intent, Origin, Policy, Site};
 use crate::store::History;
 use crate::telemetry::{Area, Findings, SuspectRow};
 
@@ -36,8 +37,8 @@ const PAUSE: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
 trait Source {
     const AREA: Area;
 
-    /// Waits until it is time for the next look.
-    async fn rest(&mut self);
+    /// Waits until it is time for the next look. A reload of the settings ends the wait.
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>);
 
     /// Fails with what keeps the shim from knowing.
     async fn look(&mut self, engine: &Engine) -> Result<Look, String>;
@@ -55,11 +56,11 @@ struct Reaper {
     engine: Arc<Engine>,
     queue: Queue,
     clocks: Mutex<Clocks>,
-    due: Mutex<BTreeMap<Key, (Suspicion, Intent)>>,
+    due: Mutex<BTreeMap<Key, (Suspect, Intent)>>,
 }
 
 pub(super) async fn run(engine: Arc<Engine>, list: LatestList, tasks: TaskTracker) {
-    let (own_agent, dead_nodes) = (OwnAgent::new(&engine, list), DeadNodes::new(&engine));
+    let (own_agent, dead_nodes) = (OwnAgent::new(list), DeadNodes::default());
     tokio::join!(biased; watch(own_agent, &engine, &tasks), watch(dead_nodes, &engine, &tasks));
 }
 
@@ -69,7 +70,7 @@ async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTrack
     let looks = async {
         let mut restarts_before = 0;
         loop {
-            source.rest().await;
+            source.rest(&engine.policy).await;
             let look = match engine.cluster.several_agents() {
                 Some(several) => Err(several.to_string()),
                 None if !engine.cluster.sees_all() => Err("no fallback token is known to read everything".to_owned()),
@@ -82,7 +83,7 @@ async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTrack
                 *reaper.clocks.lock() = Clocks::default();
             }
             reaper.queue_due(&mut suspects, started.elapsed());
-            let is_reaping = engine.policy.reaping.durations().next().is_some();
+            let is_reaping = engine.policy.get().reaping.durations().next().is_some();
             engine.suspects.publish(
                 S::AREA,
                 Findings { rows: rows(suspects, &reaper.queue), brake, unknown },
@@ -97,7 +98,8 @@ impl Reaper {
     fn queue_due(&self, suspects: &mut [Suspect], now: Duration) {
         let (engine, mut clocks, mut due) = (&self.engine, self.clocks.lock(), self.due.lock());
         clocks.advance(suspects, now);
-        let overdue = suspects.iter().filter(|it| it.is_due(&engine.policy));
+        let policy = engine.policy.get();
+        let overdue = suspects.iter().filter(|it| it.is_due(&policy));
         let earlier = std::mem::replace(&mut *due, overdue.map(|it| (it.key.clone(), self.intent(it))).collect());
         for (key, attempt) in earlier {
             // One that has left the agent is no suspect any more, yet its proxies may still have to follow.
@@ -111,14 +113,14 @@ impl Reaper {
         due.keys().for_each(|key| self.queue.push(key, Duration::ZERO, false));
     }
 
-    fn intent(&self, suspect: &Suspect) -> (Suspicion, Intent) {
+    fn intent(&self, suspect: &Suspect) -> (Suspect, Intent) {
         let Suspect { key, node, row, sign, exposed_for, .. } = suspect.clone();
         let site = match suspect.reason() {
             Suspicion::DeadNode => Site::in_catalog(key.home.clone(), node, NodeState::Dead),
             _ => self.engine.own_site(),
         };
         let (origin, since) = (Origin::Zombie { row, sign }, self.engine.now() - exposed_for);
-        (suspect.reason(), Intent { key, site, origin, caller: Caller::default(), sender: None, since })
+        (suspect.clone(), Intent { key, site, origin, caller: Caller::default(), sender: None, since })
     }
 }
 
@@ -132,10 +134,13 @@ impl Attempts for Reaper {
     }
 
     async fn attempt(&self, key: &Key, _: bool) -> Ending {
-        let Some((reason, intent)) = self.due.lock().get(key).cloned() else { return Ending::Done };
+        let Some((suspect, intent)) = self.due.lock().get(key).cloned() else { return Ending::Done };
+        if !suspect.is_due(&self.engine.policy.get()) {
+            return Ending::Done;
+        }
         let ending = self.engine.attempt(intent).await;
         if matches!(ending, Ending::Done) {
-            self.clocks.lock().note_turn(key, reason);
+            self.clocks.lock().note_turn(key, suspect.reason());
             self.due.lock().remove(key);
         }
         ending
@@ -158,6 +163,10 @@ fn rows(mut suspects: Vec<Suspect>, queue: &Queue) -> Vec<SuspectRow> {
         spared: it.spared.map(|why| <&str>::from(why).into()),
     };
     suspects.into_iter().map(row).collect()
+}
+
+async fn sleep_unless_reloaded(until: Instant, policy: &Live<Arc<Policy>>) {
+    let _either = timeout_at(until, policy.changes().changed()).await;
 }
 
 fn pause_for(durations: impl IntoIterator<Item = Duration>) -> Duration {

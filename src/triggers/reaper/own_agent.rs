@@ -1,15 +1,18 @@
 //! The suspects on the shim's own agent. The watcher's list of its services serves here too.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::leftovers::Leftovers;
 use super::probes::Probes;
-use super::{Look, Source, pause_for, reader};
+use super::{Look, Source, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::Row;
 use crate::engine::Engine;
+use crate::live::Live;
 use crate::model::Key;
+use crate::rules::Policy;
 use crate::rules::suspects::{self, Spared, Suspect};
 use crate::rules::zombies::{self, Sign};
 use crate::store::Work;
@@ -22,33 +25,30 @@ const PAUSE_FOR_EACH_INSTANCE: Duration = Duration::from_millis(4);
 pub(super) struct OwnAgent {
     list: LatestList,
     leftovers: Leftovers,
-    /// `None` without `--reap-dead-after`.
-    probes: Option<Probes>,
-    pause: Duration,
+    probes: Probes,
     next_look: Instant,
 }
 
 impl OwnAgent {
-    pub fn new(engine: &Engine, list: LatestList) -> Self {
-        let (reaping, grace) = (&engine.policy.reaping, engine.policy.orphan_grace);
-        let pause = pause_for([reaping.dead_after, reaping.replaced_after, Some(grace)].into_iter().flatten());
-        let (leftovers, probes) = (Leftovers::default(), reaping.dead_after.map(Probes::new));
-        Self { list, leftovers, probes, pause, next_look: Instant::now() }
+    pub fn new(list: LatestList) -> Self {
+        Self { list, leftovers: Leftovers::default(), probes: Probes::default(), next_look: Instant::now() }
     }
 }
 
 impl Source for OwnAgent {
     const AREA: Area = Area::OwnAgent;
 
-    async fn rest(&mut self) {
-        sleep_until(self.next_look).await;
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
+        sleep_unless_reloaded(self.next_look, policy).await;
         self.list.mark_unchanged();
         if self.list.changed().await.is_err() {
             // The watcher has ended, as the shim is stopping.
             std::future::pending::<()>().await;
         }
         let instances = self.list.borrow().as_ref().map_or(0, |it| it.rows.len());
-        self.next_look = Instant::now() + self.pause.max(PAUSE_FOR_EACH_INSTANCE * instances as u32);
+        let Policy { reaping, orphan_grace, .. } = &*policy.get();
+        let pause = pause_for([reaping.dead_after, reaping.replaced_after, Some(*orphan_grace)].into_iter().flatten());
+        self.next_look = Instant::now() + pause.max(PAUSE_FOR_EACH_INSTANCE * instances as u32);
     }
 
     async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
@@ -60,11 +60,15 @@ impl Source for OwnAgent {
         }
         let (address, leftovers) = self.leftovers.find(engine, &node, &listed).await?;
 
+        let policy = engine.policy.get();
         let all = zombies::seen(listed.rows.values(), &checks.items);
         let overlaps = engine.read(|tables| zombies::overlaps(&all, address, |row| suspects::registered(tables, row)));
-        let mut signs: Vec<(&Row, Sign, Option<Spared>)> = match &mut self.probes {
-            Some(probes) => probes.not_listening(engine, &all, address, self.next_look).await,
-            None => Vec::new(),
+        let mut signs: Vec<(&Row, Sign, Option<Spared>)> = match policy.reaping.dead_after {
+            Some(dead_after) => self.probes.not_listening(engine, dead_after, &all, address, self.next_look).await,
+            None => {
+                self.probes = Probes::default();
+                Vec::new()
+            }
         };
         signs.extend(leftovers.iter().map(|row| (row, Sign::NotOnAgent, None)));
         signs.extend(overlaps.into_iter().filter_map(|(id, sign)| Some((listed.rows.get(id)?, sign, None))));
@@ -72,7 +76,7 @@ impl Source for OwnAgent {
 
         let suspect = |(row, sign, spared): (&Row, Sign, Option<Spared>)| {
             let key = Key::watched(&row.instance.id);
-            let mut suspect = engine.read(|tables| Suspect::new(&engine.policy, tables, (key, &node), row, sign));
+            let mut suspect = engine.read(|tables| Suspect::new(&policy, tables, (key, &node), row, sign));
             spared.into_iter().for_each(|why| suspect.spare(why));
             suspect
         };

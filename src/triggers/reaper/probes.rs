@@ -21,8 +21,8 @@ const AT_ONCE: usize = 32;
 /// For a look to start its probes in, even if it is late.
 const LEAST_TIME: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(super) struct Probes {
-    dead_after: Duration,
     ports: BTreeMap<Id, Port>,
 }
 
@@ -35,20 +35,17 @@ struct Port {
 }
 
 impl Probes {
-    pub fn new(dead_after: Duration) -> Self {
-        Self { dead_after, ports: BTreeMap::new() }
-    }
-
     /// Starts the probes that are due, as far as their rate allows before `deadline`.
     pub async fn not_listening<'a>(
         &mut self,
         engine: &Engine,
+        dead_after: Duration,
         all: &[Seen<'a>],
         node_address: &str,
         deadline: Instant,
     ) -> Vec<(&'a Row, Sign, Option<Spared>)> {
         self.follow(engine, all, node_address);
-        self.probe_due(engine, deadline.max(Instant::now() + LEAST_TIME)).await;
+        self.probe_due(engine, dead_after, deadline.max(Instant::now() + LEAST_TIME)).await;
         let oldest_probe = self.ports.values().map(|it| it.latest.map(|(_, at)| at)).min().flatten();
         let mut found = Vec::new();
         for seen in all {
@@ -62,7 +59,7 @@ impl Probes {
                 continue;
             }
             let since = *port.suspect_since.get_or_insert(at);
-            let is_early = since.elapsed() >= self.dead_after && oldest_probe < Some(since);
+            let is_early = since.elapsed() >= dead_after && oldest_probe < Some(since);
             let spared = (probe == Probe::Silent).then_some(Spared::Silent).or(is_early.then_some(Spared::Probing));
             found.push((seen.row, Sign::NotListening(port.endpoint.clone()), spared));
         }
@@ -82,8 +79,8 @@ impl Probes {
         }
     }
 
-    async fn probe_due(&mut self, engine: &Engine, deadline: Instant) {
-        let pause = (self.dead_after / 2).min(LONGEST_PAUSE);
+    async fn probe_due(&mut self, engine: &Engine, dead_after: Duration, deadline: Instant) {
+        let pause = (dead_after / 2).min(LONGEST_PAUSE);
         let is_due = |port: &&mut Port| {
             let is_starting = !port.has_listened && port.known_since.elapsed() < STARTS_WITHIN;
             is_starting || port.suspect_since.is_some() || port.latest.is_none_or(|(_, at)| at.elapsed() >= pause)

@@ -1,0 +1,79 @@
+//! The agent's `allow_write_http_from`. The agent sees only the shim's address, so the shim has to apply it.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::Cluster;
+use crate::consul::{Error, Identity};
+use crate::upstream::Epoch;
+
+/// A write waits this long for the list, and is then judged by the last one.
+const TIMEOUT: Duration = Duration::from_secs(1);
+/// No agent restarts faster. Behind a proxy that keeps no connection, every request looks like a restart.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+
+/// Only a restart changes the agent's list, so it is read once for each start.
+#[derive(Default)]
+pub(super) struct WriteList {
+    known: Mutex<Known>,
+    asking: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Known {
+    networks: Vec<IpNet>,
+    asked: Option<(Epoch, Instant)>,
+}
+
+impl WriteList {
+    /// An agent that does not say keeps its last list.
+    pub fn note(&self, identity: Option<&Identity>, epoch: Epoch) {
+        let mut known = self.known.lock();
+        known.asked = Some((epoch, Instant::now()));
+        if let Some(networks) = identity.and_then(|it| it.allows_writes_from.clone()) {
+            known.networks = networks;
+        }
+    }
+}
+
+impl Cluster {
+    /// By the last list that the agent gave. If it has given none, every address passes, and `doctor` says so.
+    pub fn takes_writes_from(&self, address: IpAddr) -> bool {
+        admits(&self.write_list.known.lock().networks, address)
+    }
+
+    /// `epoch` is that of the connections to the agent, as of now.
+    pub fn has_current_write_list(&self, epoch: Epoch) -> bool {
+        let asked = self.write_list.known.lock().asked;
+        asked.is_some_and(|(asked_in, at)| asked_in == epoch || at.elapsed() < LEAST_PAUSE)
+    }
+
+    /// Fails only if the agent is away.
+    pub async fn read_write_list(&self, epoch: Epoch) -> Result<(), Error> {
+        let reading = async {
+            let _one_at_a_time = self.write_list.asking.lock().await;
+            if self.has_current_write_list(epoch) {
+                return Ok(());
+            }
+            match self.agent.with_any_token(self.fallback_token()).identity().await {
+                Err(error) if error.is_unreachable() => return Err(error),
+                outcome => self.write_list.note(outcome.ok().as_ref(), self.agent.epoch()),
+            }
+            Ok(())
+        };
+        timeout(TIMEOUT, reading).await.unwrap_or_else(|_| {
+            // The monitor keeps asking, and no other write need wait for a slow agent.
+            self.write_list.note(None, epoch);
+            Ok(())
+        })
+    }
+}
+
+/// Consul's rule, by which an empty list allows every address.
+pub fn admits(networks: &[IpNet], address: IpAddr) -> bool {
+    networks.is_empty() || networks.iter().any(|network| network.contains(&address))
+}

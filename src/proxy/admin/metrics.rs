@@ -1,0 +1,66 @@
+//! `/_shim/metrics`.
+
+use http::StatusCode;
+use http::header::ACCEPT;
+use http::request::Parts;
+use strum::VariantArray;
+
+use crate::model::age;
+use crate::proxy::respond::{Response, respond};
+use crate::proxy::state::Proxy;
+use crate::rules::zombies::Suspicion;
+use crate::telemetry::{Area, Levels, Topic, as_plain_text};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PLAIN_METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+pub(super) fn scrape(proxy: &Proxy, head: &Parts) -> Response {
+    let text = proxy.metrics.render(&levels(proxy));
+    match asks_for_plain_text(head) {
+        true => respond(StatusCode::OK, PLAIN_METRICS, as_plain_text(&text)),
+        false => respond(StatusCode::OK, OPEN_METRICS, text),
+    }
+}
+
+fn asks_for_plain_text(head: &Parts) -> bool {
+    let accepts =
+        |kind: &str| head.headers.get_all(ACCEPT).iter().any(|it| it.to_str().is_ok_and(|it| it.contains(kind)));
+    accepts("text/plain") && !accepts("application/openmetrics-text")
+}
+
+fn levels(proxy: &Proxy) -> Levels {
+    let engine = &proxy.engine;
+    let (pending, oldest, ledger_entries) =
+        engine.read(|it| (it.pending.len(), it.pending_by_age().next().map(|(at, _)| *at), it.ledger.len()));
+    let token = engine.cluster.fallback_token_health();
+    let mut usage = vec![proxy.upstream().usage()];
+    usage.extend(proxy.options.get().caller_pools.iter().flat_map(|pools| pools.usage()));
+    let count_suspects = |reason: &Suspicion| {
+        let area = if *reason == Suspicion::DeadNode { Area::DeadNodes } else { Area::OwnAgent };
+        Some((reason.into(), engine.suspects.read(area, |it| it.count(reason.into()))?))
+    };
+    Levels {
+        client_connections: proxy.connections.total(),
+        upstream_busy: usage.iter().map(|(busy, _)| busy).sum(),
+        upstream_idle: usage.iter().map(|(_, idle)| idle).sum(),
+        busiest_address: usage.iter().map(|(busy, _)| *busy).max().unwrap_or(0),
+        upstream_limit: proxy.upstream().limit(),
+        pending,
+        stuck: engine.queue.stuck(),
+        oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
+        waiting_repairs: engine.waiting_repairs(),
+        own_calls: proxy.own_calls.by_lane(),
+        suspects: Suspicion::VARIANTS.iter().filter_map(count_suspects).collect(),
+        brake_holds: [Area::OwnAgent, Area::DeadNodes]
+            .iter()
+            .any(|area| engine.suspects.read(*area, |it| it.brake.is_some())),
+        ledger_entries,
+        is_token_ok: token.map(|it| it.is_ok),
+        token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),
+        is_dry_run: engine.policy.get().dry_run,
+        store_ok: engine.store_failure().is_none(),
+        settings_ok: !proxy.problems.has(&Topic::Settings),
+        needs_restart: proxy.problems.has(&Topic::Restart),
+        blocked_endpoints: engine.cluster.agent.blocked_endpoints().len(),
+    }
+}
