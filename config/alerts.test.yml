@@ -96,3 +96,30 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: The history on a lacks some instances that have left. The log has the cause.
+
+  - name: unusable settings raise an alert until they are mended
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_settings_ok{instance="a"}', values: 1 0 0 0 1 }
+    alert_rule_test:
+      - { alertname: ConsulShimSettingsUnusable, eval_time: 0m }
+      - alertname: ConsulShimSettingsUnusable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: The settings on a are unusable, and the last ones that worked are in force. Run consul-shim validate.
+      - { alertname: ConsulShimSettingsUnusable, eval_time: 4m }
+
+  - name: a restart that is forgotten raises an alert
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_needs_restart{instance="a"}', values: 1+0x90 }
+    alert_rule_test:
+      - { alertname: ConsulShimNeedsRestart, eval_time: 30m }
+      - alertname: ConsulShimNeedsRestart
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The shim on a has new settings that only a restart applies. Its health names them.

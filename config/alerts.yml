@@ -13,7 +13,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: Clients on {{ $labels.instance }} cannot reach Consul.
+          summary: The shim on {{ $labels.instance }} cannot be scraped, so its clients may be cut off from Consul.
 
       - alert: ConsulShimCannotReachAgent
         expr: rate(consul_shim_upstream_errors_total{cause!="limit"}[2m]) > 0
@@ -40,7 +40,21 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: The state directory takes no writes, so no removal can be queued.
+          summary: The state directory on {{ $labels.instance }} cannot be used, so the shim repairs from memory. Run consul-shim status.
+
+      - alert: ConsulShimSettingsUnusable
+        expr: consul_shim_settings_ok == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The settings on {{ $labels.instance }} are unusable, and the last ones that worked are in force. Run consul-shim validate.
+
+      - alert: ConsulShimNeedsRestart
+        expr: consul_shim_needs_restart == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: The shim on {{ $labels.instance }} has new settings that only a restart applies. Its health names them.
 
       - alert: ConsulShimStoreFull
         expr: increase(consul_shim_store_overflows_total[15m]) > 0
@@ -75,7 +89,7 @@ groups:
           summary: Too much looks dead at once from {{ $labels.instance }}, so nothing is reaped. Run consul-shim status.
 
       - alert: ConsulShimReloadFailed
-        expr: increase(consul_shim_reloads_total{outcome="failed"}[15m]) > 0
+        expr: increase(consul_shim_reloads_total{outcome="failed", what!="settings"}[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: A new {{ $labels.what }} file is unusable, and the last good one is still in use.

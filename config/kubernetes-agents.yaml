@@ -11,7 +11,8 @@ spec:
     matchLabels: { app: consul-shim }
   template:
     metadata:
-      labels: { app: consul-shim }
+      # Prometheus's usual scrape of annotated pods copies their labels, and the alerts need this job name.
+      labels: { app: consul-shim, job: consul-shim }
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8551"
