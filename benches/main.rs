@@ -5,6 +5,7 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+mod bystander;
 mod catalog;
 mod cpu;
 mod deadlines;
@@ -17,7 +18,7 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 18] = [
+const BENCHMARKS: [(&str, fn()); 21] = [
     ("cpu", cpu::reads),
     ("mix", cpu::mix),
     ("large", cpu::large),
@@ -25,6 +26,9 @@ const BENCHMARKS: [(&str, fn()); 18] = [
     ("counts", cpu::counts),
     ("latency", pass_through::latency),
     ("memory", pass_through::memory),
+    ("hogs", bystander::hogs),
+    ("handshakes", bystander::handshakes),
+    ("ledger", bystander::full_ledger),
     ("writes", writes::run),
     ("catalog", catalog::run),
     ("deadlines", deadlines::run),

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
+use rcgen::{KeyPair, PKCS_RSA_SHA256, RsaKeySize};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -31,15 +32,23 @@ pub const KINDS: [Kind; 4] = [Kind::HaproxyTcp, Kind::Haproxy, Kind::Nginx, Kind
 
 /// One certificate serves the proxies and their origin.
 pub struct Tls {
-    authority: Authority,
-    cert: PathBuf,
-    key: PathBuf,
+    pub authority: Authority,
+    pub cert: PathBuf,
+    pub key: PathBuf,
 }
 
 impl Tls {
     pub fn new() -> Self {
+        Self::with_key(&KeyPair::generate().unwrap())
+    }
+
+    pub fn with_rsa_4096() -> Self {
+        Self::with_key(&KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_4096).unwrap())
+    }
+
+    fn with_key(key: &KeyPair) -> Self {
         let authority = Authority::new();
-        let (cert, key) = authority.issue();
+        let (cert, key) = authority.issue_for("localhost", key);
         // HAProxy looks for the key under this name.
         fs::copy(&key, cert.with_extension("pem.key")).unwrap();
         Self { authority, cert, key }
