@@ -27,7 +27,8 @@ pub(super) fn read(path: &Path, settings: &Command) -> Result<Values, Error> {
         let start = text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |newline| newline + 1);
         let key = text[start..].split(['=', ' ', '\t', '\n']).find(|word| !word.is_empty());
         let known = key.filter(|key| find(settings, key).is_some());
-        error_at(offset, known.map(|key| format!("`{key}`: ")).unwrap_or_default() + error.message())
+        let problem = text[start..].lines().next().and_then(lookalike).unwrap_or(error.message());
+        error_at(offset, known.map(|key| format!("`{key}`: ")).unwrap_or_default() + problem)
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
@@ -43,6 +44,17 @@ pub(super) fn read(path: &Path, settings: &Command) -> Result<Values, Error> {
         }
     }
     Ok(values)
+}
+
+/// Text pasted from a web page brings characters that look right, so the parser's message would only puzzle.
+fn lookalike(line: &str) -> Option<&'static str> {
+    line.chars().take_while(|character| *character != '#').find_map(|character| match character {
+        '\u{2018}'..='\u{201f}' => Some("expected straight quotes, not curly ones"),
+        space if space.is_whitespace() && !space.is_ascii() => {
+            Some("expected a plain space, not a no-break or wide one")
+        }
+        _ => None,
+    })
 }
 
 /// Keys may be spelled with dashes or underscores.

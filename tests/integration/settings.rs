@@ -80,6 +80,8 @@ fn a_bad_file_is_refused_with_the_key_the_line_and_what_was_expected() {
         ("max-ledger = -1", "`max-ledger`: expected a whole number"),
         ("upstream = ['a', 'b']", "`upstream`: expected a string"),
         ("upstream = http://consul", "`upstream`: "),
+        ("upstream =\u{a0}'consul:8500'", "`upstream`: expected a plain space"),
+        ("upstream = \u{201c}consul:8500\u{201d}", "`upstream`: expected straight quotes"),
         ("[limits]", "`limits`: unknown key; expected every setting at the top level"),
         ("fallback-token = 'hunter2'", "`fallback-token`: unknown key; expected `fallback-token-file`"),
     ] {
