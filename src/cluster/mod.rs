@@ -66,6 +66,7 @@ impl Cluster {
     ) -> Self {
         last_identity.iter().for_each(|it| agent.set_implied_scope(it.implied_scope()));
         let acls = last_identity.as_ref().map(|it| it.acls);
+        let write_list = WriteList::new(last_identity.as_ref());
         let upstream = Upstream { identity: last_identity.map(Arc::new), answers: Answers::default(), acls };
         Self {
             agent,
@@ -75,7 +76,7 @@ impl Cluster {
             token_health: Mutex::default(),
             members: MemberCache::default(),
             token_scopes: TokenScopes::default(),
-            write_list: WriteList::default(),
+            write_list,
             dial,
             member_agents: DashMap::new(),
         }

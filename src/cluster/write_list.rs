@@ -13,11 +13,12 @@ use crate::upstream::Epoch;
 
 /// A write waits this long for the list, and is then judged by the last one.
 const TIMEOUT: Duration = Duration::from_secs(1);
+/// If there is no last one, it waits this long and then fails.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(10);
 /// No agent restarts faster. Behind a proxy that keeps no connection, every request looks like a restart.
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Only a restart changes the agent's list, so it is read once for each start.
-#[derive(Default)]
 pub(super) struct WriteList {
     known: Mutex<Known>,
     asking: tokio::sync::Mutex<()>,
@@ -25,25 +26,44 @@ pub(super) struct WriteList {
 
 #[derive(Default)]
 struct Known {
-    networks: Vec<IpNet>,
+    /// `None` until an agent has given its list.
+    networks: Option<Vec<IpNet>>,
     asked: Option<(Epoch, Instant)>,
+    was_needed: bool,
 }
 
 impl WriteList {
+    pub fn new(last_identity: Option<&Identity>) -> Self {
+        let networks = last_identity.and_then(|it| it.allows_writes_from.clone());
+        Self { known: Mutex::new(Known { networks, ..Known::default() }), asking: tokio::sync::Mutex::default() }
+    }
+
     /// An agent that does not say keeps its last list.
     pub fn note(&self, identity: Option<&Identity>, epoch: Epoch) {
         let mut known = self.known.lock();
         known.asked = Some((epoch, Instant::now()));
         if let Some(networks) = identity.and_then(|it| it.allows_writes_from.clone()) {
-            known.networks = networks;
+            known.networks = Some(networks);
         }
     }
 }
 
 impl Cluster {
-    /// By the last list that the agent gave. If it has given none, every address passes, and `doctor` says so.
+    /// By the last list that the agent gave. Most agents have none, so if it will not say, every address passes.
     pub fn takes_writes_from(&self, address: IpAddr) -> bool {
-        admits(&self.write_list.known.lock().networks, address)
+        let mut known = self.write_list.known.lock();
+        known.was_needed |= known.asked.is_some();
+        admits(known.networks.as_deref().unwrap_or_default(), address)
+    }
+
+    pub fn last_write_list(&self) -> Option<Vec<IpNet>> {
+        self.write_list.known.lock().networks.clone()
+    }
+
+    /// Whether another host's write has passed only because the agent would not give its list.
+    pub fn lacks_write_list(&self) -> bool {
+        let known = self.write_list.known.lock();
+        known.was_needed && known.networks.is_none()
     }
 
     /// `epoch` is that of the connections to the agent, as of now.
@@ -65,6 +85,9 @@ impl Cluster {
             }
             Ok(())
         };
+        if self.last_write_list().is_none() {
+            return timeout(FIRST_TIMEOUT, reading).await.unwrap_or(Err(Error::Timeout(FIRST_TIMEOUT)));
+        }
         timeout(TIMEOUT, reading).await.unwrap_or_else(|_| {
             // The monitor keeps asking, and no other write need wait for a slow agent.
             self.write_list.note(None, epoch);

@@ -35,6 +35,7 @@ impl Repair {
                 _ => None,
             },
             outcome: report.outcome(),
+            counted_as: self.public_outcome.unwrap_or(report.outcome()),
             node: self.engine.name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home).to_string(),
             id: text(&key.id),
             datacenter: key.scope.datacenter.clone(),

@@ -179,6 +179,7 @@ impl Caller {
             return;
         }
         if let Some(public) = repair.report_for_a_stranger().await {
+            repair.public_outcome = Some(public.outcome());
             let unsent = if self.agent.is_some() { Answer::Denied } else { Answer::MemberDead };
             let answer = self.own_answer.take().unwrap_or(unsent);
             return self.send(Outcome { answer, summary: public.summary() });

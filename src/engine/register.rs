@@ -6,7 +6,7 @@ use tokio::time::timeout;
 
 use super::call::Answer;
 use super::state::Engine;
-use crate::consul::{Error, Token, Verdict};
+use crate::consul::{Error, Row, Token, Verdict};
 use crate::model::{Key, Kind};
 use crate::rules::abandoned::was_known_before;
 use crate::rules::register::{self, Outcome, Register};
@@ -35,9 +35,9 @@ impl Engine {
         };
         let locking = self.locks.lock(register.keys().cloned().chain(register.destinations()));
         let Ok(guard) = timeout(self.lock_timeout.get(), locking).await else { return Answer::Busy };
-        if let Some(agent) = agent
-            && self.is_too_late(agent, &register, &token).await
-        {
+        if self.is_too_late(site, &register, &token).await {
+            let id = register.keys().next().map(|key| key.id.as_str());
+            tracing::warn!(id, "a register whose caller had gone was dropped, as it might change a newer instance");
             return Answer::TooLate;
         }
         self.save_register(self.read(|tables| register::before(tables, &register))).await;
@@ -81,22 +81,25 @@ impl Engine {
     }
 
     /// A register whose caller had gone before the shim started must not replace an instance that came after it.
-    async fn is_too_late(&self, agent: Agent, register: &Register, token: &Option<Token>) -> bool {
-        let Some(started_at) = register.caller.gone_before else { return false };
+    /// One of checks alone might be about any instance.
+    async fn is_too_late(&self, site: &Site, register: &Register, token: &Option<Token>) -> bool {
+        let (Some(started_at), Some(agent)) = (register.caller.gone_before, site.agent) else { return false };
         let reader = self.client(agent).with_any_token(self.cluster.fallback_token().into_iter().chain(token.clone()));
-        for key in register.keys().filter(|it| it.kind == Kind::Service) {
-            let is_too_late = match reader.clone().in_scope(&key.scope).agent_service(&key.id).await {
-                Ok(None) => false,
-                Ok(Some(row)) => !self.read(|tables| was_known_before(tables, key, &row.instance, started_at)),
-                Err(_) => true,
+        let services: Vec<&Key> = register.keys().filter(|it| it.kind == Kind::Service).collect();
+        for key in &services {
+            let reader = reader.clone().in_scope(&key.scope);
+            let found = if register.at_agent {
+                reader.agent_service(&key.id).await
+            } else {
+                let nodes = reader.catalog_node(&self.name_of(&key.home), Some(&key.id)).await;
+                nodes.map(|nodes| nodes.items.first().and_then(|node| node.row(&key.id)).cloned())
             };
-            if is_too_late {
-                let id = key.id.as_str();
-                tracing::warn!(id, "a register whose caller had gone was dropped, as the ID may be a newer instance's");
+            let was_known = |row: Row| self.read(|tables| was_known_before(tables, key, &row.instance, started_at));
+            if !found.is_ok_and(|row| row.is_none_or(was_known)) {
                 return true;
             }
         }
-        false
+        services.is_empty()
     }
 
     /// A register keeps an instance's other checks, the one that the shim or `purge` has given it among them.

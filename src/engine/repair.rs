@@ -45,6 +45,8 @@ pub(super) struct Repair {
     pub tags: BTreeMap<Instance, Vec<String>>,
     /// The instances under the caller's ID that the shim has read of, perhaps with its own token.
     pub seen: BTreeSet<Concerned>,
+    /// The outcome that its caller was shown, if that may not know the real one. Anybody can read the metrics.
+    pub public_outcome: Option<&'static str>,
     pub started: Instant,
 }
 
@@ -111,6 +113,7 @@ impl Repair {
             pretended: BTreeSet::new(),
             tags: BTreeMap::new(),
             seen: BTreeSet::new(),
+            public_outcome: None,
             started: Instant::now(),
         }
     }

@@ -70,8 +70,9 @@ pub struct Engine {
 
 /// The upstream as it was last seen, for a shim that starts while its agent is away.
 pub fn last_identity(store: &Store) -> Option<Identity> {
-    let LastAgent { node, node_id, datacenter, partition, enterprise, acls } = store.tables().last_agent.clone()?;
-    Some(Identity { node, node_id, datacenter, partition, enterprise, acls, ..Identity::default() })
+    let LastAgent { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from } =
+        store.tables().last_agent.clone()?;
+    Some(Identity { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from, ..Identity::default() })
 }
 
 impl Engine {
@@ -202,7 +203,8 @@ impl Engine {
         if self.cluster.several_agents().is_none() {
             let Identity { node, node_id, datacenter, partition, enterprise, acls, .. } = Identity::clone(&identity);
             self.update(|tables| rules::rename::simplify_scopes(tables, partition.as_deref()));
-            let agent = LastAgent { node, node_id, datacenter, partition, enterprise, acls };
+            let allows_writes_from = self.cluster.last_write_list();
+            let agent = LastAgent { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from };
             self.update(|tables| rules::rename::after_identity(tables, agent));
         }
         Ok(identity)

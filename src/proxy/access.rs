@@ -52,7 +52,8 @@ impl Peer {
             return Err(Refusal::WriteRestricted("the agent's allow_write_http_from"));
         }
         // An agent that came back just now would take the write before the shim had its new list.
-        if wanted == Wanted::UpstreamWrite { Ok(outcome?) } else { Ok(()) }
+        let last_list_will_do = wanted == Wanted::OtherWrite && cluster.last_write_list().is_some();
+        if last_list_will_do { Ok(()) } else { Ok(outcome?) }
     }
 
     /// `None` for a caller with the address that the kernel gives this host's own connections. With no shim it

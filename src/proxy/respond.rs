@@ -87,7 +87,7 @@ pub enum Refusal {
     AgentSilent,
     #[error("too many replies of status and history are being sent")]
     TooManyReports,
-    #[error("the caller had closed its connection before the shim started, and the ID may be a newer instance's now")]
+    #[error("the caller had closed its connection before the shim started, and its write might undo a newer one")]
     TooLate,
     #[error("earlier calls about the same instance have not finished")]
     Busy,

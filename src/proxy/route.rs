@@ -80,6 +80,8 @@ async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (T
     }
     let outcome = match (route, forwarded_to.iter().flatten().next()) {
         (Some(route), _) => write::handle(peer, route, forwarded_to, request).await,
+        // It would overwrite whatever has been written around the shim since, such as a key or maintenance.
+        _ if peer.had_gone && wanted != Wanted::Read => Err(Refusal::TooLate),
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
         (None, Some(member)) => match proxy.engine.cluster.home_of(&member.name) {

@@ -94,8 +94,13 @@ const SERVICE_CALL: &[Rule] = rules![
     elsewhere::only_other_node,
 ];
 
-const CHECK_CALL: &[Rule] =
-    rules![own_call::scope_is_unknown, agent_call::several_agents, check_call::forward_check, check_call::find_check];
+const CHECK_CALL: &[Rule] = rules![
+    abandoned::is_still_meant,
+    own_call::scope_is_unknown,
+    agent_call::several_agents,
+    check_call::forward_check,
+    check_call::find_check
+];
 
 const CATALOG_CALL: &[Rule] = rules![
     abandoned::is_still_meant,

@@ -55,7 +55,15 @@ mod tests {
     fn a_queued_removal_stays_with_its_machine() {
         let agent = |node: &str, node_id: &str| {
             let (node, node_id, datacenter) = (node.into(), node_id.into(), "dc1".into());
-            LastAgent { node, node_id, datacenter, partition: None, enterprise: false, acls: false }
+            LastAgent {
+                node,
+                node_id,
+                datacenter,
+                partition: None,
+                enterprise: false,
+                acls: false,
+                allows_writes_from: None,
+            }
         };
         for (queued_on, before, after, expected) in [
             ("here", Some(agent("a", "1")), agent("b", "1"), "here"),

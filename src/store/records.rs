@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -178,4 +179,7 @@ pub struct LastAgent {
     pub partition: Option<String>,
     pub enterprise: bool,
     pub acls: bool,
+    /// Its `allow_write_http_from`, for a start at which that cannot be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allows_writes_from: Option<Vec<IpNet>>,
 }

@@ -63,6 +63,7 @@ fn fill(store: &Store, format: usize) {
         Change::History(here("é/x"), history(State::Removed { links_done: true }, at)),
         Change::Lease(here("web"), Some(Lease { owners: vec![(fingerprint, at)] })),
         Change::LastAgent(Some(LastAgent {
+            allows_writes_from: None,
             node,
             node_id,
             datacenter,

@@ -27,6 +27,9 @@ pub struct Repair {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<&'static str>,
     pub outcome: &'static str,
+    /// Its outcome in the metrics.
+    #[serde(skip)]
+    pub counted_as: &'static str,
     pub node: String,
     pub id: String,
     pub datacenter: Option<Arc<str>>,
@@ -76,7 +79,7 @@ impl Journal {
     }
 
     pub fn record(&self, repair: Repair) {
-        self.metrics.count_repair(repair.kind, repair.outcome, repair.seconds);
+        self.metrics.count_repair(repair.kind, repair.counted_as, repair.seconds);
         repair.skipped.iter().filter(|_| repair.dropped).take(1).for_each(|it| self.metrics.count_dropped_removal(it));
         let named = !repair.ids_with_that_name.is_empty();
         let (caller, is_dry_run) = (repair.caller.as_deref(), repair.outcome == "dry-run");

@@ -10,6 +10,8 @@ pub enum Topic {
     Settings,
     /// A reload has left settings that only a restart applies.
     Restart,
+    /// The settings in force could not be saved, so a start with unusable ones would fail.
+    LastGood,
     /// This address of `--admin-listen` cannot be listened on.
     AdminAddress(String),
 }

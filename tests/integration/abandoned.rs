@@ -29,14 +29,14 @@ impl Outage {
         self.abandon(&format!("/v1/agent/service/deregister/{id}"), "");
     }
 
-    /// Waits until the shim has answered so many registers and deregisters.
+    /// Waits until the shim has answered so many writes.
     fn end(mut self, calls: usize) -> Shim {
         self.shim.start_on(&self.socket);
         let answered =
             |route: &str, code: &str| self.shim.metric(&format!(r#"requests_total{{route="{route}",code="{code}"}}"#));
         eventually("the backlog is served", || {
             let counts = ["register", "deregister"].map(|route| answered(route, "2xx") + answered(route, "5xx"));
-            counts.iter().sum::<f64>() == calls as f64
+            counts.iter().sum::<f64>() + answered("pass", "5xx") == calls as f64
         });
         self.shim
     }
@@ -87,6 +87,71 @@ fn a_register_whose_caller_had_gone_replaces_no_newer_instance() {
     consul.has(["known", "overtaken", "waiting"]);
     let port_of = |id: &str| consul.get(&format!("/v1/agent/service/{id}")).json()["Port"].clone();
     assert_eq!(["known", "overtaken"].map(port_of), [2, 3]);
+}
+
+#[test]
+fn no_newer_instance_goes_as_the_link_of_an_old_one() {
+    let consul = Consul::start();
+    let nested = |port| on_port("nest", port).and(json!({ "Connect": { "SidecarService": { "Port": 3 } } }));
+    let outage = Outage::after(&consul, |shim| {
+        shim.register([nested(1)].into_iter().chain(pair("apart")).chain(pair("reversed")).chain(pair("stopped")));
+    });
+    for id in ["nest-sidecar-proxy", "apart-proxy", "reversed", "stopped-proxy"] {
+        outage.abandon_deregister(id);
+    }
+    let ([apart, _], [_, reversed_proxy]) = (pair("apart"), pair("reversed"));
+    consul.register([nested(2), apart.and(json!({ "Port": 2 })), reversed_proxy.and(json!({ "Port": 2 }))]);
+
+    let _shim = outage.end(4);
+    consul.has(["apart", "apart-proxy", "nest", "nest-sidecar-proxy", "reversed", "reversed-proxy"]);
+}
+
+#[test]
+fn checks_get_their_time_to_tell_a_dead_instance_from_a_new_one() {
+    let consul = Consul::start();
+    let with_ttl = |id: &str, ttl: &str, status: &str| on_port(id, 1).and(ttl_check(ttl, status));
+    let outage = Outage::after(&consul, |shim| {
+        shim.register([with_ttl("dead", "4s", "passing"), with_ttl("starting", "4s", "passing")]);
+    });
+    ["dead", "starting"].into_iter().for_each(|id| outage.abandon_deregister(id));
+    outage.abandon("/v1/agent/service/register", with_ttl("short-lived", "10m", "passing"));
+    outage.abandon_deregister("short-lived");
+    consul.deregister("starting").ok();
+    consul.register([with_ttl("starting", "4s", "critical")]);
+
+    let shim = outage.end(4);
+    eventually("the queue has decided", || {
+        consul.put("/v1/agent/check/pass/service:starting", "").ok();
+        shim.metric("pending_removals") == 0.0
+    });
+    consul.has(["starting"]);
+}
+
+#[test]
+fn no_other_write_whose_caller_had_gone_overwrites_a_newer_one() {
+    let consul = Consul::start();
+    let outage = Outage::after(&consul, |shim| shim.register([on_port("web", 1).and(ttl_check("10m", "passing"))]));
+    let in_catalog = |id, port| json!({ "Node": "k8s", "Address": "127.0.0.1", "Service": { "ID": id, "Service": id, "Port": port } });
+    let writes = [
+        ("/v1/agent/check/deregister/service:web", json!({})),
+        ("/v1/agent/check/register", json!({ "ID": "old", "Name": "old", "ServiceID": "web", "TTL": "10m" })),
+        ("/v1/agent/check/fail/service:web", json!({})),
+        ("/v1/agent/service/maintenance/web?enable=true", json!({})),
+        ("/v1/kv/key", json!("old")),
+        ("/v1/catalog/register", in_catalog("synced", 1)),
+        ("/v1/catalog/register", in_catalog("waiting", 1)),
+    ];
+    writes.iter().for_each(|(path, body)| outage.abandon(path, body));
+    consul.register([on_port("web", 2).and(ttl_check("10m", "passing"))]);
+    consul.put("/v1/catalog/register", in_catalog("synced", 2).to_string()).ok();
+    consul.put("/v1/kv/key", "new").ok();
+
+    let _shim = outage.end(writes.len());
+    let checks = consul.get("/v1/agent/checks").json();
+    assert_eq!((checks.as_object().unwrap().len(), &checks["service:web"]["Status"]), (1, &json!("passing")));
+    assert_eq!(consul.get("/v1/kv/key?raw").text(), "new");
+    let entries = &consul.get("/v1/catalog/node/k8s").json()["Services"];
+    assert_eq!([&entries["synced"]["Port"], &entries["waiting"]["Port"]], [2, 1]);
 }
 
 #[test]

@@ -72,6 +72,15 @@ fn where_acls_allow_by_default_no_token_is_needed() {
 }
 
 #[test]
+fn the_history_is_closed_as_soon_as_the_agent_returns_with_acls() {
+    let mut consul = Consul::start();
+    let shim = consul.shim("");
+    shim.get("/_shim/history").ok();
+    consul.server.reconfigure(Consul::acls());
+    assert!([403, 503].contains(&shim.get("/_shim/history").status()));
+}
+
+#[test]
 fn a_deregister_tells_a_stranger_nothing_about_where_an_id_is() {
     let consul = Consul::with_acls();
     let (live, mut dead) = (consul.join("live", 2), consul.join("dead", 3));
@@ -105,6 +114,8 @@ fn a_deregister_tells_a_stranger_nothing_about_where_an_id_is() {
         }
     }
     shim.logs(r#"id="on-live" actions="" skipped="live-node""#);
+    // Anybody can read the metrics, so these count every call alike too.
+    shim.reaches(r#"repairs_total{kind="service",outcome="skipped"}"#, 8 + 8 + 5 + 9);
 
     let reader = shim.token(consul.reader_token());
     reader.deregister("on-live").did("skipped=live-node");

@@ -92,6 +92,7 @@ fn a_reload_starts_and_ends_a_dry_run_and_a_bad_file_changes_nothing() {
     shim.get("/_shim/health").ok().says("degraded").says("line 2");
     assert_eq!(shim.metric(r#"reloads_total{what="settings",outcome="failed"}"#), 1.0);
     assert!(!shim.reload_with("tls-cert = 'missing.pem'\ntls-key = 'missing.key'"));
+    assert!(!shim.reload_with("fallback-token-file = 'missing'"));
     stays(secs(3), "nothing is removed", || consul.services() == ["late", "web"]);
 
     assert!(shim.reload_with(""));

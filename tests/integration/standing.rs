@@ -54,6 +54,37 @@ fn no_write_slips_through_when_the_agent_returns_with_a_list() {
 }
 
 #[test]
+fn a_shim_that_cannot_read_the_list_keeps_the_last_one_or_says_that_it_has_none() {
+    let consul = Consul::with(Consul::acls().and(writable_from(&["127.0.0.1/32"])));
+    let (other_host, token) = (consul.net.host(77), consul.fallback_token());
+    let mut shim = Shim::new(&consul.net, consul.address, "").started();
+    assert_eq!(shim.health()["status"], "ok");
+    shim.from(other_host).token(ROOT).put("/v1/kv/key", "value").ok();
+    shim.get("/_shim/health").says("degraded").says("allow_write_http_from cannot be read");
+
+    shim.stop();
+    shim.variables.push(("CONSUL_SHIM_FALLBACK_TOKEN".into(), token.secret.into()));
+    shim.start();
+    shim.saves("127.0.0.1/32");
+    shim.stop();
+    shim.variables.pop();
+    shim.start();
+    shim.from(other_host).token(ROOT).put("/v1/kv/key", "value").is(403);
+    assert_eq!(shim.health()["status"], "ok");
+}
+
+#[test]
+fn no_write_slips_through_while_the_first_list_is_slow_to_come() {
+    let consul = Consul::with(writable_from(&["127.0.0.1/32"]));
+    consul.server.process().signal(Signal::STOP);
+    let shim = Shim::new(&consul.net, consul.address, "").started();
+    let mut waiting = shim.from(consul.net.host(77)).begin("PUT", "/v1/kv/key");
+    std::thread::sleep(secs(2));
+    consul.server.process().signal(Signal::CONT);
+    waiting.read().unwrap().is(403);
+}
+
+#[test]
 fn doctor_fails_if_other_hosts_can_write_and_the_agents_list_cannot_be_read() {
     let consul = Consul::with_acls();
     let doctor = |flags: &str| exposed(&consul.net, consul.address.to_string(), flags).0;

@@ -184,6 +184,21 @@ fn limit_files(shim: &Shim, current: Option<u64>) {
     prlimit(Pid::from_raw(shim.process().id() as i32), Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
 }
 
+#[test]
+fn settings_that_could_not_be_saved_are_saved_once_there_is_room() {
+    let consul = Consul::start();
+    let mut shim = consul.unstarted_shim("").started();
+    let saved = shim.path("state/last-good.toml");
+    eventually("the settings are saved", || saved.exists());
+    limit_files(&shim, Some(1));
+    shim.write_settings("dry-run = true");
+    shim.process().signal(Signal::HUP);
+    eventually("it names the problem", || shim.health()["problems"].to_string().contains("cannot be saved"));
+    limit_files(&shim, None);
+    eventually("it is well again", || shim.health()["status"] == "ok");
+    assert!(fs::read_to_string(saved).unwrap().contains("dry-run"));
+}
+
 /// A limit on file size fails every write as a full disk does, and takes no privileges.
 #[test]
 fn a_full_disk_stops_no_traffic_and_leaves_the_store_readable() {

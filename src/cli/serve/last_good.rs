@@ -30,15 +30,15 @@ impl LastGood {
     }
 
     /// This waits for the disk.
-    pub fn save(&self, stated: &Stated) {
-        let Some(dir) = &self.dir else { return };
+    pub fn save(&self, stated: &Stated) -> Result<(), String> {
+        let Some(dir) = &self.dir else { return Ok(()) };
         let mut stated = stated.clone();
         stated.set("listen", &self.addresses);
-        if let Err(cause) = replace(dir, &format!("{HEADING}{}", stated.to_toml())) {
+        replace(dir, &format!("{HEADING}{}", stated.to_toml())).map_err(|cause| {
             // Older settings may lack a restriction that these have.
             let _or_there_are_none = fs::remove_file(dir.join(FILE));
-            tracing::warn!(cause = cause.to_string(), "the settings cannot be saved in {dir:?} as the last good ones");
-        }
+            format!("the settings cannot be saved in {dir:?} as the last good ones: {cause}")
+        })
     }
 }
 

@@ -49,7 +49,7 @@ impl Reloader {
     /// All the work waits for the disk, so it is done on the blocking pool.
     pub async fn run(self, mut hangups: Signal) {
         let mut step = spawn_blocking(move || {
-            self.last_good.save(&self.stated);
+            self.save_as_last_good();
             self
         });
         while let Ok(mut this) = step.await {
@@ -59,9 +59,21 @@ impl Reloader {
                     true => this.reload(),
                     false => this.files.look(&this.settings, false, &this.wiring.proxy.metrics),
                 }
+                if this.wiring.proxy.problems.has(&Topic::LastGood) {
+                    this.save_as_last_good();
+                }
                 this
             });
         }
+    }
+
+    fn save_as_last_good(&self) {
+        let problems = &self.wiring.proxy.problems;
+        let Err(problem) = self.last_good.save(&self.stated) else { return problems.clear(&Topic::LastGood) };
+        if !problems.has(&Topic::LastGood) {
+            tracing::warn!("{problem}");
+        }
+        problems.set(Topic::LastGood, problem);
     }
 
     fn reload(&mut self) {
@@ -88,11 +100,13 @@ impl Reloader {
         if changed.iter().any(|name| name.starts_with("upstream-")) {
             tls::client(&settings.consul.upstream, &settings.consul)?;
         }
+        if changed.contains("fallback-token-file") {
+            settings.fallback_token()?;
+        }
         self.wiring.apply(&self.settings, &settings)?;
 
         let proxy = &self.wiring.proxy;
         self.files.look(&settings, true, &proxy.metrics);
-        self.last_good.save(&stated);
         proxy.problems.clear(&Topic::Settings);
         proxy.problems.clear(&Topic::Restart);
         if !needs_restart.is_empty() {
@@ -101,6 +115,7 @@ impl Reloader {
             proxy.problems.set(Topic::Restart, problem);
         }
         (self.stated, self.settings) = (stated, settings);
+        self.save_as_last_good();
         self.warn_of_risks();
         tracing::info!(what = "settings", changed = Vec::from_iter(changed).join(","), "reloaded");
         Ok(())

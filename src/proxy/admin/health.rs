@@ -12,6 +12,8 @@ use crate::proxy::state::Proxy;
 
 /// Within the second that a Kubernetes probe allows.
 const READY_TIMEOUT: Duration = Duration::from_millis(900);
+const NO_WRITE_LIST: &str = "other hosts write unchecked, as the agent's allow_write_http_from cannot be read; \
+                             set a fallback token, or --allow-write-from";
 
 #[derive(Serialize, Deserialize)]
 pub struct Health {
@@ -29,7 +31,10 @@ impl Health {
     pub(super) fn of(proxy: &Proxy) -> Self {
         let store_failure = proxy.engine.store_failure();
         let about_store = store_failure.iter().map(|cause| format!("the state is kept only in memory: {cause}"));
-        let problems: Vec<String> = about_store.chain(proxy.problems.all()).collect();
+        let mut problems: Vec<String> = about_store.chain(proxy.problems.all()).collect();
+        if proxy.engine.cluster.lacks_write_list() && proxy.options.get().allow_write_from.is_empty() {
+            problems.push(NO_WRITE_LIST.to_owned());
+        }
         Self {
             status: if problems.is_empty() { "ok" } else { "degraded" }.to_owned(),
             store: store_failure.unwrap_or_else(|| "ok".to_owned()),

@@ -10,7 +10,7 @@ use crate::proxy::respond::Refusal;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) enum Reader {
-    /// ACLs are off, or it holds the shim's own token. Consul is not asked, so this works while that is down.
+    /// ACLs are off, or it holds the shim's own token. This works while Consul is down.
     Trusted,
     /// Its catch-all rules let it read services and nodes.
     WithToken(Client),
@@ -23,10 +23,11 @@ impl Reader {
         let fingerprint = engine.fingerprint(token.as_ref());
         let is_shims_own =
             fingerprint.is_some() && fingerprint == engine.fingerprint(cluster.fallback_token().as_ref());
-        if is_shims_own || cluster.acls_are_off() {
+        let consul = cluster.agent.with_token(token).within(TIMEOUT);
+        // The agent may have restarted with ACLs since the shim last asked. One that is away keeps its last word.
+        if is_shims_own || cluster.acls_are_off() && consul.acls_are_off().await.unwrap_or(true) {
             return Ok(Self::Trusted);
         }
-        let consul = cluster.agent.with_token(token).within(TIMEOUT);
         let grants = consul.grants("").await.map_err(refusal_for)?;
         if grants.sees_all() && grants.every_namespace {
             Ok(Self::WithToken(consul))

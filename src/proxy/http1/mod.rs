@@ -75,7 +75,7 @@ fn terms_for(peer: &Peer) -> Option<Terms<'_>> {
     let (options, upstream) = (peer.proxy.options.get(), peer.proxy.upstream());
     (options.relay && peer.role == Role::Proxy && peer.may_reach_agents(&options)).then(|| Terms {
         host: upstream.host(),
-        may_write: peer.is_known_to_write(&options),
+        may_write: !peer.had_gone && peer.is_known_to_write(&options),
         takes_blocking_queries: !upstream.address().is_tls(),
     })
 }
