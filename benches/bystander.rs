@@ -27,19 +27,23 @@ pub fn hogs() {
     let heartbeat = consul.request("PUT", HEARTBEAT).with_body("");
     let large_write = consul.request("PUT", "/v1/kv/written").with_body(value);
     let setup = Setup::to(&consul.net, consul.address);
-    for kind in [Kind::Haproxy, Kind::Shim] {
-        let proxy = Server::proxy_under(Command::new("env"), kind, &setup);
-        let bystander = proxy.api.from(consul.net.host(77)).keep_alive();
+    let measure_at = |name: &str, address: SocketAddr, process: &Process| {
+        let bystander = Api::at(address).from(consul.net.host(77)).keep_alive();
         let measure = |what: &str, request: &Message, hog: &dyn Fn() -> Box<dyn Send>| {
-            longest_waits(&format!("{what}, {kind:?}"), &consul, &proxy.process, (&bystander, request), hog);
+            longest_waits(&format!("{what}, {name}"), &consul, process, (&bystander, request), hog);
         };
         measure("No hog", &heartbeat, &|| Box::new(()));
         measure("190 unread replies", &heartbeat, &|| {
-            Box::new(leave_unread(proxy.address, hog, 190, &consul.request("GET", LARGE_KEY)))
+            Box::new(leave_unread(address, hog, 190, &consul.request("GET", LARGE_KEY)))
         });
         measure("8 stalled uploads", &large_write, &|| {
-            Box::new(Vec::from_iter((0..8).map(|key| stall_upload(&proxy.api.from(hog), key, 100))))
+            Box::new(Vec::from_iter((0..8).map(|key| stall_upload(&Api::at(address).from(hog), key, 100))))
         });
+    };
+    measure_at("Consul alone", consul.address, consul.server.process());
+    for kind in [Kind::Haproxy, Kind::Shim] {
+        let proxy = Server::proxy_under(Command::new("env"), kind, &setup);
+        measure_at(&format!("{kind:?}"), proxy.address, &proxy.process);
     }
 
     let shim = consul.unstarted_shim("");
