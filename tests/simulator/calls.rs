@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::clients::{Family, Order, Repeat};
 use super::consul::{Check, CheckKind, Local, filter::Filter};
 use super::network::CallNumber;
+use super::settings::Setting;
 use super::world::{AGENTS, Fault, World};
 
 const ACTIONS: [&str; 8] =
@@ -175,13 +176,16 @@ impl World {
         let now = self.now();
         let call = &mut self.ledger.calls[number];
         (call.ended, call.status, call.summary) = (Some(now), status, summary.to_owned());
-        ACTIONS.into_iter().filter(|it| call.says(it)).for_each(|it| self.tally.add(it));
+        let call = &self.ledger.calls[number];
+        let counted = ACTIONS.into_iter().chain(["skipped=dry-run", "skipped=owner-protected"]);
+        counted.filter(|it| call.says(it)).for_each(|it| self.tally.add(it));
         let (order, began, is_acknowledged) = (call.order.clone(), call.began, call.is_acknowledged());
         // Promise 1. Beside Consul's own reply, the shim may pass on its refusal of a repair, or say that a repair worked.
         let is_consuls =
             call.consuls_reply.as_ref().map(|(status, body)| (*status, Some(body))) == Some((status, body));
-        let is_explained =
-            is_consuls || !order.is_register() && (status == 403 || is_acknowledged) || matches!(status, 0 | 429 | 502);
+        let is_of_a_repair = status == 403 || is_acknowledged || status == 409 && self.may_be_leased(call);
+        let may_repair = !order.is_register() && !self.runs_with(Setting::DryRun);
+        let is_explained = is_consuls || may_repair && is_of_a_repair || matches!(status, 0 | 429 | 502);
         let is_granted = !order.is_rightful
             && call.subject().is_some()
             && (call.says("queued") && !call.says("already-removed") || !call.changed.is_empty());
@@ -216,6 +220,7 @@ impl World {
 
     /// The shim is sending this.
     pub fn watch_call(&mut self, agent: usize, request: &Request<Bytes>) {
+        self.judge_by_settings(request);
         if let Some(call) = self.ledger.call_of(request) {
             call.forwarded += 1;
             if call.forwarded > 1 {

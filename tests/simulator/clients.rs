@@ -5,6 +5,7 @@ use http::Request;
 use serde_json::{Value, json};
 
 use super::consul::Liveness;
+use super::settings::Setting;
 use super::world::{AGENTS, Fault, NAMESPACE, World};
 
 const FAMILIES: usize = 20;
@@ -49,6 +50,8 @@ pub struct Order {
     /// The token has, or once had, the right to it.
     pub is_rightful: bool,
     pub forwarded_to: Option<&'static str>,
+    /// It comes from a second syncer's address.
+    pub is_from_rival: bool,
 }
 
 pub struct Repeat(pub Order);
@@ -62,6 +65,11 @@ impl Family {
 impl Order {
     pub fn is_register(&self) -> bool {
         self.path.ends_with("/register")
+    }
+
+    /// Its caller, as owner protection tells them apart.
+    pub fn owner(&self) -> (Option<&str>, bool) {
+        (self.token.as_deref(), self.is_from_rival)
     }
 }
 
@@ -199,6 +207,7 @@ impl World {
         let family = &self.families[number];
         let token =
             if self.random.bool() { &family.token } else { &self.tokens[self.tokens.len() - self.random.usize(1..3)] };
+        let is_from_rival = self.runs_with(Setting::ProtectOwners) && self.random.bool();
         let (path, body) = match family.client {
             Client::Syncer if id != AMBIGUOUS_NAME && self.random.bool() => {
                 ("/v1/catalog/deregister".to_owned(), json!({ "Node": family.node, "ServiceID": id }).to_string())
@@ -214,6 +223,7 @@ impl World {
             token: Some(token.clone()),
             is_rightful: true,
             forwarded_to,
+            is_from_rival,
         }
     }
 
@@ -261,6 +271,7 @@ impl World {
             token: Some(token),
             is_rightful: true,
             forwarded_to,
+            is_from_rival: false,
         })
     }
 

@@ -12,6 +12,7 @@ mod network;
 mod promises;
 mod removals;
 mod run;
+mod settings;
 mod world;
 mod zombies;
 
@@ -20,8 +21,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use self::run::run;
+use self::settings::Setting;
 use self::world::{Fault, Flaw, Tally, Variant};
 
+/// Enough for every common kind of repair and fault to occur.
+const USUAL_OPERATIONS: u64 = 15_000;
 const FAILURES_LISTED: usize = 20;
 
 fn setting(name: &str) -> Option<u64> {
@@ -45,7 +49,7 @@ fn explain(seed: u64) -> String {
 fn the_promises_hold() {
     let (first, operations) = match setting("SIM_SEED") {
         Some(seed) => (seed, 1),
-        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(15_000)),
+        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(USUAL_OPERATIONS)),
     };
     let (seeds, total, failed, started) =
         (AtomicU64::new(first), Mutex::new(Tally::default()), Mutex::new(Vec::new()), Instant::now());
@@ -74,7 +78,9 @@ fn the_promises_hold() {
     let load = ["shared reads"]
         .into_iter()
         .chain(["full lanes", "entries of dead nodes reaped"].into_iter().filter(|_| operations >= 1_000_000));
-    for expected in repairs.into_iter().chain(faults).chain(reaped).chain(load).filter(|_| operations > 1) {
+    for expected in
+        repairs.into_iter().chain(faults).chain(reaped).chain(load).filter(|_| operations >= USUAL_OPERATIONS)
+    {
         assert!(total.of(expected) > 0, "no {expected}");
     }
 }
@@ -110,12 +116,28 @@ fn each_fault_is_found_again_when_its_rule_is_taken_out() {
         (TrustsAnyToken, &[], 0, "nobody with the right asked"),
     ] {
         let broken = |seed: u64, flaw: Option<Flaw>| {
-            run(seed, Variant { flaw, faults: Some(faults), keeps_history: false }).broken
+            run(seed, Variant { flaw, faults: Some(faults), ..Variant::default() }).broken
         };
         let found = (first..first + 200)
             .find_map(|seed| Some((seed, broken(seed, Some(flaw))?.what)).filter(|(_, it)| it.contains(symptom)));
         let (seed, what) = found.unwrap_or_else(|| panic!("{flaw:?} goes unnoticed"));
         assert!(broken(seed, None).is_none(), "seed {seed} fails without {flaw:?} too");
         println!("{flaw:?}, seed {seed}: {what}");
+    }
+}
+
+#[test]
+fn each_setting_is_put_to_work_and_a_shim_that_ignores_it_is_found_out() {
+    for (setting, work, symptom) in [
+        (Setting::DryRun, "skipped=dry-run", "a dry run sends"),
+        (Setting::ProtectOwners, "skipped=owner-protected", "during another caller's lease"),
+    ] {
+        let play =
+            |seed, flaw| run(seed, Variant { flaw, faults: Some(&[]), setting: Some(setting), ..Variant::default() });
+        let shows_it =
+            |seed: &u64| play(*seed, Some(Flaw::IgnoresSetting)).broken.is_some_and(|it| it.what.contains(symptom));
+        let seed = (0..50).find(shows_it).unwrap_or_else(|| panic!("ignoring {setting:?} goes unnoticed"));
+        let world = play(seed, None);
+        assert!(world.broken.is_none() && world.tally.of(work) > 0, "{setting:?}, seed {seed}");
     }
 }

@@ -14,6 +14,7 @@ use tokio_util::task::TaskTracker;
 use super::clients::Order;
 use super::network::{self, CallNumber};
 use super::promises::Due;
+use super::settings::{OWNER_LEASE, Setting};
 use super::world::{FALLBACK_TOKEN, Fault, Flaw, Shared, Variant, World};
 use crate::clock::Clock;
 use crate::cluster::Cluster;
@@ -117,6 +118,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
     let (for_disk, for_members) = (world.clone(), world.clone());
     let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());
     let upstream = Ipv4Addr::new(127, 0, 0, if setup.faults.contains(&Fault::Balancer) { 99 } else { 1 });
+    let is_set = |setting| setup.setting == Some(setting) && flaw != Some(Flaw::IgnoresSetting);
     let cluster = Cluster::new(
         network::client(world, upstream.into(), WRITE_TIMEOUT),
         Box::new(move |address| network::client(&for_members, address, WRITE_TIMEOUT)),
@@ -126,6 +128,8 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
     let policy = Policy {
         route_to_owner: setup.route_to_owner,
         spare_healthy: setup.spare_healthy,
+        owner_lease: is_set(Setting::ProtectOwners).then_some(OWNER_LEASE),
+        dry_run: is_set(Setting::DryRun),
         orphan_grace: ORPHAN_GRACE,
         reaping,
         trust: if flaw == Some(Flaw::TrustsAnyToken) { Trust::Any } else { Trust::Registrant },
@@ -164,7 +168,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
         route,
         token,
         scope,
-        origin: Vec::new(),
+        origin: vec![order.is_from_rival.into()],
         sender: Default::default(),
         forwarded_to,
         is_abandoned: false,
@@ -176,6 +180,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
         let (status, body) = match &outcome.answer {
             Answer::Consul(reply) => (reply.0.status().as_u16(), Some(reply.0.body())),
             Answer::Gone => (200, None),
+            Answer::Protected(_) => (409, None),
             _ => (502, None),
         };
         world.lock().end_call(number, status, body, &outcome.summary);
@@ -206,12 +211,20 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             let can_go = |key: &Key| key.home != Home::ThisAgent || !world.has(Fault::Balancer);
             let queued = engine
                 .read(|it| it.pending.iter().find(|(key, _)| can_go(key)).map(|(key, it)| (key.clone(), it.clone())));
-            if is_reloading || queued.is_some() || !tasks.is_empty() || !world.network.is_quiet() {
+            // What a dry run pretends to reap stays a suspect, so its background work never ends.
+            let is_working = match world.runs_with(Setting::DryRun) {
+                true => world.ledger.calls.iter().any(|it| it.ended.is_none()),
+                false => !tasks.is_empty(),
+            };
+            if is_reloading || queued.is_some() || is_working || !world.network.is_quiet() {
                 idle_since = now;
             }
             if let Some((key, pending)) = queued.filter(|_| now > began + LONGEST_CALM) {
                 let what = format!("{key:?} is still queued, {:?}: {pending:?}", engine.queue.status(&key));
                 world.break_promise(&key.id.as_str()[..6], what);
+            }
+            if now > began + 2 * LONGEST_CALM {
+                world.break_promise("app-", "the shim never comes to rest".to_owned());
             }
             if world.broken.is_some() || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE * 2 } {
                 break;

@@ -12,6 +12,7 @@ use super::calls::Ledger;
 use super::clients::{Family, Repeat};
 use super::consul::{Cluster, Rights};
 use super::network::Network;
+use super::settings::Setting;
 use super::zombies::Processes;
 
 /// The shim's own agent comes first.
@@ -27,6 +28,8 @@ pub struct Variant {
     pub flaw: Option<Flaw>,
     /// These faults, in place of the seed's own choice.
     pub faults: Option<&'static [Fault]>,
+    /// It goes with those faults, in place of the seed's own choice.
+    pub setting: Option<Setting>,
     pub keeps_history: bool,
 }
 
@@ -35,6 +38,7 @@ pub enum Flaw {
     Without(&'static str),
     TrustsAnyToken,
     StaleReads,
+    IgnoresSetting,
     /// A probe that gets no answer counts as refused.
     SilenceIsDeath,
 }
@@ -66,6 +70,7 @@ pub struct Setup {
     pub tokens_write_nodes: bool,
     pub route_to_owner: bool,
     pub spare_healthy: bool,
+    pub setting: Option<Setting>,
     pub faults: Vec<Fault>,
 }
 
@@ -144,6 +149,7 @@ impl World {
         let minor = if random.bool() { 7 } else { [16, 16, 22][seed as usize % 3] };
         // The reaper goes by check output, and looks only at the default namespace.
         let is_reaping = faults.contains(&Fault::Deaths);
+        let setting = if variant.faults.is_some() { variant.setting } else { Setting::of_seed(seed) };
         let setup = Setup {
             minor,
             has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping,
@@ -152,6 +158,7 @@ impl World {
             tokens_write_nodes: random.u8(..4) == 0,
             route_to_owner: random.bool(),
             spare_healthy: random.u8(..6) == 0,
+            setting,
             faults,
         };
         let mut world = Self {

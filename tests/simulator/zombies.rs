@@ -73,7 +73,7 @@ impl World {
         let (id, token) = (format!("{name}-{}", self.processes.restarts), self.tokens.last().cloned());
         let (path, body) =
             ("/v1/agent/service/register".into(), json!({ "ID": id, "Name": name, "Port": port }).to_string());
-        Order { family: None, id, path, body, token, is_rightful: true, forwarded_to: None }
+        Order { family: None, id, path, body, token, is_rightful: true, forwarded_to: None, is_from_rival: false }
     }
 
     /// A process that hangs takes no more connections once its backlog is full.
