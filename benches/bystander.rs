@@ -30,14 +30,27 @@ pub fn hogs() {
     let measure_at = |name: &str, address: SocketAddr, process: &Process| {
         let bystander = Api::at(address).from(consul.net.host(77)).keep_alive();
         let measure = |what: &str, request: &Message, hog: &dyn Fn() -> Box<dyn Send>| {
-            longest_waits(&format!("{what}, {name}"), &consul, process, (&bystander, request), hog);
+            longest_waits(
+                &format!("{what}, {name}"),
+                &consul,
+                process,
+                (&bystander, request),
+                hog,
+            );
         };
         measure("No hog", &heartbeat, &|| Box::new(()));
         measure("190 unread replies", &heartbeat, &|| {
-            Box::new(leave_unread(address, hog, 190, &consul.request("GET", LARGE_KEY)))
+            Box::new(leave_unread(
+                address,
+                hog,
+                190,
+                &consul.request("GET", LARGE_KEY),
+            ))
         });
         measure("8 stalled uploads", &large_write, &|| {
-            Box::new(Vec::from_iter((0..8).map(|key| stall_upload(&Api::at(address).from(hog), key, 100))))
+            Box::new(Vec::from_iter(
+                (0..8).map(|key| stall_upload(&Api::at(address).from(hog), key, 100)),
+            ))
         });
     };
     measure_at("Consul alone", consul.address, consul.server.process());
@@ -50,28 +63,52 @@ pub fn hogs() {
     write_large_history(&shim.path("state"));
     let shim = shim.started();
     let bystander = shim.from(consul.net.host(77)).keep_alive();
-    longest_waits("12 history queries, Shim", &consul, shim.process(), (&bystander, &heartbeat), &|| {
-        at_once(&shim.from(hog), 12, 12, |api, _| drop(api.get("/_shim/history").ok()));
-        Box::new(())
-    });
-    println!("The shim's peak memory: {:.1} MiB", shim.process().memory("VmHWM") as f64 / 1024.0);
+    longest_waits(
+        "12 history queries, Shim",
+        &consul,
+        shim.process(),
+        (&bystander, &heartbeat),
+        &|| {
+            at_once(&shim.from(hog), 12, 12, |api, _| {
+                drop(api.get("/_shim/history").ok())
+            });
+            Box::new(())
+        },
+    );
+    println!(
+        "The shim's peak memory: {:.1} MiB",
+        shim.process().memory("VmHWM") as f64 / 1024.0
+    );
 }
 
 pub fn handshakes() {
     let tls = Tls::with_rsa_4096();
-    let files = json!({ "ports": { "https": HTTP_PORT + 1 }, "cert_file": tls.cert, "key_file": tls.key });
+    let files =
+        json!({ "ports": { "https": HTTP_PORT + 1 }, "cert_file": tls.cert, "key_file": tls.key });
     let consul = with_a_heartbeat(files);
     let heartbeat = consul.request("PUT", HEARTBEAT).with_body("");
-    let setup =
-        Setup { tls: Some(&tls), ..Setup::to(&consul.net, SocketAddr::new(consul.address.ip(), HTTP_PORT + 1)) };
+    let setup = Setup {
+        tls: Some(&tls),
+        ..Setup::to(
+            &consul.net,
+            SocketAddr::new(consul.address.ip(), HTTP_PORT + 1),
+        )
+    };
     for kind in [Kind::Haproxy, Kind::Shim] {
         let proxy = Server::proxy_under(Command::new("env"), kind, &setup);
         let on_new_connections = proxy.api.from(consul.net.host(77));
-        for (how, bystander) in [("kept", on_new_connections.keep_alive()), ("new", on_new_connections)] {
+        for (how, bystander) in [
+            ("kept", on_new_connections.keep_alive()),
+            ("new", on_new_connections),
+        ] {
             let label = format!("1,000 handshakes, on a {how} connection, {kind:?}");
-            longest_waits(&label, &consul, &proxy.process, (&bystander, &heartbeat), &|| {
-                Box::new(start_handshakes(proxy.address, &tls, 1000))
-            });
+            longest_waits(
+                &label,
+                &consul,
+                &proxy.process,
+                (&bystander, &heartbeat),
+                &|| Box::new(start_handshakes(proxy.address, &tls, 1000)),
+            );
         }
     }
 }
@@ -103,7 +140,11 @@ pub fn full_ledger() {
                         let started = Instant::now();
                         wait_until(shim, (api, heartbeat), || started.elapsed() > secs(60)).0
                     };
-                    report(&format!("The longest wait in a minute, {name}"), "ms", &[(); 3].map(longest));
+                    report(
+                        &format!("The longest wait in a minute, {name}"),
+                        "ms",
+                        &[(); 3].map(longest),
+                    );
                 });
             }
         });
@@ -130,7 +171,8 @@ fn longest_waits(
         under_load(consul, consul, || {
             let (is_over, was_over) = std::sync::mpsc::channel::<()>();
             thread::scope(|scope| {
-                let has_ended = move || was_over.try_recv() != Err(std::sync::mpsc::TryRecvError::Empty);
+                let has_ended =
+                    move || was_over.try_recv() != Err(std::sync::mpsc::TryRecvError::Empty);
                 let waiting = scope.spawn(move || wait_until(proxy, bystander, has_ended));
                 let _open = hog();
                 sleep(AFTERMATH);
@@ -149,11 +191,19 @@ fn longest_waits(
 }
 
 /// The longest wait in milliseconds, and how many requests failed.
-fn wait_until(proxy: &Process, (api, request): (&Api, &Message), has_ended: impl Fn() -> bool) -> (f64, usize) {
+fn wait_until(
+    proxy: &Process,
+    (api, request): (&Api, &Message),
+    has_ended: impl Fn() -> bool,
+) -> (f64, usize) {
     let (mut longest, mut failures) = (0.0, 0);
     while !has_ended() {
         let mut is_ok = false;
-        let wait = milliseconds(|| is_ok = api.try_send(request).is_ok_and(|reply| reply.status() == 200));
+        let wait = milliseconds(|| {
+            is_ok = api
+                .try_send(request)
+                .is_ok_and(|reply| reply.status() == 200)
+        });
         longest = wait.max(longest);
         failures += usize::from(!is_ok);
         if proxy.memory("VmRSS") > MEMORY_CAP_KIB {
@@ -171,10 +221,15 @@ fn start_handshakes(server: SocketAddr, tls: &Tls, count: usize) -> Vec<TcpStrea
     let greet = |_| {
         let mut stream = TcpStream::connect(server).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap().write_tls(&mut stream).unwrap();
+        ClientConnection::new(config.clone(), "localhost".try_into().unwrap())
+            .unwrap()
+            .write_tls(&mut stream)
+            .unwrap();
         stream
     };
     let mut streams: Vec<TcpStream> = (0..count).map(greet).collect();
-    streams.iter_mut().for_each(|stream| stream.read_exact(&mut [0]).unwrap());
+    streams
+        .iter_mut()
+        .for_each(|stream| stream.read_exact(&mut [0]).unwrap());
     streams
 }

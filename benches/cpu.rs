@@ -6,7 +6,9 @@ use std::process::Command;
 use tempfile::NamedTempFile;
 
 use crate::figures::{ratios, report};
-use crate::proxies::{KINDS, Kind, LARGE_PATH, LOAD_CORE, Server, Setup, Tls, large_value, pin, pinned};
+use crate::proxies::{
+    KINDS, Kind, LARGE_PATH, LOAD_CORE, Server, Setup, Tls, large_value, pin, pinned,
+};
 use crate::support::*;
 
 pub const READ: &str = "/v1/health/service/web?passing=1";
@@ -36,8 +38,18 @@ enum Traffic {
 /// Loads a server over 64 connections, with the Go client's headers. Returns how many requests it answered.
 fn load(server: &Server, traffic: Traffic, seconds: u32) -> f64 {
     let (mut wrk, script) = (pinned(LOAD_CORE), NamedTempFile::new().unwrap());
-    let path = if traffic == Traffic::Large { LARGE_PATH } else { READ };
-    wrk.args(["wrk", "-t1", "-c64", &format!("-d{seconds}s"), &format!("{}{path}", server.url)]);
+    let path = if traffic == Traffic::Large {
+        LARGE_PATH
+    } else {
+        READ
+    };
+    wrk.args([
+        "wrk",
+        "-t1",
+        "-c64",
+        &format!("-d{seconds}s"),
+        &format!("{}{path}", server.url),
+    ]);
     for header in [
         "User-Agent: Go-http-client/1.1",
         "Accept-Encoding: gzip",
@@ -50,15 +62,35 @@ fn load(server: &Server, traffic: Traffic, seconds: u32) -> f64 {
         wrk.arg("-s").arg(script.path());
     }
     let output = run(&mut wrk).exits(0).stdout;
-    assert!(!output.contains("Non-2xx") && !output.contains("Socket errors"), "{output}");
-    output.lines().find_map(|line| line.trim().split_once(" requests in")).unwrap().0.parse().unwrap()
+    assert!(
+        !output.contains("Non-2xx") && !output.contains("Socket errors"),
+        "{output}"
+    );
+    output
+        .lines()
+        .find_map(|line| line.trim().split_once(" requests in"))
+        .unwrap()
+        .0
+        .parse()
+        .unwrap()
 }
 
 fn compare(label: &str, traffic: Traffic, setup: &Setup) {
     let proxies = KINDS.map(|kind| Server::proxy(kind, setup));
     for proxy in proxies.iter().filter(|_| traffic == Traffic::Large) {
-        let reply = proxy.api.send(&proxy.api.request("GET", LARGE_PATH).with("Accept-Encoding", "gzip")).ok();
-        assert_eq!(["Transfer-Encoding", "Content-Encoding"].map(|it| reply.header(it)), ["chunked", "gzip"].map(Some));
+        let reply = proxy
+            .api
+            .send(
+                &proxy
+                    .api
+                    .request("GET", LARGE_PATH)
+                    .with("Accept-Encoding", "gzip"),
+            )
+            .ok();
+        assert_eq!(
+            ["Transfer-Encoding", "Content-Encoding"].map(|it| reply.header(it)),
+            ["chunked", "gzip"].map(Some)
+        );
         assert_eq!(reply.body.len() / 10_000, 10);
     }
     let mut costs = KINDS.map(|_| Vec::new());
@@ -70,7 +102,10 @@ fn compare(label: &str, traffic: Traffic, setup: &Setup) {
             costs[turn].extend((round > 0).then(|| (proxies[turn].cpu_time() - before) / requests));
         }
     }
-    KINDS.iter().zip(&costs).for_each(|(kind, cost)| report(&format!("{label}, {kind:?}"), "µs", cost));
+    KINDS
+        .iter()
+        .zip(&costs)
+        .for_each(|(kind, cost)| report(&format!("{label}, {kind:?}"), "µs", cost));
     let [_, haproxy, nginx, shim] = &costs;
     report("  The shim over HAProxy", "×", &ratios(shim, haproxy));
     report("  The shim over nginx", "×", &ratios(shim, nginx));
@@ -82,7 +117,11 @@ fn at_static_origin(label: &str, traffic: Traffic, tls: Option<&Tls>) {
     compare(
         label,
         traffic,
-        &Setup { tls, has_large_buffers: traffic == Traffic::Large, ..Setup::to(&net, origin.address) },
+        &Setup {
+            tls,
+            has_large_buffers: traffic == Traffic::Large,
+            ..Setup::to(&net, origin.address)
+        },
     );
 }
 
@@ -90,12 +129,17 @@ fn at_consul(label: &str, traffic: Traffic) {
     // Consul goes on counting the connections of a round that has ended.
     let consul = Consul::with(json!({ "limits": { "http_max_conns_per_client": 10_000 } }));
     consul.register([service("web", "web").and(ttl_check("1h", "passing"))]);
-    consul.send(&consul.request("PUT", LARGE_PATH).with_body(large_value())).ok();
+    consul
+        .send(&consul.request("PUT", LARGE_PATH).with_body(large_value()))
+        .ok();
     pin(consul.process().id(), LOAD_CORE);
     compare(
         label,
         traffic,
-        &Setup { has_large_buffers: traffic == Traffic::Large, ..Setup::to(&consul.net, consul.address) },
+        &Setup {
+            has_large_buffers: traffic == Traffic::Large,
+            ..Setup::to(&consul.net, consul.address)
+        },
     );
 }
 
@@ -131,18 +175,31 @@ pub fn counts() {
             let requests = load(&proxy, Traffic::Reads, seconds);
             proxy.process.signal(Signal::TERM);
             proxy.process.wait();
-            let total = || proxy.process.log().lines().find_map(total_in)?.replace(',', "").parse::<f64>().ok();
+            let total = || {
+                proxy
+                    .process
+                    .log()
+                    .lines()
+                    .find_map(total_in)?
+                    .replace(',', "")
+                    .parse::<f64>()
+                    .ok()
+            };
             eventually("the tool reports", || total().is_some());
             (total().unwrap(), requests)
         });
         (long.0 - short.0) / (long.1 - short.1)
     };
     for kind in KINDS {
-        let calls = per_request(kind, &["strace", "-Dfc", "-Ucalls"], |line| line.trim().strip_suffix(" total"));
+        let calls = per_request(kind, &["strace", "-Dfc", "-Ucalls"], |line| {
+            line.trim().strip_suffix(" total")
+        });
         println!("System calls per request, {kind:?}: {calls:.2}");
     }
-    let allocations = per_request(Kind::Shim, &["valgrind", "--undef-value-errors=no", "--leak-check=no"], |line| {
-        line.split_once("total heap usage: ")?.1.split(' ').next()
-    });
+    let allocations = per_request(
+        Kind::Shim,
+        &["valgrind", "--undef-value-errors=no", "--leak-check=no"],
+        |line| line.split_once("total heap usage: ")?.1.split(' ').next(),
+    );
     println!("Allocations per request, Shim: {allocations:.1}");
 }

@@ -20,7 +20,11 @@ pub fn report(label: &str, unit: &str, rounds: &[f64]) {
 
 /// Each round's figure over the other's of the same round.
 pub fn ratios(rounds: &[f64], base: &[f64]) -> Vec<f64> {
-    rounds.iter().zip(base).map(|(it, base)| it / base).collect()
+    rounds
+        .iter()
+        .zip(base)
+        .map(|(it, base)| it / base)
+        .collect()
 }
 
 pub fn milliseconds(step: impl FnOnce()) -> f64 {

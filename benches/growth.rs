@@ -41,7 +41,11 @@ pub fn tables() {
     }
     for (call, rounds) in ["register", "deregister", "scrape"].iter().zip(&rounds) {
         for (entries, rounds) in SIZES.iter().zip(rounds) {
-            report(&format!("The shim's CPU for a {call}, {entries} entries"), "µs", rounds);
+            report(
+                &format!("The shim's CPU for a {call}, {entries} entries"),
+                "µs",
+                rounds,
+            );
         }
     }
 }
@@ -51,13 +55,20 @@ pub fn idle() {
     const SECONDS: u64 = 40;
     for services in [100, 5000] {
         let mut consul = Consul::with_acls();
-        restart_with(&mut consul.server, ROOT, (0..services).map(|n| service(&id_of(n), &format!("web-{}", n % 100))));
+        restart_with(
+            &mut consul.server,
+            ROOT,
+            (0..services).map(|n| service(&id_of(n), &format!("web-{}", n % 100))),
+        );
         let percent = |processes: &[&Process]| {
             sleep(secs(5));
             let before: Vec<f64> = processes.iter().map(|it| it.cpu_seconds()).collect();
             sleep(secs(SECONDS));
             Vec::from_iter(
-                processes.iter().zip(before).map(|(it, before)| (it.cpu_seconds() - before) * 100.0 / SECONDS as f64),
+                processes
+                    .iter()
+                    .zip(before)
+                    .map(|(it, before)| (it.cpu_seconds() - before) * 100.0 / SECONDS as f64),
             )
         };
         let alone = percent(&[consul.process()])[0];
@@ -75,21 +86,37 @@ pub fn zombies() {
     const INSTANCES: usize = 5000;
     const SECONDS: u64 = 60;
     let mut consul = Consul::start();
-    let listeners = Vec::from_iter((0..INSTANCES).map(|_| TcpListener::bind(consul.net.unused_address()).unwrap()));
+    let listeners = Vec::from_iter(
+        (0..INSTANCES).map(|_| TcpListener::bind(consul.net.unused_address()).unwrap()),
+    );
     let app = |n: usize| {
-        let (address, name) = (listeners[n].local_addr().unwrap(), format!("web-{}", n % 100));
+        let (address, name) = (
+            listeners[n].local_addr().unwrap(),
+            format!("web-{}", n % 100),
+        );
         service(&id_of(n), &name).and(json!({ "Address": address.ip(), "Port": address.port() }))
     };
     restart_with(&mut consul.server, "", (0..INSTANCES).map(app));
-    let shim = consul.shim("--reap-dead-after 5m --reap-replaced-after 5m --reap-dead-nodes-after 1h");
+    let shim =
+        consul.shim("--reap-dead-after 5m --reap-replaced-after 5m --reap-dead-nodes-after 1h");
     for check in [json!({}), ttl_check("1h", "critical")] {
-        at_once(&shim, 8, INSTANCES, |api, n| api.register([app(n).and(check.clone())]));
+        at_once(&shim, 8, INSTANCES, |api, n| {
+            api.register([app(n).and(check.clone())])
+        });
         let probes = || {
-            listeners.iter().for_each(|it| it.set_nonblocking(true).unwrap());
-            listeners.iter().map(|it| it.incoming().map_while(Result::ok).count()).sum::<usize>()
+            listeners
+                .iter()
+                .for_each(|it| it.set_nonblocking(true).unwrap());
+            listeners
+                .iter()
+                .map(|it| it.incoming().map_while(Result::ok).count())
+                .sum::<usize>()
         };
         sleep(secs(10));
-        let (_, before) = (probes(), [shim.process(), consul.process()].map(Process::cpu_seconds));
+        let (_, before) = (
+            probes(),
+            [shim.process(), consul.process()].map(Process::cpu_seconds),
+        );
         sleep(secs(SECONDS));
         let after = [shim.process(), consul.process()].map(Process::cpu_seconds);
         let [own, agents] = [0, 1].map(|it| (after[it] - before[it]) * 100.0 / SECONDS as f64);

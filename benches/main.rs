@@ -43,9 +43,15 @@ const BENCHMARKS: [(&str, fn()); 21] = [
 ];
 
 fn main() {
-    let wanted: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|it| !it.starts_with('-'))
+        .collect();
     let names = BENCHMARKS.map(|(name, _)| name);
-    assert!(wanted.iter().all(|it| names.contains(&it.as_str())), "expected some of {names:?}");
+    assert!(
+        wanted.iter().all(|it| names.contains(&it.as_str())),
+        "expected some of {names:?}"
+    );
     for (name, benchmark) in BENCHMARKS {
         // The soak takes ten minutes, so it runs only when it is named.
         if wanted.iter().any(|it| it == name) || wanted.is_empty() && name != "soak" {

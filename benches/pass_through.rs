@@ -16,7 +16,9 @@ pub fn latency() {
     let consul = Consul::start();
     consul.register([service("web", "web")]);
     let proxies = KINDS.map(|kind| Server::proxy(kind, &Setup::to(&consul.net, consul.address)));
-    [consul.process().id(), std::process::id()].into_iter().for_each(|it| pin(it, LOAD_CORE));
+    [consul.process().id(), std::process::id()]
+        .into_iter()
+        .for_each(|it| pin(it, LOAD_CORE));
     let paths: Vec<Api> = [consul.address]
         .into_iter()
         .chain(proxies.iter().map(|it| it.address))
@@ -46,7 +48,11 @@ pub fn latency() {
         report(&format!("Added p99 latency, {kind:?}"), "µs", p99);
     }
     let [_, [_, haproxy], _, [_, shim]] = &added;
-    report("The shim's p99 less HAProxy's", "µs", &Vec::from_iter(shim.iter().zip(haproxy).map(|(a, b)| a - b)));
+    report(
+        "The shim's p99 less HAProxy's",
+        "µs",
+        &Vec::from_iter(shim.iter().zip(haproxy).map(|(a, b)| a - b)),
+    );
 }
 
 pub fn memory() {
@@ -56,20 +62,29 @@ pub fn memory() {
     for _ in 0..3 {
         for (kind, [idle, parked]) in KINDS.into_iter().zip(&mut figures) {
             consul.put("/v1/kv/key", "old").ok();
-            let index = consul.get("/v1/kv/key").header("X-Consul-Index").unwrap().to_owned();
+            let index = consul
+                .get("/v1/kv/key")
+                .header("X-Consul-Index")
+                .unwrap()
+                .to_owned();
             let proxy = Server::proxy(kind, &Setup::to(&consul.net, consul.address));
             // Long enough for the shim's background loops to have run.
             sleep(secs(if kind == Kind::Shim { 6 } else { 1 }));
             let before = proxy.process.memory("VmRSS") as f64;
             let caller = Api::at(proxy.address).token("00000000-0000-0000-0000-000000000000");
-            let callers: Vec<_> =
-                (0..PARKED).map(|_| caller.begin("GET", &format!("/v1/kv/key?index={index}&wait=10m"))).collect();
-            eventually("the queries are parked", || proxy.process.descriptors() > 2 * PARKED);
+            let callers: Vec<_> = (0..PARKED)
+                .map(|_| caller.begin("GET", &format!("/v1/kv/key?index={index}&wait=10m")))
+                .collect();
+            eventually("the queries are parked", || {
+                proxy.process.descriptors() > 2 * PARKED
+            });
             sleep(secs(1));
             idle.push(before / 1024.0);
             parked.push((proxy.process.memory("VmRSS") as f64 - before) / PARKED as f64);
             consul.put("/v1/kv/key", "new").ok();
-            callers.into_iter().for_each(|mut it| drop(it.read().unwrap().ok()));
+            callers
+                .into_iter()
+                .for_each(|mut it| drop(it.read().unwrap().ok()));
         }
     }
     for (kind, [idle, parked]) in KINDS.iter().zip(&figures) {

@@ -51,7 +51,11 @@ impl Tls {
         let (cert, key) = authority.issue_for("localhost", key);
         // HAProxy looks for the key under this name.
         fs::copy(&key, cert.with_extension("pem.key")).unwrap();
-        Self { authority, cert, key }
+        Self {
+            authority,
+            cert,
+            key,
+        }
     }
 }
 
@@ -66,7 +70,12 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     pub fn to(net: &'a Net, upstream: SocketAddr) -> Self {
-        Self { net, upstream, tls: None, has_large_buffers: false }
+        Self {
+            net,
+            upstream,
+            tls: None,
+            has_large_buffers: false,
+        }
     }
 }
 
@@ -85,7 +94,14 @@ pub fn pinned(core: &str) -> Command {
 }
 
 pub fn pin(process: u32, core: &str) {
-    run(Command::new("taskset").args(["--all-tasks", "--pid", "--cpu-list", core, &process.to_string()])).exits(0);
+    run(Command::new("taskset").args([
+        "--all-tasks",
+        "--pid",
+        "--cpu-list",
+        core,
+        &process.to_string(),
+    ]))
+    .exits(0);
 }
 
 impl Server {
@@ -98,8 +114,23 @@ impl Server {
         let (address, dir) = (setup.net.unused_address(), TempDir::new().unwrap());
         match kind {
             Kind::Shim => shim(&mut command, &dir, address, setup),
-            Kind::Haproxy => haproxy(&mut command, &dir, address, "http\n http-reuse always", setup),
-            Kind::HaproxyTcp => haproxy(&mut command, &dir, address, "tcp", &Setup { tls: None, ..*setup }),
+            Kind::Haproxy => haproxy(
+                &mut command,
+                &dir,
+                address,
+                "http\n http-reuse always",
+                setup,
+            ),
+            Kind::HaproxyTcp => haproxy(
+                &mut command,
+                &dir,
+                address,
+                "tcp",
+                &Setup {
+                    tls: None,
+                    ..*setup
+                },
+            ),
             Kind::Nginx => nginx_proxy(&mut command, &dir, address, setup),
         }
         Self::start(command, address, setup.tls, dir)
@@ -107,7 +138,11 @@ impl Server {
 
     /// Answers with 1 KB under Consul's usual headers, and gives the shim's own polls an empty agent.
     pub fn static_origin(net: &Net, tls: Option<&Tls>) -> Self {
-        let (address, dir, mut command) = (net.unused_address(), TempDir::new().unwrap(), pinned(LOAD_CORE));
+        let (address, dir, mut command) = (
+            net.unused_address(),
+            TempDir::new().unwrap(),
+            pinned(LOAD_CORE),
+        );
         let identity = json!({
             "Config": { "NodeName": "origin", "Datacenter": "dc1", "Version": "1.7.3" },
             "DebugConfig": { "ACLsEnabled": false },
@@ -135,8 +170,16 @@ impl Server {
             Some(tls) => ("https", Api::at(address).tls(tls.authority.client(None))),
             None => ("http", Api::at(address)),
         };
-        eventually("the server answers", || api.try_get("/v1/status/leader").is_some());
-        Self { process, address, url: format!("{scheme}://{address}"), api, _dir: dir }
+        eventually("the server answers", || {
+            api.try_get("/v1/status/leader").is_some()
+        });
+        Self {
+            process,
+            address,
+            url: format!("{scheme}://{address}"),
+            api,
+            _dir: dir,
+        }
     }
 
     /// User and system time of all its threads, in microseconds.
@@ -146,26 +189,62 @@ impl Server {
 }
 
 fn shim(command: &mut Command, dir: &TempDir, address: SocketAddr, setup: &Setup) {
-    command.arg(shim_command().get_program()).arg("serve").arg("--state-dir").arg(dir.path());
+    command
+        .arg(shim_command().get_program())
+        .arg("serve")
+        .arg("--state-dir")
+        .arg(dir.path());
     let scheme = if setup.tls.is_some() { "https" } else { "http" };
-    command.args([format!("--listen={address}"), format!("--upstream={scheme}://{}", setup.upstream)]);
-    if let Some(Tls { authority, cert, key }) = setup.tls {
-        command.arg("--tls-cert").arg(cert).arg("--tls-key").arg(key);
-        command.arg("--upstream-server-name=localhost").arg("--upstream-ca-file").arg(authority.file());
+    command.args([
+        format!("--listen={address}"),
+        format!("--upstream={scheme}://{}", setup.upstream),
+    ]);
+    if let Some(Tls {
+        authority,
+        cert,
+        key,
+    }) = setup.tls
+    {
+        command
+            .arg("--tls-cert")
+            .arg(cert)
+            .arg("--tls-key")
+            .arg(key);
+        command
+            .arg("--upstream-server-name=localhost")
+            .arg("--upstream-ca-file")
+            .arg(authority.file());
     }
 }
 
 fn haproxy(command: &mut Command, dir: &TempDir, address: SocketAddr, mode: &str, setup: &Setup) {
-    let [front, back] = setup.tls.map_or_else(Default::default, |Tls { authority, cert, .. }| {
-        [format!("ssl crt {cert:?}"), format!("ssl verifyhost localhost ca-file {:?}", authority.file())]
-    });
-    let (buffer, upstream) = (if setup.has_large_buffers { 131_072 } else { 16_384 }, setup.upstream);
+    let [front, back] = setup.tls.map_or_else(
+        Default::default,
+        |Tls {
+             authority, cert, ..
+         }| {
+            [
+                format!("ssl crt {cert:?}"),
+                format!("ssl verifyhost localhost ca-file {:?}", authority.file()),
+            ]
+        },
+    );
+    let (buffer, upstream) = (
+        if setup.has_large_buffers {
+            131_072
+        } else {
+            16_384
+        },
+        setup.upstream,
+    );
     let config = format!(
         "global\n nbthread 1\n maxconn 4000\n tune.bufsize {buffer}\ndefaults\n mode {mode}\n timeout connect 2s\n \
          timeout client 11m\n timeout server 11m\nlisten proxy\n bind {address} {front}\n server agent {upstream} {back}\n"
     );
     fs::write(dir.path().join("haproxy.cfg"), config).unwrap();
-    command.args(["haproxy", "-db", "-f"]).arg(dir.path().join("haproxy.cfg"));
+    command
+        .args(["haproxy", "-db", "-f"])
+        .arg(dir.path().join("haproxy.cfg"));
 }
 
 fn nginx_proxy(command: &mut Command, dir: &TempDir, address: SocketAddr, setup: &Setup) {
@@ -176,7 +255,11 @@ fn nginx_proxy(command: &mut Command, dir: &TempDir, address: SocketAddr, setup:
             tls.authority.file()
         )
     });
-    let buffers = if setup.has_large_buffers { "proxy_buffer_size 128k; proxy_buffers 4 128k;" } else { "" };
+    let buffers = if setup.has_large_buffers {
+        "proxy_buffer_size 128k; proxy_buffers 4 128k;"
+    } else {
+        ""
+    };
     let (listen, upstream) = (nginx_listen(address, setup.tls), setup.upstream);
     let config = format!(
         "upstream agent {{ server {upstream}; keepalive 128; keepalive_requests 100000000; }}
@@ -188,19 +271,24 @@ fn nginx_proxy(command: &mut Command, dir: &TempDir, address: SocketAddr, setup:
 }
 
 fn nginx_listen(address: SocketAddr, tls: Option<&Tls>) -> String {
-    let Some(Tls { cert, key, .. }) = tls else { return format!("listen {address} backlog=4096;") };
+    let Some(Tls { cert, key, .. }) = tls else {
+        return format!("listen {address} backlog=4096;");
+    };
     format!(
         "listen {address} backlog=4096 ssl; ssl_protocols TLSv1.3; ssl_certificate {cert:?}; ssl_certificate_key {key:?};"
     )
 }
 
 fn nginx(command: &mut Command, dir: &TempDir, http: &str) {
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path tmp;")).concat();
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|it| format!("{it}_temp_path tmp;"))
+        .concat();
     let config = format!(
         "daemon off; master_process off; pid nginx.pid; events {{ worker_connections 8192; }}
          http {{ access_log off; keepalive_requests 100000000; {temporary} {http} }}"
     );
     fs::write(dir.path().join("nginx.conf"), config).unwrap();
-    command.args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"]).arg(dir.path());
+    command
+        .args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"])
+        .arg(dir.path());
 }

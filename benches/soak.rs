@@ -20,7 +20,9 @@ fn live_once(consul: &Consul, shim: &Shim, policy: &Value, id: &str) {
         service(rescued, "web"),
     ]);
     caller.register_in_catalog("k8s-sync", [service(synced, "web")]);
-    let _hangs_up = shim.token(&token).begin("GET", "/v1/catalog/nodes?index=99999999&wait=100ms");
+    let _hangs_up = shim
+        .token(&token)
+        .begin("GET", "/v1/catalog/nodes?index=99999999&wait=100ms");
     caller.get("/v1/health/service/web").ok();
     for id in [plain, &format!("{linked}-sidecar-proxy"), synced] {
         caller.deregister(id).ok();
@@ -34,7 +36,8 @@ pub fn run() {
     let consul = Consul::with_acls();
     // Removals are remembered for ten minutes, so at the default bound they would still be growing.
     let shim = consul.shim("--max-recent 1000");
-    let policy = consul.policy(r#"service_prefix "" { policy = "write" } node "k8s-sync" { policy = "write" }"#);
+    let policy = consul
+        .policy(r#"service_prefix "" { policy = "write" } node "k8s-sync" { policy = "write" }"#);
     let end = Instant::now() + secs(60 * MINUTES);
     let mut samples = Vec::new();
     thread::scope(|scope| {
@@ -50,8 +53,14 @@ pub fn run() {
         println!("minute  deregisters  memory KiB  descriptors  state KiB  ledger");
         for minute in 1..=MINUTES {
             thread::sleep(secs(60));
-            let state = std::fs::metadata(shim.path("state/state.redb")).unwrap().len() / 1024;
-            let [memory, descriptors] = [shim.process().memory("VmRSS"), shim.process().descriptors() as u64];
+            let state = std::fs::metadata(shim.path("state/state.redb"))
+                .unwrap()
+                .len()
+                / 1024;
+            let [memory, descriptors] = [
+                shim.process().memory("VmRSS"),
+                shim.process().descriptors() as u64,
+            ];
             let done = shim.metric(r#"requests_total{route="deregister",code="2xx"}"#);
             println!(
                 "{minute:>6} {done:>12} {memory:>11} {descriptors:>12} {state:>10} {:>7}",
@@ -60,10 +69,14 @@ pub fn run() {
             samples.push([memory, descriptors, state]);
         }
     });
-    let peak = |minutes: &[[u64; 3]], column: usize| minutes.iter().map(|it| it[column]).max().unwrap();
+    let peak =
+        |minutes: &[[u64; 3]], column: usize| minutes.iter().map(|it| it[column]).max().unwrap();
     for (column, name) in ["memory", "descriptors", "state"].iter().enumerate() {
         let (before, last) = (peak(&samples[..7], column), peak(&samples[7..], column));
-        assert!(last <= before + before / 10 + 8, "{name} still grows in the last three minutes");
+        assert!(
+            last <= before + before / 10 + 8,
+            "{name} still grows in the last three minutes"
+        );
     }
     shim.reaches("ledger_entries", 0);
 }

@@ -17,22 +17,42 @@ fn compare(label: &str, paths: &[Api; 2], body: fn(&str, &str) -> Value) {
             samples[0][path].push(milliseconds(|| paths[path].register([body(&id, "web")])));
             samples[1][path].push(milliseconds(|| drop(paths[path].deregister(&id).ok())));
         }
-        rounds.iter_mut().flatten().zip(samples.iter().flatten()).for_each(|(rounds, it)| rounds.push(median(it)));
+        rounds
+            .iter_mut()
+            .flatten()
+            .zip(samples.iter().flatten())
+            .for_each(|(rounds, it)| rounds.push(median(it)));
     }
     for (call, [direct, proxied]) in ["Register", "Deregister"].iter().zip(&rounds) {
         report(&format!("{call}, {label}, direct"), "ms", direct);
         report(&format!("{call}, {label}, through the shim"), "ms", proxied);
-        report(&format!("{call}, {label}, ratio"), "×", &ratios(proxied, direct));
+        report(
+            &format!("{call}, {label}, ratio"),
+            "×",
+            &ratios(proxied, direct),
+        );
     }
 }
 
 pub fn run() {
-    for (acls, start) in [("off", Consul::start as fn() -> Consul), ("on", Consul::with_acls)] {
+    for (acls, start) in [
+        ("off", Consul::start as fn() -> Consul),
+        ("on", Consul::with_acls),
+    ] {
         let consul = start();
         let shim = consul.shim("");
-        let token = if consul.has_acls() { consul.token_for("web").secret } else { String::new() };
-        let paths = [consul.token(&token).keep_alive(), shim.token(&token).keep_alive()];
-        paths[1].register((0..1000).map(|n| service(&format!("resident-{n}"), &format!("web-{}", n % 100))));
+        let token = if consul.has_acls() {
+            consul.token_for("web").secret
+        } else {
+            String::new()
+        };
+        let paths = [
+            consul.token(&token).keep_alive(),
+            shim.token(&token).keep_alive(),
+        ];
+        paths[1].register(
+            (0..1000).map(|n| service(&format!("resident-{n}"), &format!("web-{}", n % 100))),
+        );
         compare(&format!("ACLs {acls}"), &paths, service);
         compare(&format!("ACLs {acls}, a sidecar"), &paths, with_sidecar);
         assert_eq!(consul.rows("server").len(), 1000);

@@ -46,12 +46,21 @@ impl Id {
         let is_letter = |it: char| it.is_alphanumeric() && it <= '\u{ffff}';
         let mut segments = self.0.strip_suffix('/').unwrap_or(&self.0).split('/');
         segments.any(|it| matches!(it, "" | "." | ".."))
-            || !self.0.chars().all(|it| is_letter(it) || it.is_ascii_graphic() || it == ' ')
+            || !self
+                .0
+                .chars()
+                .all(|it| is_letter(it) || it.is_ascii_graphic() || it == ' ')
     }
 
     /// The ID of the check with which the shim has the agent reap this service.
     pub fn failing_check(&self) -> Self {
-        Self(format!("consul-shim-removal:{:.32}", blake3::hash(self.0.as_bytes()).to_hex()).into())
+        Self(
+            format!(
+                "consul-shim-removal:{:.32}",
+                blake3::hash(self.0.as_bytes()).to_hex()
+            )
+            .into(),
+        )
     }
 
     /// The ID as the catalog sees it, which ignores letter case.
@@ -125,7 +134,8 @@ impl Hash for NodeName {
 
 /// Lower-cases as Go does: one letter for each letter.
 fn fold(text: &str) -> impl Iterator<Item = char> {
-    text.chars().filter_map(|letter| letter.to_lowercase().next())
+    text.chars()
+        .filter_map(|letter| letter.to_lowercase().next())
 }
 
 /// The node that an instance is on. The upstream's is a key of its own, because
@@ -158,7 +168,9 @@ impl Scope {
     /// Spells the default namespace, and the upstream's partition, one way.
     pub fn simplified(self, own_partition: Option<&str>) -> Self {
         Self {
-            partition: self.partition.filter(|it| **it != *own_partition.unwrap_or(DEFAULT)),
+            partition: self
+                .partition
+                .filter(|it| **it != *own_partition.unwrap_or(DEFAULT)),
             namespace: self.namespace.filter(|it| **it != *DEFAULT),
             ..self
         }
@@ -170,11 +182,26 @@ impl Scope {
     }
 
     pub fn of_namespace(name: &str) -> Self {
-        Self { namespace: Some(name.into()), ..Self::default() }
+        Self {
+            namespace: Some(name.into()),
+            ..Self::default()
+        }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Kind {
@@ -195,7 +222,12 @@ pub struct Key {
 
 impl Key {
     pub fn new(scope: &Scope, home: &Home, kind: Kind, id: &Id) -> Self {
-        Self { scope: scope.clone(), kind, id: id.clone(), home: home.clone() }
+        Self {
+            scope: scope.clone(),
+            kind,
+            id: id.clone(),
+            home: home.clone(),
+        }
     }
 
     pub fn on_this_agent(scope: &Scope, id: &Id) -> Self {
@@ -254,7 +286,13 @@ pub struct Destination {
 
 impl Instance {
     pub fn named(id: Id, name: &str) -> Self {
-        Self { id, name: name.to_owned(), address: String::new(), port: 0, destination: None }
+        Self {
+            id,
+            name: name.to_owned(),
+            address: String::new(),
+            port: 0,
+            destination: None,
+        }
     }
 
     /// Consul's own `consul` service and `serfHealth` check.
@@ -333,7 +371,12 @@ pub mod build {
     }
 
     pub fn key(node: &str, text: &str) -> Key {
-        Key::new(&Scope::default(), &Home::Node(node.into()), Kind::Service, &id(text))
+        Key::new(
+            &Scope::default(),
+            &Home::Node(node.into()),
+            Kind::Service,
+            &id(text),
+        )
     }
 
     pub fn service(text: &str, name: &str) -> Instance {
@@ -342,7 +385,10 @@ pub mod build {
 
     pub fn proxy(text: &str, destination_id: &str, destination_name: &str) -> Instance {
         Instance {
-            destination: Some(Destination { id: id(destination_id), name: destination_name.into() }),
+            destination: Some(Destination {
+                id: id(destination_id),
+                name: destination_name.into(),
+            }),
             ..service(text, "proxy")
         }
     }
@@ -362,9 +408,26 @@ mod tests {
     fn only_some_ids_may_be_unaddressable() {
         let may_be = |text: &str| Id::new(text).unwrap().may_be_unaddressable();
         assert!(
-            ["http://a", "/a", "/", "a//", "a/./b", "a/..", ".", "a\u{200b}", "a\u{a0}", "a\n"].into_iter().all(may_be)
+            [
+                "http://a",
+                "/a",
+                "/",
+                "a//",
+                "a/./b",
+                "a/..",
+                ".",
+                "a\u{200b}",
+                "a\u{a0}",
+                "a\n"
+            ]
+            .into_iter()
+            .all(may_be)
         );
-        assert!(!["a/b", "a/", "...", "a b:c%", "服务-é"].into_iter().any(may_be));
+        assert!(
+            !["a/b", "a/", "...", "a b:c%", "服务-é"]
+                .into_iter()
+                .any(may_be)
+        );
     }
 
     #[test]

@@ -36,7 +36,11 @@ impl Prober {
     }
 
     pub fn over(connect: Connect, per_second: u32) -> Self {
-        Self { connect, group_size: per_second / GROUPS_A_SECOND, latest_group: Mutex::new((Instant::now(), 0)) }
+        Self {
+            connect,
+            group_size: per_second / GROUPS_A_SECOND,
+            latest_group: Mutex::new((Instant::now(), 0)),
+        }
     }
 
     /// Waits until the rate allows it.
@@ -44,13 +48,21 @@ impl Prober {
         sleep_until(self.next_start()).await;
         let addresses = match (endpoint.host.parse::<IpAddr>(), endpoint.port) {
             (Ok(address), _) => vec![address],
-            (Err(_), port) => match timeout(TIMEOUT, lookup_host((endpoint.host.as_str(), port))).await {
-                Ok(Ok(found)) => found.map(|it| it.ip()).collect(),
-                _ => return Probe::Unknown,
-            },
+            (Err(_), port) => {
+                match timeout(TIMEOUT, lookup_host((endpoint.host.as_str(), port))).await {
+                    Ok(Ok(found)) => found.map(|it| it.ip()).collect(),
+                    _ => return Probe::Unknown,
+                }
+            }
         };
-        let tries = targets(endpoint, addresses).into_iter().map(|it| (self.connect)((it, endpoint.port).into()));
-        join_all(tries).await.into_iter().max().unwrap_or(Probe::Unknown)
+        let tries = targets(endpoint, addresses)
+            .into_iter()
+            .map(|it| (self.connect)((it, endpoint.port).into()));
+        join_all(tries)
+            .await
+            .into_iter()
+            .max()
+            .unwrap_or(Probe::Unknown)
     }
 
     fn next_start(&self) -> Instant {
@@ -77,7 +89,10 @@ fn targets(endpoint: &Endpoint, addresses: Vec<IpAddr>) -> Vec<IpAddr> {
         return Vec::new();
     }
     // A service behind a sidecar often registers no address, and listens on loopback alone.
-    if endpoint.is_nodes_address && endpoint.is_on_this_host && !addresses.iter().any(IpAddr::is_loopback) {
+    if endpoint.is_nodes_address
+        && endpoint.is_on_this_host
+        && !addresses.iter().any(IpAddr::is_loopback)
+    {
         addresses.push(Ipv4Addr::LOCALHOST.into());
     }
     addresses
@@ -91,7 +106,9 @@ async fn connect(address: SocketAddr) -> Probe {
         Ok(Err(error)) => match error.kind() {
             ErrorKind::ConnectionRefused | ErrorKind::HostUnreachable => Probe::Refused,
             ErrorKind::ConnectionReset => Probe::Accepted,
-            ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown | ErrorKind::TimedOut => Probe::Silent,
+            ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown | ErrorKind::TimedOut => {
+                Probe::Silent
+            }
             _ => Probe::Unknown,
         },
         Err(_) => Probe::Silent,
@@ -105,7 +122,12 @@ mod tests {
     use super::*;
 
     fn endpoint(host: &str, is_on_this_host: bool, is_nodes_address: bool) -> Endpoint {
-        Endpoint { host: host.into(), port: 80, is_on_this_host, is_nodes_address }
+        Endpoint {
+            host: host.into(),
+            port: 80,
+            is_on_this_host,
+            is_nodes_address,
+        }
     }
 
     #[test]
@@ -128,7 +150,11 @@ mod tests {
         ] {
             let parsed = addresses.split(' ').map(|it| it.parse().unwrap()).collect();
             let tried = targets(&endpoint("", is_on_this_host, is_nodes_address), parsed);
-            assert_eq!(Vec::from_iter(tried.iter().map(IpAddr::to_string)).join(" "), expected, "{addresses}");
+            assert_eq!(
+                Vec::from_iter(tried.iter().map(IpAddr::to_string)).join(" "),
+                expected,
+                "{addresses}"
+            );
         }
     }
 
@@ -140,10 +166,17 @@ mod tests {
             noted.lock().push(Instant::now());
             async { Probe::Accepted }.boxed()
         };
-        let (prober, target) = (Prober::over(Box::new(connect), 40), endpoint("10.0.0.1", true, false));
+        let (prober, target) = (
+            Prober::over(Box::new(connect), 40),
+            endpoint("10.0.0.1", true, false),
+        );
         join_all((0..200).map(|_| prober.probe(&target))).await;
         let starts = starts.lock();
-        assert!(starts.windows(41).all(|it| it[40] - it[0] >= Duration::from_secs(1)));
+        assert!(
+            starts
+                .windows(41)
+                .all(|it| it[40] - it[0] >= Duration::from_secs(1))
+        );
         assert!(starts[199] - starts[0] < Duration::from_secs(5));
     }
 }

@@ -18,12 +18,19 @@ impl Stall {
     }
 
     /// Passes `poll` on, or gives `stalled()` once it has been pending for the limit.
-    pub fn guard<T>(&mut self, cx: &mut Context<'_>, poll: Poll<T>, stalled: impl FnOnce() -> T) -> Poll<T> {
+    pub fn guard<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: Poll<T>,
+        stalled: impl FnOnce() -> T,
+    ) -> Poll<T> {
         if poll.is_ready() {
             self.timer = None;
             return poll;
         }
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.limit)));
+        let timer = self
+            .timer
+            .get_or_insert_with(|| Box::pin(sleep(self.limit)));
         timer.as_mut().poll(cx).map(|()| stalled())
     }
 }

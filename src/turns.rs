@@ -35,7 +35,10 @@ pub struct Semaphores<K> {
 
 impl<K: Eq + Hash> Semaphores<K> {
     pub fn new(permits_each: usize) -> Self {
-        Self { permits_each, by_key: Mutex::default() }
+        Self {
+            permits_each,
+            by_key: Mutex::default(),
+        }
     }
 
     pub fn of(&self, key: K) -> Arc<Semaphore> {
@@ -78,7 +81,11 @@ impl Turns {
     /// For turns that a requester can hold on to.
     pub fn shared(at_once: usize, for_one_requester: usize) -> Self {
         let shares = Arc::new(Semaphores::new(for_one_requester));
-        Self { free: Arc::new(Semaphore::new(at_once)), shares, ended: Arc::default() }
+        Self {
+            free: Arc::new(Semaphore::new(at_once)),
+            shares,
+            ended: Arc::default(),
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -93,15 +100,28 @@ impl Turns {
     pub fn try_take(&self, requester: Requester) -> Option<Turn> {
         let share = self.shares.of(requester).try_acquire_owned().ok()?;
         let permit = self.free.clone().try_acquire_owned().ok()?;
-        Some(Turn { _permit: permit, _share: share, ended: self.ended.clone() })
+        Some(Turn {
+            _permit: permit,
+            _share: share,
+            ended: self.ended.clone(),
+        })
     }
 
     /// `None` if no turn has ended for `patience`.
     pub async fn take(&self, requester: Requester, count: u32, patience: Duration) -> Option<Turn> {
         let waiting = async {
-            let share = self.shares.of(requester).acquire_many_owned(count).await.ok()?;
+            let share = self
+                .shares
+                .of(requester)
+                .acquire_many_owned(count)
+                .await
+                .ok()?;
             let permit = self.free.clone().acquire_many_owned(count).await.ok()?;
-            Some(Turn { _permit: permit, _share: share, ended: self.ended.clone() })
+            Some(Turn {
+                _permit: permit,
+                _share: share,
+                ended: self.ended.clone(),
+            })
         };
         while_line_moves(waiting, patience, || self.ended.load(Relaxed)).await?
     }
@@ -144,7 +164,10 @@ mod tests {
             sleep(seconds * second).await;
             turn.is_some()
         };
-        assert_eq!(join_all([1, 1, 1, 1, 1, 9, 1].map(hold)).await, [true, true, true, true, true, true, false]);
+        assert_eq!(
+            join_all([1, 1, 1, 1, 1, 9, 1].map(hold)).await,
+            [true, true, true, true, true, true, false]
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -152,12 +175,21 @@ mod tests {
         for (turns, expected_wait) in [(Turns::new(2), 1), (Turns::shared(2, 1), 0)] {
             let started = Instant::now();
             let hold = async |requester: Requester| {
-                let _turn = turns.take(requester, 1, Duration::from_secs(2)).await.unwrap();
+                let _turn = turns
+                    .take(requester, 1, Duration::from_secs(2))
+                    .await
+                    .unwrap();
                 let waited = started.elapsed().as_secs();
                 sleep(Duration::from_secs(1)).await;
                 waited
             };
-            let waits = join_all([Requester::Shim; 20].into_iter().chain([Requester::UnixSocket]).map(hold)).await;
+            let waits = join_all(
+                [Requester::Shim; 20]
+                    .into_iter()
+                    .chain([Requester::UnixSocket])
+                    .map(hold),
+            )
+            .await;
             assert_eq!(waits[20], expected_wait);
         }
     }

@@ -18,15 +18,25 @@ pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// For a command, which reads its certificates once.
 pub fn pool(address: &Address, settings: &UpstreamSettings) -> Result<Arc<Pool>, config::Error> {
-    Ok(pool_with(address, Live::new(tls::client(address, settings)?)))
+    Ok(pool_with(
+        address,
+        Live::new(tls::client(address, settings)?),
+    ))
 }
 
 pub fn pools(settings: &UpstreamSettings) -> Result<Arc<Pools>, config::Error> {
-    Ok(Arc::new(Pools::new(pool(&settings.upstream, settings)?, settings.agent_port())))
+    Ok(Arc::new(Pools::new(
+        pool(&settings.upstream, settings)?,
+        settings.agent_port(),
+    )))
 }
 
 pub fn pool_with(address: &Address, tls: Live<Option<Tls>>) -> Arc<Pool> {
-    Pool::new(address.clone(), Connector { tls, source: None }, DEFAULT_CONNECTION_LIMIT)
+    Pool::new(
+        address.clone(),
+        Connector { tls, source: None },
+        DEFAULT_CONNECTION_LIMIT,
+    )
 }
 
 pub fn client(pool: Arc<Pool>, options: &CallOptions) -> Client {

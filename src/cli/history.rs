@@ -45,34 +45,66 @@ struct Report {
 /// A time with no offset is this host's local time.
 fn moment(text: &str) -> Result<Timestamp, &'static str> {
     let text = text.trim();
-    let local = || text.parse::<civil::DateTime>()?.to_zoned_datetime(TimeZone::system());
+    let local = || {
+        text.parse::<civil::DateTime>()?
+            .to_zoned_datetime(TimeZone::system())
+    };
     let ago = |_| ZonedDateTime::now().checked_sub(text.parse::<Span>()?.abs());
-    let moment = text.parse().or_else(|_| local().or_else(ago).map(|it| it.timestamp()));
+    let moment = text
+        .parse()
+        .or_else(|_| local().or_else(ago).map(|it| it.timestamp()));
     moment.map_err(|_| "expected a duration such as 2h or 3d, or a time such as 2026-03-01T02:55")
 }
 
 impl History {
     pub(super) async fn run(self) -> Finished {
-        let filter = Filter { id: self.id, service: self.service, since: self.since, limit: Some(self.limit.into()) };
-        let (report, json) = self.shim.ask::<Report>("history", &serde_urlencoded::to_string(filter)?).await?;
+        let filter = Filter {
+            id: self.id,
+            service: self.service,
+            since: self.since,
+            limit: Some(self.limit.into()),
+        };
+        let (report, json) = self
+            .shim
+            .ask::<Report>("history", &serde_urlencoded::to_string(filter)?)
+            .await?;
         output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn render(Report { entries, left_out, kept_since, your_token }: &Report) -> String {
-    let header = ["TIME", "NODE", "ID", "SERVICE", "ADDRESS", "TAGS", "CAUSE", "FOLLOWED", "CALLER"];
+fn render(
+    Report {
+        entries,
+        left_out,
+        kept_since,
+        your_token,
+    }: &Report,
+) -> String {
+    let header = [
+        "TIME", "NODE", "ID", "SERVICE", "ADDRESS", "TAGS", "CAUSE", "FOLLOWED", "CALLER",
+    ];
     let mut text = match *kept_since {
         None => return "No instance has left yet.\n".to_owned(),
         Some(oldest) if entries.is_empty() => {
-            return format!("Nothing matches. The history goes back to {}.\n", local_time(oldest));
+            return format!(
+                "Nothing matches. The history goes back to {}.\n",
+                local_time(oldest)
+            );
         }
         Some(_) => output::table(header, entries.iter().map(row)),
     };
     if *left_out > 0 {
-        text += &format!("\n{left_out} older entries match too: narrow the search, or raise --limit.\n");
+        text += &format!(
+            "\n{left_out} older entries match too: narrow the search, or raise --limit.\n"
+        );
     }
-    text.extend(your_token.iter().map(|it| format!("\nYour own token has the fingerprint {}.\n", output::escape(it))));
+    text.extend(your_token.iter().map(|it| {
+        format!(
+            "\nYour own token has the fingerprint {}.\n",
+            output::escape(it)
+        )
+    }));
     text
 }
 
@@ -91,7 +123,11 @@ fn row(entry: &Departure) -> [String; 9] {
         (host, Some(port)) => format!("{host}:{port}"),
     };
     let cause = output::word(&entry.cause);
-    let cause = if entry.details.is_empty() { cause } else { format!("{cause}: {}", entry.details.join(", ")) };
+    let cause = if entry.details.is_empty() {
+        cause
+    } else {
+        format!("{cause}: {}", entry.details.join(", "))
+    };
     let caller = entry.caller.as_deref().map(describe).unwrap_or_default();
     [
         local_time(entry.at),
@@ -107,12 +143,25 @@ fn row(entry: &Departure) -> [String; 9] {
 }
 
 fn describe(caller: &Sender) -> String {
-    let address = caller.address.map_or("unix socket".to_owned(), |it| it.to_string());
+    let address = caller
+        .address
+        .map_or("unix socket".to_owned(), |it| it.to_string());
     let token = caller.token.as_ref().map(|it| format!("token {it}"));
-    Vec::from_iter([Some(address), caller.certificate.clone(), caller.user_agent.clone(), token].into_iter().flatten())
-        .join(", ")
+    Vec::from_iter(
+        [
+            Some(address),
+            caller.certificate.clone(),
+            caller.user_agent.clone(),
+            token,
+        ]
+        .into_iter()
+        .flatten(),
+    )
+    .join(", ")
 }
 
 fn local_time(at: Timestamp) -> String {
-    at.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%dT%H:%M:%S%:z").to_string()
+    at.to_zoned_datetime(TimeZone::system())
+        .strftime("%Y-%m-%dT%H:%M:%S%:z")
+        .to_string()
 }

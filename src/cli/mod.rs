@@ -54,14 +54,18 @@ enum Command {
 
 /// Runs the command that this process's arguments name.
 pub fn run() -> ExitCode {
-    let is_serve = std::env::args_os().nth(1).is_some_and(|command| command == "serve");
+    let is_serve = std::env::args_os()
+        .nth(1)
+        .is_some_and(|command| command == "serve");
     if !is_serve {
         packaged::adopt_settings();
     }
     let finished = match config::parse::<Cli>() {
         Ok((cli, stated)) => on_runtime(execute(cli.command, stated)),
         // clap reports a request for help as an error too.
-        Err(config::Error::Usage(help)) if !help.use_stderr() => Err(config::Error::Usage(help).into()),
+        Err(config::Error::Usage(help)) if !help.use_stderr() => {
+            Err(config::Error::Usage(help).into())
+        }
         Err(error) if is_serve => on_runtime(serve::serve(Err(error), read_settings)),
         Err(error) => Err(error.into()),
     };
@@ -84,7 +88,10 @@ fn read_settings() -> Result<Stated, config::Error> {
 
 fn on_runtime(command: impl Future<Output = Finished>) -> Finished {
     // One worker: handing requests between threads would cost more than it gains.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        .build()?;
     let finished = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
@@ -128,11 +135,20 @@ fn manual() -> std::io::Result<String> {
     top.render_name_section(&mut page)?;
     top.render_synopsis_section(&mut page)?;
     for subcommand in command.get_subcommands() {
-        let about = subcommand.get_about().map(ToString::to_string).unwrap_or_default();
+        let about = subcommand
+            .get_about()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         let mut options = Vec::new();
         clap_mangen::Man::new(subcommand.clone()).render_options_section(&mut options)?;
         let options = String::from_utf8_lossy(&options).replace(".SH", ".SS");
-        page.extend(format!(".SH {}\n{about}.\n{options}", subcommand.get_name().to_uppercase()).bytes());
+        page.extend(
+            format!(
+                ".SH {}\n{about}.\n{options}",
+                subcommand.get_name().to_uppercase()
+            )
+            .bytes(),
+        );
     }
     page.extend(b".SH EXIT STATUS\n0 on success, 1 on any failure, and 2 when sweep \\-\\-check finds something.\n");
     Ok(String::from_utf8_lossy(&page).into_owned())

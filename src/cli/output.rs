@@ -19,7 +19,10 @@ pub fn escape(text: &str) -> String {
     shown
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
@@ -31,7 +34,10 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 /// The word that JSON output uses for an enum's variant.
 pub fn word(value: &impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|it| it.as_str().map(str::to_owned)).unwrap_or_default()
+    serde_json::to_value(value)
+        .ok()
+        .and_then(|it| it.as_str().map(str::to_owned))
+        .unwrap_or_default()
 }
 
 pub fn print(text: &str) -> Result<(), Box<dyn Error>> {
@@ -55,6 +61,9 @@ pub fn complain(message: &str) {
 mod tests {
     #[test]
     fn nothing_that_a_terminal_acts_on_gets_through() {
-        assert_eq!(super::escape("é\x1b[2J\n\u{9b}\u{202e}"), r"é\u{1b}[2J\n\u{9b}\u{202e}");
+        assert_eq!(
+            super::escape("é\x1b[2J\n\u{9b}\u{202e}"),
+            r"é\u{1b}[2J\n\u{9b}\u{202e}"
+        );
     }
 }

@@ -71,32 +71,76 @@ fn render(report: &Report) -> String {
         report.version,
         report.pending.len(),
         report.stuck.len(),
-        if report.store == "ok" { "ok" } else { "failing" }
+        if report.store == "ok" {
+            "ok"
+        } else {
+            "failing"
+        }
     )) + "\n";
-    text.extend(report.problems.iter().map(|problem| format!("\nDegraded: {}.\n", output::escape(problem))));
+    text.extend(
+        report
+            .problems
+            .iter()
+            .map(|problem| format!("\nDegraded: {}.\n", output::escape(problem))),
+    );
     if !report.blocked_endpoints.is_empty() {
-        text += &format!("\nThe agent blocks {}.\n", output::escape(&report.blocked_endpoints.join(", ")));
+        text += &format!(
+            "\nThe agent blocks {}.\n",
+            output::escape(&report.blocked_endpoints.join(", "))
+        );
     }
     let removals = report.stuck.iter().chain(&report.pending);
     let removal = |it: &PendingRemoval| {
-        [it.state.clone(), ago(it.recorded_at), it.node.clone(), it.id.clone(), it.error.clone().unwrap_or_default()]
+        [
+            it.state.clone(),
+            ago(it.recorded_at),
+            it.node.clone(),
+            it.id.clone(),
+            it.error.clone().unwrap_or_default(),
+        ]
     };
     if removals.clone().next().is_some() {
-        text += &format!("\n{}", output::table(["STATE", "AGE", "NODE", "ID", "ERROR"], removals.map(removal)));
+        text += &format!(
+            "\n{}",
+            output::table(
+                ["STATE", "AGE", "NODE", "ID", "ERROR"],
+                removals.map(removal)
+            )
+        );
     }
     text += &render_suspects(report);
     let refused = |it: &RefusedTarget| {
-        [ago(it.at), it.target.clone(), it.caller.map(|ip| ip.to_string()).unwrap_or_default(), it.reason.clone()]
+        [
+            ago(it.at),
+            it.target.clone(),
+            it.caller.map(|ip| ip.to_string()).unwrap_or_default(),
+            it.reason.clone(),
+        ]
     };
     if !report.refused_targets.is_empty() {
         let rows = report.refused_targets.iter().map(refused);
-        text += &format!("\n{}", output::table(["AGO", "REFUSED TARGET", "CALLER", "WHY"], rows));
+        text += &format!(
+            "\n{}",
+            output::table(["AGO", "REFUSED TARGET", "CALLER", "WHY"], rows)
+        );
     }
     let repair = |it: &Repair| {
-        let details: Vec<String> =
-            it.actions.iter().cloned().chain(it.skipped.iter().map(|reason| format!("skipped={reason}"))).collect();
-        let removed: Vec<String> =
-            it.removed.iter().cloned().chain(it.would_remove.iter().map(|id| format!("would remove {id}"))).collect();
+        let details: Vec<String> = it
+            .actions
+            .iter()
+            .cloned()
+            .chain(it.skipped.iter().map(|reason| format!("skipped={reason}")))
+            .collect();
+        let removed: Vec<String> = it
+            .removed
+            .iter()
+            .cloned()
+            .chain(
+                it.would_remove
+                    .iter()
+                    .map(|id| format!("would remove {id}")),
+            )
+            .collect();
         [
             ago(it.at),
             it.kind.clone(),
@@ -111,7 +155,9 @@ fn render(report: &Report) -> String {
         text += &format!(
             "\n{}",
             output::table(
-                ["AGO", "REPAIR", "OUTCOME", "NODE", "ID", "REMOVED", "DETAILS"],
+                [
+                    "AGO", "REPAIR", "OUTCOME", "NODE", "ID", "REMOVED", "DETAILS"
+                ],
                 report.recent.iter().map(repair)
             )
         );
@@ -120,21 +166,40 @@ fn render(report: &Report) -> String {
 }
 
 fn render_suspects(report: &Report) -> String {
-    let notes = [("The brake holds", &report.brake), ("Not every suspect is known", &report.suspects_unknown)];
-    let notes =
-        notes.iter().filter_map(|(what, cause)| Some(format!("\n{what}: {}.\n", output::escape(cause.as_ref()?))));
+    let notes = [
+        ("The brake holds", &report.brake),
+        ("Not every suspect is known", &report.suspects_unknown),
+    ];
+    let notes = notes.iter().filter_map(|(what, cause)| {
+        Some(format!("\n{what}: {}.\n", output::escape(cause.as_ref()?)))
+    });
     let row = |it: &SuspectRow| {
         let fate = match (&it.spared, &it.error) {
             (Some(why), _) => format!("stays: {why}"),
             (None, Some(cause)) => format!("stuck: {cause}"),
             (None, None) => "goes in time".to_owned(),
         };
-        [it.reason.clone(), period(it.seconds), it.node.clone(), it.id.clone(), it.service.clone(), fate]
+        [
+            it.reason.clone(),
+            period(it.seconds),
+            it.node.clone(),
+            it.id.clone(),
+            it.service.clone(),
+            fate,
+        ]
     };
-    let table = output::table(["SUSPECT", "FOR", "NODE", "ID", "SERVICE", "REAPING"], report.suspects.iter().map(row));
-    notes.chain((!report.suspects.is_empty()).then(|| format!("\n{table}"))).collect()
+    let table = output::table(
+        ["SUSPECT", "FOR", "NODE", "ID", "SERVICE", "REAPING"],
+        report.suspects.iter().map(row),
+    );
+    notes
+        .chain((!report.suspects.is_empty()).then(|| format!("\n{table}")))
+        .collect()
 }
 
 fn period(seconds: u64) -> String {
-    format!("{:#}", jiff::SignedDuration::from_secs(seconds.cast_signed()))
+    format!(
+        "{:#}",
+        jiff::SignedDuration::from_secs(seconds.cast_signed())
+    )
 }

@@ -17,7 +17,11 @@ pub struct SeveralAgents(BTreeSet<NodeName>);
 
 impl fmt::Display for SeveralAgents {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<String> = self.0.iter().map(|it| format!("{:?}", it.as_str())).collect();
+        let names: Vec<String> = self
+            .0
+            .iter()
+            .map(|it| format!("{:?}", it.as_str()))
+            .collect();
         write!(
             out,
             "the upstream is several agents ({}), so nothing can be concluded from what one of them lacks",
@@ -37,10 +41,16 @@ pub(super) struct Answers {
 
 impl Answers {
     pub fn add(&mut self, name: &NodeName, is_direct: bool) {
-        self.names.truncate(if is_direct { 0 } else { REMEMBERED - 1 });
+        self.names
+            .truncate(if is_direct { 0 } else { REMEMBERED - 1 });
         self.names.push_front(name.clone());
         self.is_direct = is_direct;
-        self.changes = self.names.iter().zip(self.names.iter().skip(1)).filter(|(newer, older)| newer != older).count();
+        self.changes = self
+            .names
+            .iter()
+            .zip(self.names.iter().skip(1))
+            .filter(|(newer, older)| newer != older)
+            .count();
     }
 
     pub fn may_be_balanced(&self) -> bool {
@@ -48,18 +58,24 @@ impl Answers {
     }
 
     pub fn are_conclusive(&self) -> bool {
-        self.is_direct || self.agreeing() >= AGREEING || self.changes > usize::from(self.names.len() > AGREEING)
+        self.is_direct
+            || self.agreeing() >= AGREEING
+            || self.changes > usize::from(self.names.len() > AGREEING)
     }
 
     /// One change of name, with enough agreement before and after it, is a renamed agent.
     pub fn several(&self) -> Option<SeveralAgents> {
-        let is_renamed = || self.changes == 1 && self.agreeing() >= AGREEING && self.names.len() >= 2 * AGREEING;
+        let is_renamed =
+            || self.changes == 1 && self.agreeing() >= AGREEING && self.names.len() >= 2 * AGREEING;
         let is_several = self.changes > 0 && !is_renamed();
         is_several.then(|| SeveralAgents(self.names.iter().cloned().collect()))
     }
 
     fn agreeing(&self) -> usize {
-        self.names.iter().take_while(|name| Some(*name) == self.names.front()).count()
+        self.names
+            .iter()
+            .take_while(|name| Some(*name) == self.names.front())
+            .count()
     }
 }
 
@@ -84,8 +100,14 @@ mod tests {
             (&format!("abab{}", "a".repeat(REMEMBERED)), true, false),
         ] {
             let mut seen = Answers::default();
-            answers.chars().for_each(|it| seen.add(&it.to_string().as_str().into(), it.is_uppercase()));
-            assert_eq!((seen.are_conclusive(), seen.several().is_some()), (is_conclusive, is_several), "{answers}");
+            answers
+                .chars()
+                .for_each(|it| seen.add(&it.to_string().as_str().into(), it.is_uppercase()));
+            assert_eq!(
+                (seen.are_conclusive(), seen.several().is_some()),
+                (is_conclusive, is_several),
+                "{answers}"
+            );
         }
     }
 }

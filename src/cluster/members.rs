@@ -35,7 +35,9 @@ impl MemberList {
 
 impl Cluster {
     pub async fn members(&self) -> Result<Arc<Members>, Error> {
-        timeout(TIMEOUT, self.read_members(MemberList::is_recent)).await.unwrap_or(Err(Error::Timeout(TIMEOUT)))
+        timeout(TIMEOUT, self.read_members(MemberList::is_recent))
+            .await
+            .unwrap_or(Err(Error::Timeout(TIMEOUT)))
     }
 
     /// Replaces the list with one that is read from now on. If that fails, the old one stands.
@@ -43,7 +45,13 @@ impl Cluster {
         let now = Instant::now();
         let reading = async {
             // Such reads get a fifth of the time, however many callers ask.
-            let rest_ends = self.members.0.lock().await.as_ref().map(|it| it.asked_at + it.took * 5);
+            let rest_ends = self
+                .members
+                .0
+                .lock()
+                .await
+                .as_ref()
+                .map(|it| it.asked_at + it.took * 5);
             sleep_until(rest_ends.unwrap_or(now)).await;
             self.read_members(|list| list.asked_at >= now).await
         };
@@ -53,11 +61,20 @@ impl Cluster {
     /// The members that a host name or address can mean. An agent that has
     /// restarted never hears of those that failed before, so the catalog stands in.
     pub async fn members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
-        let known: Vec<Member> = self.members().await?.at(host).into_iter().cloned().collect();
+        let known: Vec<Member> = self
+            .members()
+            .await?
+            .at(host)
+            .into_iter()
+            .cloned()
+            .collect();
         if !known.is_empty() {
             return Ok(known);
         }
-        let catalog = self.agent.with_any_token(self.fallback_token()).within(TIMEOUT);
+        let catalog = self
+            .agent
+            .with_any_token(self.fallback_token())
+            .within(TIMEOUT);
         // If the catalog cannot say, the host is no member, which is the safe answer.
         Ok(catalog.failed_members_at(host).await.unwrap_or_default())
     }
@@ -66,22 +83,38 @@ impl Cluster {
     pub async fn until_dead(&self, node: &NodeName) {
         loop {
             sleep(USED_FOR.start).await;
-            if self.members().await.is_ok_and(|all| all.named(node).is_some_and(|it| !it.is_alive())) {
+            if self
+                .members()
+                .await
+                .is_ok_and(|all| all.named(node).is_some_and(|it| !it.is_alive()))
+            {
                 return;
             }
         }
     }
 
-    async fn read_members(&self, will_do: impl Fn(&MemberList) -> bool) -> Result<Arc<Members>, Error> {
+    async fn read_members(
+        &self,
+        will_do: impl Fn(&MemberList) -> bool,
+    ) -> Result<Arc<Members>, Error> {
         let mut cache = self.members.0.lock().await;
         if let Some(list) = cache.as_ref().filter(|it| will_do(it)) {
             return Ok(list.members.clone());
         }
         let asked_at = Instant::now();
-        let members = Arc::new(self.agent.with_any_token(self.fallback_token()).members().await?);
+        let members = Arc::new(
+            self.agent
+                .with_any_token(self.fallback_token())
+                .members()
+                .await?,
+        );
         let addresses: HashSet<IpAddr> = members.iter().map(|it| it.addr).collect();
         self.member_agents.retain(|ip, _| addresses.contains(ip));
-        *cache = Some(MemberList { members: members.clone(), asked_at, took: asked_at.elapsed() });
+        *cache = Some(MemberList {
+            members: members.clone(),
+            asked_at,
+            took: asked_at.elapsed(),
+        });
         Ok(members)
     }
 }

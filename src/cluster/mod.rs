@@ -64,10 +64,16 @@ impl Cluster {
         fallback_token: watch::Receiver<Option<Token>>,
         last_identity: Option<Identity>,
     ) -> Self {
-        last_identity.iter().for_each(|it| agent.set_implied_scope(it.implied_scope()));
+        last_identity
+            .iter()
+            .for_each(|it| agent.set_implied_scope(it.implied_scope()));
         let acls = last_identity.as_ref().map(|it| it.acls);
         let write_list = WriteList::new(last_identity.as_ref());
-        let upstream = Upstream { identity: last_identity.map(Arc::new), answers: Answers::default(), acls };
+        let upstream = Upstream {
+            identity: last_identity.map(Arc::new),
+            answers: Answers::default(),
+            acls,
+        };
         Self {
             agent,
             fallback_token,
@@ -104,21 +110,38 @@ impl Cluster {
     /// The identity, if the upstream is one agent that has not restarted since it gave it.
     pub fn unchanged_identity(&self) -> Option<Arc<Identity>> {
         let is_one = self.is_identified() && self.several_agents().is_none();
-        self.identity().filter(|it| is_one && self.agent.known_identity().as_ref() == Some(it))
+        self.identity()
+            .filter(|it| is_one && self.agent.known_identity().as_ref() == Some(it))
     }
 
     /// Asks the upstream who it is, with the caller's token if the fallback token
     /// will not do. One that may be a load balancer is asked again, on new connections.
     /// `limit` is for each answer.
-    pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {
-        let client = self.agent.with_any_token(self.fallback_token().into_iter().chain(caller.cloned()));
+    pub async fn identify(
+        &self,
+        caller: Option<&Token>,
+        limit: Duration,
+    ) -> Result<Arc<Identity>, Error> {
+        let client = self
+            .agent
+            .with_any_token(self.fallback_token().into_iter().chain(caller.cloned()));
         loop {
             let may_be_balanced = self.upstream.lock().answers.may_be_balanced();
-            let client = if may_be_balanced { client.clone().on_new_connections() } else { client.clone() };
-            let identity = Arc::new(timeout(limit, client.identity()).await.unwrap_or(Err(Error::Timeout(limit)))?);
+            let client = if may_be_balanced {
+                client.clone().on_new_connections()
+            } else {
+                client.clone()
+            };
+            let identity = Arc::new(
+                timeout(limit, client.identity())
+                    .await
+                    .unwrap_or(Err(Error::Timeout(limit)))?,
+            );
             self.write_list.note(Some(&identity), self.agent.epoch());
             let mut upstream = self.upstream.lock();
-            upstream.answers.add(&identity.node, identity.is_dialled_directly);
+            upstream
+                .answers
+                .add(&identity.node, identity.is_dialled_directly);
             if upstream.answers.are_conclusive() {
                 upstream.acls = Some(identity.acls);
                 self.agent.set_implied_scope(identity.implied_scope());
@@ -141,7 +164,10 @@ impl Cluster {
         for _ in 0..AGREEING {
             if is_found && self.several_agents().is_none() {
                 let identity = client.identity().await?;
-                self.upstream.lock().answers.add(&identity.node, identity.is_dialled_directly);
+                self.upstream
+                    .lock()
+                    .answers
+                    .add(&identity.node, identity.is_dialled_directly);
             }
         }
         Ok(self.several_agents().is_some())
@@ -160,12 +186,18 @@ impl Cluster {
 
     /// `None` while its name is unknown, and if the upstream is several agents.
     pub fn own_node(&self) -> Option<NodeName> {
-        self.identity().filter(|_| self.several_agents().is_none()).map(|it| it.node.clone())
+        self.identity()
+            .filter(|_| self.several_agents().is_none())
+            .map(|it| it.node.clone())
     }
 
     /// The key of a node in this datacenter.
     pub fn home_of(&self, node: &NodeName) -> Home {
-        if self.own_node().as_ref() == Some(node) { Home::ThisAgent } else { Home::Node(node.clone()) }
+        if self.own_node().as_ref() == Some(node) {
+            Home::ThisAgent
+        } else {
+            Home::Node(node.clone())
+        }
     }
 
     pub fn name_of(&self, home: &Home) -> Option<NodeName> {
@@ -197,7 +229,9 @@ impl Cluster {
     }
 
     pub fn is_token_unexamined(&self) -> bool {
-        !self.acls_are_off() && self.fallback_token.borrow().is_some() && self.fallback_grants.lock().is_none()
+        !self.acls_are_off()
+            && self.fallback_token.borrow().is_some()
+            && self.fallback_grants.lock().is_none()
     }
 
     /// Whether the shim's own lookups can be trusted to show everything.
@@ -206,7 +240,11 @@ impl Cluster {
     }
 
     pub fn sees_every_namespace(&self) -> bool {
-        self.acls_are_off() || self.fallback_grants.lock().is_some_and(|it| it.sees_all() && it.every_namespace)
+        self.acls_are_off()
+            || self
+                .fallback_grants
+                .lock()
+                .is_some_and(|it| it.sees_all() && it.every_namespace)
     }
 
     pub fn sees_all_in(&self, scope: &Scope) -> bool {
@@ -230,6 +268,9 @@ impl Cluster {
     /// The agent at a member's address. This is the only way to dial anything
     /// but the upstream with a token of the shim's.
     pub fn agent_at(&self, address: IpAddr) -> Client {
-        self.member_agents.entry(address).or_insert_with(|| (self.dial)(address).in_cluster_of(&self.agent)).clone()
+        self.member_agents
+            .entry(address)
+            .or_insert_with(|| (self.dial)(address).in_cluster_of(&self.agent))
+            .clone()
     }
 }

@@ -34,15 +34,26 @@ impl Cluster {
         at: Endpoints,
     ) -> Result<Scope, UnknownScope> {
         // Until the agent has said what it is, the shim's own calls state just what the caller's does.
-        let Some(identity) = self.identity() else { return Ok(stated.with_aliases) };
+        let Some(identity) = self.identity() else {
+            return Ok(stated.with_aliases);
+        };
         let has_aliases = identity.enterprise && !((1, 0)..(1, 16)).contains(&identity.release());
-        let mut scope = if has_aliases { stated.with_aliases } else { stated.without_aliases };
+        let mut scope = if has_aliases {
+            stated.with_aliases
+        } else {
+            stated.without_aliases
+        };
         let own_partition = identity.partition.as_deref();
         scope.datacenter.take_if(|it| **it == *identity.datacenter);
         if at == Endpoints::Agent || own_partition.is_none() {
-            scope.partition.get_or_insert_with(|| own_partition.unwrap_or(DEFAULT).into());
+            scope
+                .partition
+                .get_or_insert_with(|| own_partition.unwrap_or(DEFAULT).into());
         }
-        if identity.enterprise && identity.acls && (scope.namespace.is_none() || scope.partition.is_none()) {
+        if identity.enterprise
+            && identity.acls
+            && (scope.namespace.is_none() || scope.partition.is_none())
+        {
             match self.token_scope(token).await {
                 Some(of_token) => scope = scope.over(of_token),
                 None => return Err(UnknownScope(scope.simplified(own_partition))),
@@ -62,7 +73,13 @@ impl Cluster {
         if let Some(known) = self.token_scopes.0.lock().get(&hash) {
             return Some(known.clone());
         }
-        let scope = match self.agent.with_token(token.cloned()).within(TIMEOUT).token_scope().await {
+        let scope = match self
+            .agent
+            .with_token(token.cloned())
+            .within(TIMEOUT)
+            .token_scope()
+            .await
+        {
             // Newer versions do not describe the anonymous token.
             Err(error) if token.is_none() && error.is_denial() => Scope::default(),
             outcome => outcome.ok()?,

@@ -35,7 +35,13 @@ struct Known {
 impl WriteList {
     pub fn new(last_identity: Option<&Identity>) -> Self {
         let networks = last_identity.and_then(|it| it.allows_writes_from.clone());
-        Self { known: Mutex::new(Known { networks, ..Known::default() }), asking: tokio::sync::Mutex::default() }
+        Self {
+            known: Mutex::new(Known {
+                networks,
+                ..Known::default()
+            }),
+            asking: tokio::sync::Mutex::default(),
+        }
     }
 
     /// An agent that does not say keeps its last list.
@@ -79,14 +85,23 @@ impl Cluster {
             if self.has_current_write_list(epoch) {
                 return Ok(());
             }
-            match self.agent.with_any_token(self.fallback_token()).identity().await {
+            match self
+                .agent
+                .with_any_token(self.fallback_token())
+                .identity()
+                .await
+            {
                 Err(error) if error.is_unreachable() => return Err(error),
-                outcome => self.write_list.note(outcome.ok().as_ref(), self.agent.epoch()),
+                outcome => self
+                    .write_list
+                    .note(outcome.ok().as_ref(), self.agent.epoch()),
             }
             Ok(())
         };
         if self.last_write_list().is_none() {
-            return timeout(FIRST_TIMEOUT, reading).await.unwrap_or(Err(Error::Timeout(FIRST_TIMEOUT)));
+            return timeout(FIRST_TIMEOUT, reading)
+                .await
+                .unwrap_or(Err(Error::Timeout(FIRST_TIMEOUT)));
         }
         timeout(TIMEOUT, reading).await.unwrap_or_else(|_| {
             // The monitor keeps asking, and no other write need wait for a slow agent.

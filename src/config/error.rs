@@ -8,7 +8,11 @@ pub enum Error {
     #[error(transparent)]
     Usage(#[from] clap::Error),
     #[error("{path:?}, line {line}: {problem}")]
-    Setting { path: PathBuf, line: usize, problem: String },
+    Setting {
+        path: PathBuf,
+        line: usize,
+        problem: String,
+    },
     #[error("{path:?}: {problem}")]
     File { path: PathBuf, problem: String },
     #[error("cannot set up TLS: {0}")]
@@ -19,6 +23,9 @@ pub enum Error {
 
 impl Error {
     pub(super) fn file(path: impl Into<PathBuf>, problem: impl ToString) -> Self {
-        Self::File { path: path.into(), problem: problem.to_string() }
+        Self::File {
+            path: path.into(),
+            problem: problem.to_string(),
+        }
     }
 }

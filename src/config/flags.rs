@@ -17,12 +17,24 @@ pub(super) fn shape(arg: Arg) -> Arg {
     let arg = arg.env(variable).hide_env_values(true);
     match arg.get_action() {
         // A glob has commas of its own, and its parser tells them apart.
-        ArgAction::Append if arg.get_value_names().is_none_or(|names| names != ["GLOB"]) => arg.value_delimiter(','),
+        ArgAction::Append if arg.get_value_names().is_none_or(|names| names != ["GLOB"]) => {
+            arg.value_delimiter(',')
+        }
         ArgAction::SetTrue => {
             let has_default = !arg.get_default_values().is_empty();
-            let arg = arg.action(ArgAction::Set).value_parser(values::switch).value_name("BOOL");
-            let arg = arg.num_args(0..=1).require_equals(true).default_missing_value("true");
-            if has_default { arg } else { arg.default_value("false").hide_default_value(true) }
+            let arg = arg
+                .action(ArgAction::Set)
+                .value_parser(values::switch)
+                .value_name("BOOL");
+            let arg = arg
+                .num_args(0..=1)
+                .require_equals(true)
+                .default_missing_value("true");
+            if has_default {
+                arg
+            } else {
+                arg.default_value("false").hide_default_value(true)
+            }
         }
         _ => arg,
     }

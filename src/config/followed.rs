@@ -57,7 +57,10 @@ impl FollowedFiles {
     /// Only repairs need it, and Vault Agent may write its file after the shim has started.
     pub fn load_token(&mut self, settings: &ServeSettings) {
         if let Err(error) = self.fallback_token.read(settings) {
-            tracing::warn!(cause = error.to_string(), "the fallback token is missing; starting without it");
+            tracing::warn!(
+                cause = error.to_string(),
+                "the fallback token is missing; starting without it"
+            );
         }
     }
 
@@ -75,7 +78,13 @@ impl<T: Clone + Default> Followed<T> {
         paths: fn(&ServeSettings) -> Vec<PathBuf>,
         load: fn(&ServeSettings) -> Result<T, Error>,
     ) -> Self {
-        Self { value: Live::default(), name, paths, load, digest: None }
+        Self {
+            value: Live::default(),
+            name,
+            paths,
+            load,
+            digest: None,
+        }
     }
 
     fn read(&mut self, settings: &ServeSettings) -> Result<(), Error> {
@@ -98,7 +107,11 @@ impl<T: Clone + Default> Followed<T> {
         match outcome {
             Ok(()) => tracing::info!(what = self.name, "reloaded"),
             Err(error) => {
-                tracing::warn!(what = self.name, cause = error.to_string(), "reload failed; keeping the last good one")
+                tracing::warn!(
+                    what = self.name,
+                    cause = error.to_string(),
+                    "reload failed; keeping the last good one"
+                )
             }
         }
     }
@@ -107,7 +120,9 @@ impl<T: Clone + Default> Followed<T> {
 fn digest(paths: &[PathBuf]) -> blake3::Hash {
     let mut hasher = blake3::Hasher::new();
     for file in paths.iter().flat_map(|path| tls::files_at(path)) {
-        hasher.update(read_text(&file).unwrap_or_default().as_bytes()).update(&[0]);
+        hasher
+            .update(read_text(&file).unwrap_or_default().as_bytes())
+            .update(&[0]);
     }
     hasher.finalize()
 }

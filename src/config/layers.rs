@@ -30,17 +30,30 @@ const CONSUL_VARIABLES: [(&str, &str); 6] = [
 /// Reads this process's arguments, its variables and the file that they name.
 pub fn parse<P: Parser>() -> Result<(P, Stated), Error> {
     let command = map_settings(describe::<P>(), from_environment);
-    let first_look = command.clone().try_get_matches().map_err(|error| explain(error, &command))?;
-    let path = first_look.subcommand().and_then(|(_, given)| given.try_get_one::<PathBuf>("config").ok()?);
-    let mut in_file = path.map(|path| file::read(path, &flags::of_settings())).transpose()?.unwrap_or_default();
+    let first_look = command
+        .clone()
+        .try_get_matches()
+        .map_err(|error| explain(error, &command))?;
+    let path = first_look
+        .subcommand()
+        .and_then(|(_, given)| given.try_get_one::<PathBuf>("config").ok()?);
+    let mut in_file = path
+        .map(|path| file::read(path, &flags::of_settings()))
+        .transpose()?
+        .unwrap_or_default();
     in_file.retain(|_, values| !values.is_empty());
-    let command = map_settings(command, |arg| match arg.get_long().and_then(|name| in_file.get(name)) {
-        Some(values) => arg.default_values(values.clone()),
-        None => arg,
+    let command = map_settings(command, |arg| {
+        match arg.get_long().and_then(|name| in_file.get(name)) {
+            Some(values) => arg.default_values(values.clone()),
+            None => arg,
+        }
     });
     let given = command.try_get_matches()?;
     let of_command = |(_, given): (&str, &ArgMatches)| Stated::of(given, &in_file);
-    Ok((P::from_arg_matches(&given)?, given.subcommand().map(of_command).unwrap_or_default()))
+    Ok((
+        P::from_arg_matches(&given)?,
+        given.subcommand().map(of_command).unwrap_or_default(),
+    ))
 }
 
 /// The `CONSUL_SHIM_` variables that are set and that nothing reads.
@@ -48,24 +61,42 @@ pub fn unknown_variables() -> Vec<String> {
     let settings = flags::of_settings();
     let is_known = |name: &str| {
         [FALLBACK_TOKEN_VARIABLE, CONFIG_VARIABLE].contains(&name)
-            || settings.get_arguments().any(|arg| arg.get_env().is_some_and(|it| it == name))
+            || settings
+                .get_arguments()
+                .any(|arg| arg.get_env().is_some_and(|it| it == name))
     };
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
-    names.filter(|name| name.starts_with(PREFIX) && !is_known(name)).collect()
+    names
+        .filter(|name| name.starts_with(PREFIX) && !is_known(name))
+        .collect()
 }
 
 /// Names the variable that a bad value came from, and hides a value that may hold a password.
 fn explain(mut error: clap::Error, command: &Command) -> clap::Error {
     let context = |kind: ContextKind| error.get(kind).map(ToString::to_string).unwrap_or_default();
-    let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
+    let (flag, value) = (
+        context(ContextKind::InvalidArg),
+        context(ContextKind::InvalidValue),
+    );
     let name = flag.trim_start_matches('-').split([' ', '[', '=']).next();
-    let arg = command.get_subcommands().flat_map(Command::get_arguments).find(|arg| arg.get_long() == name);
-    let is_source = |variable: &&OsStr| !value.is_empty() && env::var(variable).is_ok_and(|it| it.contains(&value));
+    let arg = command
+        .get_subcommands()
+        .flat_map(Command::get_arguments)
+        .find(|arg| arg.get_long() == name);
+    let is_source = |variable: &&OsStr| {
+        !value.is_empty() && env::var(variable).is_ok_and(|it| it.contains(&value))
+    };
     if let Some(variable) = arg.and_then(Arg::get_env).filter(is_source) {
-        error.insert(ContextKind::InvalidArg, ContextValue::String(variable.to_string_lossy().into_owned()));
+        error.insert(
+            ContextKind::InvalidArg,
+            ContextValue::String(variable.to_string_lossy().into_owned()),
+        );
     }
     if let Some((_, host)) = value.rsplit_once('@') {
-        error.insert(ContextKind::InvalidValue, ContextValue::String(format!("***@{host}")));
+        error.insert(
+            ContextKind::InvalidValue,
+            ContextValue::String(format!("***@{host}")),
+        );
     }
     error
 }
@@ -78,22 +109,44 @@ pub fn describe<P: Parser>() -> Command {
         .value_parser(value_parser!(PathBuf))
         .help_heading(None)
         .help("A TOML file of settings, which variables and flags override");
-    let has_settings = |command: &Command| command.get_arguments().any(|arg| arg.get_id() == "upstream");
-    let command = P::command().mut_subcommands(|it| if has_settings(&it) { it.arg(config.clone()) } else { it });
+    let has_settings = |command: &Command| {
+        command
+            .get_arguments()
+            .any(|arg| arg.get_id() == "upstream")
+    };
+    let command = P::command().mut_subcommands(|it| {
+        if has_settings(&it) {
+            it.arg(config.clone())
+        } else {
+            it
+        }
+    });
     map_settings(command, shape)
 }
 
 fn map_settings(command: Command, change: impl Fn(Arg) -> Arg) -> Command {
     let settings = flags::of_settings();
-    let is_setting =
-        |arg: &Arg| arg.get_id() == "config" || settings.get_arguments().any(|it| it.get_id() == arg.get_id());
-    command.mut_subcommands(|it| it.mut_args(|arg| if is_setting(&arg) { change(arg) } else { arg }))
+    let is_setting = |arg: &Arg| {
+        arg.get_id() == "config"
+            || settings
+                .get_arguments()
+                .any(|it| it.get_id() == arg.get_id())
+    };
+    command
+        .mut_subcommands(|it| it.mut_args(|arg| if is_setting(&arg) { change(arg) } else { arg }))
 }
 
 /// An empty variable counts as unset, as it does for Consul.
 fn from_environment(arg: Arg) -> Arg {
-    let own = arg.get_env().and_then(|name| name.to_str()).unwrap_or_default().to_owned();
-    let consuls = CONSUL_VARIABLES.iter().find(|(flag, _)| arg.get_long() == Some(flag)).map(|(_, name)| *name);
+    let own = arg
+        .get_env()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
+        .to_owned();
+    let consuls = CONSUL_VARIABLES
+        .iter()
+        .find(|(flag, _)| arg.get_long() == Some(flag))
+        .map(|(_, name)| *name);
     let is_set = |name: &str| env::var_os(name).is_some_and(|value| !value.is_empty());
     match consuls.filter(|name| is_set(name)) {
         _ if is_set(&own) => arg,

@@ -59,7 +59,12 @@ impl UpstreamSettings {
 #[derive(Args, Clone, Debug)]
 pub struct ServeSettings {
     /// Where to listen: HOST:PORT or unix:///PATH. Repeatable
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8550", help_heading = "Listening")]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        default_value = "127.0.0.1:8550",
+        help_heading = "Listening"
+    )]
     pub listen: Vec<Listen>,
     /// Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable
     #[arg(long, value_name = "ADDRESS", help_heading = "Listening")]
@@ -103,19 +108,34 @@ pub struct ServeSettings {
     #[arg(long, value_name = "FILE", help_heading = "Repairs")]
     pub fallback_token_file: Option<PathBuf>,
     /// When a dead token's deregister is retried with the fallback token
-    #[arg(long, value_name = "RULE", default_value = "registrant", help_heading = "Repairs")]
+    #[arg(
+        long,
+        value_name = "RULE",
+        default_value = "registrant",
+        help_heading = "Repairs"
+    )]
     pub fallback_trust: Trust,
     /// Limit that to service names that match. Repeatable
     #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Repairs")]
     pub fallback_service: Vec<Glob>,
     /// Which linked instances a removal takes along
-    #[arg(long, value_name = "MODE", default_value = "both", help_heading = "Repairs")]
+    #[arg(
+        long,
+        value_name = "MODE",
+        default_value = "both",
+        help_heading = "Repairs"
+    )]
     pub fan_out: FanOut,
     /// How long an instance must stay away from the agent before its links and its catalog entry are removed
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration, help_heading = "Repairs")]
     pub orphan_grace: Duration,
     /// How far an ID that the agent does not have is looked for
-    #[arg(long, value_name = "WHERE", default_value = "all", help_heading = "Repairs")]
+    #[arg(
+        long,
+        value_name = "WHERE",
+        default_value = "all",
+        help_heading = "Repairs"
+    )]
     pub catalog_fallback: CatalogFallback,
     /// Keep a healthy destination when its proxy goes, and a healthy instance on another node
     #[arg(long, help_heading = "Repairs")]
@@ -188,7 +208,12 @@ pub struct ServeSettings {
     pub max_history_mib: usize,
 
     /// How log lines are written
-    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Logs")]
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        default_value = "text",
+        help_heading = "Logs"
+    )]
     pub log_format: LogFormat,
     /// error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = values::level, help_heading = "Logs")]
@@ -201,8 +226,17 @@ fn variable(name: &str) -> Option<String> {
 
 pub fn default_state_dir() -> Option<PathBuf> {
     // systemd separates several directories with colons.
-    let systemd = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
-    let xdg = || variable("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+    let systemd = || {
+        variable("STATE_DIRECTORY")?
+            .split(':')
+            .next()
+            .map(PathBuf::from)
+    };
+    let xdg = || {
+        variable("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|it| it.is_absolute())
+    };
     let home = || Some(PathBuf::from(variable("HOME")?).join(".local/state"));
     systemd().or_else(|| Some(xdg().or_else(home)?.join("consul-shim")))
 }
@@ -221,9 +255,15 @@ impl ServeSettings {
         tokens::fallback_token(self.fallback_token_file.as_deref())
     }
 
-    pub fn refuse_loop<'a>(&self, listeners: impl IntoIterator<Item = &'a Listen>) -> Result<(), Error> {
+    pub fn refuse_loop<'a>(
+        &self,
+        listeners: impl IntoIterator<Item = &'a Listen>,
+    ) -> Result<(), Error> {
         let upstream = &self.consul.upstream;
-        match listeners.into_iter().find(|listener| listener.receives(upstream)) {
+        match listeners
+            .into_iter()
+            .find(|listener| listener.receives(upstream))
+        {
             Some(listener) => Err(Error::Invalid(format!(
                 "the upstream {upstream} is the shim itself, which listens on {listener}; set --upstream to the agent's address"
             ))),
@@ -233,9 +273,18 @@ impl ServeSettings {
 
     pub fn validate(&self) -> Result<(), Error> {
         let needs = [
-            (self.tls_cert.is_some() != self.tls_key.is_some(), "--tls-cert and --tls-key must be set together"),
-            (self.tls_client_ca.is_some() && self.tls_cert.is_none(), "--tls-client-ca needs --tls-cert and --tls-key"),
-            (!self.forward_allow.is_empty() && !self.forward_proxy, "--forward-allow needs --forward-proxy"),
+            (
+                self.tls_cert.is_some() != self.tls_key.is_some(),
+                "--tls-cert and --tls-key must be set together",
+            ),
+            (
+                self.tls_client_ca.is_some() && self.tls_cert.is_none(),
+                "--tls-client-ca needs --tls-cert and --tls-key",
+            ),
+            (
+                !self.forward_allow.is_empty() && !self.forward_proxy,
+                "--forward-allow needs --forward-proxy",
+            ),
         ];
         match needs.into_iter().find(|(broken, _)| *broken) {
             Some((_, problem)) => Err(Error::Invalid(problem.to_owned())),

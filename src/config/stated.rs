@@ -22,8 +22,12 @@ impl Stated {
         let mut stated = Self::default();
         for arg in flags::of_settings().get_arguments() {
             let (id, name) = (arg.get_id().as_str(), arg.get_long().unwrap_or_default());
-            let Ok(Some(values)) = given.try_get_raw(id) else { continue };
-            if in_file.contains_key(name) || given.value_source(id) != Some(ValueSource::DefaultValue) {
+            let Ok(Some(values)) = given.try_get_raw(id) else {
+                continue;
+            };
+            if in_file.contains_key(name)
+                || given.value_source(id) != Some(ValueSource::DefaultValue)
+            {
                 stated.set(name, values.map(|value| value.to_string_lossy()));
             }
         }
@@ -32,7 +36,11 @@ impl Stated {
 
     /// No variable or flag plays a part.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self(file::read(path, &flags::of_settings())?.into_iter().collect()))
+        Ok(Self(
+            file::read(path, &flags::of_settings())?
+                .into_iter()
+                .collect(),
+        ))
     }
 
     pub fn to_settings(&self) -> Result<ServeSettings, Error> {
@@ -40,7 +48,9 @@ impl Stated {
             Some(values) => arg.env(None).default_values(values.clone()),
             None => arg.env(None),
         };
-        let given = flags::of_settings().mut_args(with_value).try_get_matches_from([""])?;
+        let given = flags::of_settings()
+            .mut_args(with_value)
+            .try_get_matches_from([""])?;
         Ok(ServeSettings::from_arg_matches(&given)?)
     }
 
@@ -55,7 +65,10 @@ impl Stated {
     }
 
     pub fn set(&mut self, name: &str, values: impl IntoIterator<Item: ToString>) {
-        self.0.insert(name.to_owned(), values.into_iter().map(|value| value.to_string()).collect());
+        self.0.insert(
+            name.to_owned(),
+            values.into_iter().map(|value| value.to_string()).collect(),
+        );
     }
 
     /// Takes this setting from `other`, or its default if `other` does not state it.
@@ -69,7 +82,10 @@ impl Stated {
     /// The names of the settings that the two state differently.
     pub fn differences(&self, other: &Self) -> BTreeSet<String> {
         let names = self.0.keys().chain(other.0.keys());
-        names.filter(|name| self.0.get(*name) != other.0.get(*name)).cloned().collect()
+        names
+            .filter(|name| self.0.get(*name) != other.0.get(*name))
+            .cloned()
+            .collect()
     }
 }
 
@@ -84,7 +100,10 @@ mod tests {
         stated.set("reap-service", ["{web,api}-*"]);
         stated.set("tls-cert", ["/a \"b\"\\\n\u{7f}é'"]);
         let mut with_token = stated.clone();
-        with_token.set("fallback-token-file", ["0b5e7c3a-1111-2222-3333-444455556666"]);
+        with_token.set(
+            "fallback-token-file",
+            ["0b5e7c3a-1111-2222-3333-444455556666"],
+        );
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, with_token.to_toml()).unwrap();
         let read = Stated::read(file.path()).unwrap();

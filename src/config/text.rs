@@ -18,8 +18,16 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
-        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
-        return Err(Error::Setting { path: path.into(), line, problem: "expected UTF-8 text".to_owned() });
+        let line = text
+            .lines()
+            .take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER))
+            .count()
+            + 1;
+        return Err(Error::Setting {
+            path: path.into(),
+            line,
+            problem: "expected UTF-8 text".to_owned(),
+        });
     }
     Ok(text.into_owned())
 }

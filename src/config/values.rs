@@ -59,7 +59,10 @@ impl Listen {
     pub fn receives(&self, address: &Address) -> bool {
         match (self, address) {
             (Self::Unix(own), Address::Unix(other)) => {
-                own == other || own.canonicalize().is_ok_and(|own| other.canonicalize().is_ok_and(|it| it == own))
+                own == other
+                    || own
+                        .canonicalize()
+                        .is_ok_and(|own| other.canonicalize().is_ok_and(|it| it == own))
             }
             (Self::Tcp(own), Address::Tcp { host, port, .. }) if own.port() == *port => {
                 let own = own.ip().to_canonical();
@@ -67,10 +70,13 @@ impl Listen {
                     let other = other.ip().to_canonical();
                     // Only an address of this machine can be bound.
                     let is_local = || std::net::UdpSocket::bind((other, 0)).is_ok();
-                    let any_of_ours = own.is_unspecified() && (own.is_ipv6() || other.is_ipv4()) && is_local();
+                    let any_of_ours =
+                        own.is_unspecified() && (own.is_ipv6() || other.is_ipv4()) && is_local();
                     other == own || any_of_ours || other.is_unspecified() && own.is_loopback()
                 };
-                (host.as_str(), *port).to_socket_addrs().is_ok_and(|mut found| found.any(arrives))
+                (host.as_str(), *port)
+                    .to_socket_addrs()
+                    .is_ok_and(|mut found| found.any(arrives))
             }
             _ => false,
         }
@@ -87,38 +93,63 @@ pub fn switch(text: &str) -> Parsed<bool> {
 }
 
 pub fn duration(text: &str) -> Parsed<Duration> {
-    let duration = text.trim().parse::<SignedDuration>().ok().and_then(|it| Duration::try_from(it).ok());
+    let duration = text
+        .trim()
+        .parse::<SignedDuration>()
+        .ok()
+        .and_then(|it| Duration::try_from(it).ok());
     duration
         .filter(|it| !it.is_zero() && *it <= LONGEST_DURATION)
         .ok_or("expected a duration with a unit, such as 500ms, 30s or 2m, of at most 72h")
 }
 
 pub fn count(text: &str) -> Parsed<usize> {
-    count_or_none(text).ok().filter(|it| *it > 0).ok_or("expected a whole number from 1 to 100000000")
+    count_or_none(text)
+        .ok()
+        .filter(|it| *it > 0)
+        .ok_or("expected a whole number from 1 to 100000000")
 }
 
 pub fn count_or_none(text: &str) -> Parsed<usize> {
-    text.trim().parse().ok().filter(|it| *it <= LARGEST_COUNT).ok_or("expected a whole number from 0 to 100000000")
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|it| *it <= LARGEST_COUNT)
+        .ok_or("expected a whole number from 0 to 100000000")
 }
 
 pub fn port(text: &str) -> Parsed<u16> {
-    text.trim().parse().ok().filter(|it| *it > 0).ok_or("expected a port from 1 to 65535")
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|it| *it > 0)
+        .ok_or("expected a port from 1 to 65535")
 }
 
 pub fn network(text: &str) -> Parsed<IpNet> {
     let single = |_| text.trim().parse::<IpAddr>().map(IpNet::from);
-    text.trim().parse().or_else(single).map_err(|_| "expected a network such as 10.0.0.0/8, or one address")
+    text.trim()
+        .parse()
+        .or_else(single)
+        .map_err(|_| "expected a network such as 10.0.0.0/8, or one address")
 }
 
 pub fn host_and_port(text: &str) -> Parsed<Address> {
-    let address = text.trim().parse().ok().and_then(|it| Address::from_authority(&it, false, 0));
+    let address = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|it| Address::from_authority(&it, false, 0));
     address.ok_or("expected HOST:PORT")
 }
 
 pub fn server_name(text: &str) -> Parsed<ServerName<'static>> {
     // Consul's client ignores a port here.
-    let name =
-        text.trim().split_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(text.trim(), |it| it.0);
+    let name = text
+        .trim()
+        .split_once(':')
+        .filter(|(_, port)| port.parse::<u16>().is_ok())
+        .map_or(text.trim(), |it| it.0);
     ServerName::try_from(name.to_owned()).map_err(|_| "expected a host name or an IP address")
 }
 
@@ -126,16 +157,21 @@ pub fn server_name(text: &str) -> Parsed<ServerName<'static>> {
 pub fn glob(text: &str) -> Parsed<Glob> {
     let parts: Vec<&str> = text.split(',').map(str::trim).collect();
     let glob = Glob::new(&format!("{{{}}}", parts.join(","))).ok();
-    glob.filter(|_| !parts.contains(&"")).ok_or("expected a pattern such as web-*")
+    glob.filter(|_| !parts.contains(&""))
+        .ok_or("expected a pattern such as web-*")
 }
 
 pub fn level(text: &str) -> Parsed<Level> {
-    text.trim().parse().map_err(|_| "expected error, warn, info or debug")
+    text.trim()
+        .parse()
+        .map_err(|_| "expected error, warn, info or debug")
 }
 
 /// An empty selector is usually a shell variable that was never set.
 pub fn non_empty(text: &str) -> Parsed<String> {
-    (!text.is_empty()).then(|| text.to_owned()).ok_or("expected a value that is not empty")
+    (!text.is_empty())
+        .then(|| text.to_owned())
+        .ok_or("expected a value that is not empty")
 }
 
 #[cfg(test)]

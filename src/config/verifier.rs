@@ -16,10 +16,17 @@ pub(super) struct AgentVerifier {
 }
 
 impl AgentVerifier {
-    pub fn new(trusted: Option<Vec<CertificateDer<'static>>>, algorithms: WebPkiSupportedAlgorithms) -> Self {
+    pub fn new(
+        trusted: Option<Vec<CertificateDer<'static>>>,
+        algorithms: WebPkiSupportedAlgorithms,
+    ) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().flatten().cloned());
-        Self { trusted, roots, algorithms }
+        Self {
+            trusted,
+            roots,
+            algorithms,
+        }
     }
 }
 
@@ -40,7 +47,13 @@ impl ServerCertVerifier for AgentVerifier {
     ) -> Result<ServerCertVerified, Error> {
         if let Some(trusted) = &self.trusted {
             let parsed = ParsedCertificate::try_from(certificate)?;
-            match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, chain, now, self.algorithms.all) {
+            match verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                chain,
+                now,
+                self.algorithms.all,
+            ) {
                 // `openssl req -x509` marks a self-signed certificate as an authority's.
                 Err(error) if is_an_authoritys(&error) && trusted.contains(certificate) => {}
                 verified => verified?,
@@ -81,19 +94,38 @@ mod tests {
 
     fn self_signed(until: i32) -> CertificateDer<'static> {
         let mut params = CertificateParams::new(["agent".into()]).unwrap();
-        (params.is_ca, params.not_after) = (IsCa::Ca(BasicConstraints::Unconstrained), date_time_ymd(until, 1, 1));
-        params.self_signed(&KeyPair::generate().unwrap()).unwrap().into()
+        (params.is_ca, params.not_after) = (
+            IsCa::Ca(BasicConstraints::Unconstrained),
+            date_time_ymd(until, 1, 1),
+        );
+        params
+            .self_signed(&KeyPair::generate().unwrap())
+            .unwrap()
+            .into()
     }
 
     #[test]
     fn a_self_signed_certificate_passes_only_if_it_is_trusted_current_and_for_that_name() {
         let (current, expired) = (self_signed(4000), self_signed(2000));
-        let algorithms = rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
+        let algorithms =
+            rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
         let verifier = AgentVerifier::new(Some(vec![current.clone(), expired.clone()]), algorithms);
         let passes = |certificate: &CertificateDer, name: &str| {
-            verifier.verify_server_cert(certificate, &[], &name.try_into().unwrap(), &[], UnixTime::now()).is_ok()
+            verifier
+                .verify_server_cert(
+                    certificate,
+                    &[],
+                    &name.try_into().unwrap(),
+                    &[],
+                    UnixTime::now(),
+                )
+                .is_ok()
         };
         assert!(passes(&current, "agent"));
-        assert!(!passes(&current, "other") && !passes(&expired, "agent") && !passes(&self_signed(4000), "agent"));
+        assert!(
+            !passes(&current, "other")
+                && !passes(&expired, "agent")
+                && !passes(&self_signed(4000), "agent")
+        );
     }
 }

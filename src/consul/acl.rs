@@ -61,7 +61,10 @@ impl Grants {
             (self.node_read, r#"node_prefix "" read"#),
             (self.service_write, r#"service_prefix "" write"#),
         ];
-        needs.into_iter().filter_map(|(has, rule)| (!has).then_some(rule)).collect()
+        needs
+            .into_iter()
+            .filter_map(|(has, rule)| (!has).then_some(rule))
+            .collect()
     }
 }
 
@@ -97,13 +100,28 @@ impl Client {
     }
 
     pub async fn token_expiry(&self) -> Result<Option<Timestamp>, Error> {
-        Ok(self.read::<TokenSelf>(token_self()).await?.0.expiration_time)
+        Ok(self
+            .read::<TokenSelf>(token_self())
+            .await?
+            .0
+            .expiration_time)
     }
 
     /// Where Consul Enterprise applies this token's calls if they state nothing.
     pub async fn token_scope(&self) -> Result<Scope, Error> {
-        let (TokenSelf { partition, namespace, .. }, _) = self.read(token_self()).await?;
-        Ok(Scope { datacenter: None, partition, namespace })
+        let (
+            TokenSelf {
+                partition,
+                namespace,
+                ..
+            },
+            _,
+        ) = self.read(token_self()).await?;
+        Ok(Scope {
+            datacenter: None,
+            partition,
+            namespace,
+        })
     }
 
     pub async fn grants(&self, agent: &str) -> Result<Grants, Error> {
@@ -113,18 +131,36 @@ impl Client {
             (Resource::Service, "", Access::Read),
             (Resource::Service, "", Access::Write),
         ];
-        let elsewhere = self.clone().in_scope(&Scope::of_namespace(UNUSED_NAME).over(self.scope.clone()));
+        let elsewhere = self
+            .clone()
+            .in_scope(&Scope::of_namespace(UNUSED_NAME).over(self.scope.clone()));
         let every_namespace = self.stated_scope().namespace.is_none()
-            || elsewhere.authorize(&[(Resource::Service, "", Access::Read)]).await? == [true];
+            || elsewhere
+                .authorize(&[(Resource::Service, "", Access::Read)])
+                .await?
+                == [true];
         let answers = self.ask_or_try(&questions).await?;
-        let [agent_read, node_read, service_read, service_write] = [0, 1, 2, 3].map(|it| answers[it] != Some(false));
+        let [agent_read, node_read, service_read, service_write] =
+            [0, 1, 2, 3].map(|it| answers[it] != Some(false));
         let is_estimated = answers.contains(&None);
-        Ok(Grants { agent_read, node_read, service_read, service_write, every_namespace, is_estimated })
+        Ok(Grants {
+            agent_read,
+            node_read,
+            service_read,
+            service_write,
+            every_namespace,
+            is_estimated,
+        })
     }
 
     /// One answer for each question, in order. What cannot be found out counts as denied.
     pub async fn authorize(&self, questions: &[Question<'_>]) -> Result<Vec<bool>, Error> {
-        Ok(self.ask_or_try(questions).await?.into_iter().map(|answer| answer == Some(true)).collect())
+        Ok(self
+            .ask_or_try(questions)
+            .await?
+            .into_iter()
+            .map(|answer| answer == Some(true))
+            .collect())
     }
 
     /// It needs no token and no leader.
@@ -155,11 +191,23 @@ impl Client {
         let to_json = |(resource, name, access): &Question<'_>| {
             self.scoped(json!({ "Resource": resource, "Segment": name, "Access": access }))
         };
-        let call = Call::new(Method::POST, AUTHORIZE).json(&questions.iter().map(to_json).collect());
-        match self.clone().in_scope(&Scope::default()).read::<Vec<Answer>>(call).await {
-            Ok((answers, _)) if answers.len() == questions.len() => Ok(answers.iter().map(|it| it.allow).collect()),
-            Ok(_) => Err(Error::Unusable("it does not answer every question".to_owned())),
-            Err(Error::Refused(reply)) if reply.says_acls_are_off() => Ok(vec![true; questions.len()]),
+        let call =
+            Call::new(Method::POST, AUTHORIZE).json(&questions.iter().map(to_json).collect());
+        match self
+            .clone()
+            .in_scope(&Scope::default())
+            .read::<Vec<Answer>>(call)
+            .await
+        {
+            Ok((answers, _)) if answers.len() == questions.len() => {
+                Ok(answers.iter().map(|it| it.allow).collect())
+            }
+            Ok(_) => Err(Error::Unusable(
+                "it does not answer every question".to_owned(),
+            )),
+            Err(Error::Refused(reply)) if reply.says_acls_are_off() => {
+                Ok(vec![true; questions.len()])
+            }
             Err(error) => Err(error),
         }
     }
@@ -168,7 +216,9 @@ impl Client {
         match question {
             (Resource::Service, name, Access::Read) => {
                 let name = if name.is_empty() { UNUSED_NAME } else { name };
-                let Some(path) = path_with_name("/v1/agent/health/service/name/", name) else { return Ok(None) };
+                let Some(path) = path_with_name("/v1/agent/health/service/name/", name) else {
+                    return Ok(None);
+                };
                 let reply = self.call(Call::get(path)).await?;
                 match reply.verdict() {
                     // Its status gives the service's health, or says that there is none.
@@ -177,10 +227,14 @@ impl Client {
                     _ => Err(reply.into()),
                 }
             }
-            (Resource::Node, "", Access::Read) => Ok(Some(self.members().await?.iter().next().is_some())),
+            (Resource::Node, "", Access::Read) => {
+                Ok(Some(self.members().await?.iter().next().is_some()))
+            }
             (Resource::Node, name, Access::Read) => {
                 let filter = format!("Node=={}", escape::literal(name));
-                let nodes = self.list::<IgnoredAny>(Call::get("/v1/catalog/nodes").with("filter", Some(&filter)));
+                let nodes = self.list::<IgnoredAny>(
+                    Call::get("/v1/catalog/nodes").with("filter", Some(&filter)),
+                );
                 Ok(Some(!nodes.await?.items.is_empty()))
             }
             _ => Ok(None),

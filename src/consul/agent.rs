@@ -42,7 +42,10 @@ pub(super) fn family_filter(ids: &[Id]) -> String {
 
 /// The test of `Kind` must come first, or the agent drops the connection.
 fn proxy_filter(destinations: &[Id]) -> String {
-    format!(r#"Kind=="connect-proxy" and {}"#, escape::any_of("Proxy.DestinationServiceID", destinations))
+    format!(
+        r#"Kind=="connect-proxy" and {}"#,
+        escape::any_of("Proxy.DestinationServiceID", destinations)
+    )
 }
 
 /// Whether `/v1/agent/service/<id>` would be another endpoint.
@@ -57,9 +60,15 @@ impl Client {
     /// Whether the agent answers at all. It needs no token and no leader.
     pub async fn ping(&self) -> Result<(), Error> {
         // It does not wait behind the shim's other calls.
-        let request = Request::options("/v1/agent/self").body(Bytes::new()).map_err(|_| Error::Unaddressable)?;
+        let request = Request::options("/v1/agent/self")
+            .body(Bytes::new())
+            .map_err(|_| Error::Unaddressable)?;
         let reply = self.relay(request).await?;
-        if reply.0.status().is_success() || reply.is_blocked() { Ok(()) } else { Err(reply.into()) }
+        if reply.0.status().is_success() || reply.is_blocked() {
+            Ok(())
+        } else {
+            Err(reply.into())
+        }
     }
 
     pub async fn agent_services(&self) -> Result<Listing<Row>, Error> {
@@ -72,26 +81,57 @@ impl Client {
 
     /// The services that have this text as their ID or as their name.
     pub async fn agent_services_called(&self, text: &Id) -> Result<Listing<Row>, Error> {
-        let filter = |ids: &[Id]| format!("{} or {}", escape::any_of("ID", ids), escape::any_of("Service", ids));
-        let rows = self.shared_list(&self.agent.rows, ("/v1/agent/services", "called"), text, filter).await?;
+        let filter = |ids: &[Id]| {
+            format!(
+                "{} or {}",
+                escape::any_of("ID", ids),
+                escape::any_of("Service", ids)
+            )
+        };
+        let rows = self
+            .shared_list(
+                &self.agent.rows,
+                ("/v1/agent/services", "called"),
+                text,
+                filter,
+            )
+            .await?;
         Ok(rows.only(|row| row.instance.id == *text || row.instance.name == text.as_str()))
     }
 
     /// The proxies that name this ID.
     pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Row>, Error> {
-        let rows = self.shared_list(&self.agent.rows, ("/v1/agent/services", "proxies"), destination, proxy_filter);
-        let names_it = |row: &Row| row.instance.destination.as_ref().is_some_and(|it| it.id == *destination);
+        let rows = self.shared_list(
+            &self.agent.rows,
+            ("/v1/agent/services", "proxies"),
+            destination,
+            proxy_filter,
+        );
+        let names_it = |row: &Row| {
+            row.instance
+                .destination
+                .as_ref()
+                .is_some_and(|it| it.id == *destination)
+        };
         Ok(rows.await?.only(names_it))
     }
 
     /// The checks of one service.
     pub async fn service_checks(&self, service: &Id) -> Result<Vec<Check>, Error> {
-        Ok(self.agent_checks("ServiceID", service).await?.only(|check| check.service_id == service.as_str()).items)
+        Ok(self
+            .agent_checks("ServiceID", service)
+            .await?
+            .only(|check| check.service_id == service.as_str())
+            .items)
     }
 
     pub async fn agent_check(&self, id: &Id) -> Result<Option<Instance>, Error> {
         let checks = self.agent_checks("CheckID", id).await?;
-        Ok(checks.items.iter().filter_map(Check::as_instance).find(|it| it.id == *id))
+        Ok(checks
+            .items
+            .iter()
+            .filter_map(Check::as_instance)
+            .find(|it| it.id == *id))
     }
 
     /// One service, at a cost that does not grow with the others. Returns `None` only if the
@@ -104,9 +144,15 @@ impl Client {
     }
 
     /// The same with its checks.
-    pub async fn agent_service_with_checks(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
+    pub async fn agent_service_with_checks(
+        &self,
+        id: &Id,
+    ) -> Result<Option<(Row, Vec<Check>)>, Error> {
         match self.health_by_path(id).await {
-            Err(Error::Unaddressable) => Ok(self.service_in_list(id).await?.zip(Some(self.service_checks(id).await?))),
+            Err(Error::Unaddressable) => Ok(self
+                .service_in_list(id)
+                .await?
+                .zip(Some(self.service_checks(id).await?))),
             outcome => outcome,
         }
     }
@@ -123,7 +169,9 @@ impl Client {
         if is_another_route(id) {
             return Ok(self.health_by_path(id).await?.map(|(row, _)| row));
         }
-        let reply = self.call(Call::get(self.path_to("/v1/agent/service/", id).await?)).await?;
+        let reply = self
+            .call(Call::get(self.path_to("/v1/agent/service/", id).await?))
+            .await?;
         match reply.0.status() {
             _ if reply.is_not_found() => Ok(None),
             StatusCode::OK => parse(reply.0.into_body()).await.map(Some),
@@ -132,7 +180,11 @@ impl Client {
     }
 
     async fn health_by_path(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
-        let reply = self.call(Call::get(self.path_to("/v1/agent/health/service/id/", id).await?)).await?;
+        let reply = self
+            .call(Call::get(
+                self.path_to("/v1/agent/health/service/id/", id).await?,
+            ))
+            .await?;
         if reply.is_not_found() {
             return Ok(None);
         }
@@ -159,7 +211,8 @@ impl Client {
             "TTL": "1s",
             "DeregisterCriticalServiceAfter": "1m",
         });
-        self.call(Call::new(Method::PUT, "/v1/agent/check/register").json(&check)).await
+        self.call(Call::new(Method::PUT, "/v1/agent/check/register").json(&check))
+            .await
     }
 
     pub async fn deregister_path(&self, kind: Kind, id: &Id) -> Result<String, Error> {
@@ -175,7 +228,9 @@ impl Client {
             return Ok(PathReading::AsSent);
         }
         let decoded = escape::decode(id.as_str().as_bytes());
-        Ok(decoded.and_then(|it| Id::new(str::from_utf8(&it).ok()?)).map_or(PathReading::Malformed, PathReading::Other))
+        Ok(decoded
+            .and_then(|it| Id::new(str::from_utf8(&it).ok()?))
+            .map_or(PathReading::Malformed, PathReading::Other))
     }
 
     async fn path_to(&self, route: &str, id: &Id) -> Result<String, Error> {
@@ -196,7 +251,9 @@ impl Client {
         if let Some((it_does, _)) = known.filter(|(_, at)| at.elapsed() < DECODING_KNOWN_FOR) {
             return Ok(it_does);
         }
-        let reply = self.call(Call::get("/v1/agent/service/consul-shim-probe-%2541")).await?;
+        let reply = self
+            .call(Call::get("/v1/agent/service/consul-shim-probe-%2541"))
+            .await?;
         if reply.0.status() != StatusCode::NOT_FOUND {
             return Err(reply.into());
         }
@@ -205,9 +262,18 @@ impl Client {
         Ok(it_does)
     }
 
-    async fn agent_checks(&self, field: &'static str, id: &Id) -> Result<Arc<Listing<Check>>, Error> {
-        self.shared_list(&self.agent.checks, ("/v1/agent/checks", field), id, move |ids| escape::any_of(field, ids))
-            .await
+    async fn agent_checks(
+        &self,
+        field: &'static str,
+        id: &Id,
+    ) -> Result<Arc<Listing<Check>>, Error> {
+        self.shared_list(
+            &self.agent.checks,
+            ("/v1/agent/checks", field),
+            id,
+            move |ids| escape::any_of(field, ids),
+        )
+        .await
     }
 
     /// `name` tells this filter from others of the same list.
@@ -218,8 +284,11 @@ impl Client {
         id: &Id,
         filter: impl Fn(&[Id]) -> String + Copy + Send + 'static,
     ) -> Result<Arc<Listing<T>>, Error> {
-        let read = move |client: Self, ids: Vec<Id>| async move { client.agent_map(path, Some(filter(&ids))).await };
-        self.shared(batches, &format!("{path} {name}"), id, read).await
+        let read = move |client: Self, ids: Vec<Id>| async move {
+            client.agent_map(path, Some(filter(&ids))).await
+        };
+        self.shared(batches, &format!("{path} {name}"), id, read)
+            .await
     }
 
     async fn agent_map<T>(&self, path: &str, filter: Option<String>) -> Result<Listing<T>, Error>

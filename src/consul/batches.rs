@@ -56,12 +56,18 @@ pub(super) struct Batches<T> {
 
 impl<T: Send + Sync + 'static> Batches<T> {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { waiting: DashMap::new(), ration: None })
+        Arc::new(Self {
+            waiting: DashMap::new(),
+            ration: None,
+        })
     }
 
     /// For a read that costs the leader a pass through the whole catalog.
     pub fn rationed() -> Arc<Self> {
-        Arc::new(Self { waiting: DashMap::new(), ration: Some(Mutex::new(Instant::now())) })
+        Arc::new(Self {
+            waiting: DashMap::new(),
+            ration: Some(Mutex::new(Instant::now())),
+        })
     }
 
     /// The result may cover other IDs as well.
@@ -78,7 +84,10 @@ impl<T: Send + Sync + 'static> Batches<T> {
                 tokio::spawn(self.clone().serve(topic, read.clone()));
             }
         }
-        match answered.await.map_err(|_| Error::Unusable("the shim is stopping".to_owned()))? {
+        match answered
+            .await
+            .map_err(|_| Error::Unusable("the shim is stopping".to_owned()))?
+        {
             // A proxy in front of the agent may refuse so long a filter.
             (Err(error), true) if error.verdict() == Some(Verdict::Rejected) => {
                 read(vec![id.clone()]).await.map(Arc::new)
@@ -91,12 +100,19 @@ impl<T: Send + Sync + 'static> Batches<T> {
     where
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        while self.waiting.remove_if(&topic, |_, line| line.is_empty()).is_none() {
+        while self
+            .waiting
+            .remove_if(&topic, |_, line| line.is_empty())
+            .is_none()
+        {
             let mut paid_off_at = match &self.ration {
                 Some(ration) => Some(ration.lock().await),
                 None => None,
             };
-            if let Some(due) = paid_off_at.as_ref().and_then(|it| it.checked_sub(RATION_BURST)) {
+            if let Some(due) = paid_off_at
+                .as_ref()
+                .and_then(|it| it.checked_sub(RATION_BURST))
+            {
                 sleep_until(due).await;
             }
             let ((ids, askers), started) = (self.next_batch(&topic), Instant::now());
@@ -107,17 +123,33 @@ impl<T: Send + Sync + 'static> Batches<T> {
             let (is_shared, reading) = (ids.len() > 1, read(ids));
             let answering = tokio::spawn(async move {
                 let outcome = reading.await.map(Arc::new);
-                askers.into_iter().for_each(|(_, asker)| drop(asker.send((outcome.clone(), is_shared))));
+                askers
+                    .into_iter()
+                    .for_each(|(_, asker)| drop(asker.send((outcome.clone(), is_shared))));
                 outcome.is_ok()
             });
             // A failure, such as a wait for a leader, has cost Consul no work.
-            let patience = if paid_off_at.is_some() { Duration::MAX } else { SLOW_READ };
+            let patience = if paid_off_at.is_some() {
+                Duration::MAX
+            } else {
+                SLOW_READ
+            };
             let has_failed = matches!(timeout(patience, answering).await, Ok(Ok(false)));
-            let took = if has_failed { Duration::ZERO } else { started.elapsed() };
-            paid_off_at.take().into_iter().for_each(|mut it| *it = started.max(*it) + took.min(MOST_CHARGED) * RATION);
+            let took = if has_failed {
+                Duration::ZERO
+            } else {
+                started.elapsed()
+            };
+            paid_off_at
+                .take()
+                .into_iter()
+                .for_each(|mut it| *it = started.max(*it) + took.min(MOST_CHARGED) * RATION);
             let factor = ((served + self.line_length(&topic)) / 4).min(MAX_REST_FACTOR);
-            let least =
-                if topic.is_unhurried { UNHURRIED_REST.min(took * MAX_REST_FACTOR as u32) } else { Duration::ZERO };
+            let least = if topic.is_unhurried {
+                UNHURRIED_REST.min(took * MAX_REST_FACTOR as u32)
+            } else {
+                Duration::ZERO
+            };
             let rest = (took * factor as u32).clamp(least, MAX_REST);
             if !is_full && !rest.is_zero() {
                 sleep(rest).await;
@@ -131,13 +163,19 @@ impl<T: Send + Sync + 'static> Batches<T> {
 
     fn next_batch(&self, topic: &Topic) -> (Vec<Id>, Vec<Asker<T>>) {
         let (mut ids, mut askers, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
-        let Some(mut line) = self.waiting.get_mut(topic) else { return Default::default() };
+        let Some(mut line) = self.waiting.get_mut(topic) else {
+            return Default::default();
+        };
         while ids.len() < MAX_IDS
             && bytes < MAX_BYTES
             && let Some((id, asker)) = line.pop_front()
         {
             if !asker.is_closed() {
-                bytes += if ids.insert(id.clone()) { id.as_str().len() } else { 0 };
+                bytes += if ids.insert(id.clone()) {
+                    id.as_str().len()
+                } else {
+                    0
+                };
                 askers.push((id, asker));
             }
         }
@@ -166,25 +204,61 @@ mod tests {
 
     impl Consul {
         fn new(batches: Arc<Batches<u128>>, milliseconds: u64) -> Self {
-            let (reads, epoch, takes) = (Reads::default(), Instant::now(), Duration::from_millis(milliseconds));
-            Self { batches, reads, epoch, takes, longest_filter: usize::MAX }
+            let (reads, epoch, takes) = (
+                Reads::default(),
+                Instant::now(),
+                Duration::from_millis(milliseconds),
+            );
+            Self {
+                batches,
+                reads,
+                epoch,
+                takes,
+                longest_filter: usize::MAX,
+            }
         }
 
         /// Asks at a given millisecond, and tells when the read began that answered.
         async fn ask(&self, at: u64, list: &str, number: usize) -> u128 {
             sleep_until(self.epoch + Duration::from_millis(at)).await;
-            let (reads, epoch, takes, longest) = (self.reads.clone(), self.epoch, self.takes, self.longest_filter);
+            let (reads, epoch, takes, longest) = (
+                self.reads.clone(),
+                self.epoch,
+                self.takes,
+                self.longest_filter,
+            );
             let read = move |ids: Vec<Id>| {
                 let began = epoch.elapsed().as_millis();
                 reads.lock().push((began, ids.len()));
                 async move {
                     sleep(takes).await;
-                    let too_long = || Reply(http::Response::builder().status(414).body("".into()).unwrap()).into();
-                    if ids.len() > longest { Err(too_long()) } else { Ok(began) }
+                    let too_long = || {
+                        Reply(
+                            http::Response::builder()
+                                .status(414)
+                                .body("".into())
+                                .unwrap(),
+                        )
+                        .into()
+                    };
+                    if ids.len() > longest {
+                        Err(too_long())
+                    } else {
+                        Ok(began)
+                    }
                 }
             };
-            let topic = Topic { list: list.into(), token: None, scope: Scope::default(), is_unhurried: false };
-            *self.batches.ask(topic, &id(&number.to_string()), read).await.unwrap()
+            let topic = Topic {
+                list: list.into(),
+                token: None,
+                scope: Scope::default(),
+                is_unhurried: false,
+            };
+            *self
+                .batches
+                .ask(topic, &id(&number.to_string()), read)
+                .await
+                .unwrap()
         }
     }
 
@@ -199,17 +273,28 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_few_callers_are_never_made_to_wait_and_nor_is_the_rest_of_a_full_batch() {
         let consul = Consul::new(Batches::new(), 10);
-        join_all([consul.ask(0, "a", 0), consul.ask(5, "a", 1), consul.ask(5, "other", 2)]).await;
+        join_all([
+            consul.ask(0, "a", 0),
+            consul.ask(5, "a", 1),
+            consul.ask(5, "other", 2),
+        ])
+        .await;
         join_all((0..200).map(|n| consul.ask(100, "a", n))).await;
         assert_eq!(consul.reads.lock()[..3], [(0, 1), (5, 1), (10, 1)]);
         let later = consul.reads.lock().split_off(3);
-        assert!(later.len() <= 3 && later.iter().all(|(_, ids)| *ids <= MAX_IDS), "{later:?}");
+        assert!(
+            later.len() <= 3 && later.iter().all(|(_, ids)| *ids <= MAX_IDS),
+            "{later:?}"
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_read_that_hangs_holds_up_the_next_for_two_seconds() {
         let consul = Consul::new(Batches::new(), 30_000);
-        assert_eq!(join_all([consul.ask(0, "a", 0), consul.ask(5, "a", 1)]).await, [0, 2000]);
+        assert_eq!(
+            join_all([consul.ask(0, "a", 0), consul.ask(5, "a", 1)]).await,
+            [0, 2000]
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -223,7 +308,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_asks_alone_if_the_shared_filter_is_refused() {
-        let consul = Consul { longest_filter: 1, ..Consul::new(Batches::new(), 10) };
-        assert_eq!(join_all((0..3).map(|n| consul.ask(0, "a", n))).await, [10; 3]);
+        let consul = Consul {
+            longest_filter: 1,
+            ..Consul::new(Batches::new(), 10)
+        };
+        assert_eq!(
+            join_all((0..3).map(|n| consul.ask(0, "a", n))).await,
+            [10; 3]
+        );
     }
 }

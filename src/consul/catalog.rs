@@ -42,23 +42,39 @@ struct OnlyId {
 impl Client {
     /// A node with all its rows, or one family's. The list is empty for a node
     /// that is absent or hidden.
-    pub async fn catalog_node(&self, name: &NodeName, family: Option<&Id>) -> Result<Listing<Node>, Error> {
-        let Some(id) = family else { return self.node_entries(name, None).await };
+    pub async fn catalog_node(
+        &self,
+        name: &NodeName,
+        family: Option<&Id>,
+    ) -> Result<Listing<Node>, Error> {
+        let Some(id) = family else {
+            return self.node_entries(name, None).await;
+        };
         let node = name.clone();
         let read = move |client: Self, ids: Vec<Id>| {
             let node = node.clone();
             async move { client.node_entries(&node, Some(family_filter(&ids))).await }
         };
-        let shared = self.shared(&self.agent.entries, name.as_str(), id, read).await?;
-        Ok(Listing { items: shared.items.iter().map(|it| it.with_family(id)).collect(), partial: shared.partial })
+        let shared = self
+            .shared(&self.agent.entries, name.as_str(), id, read)
+            .await?;
+        Ok(Listing {
+            items: shared.items.iter().map(|it| it.with_family(id)).collect(),
+            partial: shared.partial,
+        })
     }
 
     /// A node with the rows of all its namespaces.
     pub async fn node_in_every_namespace(&self, name: &NodeName) -> Result<Listing<Node>, Error> {
-        let everywhere = self.clone().in_scope(&Scope::of_namespace("*").over(self.scope.clone()));
+        let everywhere = self
+            .clone()
+            .in_scope(&Scope::of_namespace("*").over(self.scope.clone()));
         match everywhere.node_entries(name, None).await {
             // The community edition refuses any namespace.
-            Err(error) if error.verdict() == Some(Verdict::Rejected) && self.stated_scope().namespace.is_none() => {
+            Err(error)
+                if error.verdict() == Some(Verdict::Rejected)
+                    && self.stated_scope().namespace.is_none() =>
+            {
                 self.node_entries(name, None).await
             }
             outcome => outcome,
@@ -66,22 +82,43 @@ impl Client {
     }
 
     /// A node's checks, or the one with this ID.
-    pub async fn catalog_checks(&self, name: &NodeName, id: Option<&str>) -> Result<Vec<Check>, Error> {
-        let Some(id) = id.and_then(Id::new) else { return Ok(self.node_checks(name, None).await?.items) };
-        Ok(self.shared_checks(name, "CheckID", &id).await?.only(|check| check.id == id.as_str()).items)
+    pub async fn catalog_checks(
+        &self,
+        name: &NodeName,
+        id: Option<&str>,
+    ) -> Result<Vec<Check>, Error> {
+        let Some(id) = id.and_then(Id::new) else {
+            return Ok(self.node_checks(name, None).await?.items);
+        };
+        Ok(self
+            .shared_checks(name, "CheckID", &id)
+            .await?
+            .only(|check| check.id == id.as_str())
+            .items)
     }
 
     /// The checks of one instance.
-    pub async fn catalog_service_checks(&self, name: &NodeName, service: &Id) -> Result<Vec<Check>, Error> {
-        Ok(self.shared_checks(name, "ServiceID", service).await?.only(|it| it.service_id == service.as_str()).items)
+    pub async fn catalog_service_checks(
+        &self,
+        name: &NodeName,
+        service: &Id,
+    ) -> Result<Vec<Check>, Error> {
+        Ok(self
+            .shared_checks(name, "ServiceID", service)
+            .await?
+            .only(|it| it.service_id == service.as_str())
+            .items)
     }
 
     /// The critical checks of the whole datacenter, or only those with this ID.
     pub async fn critical_checks(&self, id: Option<&str>) -> Result<Vec<Check>, Error> {
         let filter = id.map(|id| format!("CheckID=={}", escape::literal(id)));
-        let checks =
-            self.list::<Check>(Call::get("/v1/health/state/critical").with("filter", filter.as_deref())).await?;
-        Ok(checks.only(|check| id.is_none_or(|id| check.id == id)).items)
+        let checks = self
+            .list::<Check>(Call::get("/v1/health/state/critical").with("filter", filter.as_deref()))
+            .await?;
+        Ok(checks
+            .only(|check| id.is_none_or(|id| check.id == id))
+            .items)
     }
 
     /// Every node that has this service ID, with its family.
@@ -89,20 +126,39 @@ impl Client {
         let read = |client: Self, ids: Vec<Id>| async move { client.search(&ids).await };
         let found = self.shared(&self.agent.searches, "", id, read).await?;
         let holders = found.items.iter().filter(|node| node.row(id).is_some());
-        let holders: BTreeMap<&NodeName, Node> = holders.map(|node| (&node.name, node.with_family(id))).collect();
-        Ok(Listing { items: holders.into_values().collect(), partial: found.partial })
+        let holders: BTreeMap<&NodeName, Node> = holders
+            .map(|node| (&node.name, node.with_family(id)))
+            .collect();
+        Ok(Listing {
+            items: holders.into_values().collect(),
+            partial: found.partial,
+        })
     }
 
     /// Every service ID in the datacenter. It costs the leader as much as five searches.
     pub async fn all_service_ids(&self) -> Result<Listing<String>, Error> {
-        let Listing { items, partial } = self.list::<IdsOnNode>(Call::get("/v1/internal/ui/nodes")).await?;
-        Ok(Listing { items: items.into_iter().flat_map(|it| it.services).map(|it| it.id).collect(), partial })
+        let Listing { items, partial } = self
+            .list::<IdsOnNode>(Call::get("/v1/internal/ui/nodes"))
+            .await?;
+        Ok(Listing {
+            items: items
+                .into_iter()
+                .flat_map(|it| it.services)
+                .map(|it| it.id)
+                .collect(),
+            partial,
+        })
     }
 
     /// Whether the node has no proxy for a service of this name. False proves nothing.
     pub async fn lacks_proxies(&self, node: &NodeName, service: &str) -> Result<bool, Error> {
-        let Some(path) = path_with_name("/v1/catalog/connect/", service) else { return Ok(false) };
-        let call = Call::get(path).with("filter", Some(&format!("Node=={}", escape::literal(node.as_str()))));
+        let Some(path) = path_with_name("/v1/catalog/connect/", service) else {
+            return Ok(false);
+        };
+        let call = Call::get(path).with(
+            "filter",
+            Some(&format!("Node=={}", escape::literal(node.as_str()))),
+        );
         Ok(self.list::<IgnoredAny>(call).await?.items.is_empty())
     }
 
@@ -118,7 +174,12 @@ impl Client {
     }
 
     /// Takes an [`Id`], so it can never be the call that removes a whole node.
-    pub async fn deregister_in_catalog(&self, node: &NodeName, kind: Kind, id: &Id) -> Result<Reply, Error> {
+    pub async fn deregister_in_catalog(
+        &self,
+        node: &NodeName,
+        kind: Kind,
+        id: &Id,
+    ) -> Result<Reply, Error> {
         let field = match kind {
             Kind::Service => "ServiceID",
             Kind::Check => "CheckID",
@@ -128,37 +189,75 @@ impl Client {
         if let Some(datacenter) = &self.scope.datacenter {
             body["Datacenter"] = json!(datacenter);
         }
-        self.call(Call::new(Method::PUT, "/v1/catalog/deregister").json(&body)).await
+        self.call(Call::new(Method::PUT, "/v1/catalog/deregister").json(&body))
+            .await
     }
 
-    async fn node_entries(&self, name: &NodeName, filter: Option<String>) -> Result<Listing<Node>, Error> {
+    async fn node_entries(
+        &self,
+        name: &NodeName,
+        filter: Option<String>,
+    ) -> Result<Listing<Node>, Error> {
         let Some(path) = path_with_name("/v1/catalog/node-services/", name.as_str()) else {
             return self.dump_node(name).await;
         };
         let call = Call::get(path).with("filter", filter.as_deref());
         let (reply, partial) = self.read::<Option<NodeServices>>(call.consistent()).await?;
-        let node = reply.and_then(|it| Some(Node { services: it.services, ..it.node? }));
+        let node = reply.and_then(|it| {
+            Some(Node {
+                services: it.services,
+                ..it.node?
+            })
+        });
         let mut listing = local_only(node.into_iter().collect(), partial);
         listing.items.retain(|node| node.name == *name);
         Ok(listing)
     }
 
-    async fn shared_checks(&self, name: &NodeName, field: &'static str, id: &Id) -> Result<Arc<Listing<Check>>, Error> {
+    async fn shared_checks(
+        &self,
+        name: &NodeName,
+        field: &'static str,
+        id: &Id,
+    ) -> Result<Arc<Listing<Check>>, Error> {
         let node = name.clone();
         let read = move |client: Self, ids: Vec<Id>| {
             let node = node.clone();
-            async move { client.node_checks(&node, Some(escape::any_of(field, &ids))).await }
+            async move {
+                client
+                    .node_checks(&node, Some(escape::any_of(field, &ids)))
+                    .await
+            }
         };
-        self.shared(&self.agent.checks, &format!("{field} {name}"), id, read).await
+        self.shared(&self.agent.checks, &format!("{field} {name}"), id, read)
+            .await
     }
 
-    async fn node_checks(&self, name: &NodeName, filter: Option<String>) -> Result<Listing<Check>, Error> {
+    async fn node_checks(
+        &self,
+        name: &NodeName,
+        filter: Option<String>,
+    ) -> Result<Listing<Check>, Error> {
         let mut items = match path_with_name("/v1/health/node/", name.as_str()) {
-            Some(path) => self.list(Call::get(path).with("filter", filter.as_deref())).await?.items,
-            None => self.dump_node(name).await?.items.pop().unwrap_or_default().checks,
+            Some(path) => {
+                self.list(Call::get(path).with("filter", filter.as_deref()))
+                    .await?
+                    .items
+            }
+            None => {
+                self.dump_node(name)
+                    .await?
+                    .items
+                    .pop()
+                    .unwrap_or_default()
+                    .checks
+            }
         };
         items.retain(|check: &Check| check.node == *name);
-        Ok(Listing { items, partial: false })
+        Ok(Listing {
+            items,
+            partial: false,
+        })
     }
 
     /// The dump is the cheapest search on every version: the documented one, from 1.14, costs the leader more.
@@ -167,7 +266,10 @@ impl Client {
             Err(error) if !error.is_transient() => {}
             found => return found,
         }
-        let mut found = Listing { items: Vec::new(), partial: false };
+        let mut found = Listing {
+            items: Vec::new(),
+            partial: false,
+        };
         for id in ids {
             let Listing { items, partial } = self.search_by_name(id).await?;
             found.items.extend(items);
@@ -193,17 +295,27 @@ impl Client {
     async fn search_by_name(&self, id: &Id) -> Result<Listing<Node>, Error> {
         let filter = format!("ServiceID=={}", escape::literal(id.as_str()));
         let call = Call::get("/v1/catalog/services").with("filter", Some(&filter));
-        let (names, partial) = self.read::<BTreeMap<String, IgnoredAny>>(call.consistent()).await?;
+        let (names, partial) = self
+            .read::<BTreeMap<String, IgnoredAny>>(call.consistent())
+            .await?;
         if names.len() > MAX_NAMES_SEARCHED {
-            let reason = "before 1.14, a search by ID needs /v1/internal/ui/nodes, which is blocked";
+            let reason =
+                "before 1.14, a search by ID needs /v1/internal/ui/nodes, which is blocked";
             return Err(Error::Unusable(reason.to_owned()));
         }
-        let mut holders = Listing { items: Vec::new(), partial };
+        let mut holders = Listing {
+            items: Vec::new(),
+            partial,
+        };
         for name in names.into_keys() {
             let call = Call::get(format!("/v1/catalog/service/{}", escape::url(name)));
-            let found = self.list::<Node>(call.with("filter", Some(&filter))).await?;
+            let found = self
+                .list::<Node>(call.with("filter", Some(&filter)))
+                .await?;
             holders.partial |= found.partial;
-            holders.items.extend(found.items.into_iter().map(|node| node.name));
+            holders
+                .items
+                .extend(found.items.into_iter().map(|node| node.name));
         }
         holders.items.sort();
         holders.items.dedup();
@@ -213,7 +325,11 @@ impl Client {
         self.read_each(holders, Some(id)).await
     }
 
-    async fn read_each(&self, names: Listing<NodeName>, family: Option<&Id>) -> Result<Listing<Node>, Error> {
+    async fn read_each(
+        &self,
+        names: Listing<NodeName>,
+        family: Option<&Id>,
+    ) -> Result<Listing<Node>, Error> {
         let read = |name: NodeName| async move {
             let mut listing = self.catalog_node(&name, family).await?;
             if let (Some(node), None) = (listing.items.first_mut(), family) {
@@ -221,7 +337,9 @@ impl Client {
             }
             Ok::<_, Error>(listing)
         };
-        let reads = stream::iter(names.items).map(read).buffered(CONCURRENT_READS);
+        let reads = stream::iter(names.items)
+            .map(read)
+            .buffered(CONCURRENT_READS);
         let listings: Vec<_> = reads.try_collect().await?;
         Ok(Listing {
             partial: names.partial || listings.iter().any(|it| it.partial),
@@ -241,7 +359,9 @@ impl Client {
 
 /// `None` for a name that some version would read as another in a path.
 pub(super) fn path_with_name(route: &str, name: &str) -> Option<String> {
-    let odd = name.contains(['%', '/']) || name.contains(char::is_control) || matches!(name, "" | "." | "..");
+    let odd = name.contains(['%', '/'])
+        || name.contains(char::is_control)
+        || matches!(name, "" | "." | "..");
     (!odd).then(|| format!("{route}{}", escape::url(name)))
 }
 

@@ -80,7 +80,11 @@ pub(super) struct Call {
 impl Call {
     pub fn new(method: Method, path: impl Into<String>) -> Self {
         let (target, body) = (path.into(), Bytes::new());
-        Self { method, target, body }
+        Self {
+            method,
+            target,
+            body,
+        }
     }
 
     pub fn get(path: impl Into<String>) -> Self {
@@ -102,7 +106,10 @@ impl Call {
     /// Its path, without the ID or name that may end it.
     fn endpoint(&self) -> &str {
         let path = self.target.split('?').next().unwrap_or_default();
-        NAMED_IN_PATH.into_iter().find(|route| path.starts_with(route)).unwrap_or(path)
+        NAMED_IN_PATH
+            .into_iter()
+            .find(|route| path.starts_with(route))
+            .unwrap_or(path)
     }
 
     /// Asks the leader, so that it fails rather than answer from stale data.
@@ -120,7 +127,10 @@ impl Client {
     pub fn new(address: Address, direct: Transport, options: &CallOptions) -> Self {
         let agent = Agent {
             address,
-            layered: Lane::VARIANTS.iter().map(|lane| stack::layered(direct.clone(), *lane, options)).collect(),
+            layered: Lane::VARIANTS
+                .iter()
+                .map(|lane| stack::layered(direct.clone(), *lane, options))
+                .collect(),
             direct,
             call_limit: options.time_limit.clone(),
             blocked: Mutex::default(),
@@ -148,13 +158,19 @@ impl Client {
 
     pub fn with_token(&self, token: Option<Token>) -> Self {
         let tokens = vec![token];
-        Self { tokens, ..self.clone() }
+        Self {
+            tokens,
+            ..self.clone()
+        }
     }
 
     /// For lookups: uses the first of these that Consul accepts, and last of all none.
     pub fn with_any_token(&self, tokens: impl IntoIterator<Item = Token>) -> Self {
         let tokens = tokens.into_iter().map(Some).chain([None]).collect();
-        Self { tokens, ..self.clone() }
+        Self {
+            tokens,
+            ..self.clone()
+        }
     }
 
     pub fn in_scope(self, scope: &Scope) -> Self {
@@ -167,7 +183,10 @@ impl Client {
     }
 
     pub fn in_cluster_of(self, upstream: &Self) -> Self {
-        Self { implied_scope: upstream.implied_scope.clone(), ..self }
+        Self {
+            implied_scope: upstream.implied_scope.clone(),
+            ..self
+        }
     }
 
     pub(super) fn stated_scope(&self) -> Scope {
@@ -176,29 +195,49 @@ impl Client {
 
     /// For the calls that take their scope from each item of their body, and not from the query.
     pub(super) fn scoped(&self, mut item: Value) -> Value {
-        let Scope { partition, namespace, .. } = self.stated_scope();
+        let Scope {
+            partition,
+            namespace,
+            ..
+        } = self.stated_scope();
         for (field, value) in [("Partition", partition), ("Namespace", namespace)] {
-            value.into_iter().for_each(|it| item[field] = it.as_ref().into());
+            value
+                .into_iter()
+                .for_each(|it| item[field] = it.as_ref().into());
         }
         item
     }
 
     pub fn within(self, patience: Duration) -> Self {
-        Self { patience: Some(patience), ..self }
+        Self {
+            patience: Some(patience),
+            ..self
+        }
     }
 
     /// Unhurried work lets more askers gather for each shared read.
     pub fn unhurried_if(self, is_unhurried: bool) -> Self {
-        Self { is_unhurried, ..self }
+        Self {
+            is_unhurried,
+            ..self
+        }
     }
 
     pub fn on_new_connections(self) -> Self {
-        Self { uses_new_connections: true, ..self }
+        Self {
+            uses_new_connections: true,
+            ..self
+        }
     }
 
     /// Sends a request exactly as it is, once and at once, and reads the whole reply.
     pub async fn relay(&self, request: Request<Bytes>) -> Result<Reply, Error> {
-        self.send(&self.agent.direct, request, self.patience.unwrap_or_else(|| self.agent.call_limit.get())).await
+        self.send(
+            &self.agent.direct,
+            request,
+            self.patience.unwrap_or_else(|| self.agent.call_limit.get()),
+        )
+        .await
     }
 
     pub(super) async fn call(&self, call: Call) -> Result<Reply, Error> {
@@ -206,7 +245,9 @@ impl Client {
         let mut token = tokens.next().and_then(Option::as_ref);
         let lane = &self.agent.layered[Lane::of(&call.method, &call.target) as usize];
         loop {
-            let reply = self.send(lane, self.request(&call, token)?, self.patience_in_line()).await?;
+            let reply = self
+                .send(lane, self.request(&call, token)?, self.patience_in_line())
+                .await?;
             self.check_not_blocked(call.endpoint(), &reply)?;
             match (reply.verdict(), tokens.next()) {
                 (Verdict::DeadToken | Verdict::Denied, Some(next)) => token = next.as_ref(),
@@ -229,7 +270,11 @@ impl Client {
         }
         if blocked.insert(endpoint.to_owned()) {
             let agent = self.address().to_string();
-            tracing::warn!(agent, endpoint, "the agent's block_endpoints covers an endpoint that the shim uses");
+            tracing::warn!(
+                agent,
+                endpoint,
+                "the agent's block_endpoints covers an endpoint that the shim uses"
+            );
         }
         Err(Error::Blocked(endpoint.to_owned()))
     }
@@ -256,9 +301,21 @@ impl Client {
                 scope: self.scope.clone(),
                 is_unhurried: self.is_unhurried,
             };
-            let (client, read) = (Self { patience: None, ..self.with_token(token) }, read.clone());
-            let asking = timeout(patience, batches.ask(topic, id, move |ids| read(client.clone(), ids)));
-            match (asking.await.unwrap_or(Err(Error::Timeout(patience))), tokens.next()) {
+            let (client, read) = (
+                Self {
+                    patience: None,
+                    ..self.with_token(token)
+                },
+                read.clone(),
+            );
+            let asking = timeout(
+                patience,
+                batches.ask(topic, id, move |ids| read(client.clone(), ids)),
+            );
+            match (
+                asking.await.unwrap_or(Err(Error::Timeout(patience))),
+                tokens.next(),
+            ) {
                 (Err(error), Some(next)) if error.is_denial() => token = next,
                 (outcome, _) => return outcome,
             }
@@ -267,7 +324,11 @@ impl Client {
 
     pub(super) async fn accepted(&self, call: Call) -> Result<Reply, Error> {
         let reply = self.call(call).await?;
-        if reply.verdict() == Verdict::Accepted { Ok(reply) } else { Err(reply.into()) }
+        if reply.verdict() == Verdict::Accepted {
+            Ok(reply)
+        } else {
+            Err(reply.into())
+        }
     }
 
     /// The reply's JSON, and whether Consul says that ACLs filtered it.
@@ -282,10 +343,16 @@ impl Client {
 
     /// A read may have to wait for the one before it.
     fn patience_in_line(&self) -> Duration {
-        self.patience.unwrap_or_else(|| self.agent.call_limit.get().saturating_mul(2))
+        self.patience
+            .unwrap_or_else(|| self.agent.call_limit.get().saturating_mul(2))
     }
 
-    async fn send(&self, transport: &Transport, request: Request<Bytes>, patience: Duration) -> Result<Reply, Error> {
+    async fn send(
+        &self,
+        transport: &Transport,
+        request: Request<Bytes>,
+        patience: Duration,
+    ) -> Result<Reply, Error> {
         let outcome = timeout(patience, transport.clone().oneshot(request)).await;
         let outcome = outcome.unwrap_or(Err(Error::Timeout(patience)));
         self.agent.identity.note(&outcome);
@@ -294,8 +361,16 @@ impl Client {
 
     fn request(&self, call: &Call, token: Option<&Token>) -> Result<Request<Bytes>, Error> {
         let mut target = call.target.clone();
-        let Scope { datacenter, partition, namespace } = &self.stated_scope();
-        for (name, value) in [("dc", datacenter), ("partition", partition), ("ns", namespace)] {
+        let Scope {
+            datacenter,
+            partition,
+            namespace,
+        } = &self.stated_scope();
+        for (name, value) in [
+            ("dc", datacenter),
+            ("partition", partition),
+            ("ns", namespace),
+        ] {
             if let Some(value) = value {
                 push_parameter(&mut target, name, value.as_bytes());
             }
@@ -320,7 +395,8 @@ pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(json: Bytes) -> 
     let inline = json.len() <= MAX_INLINE_PARSE;
     // serde's own message could quote a value, and some replies hold secrets.
     let parse = move || {
-        let unexpected = |error: serde_json::Error| format!("unexpected JSON at column {}", error.column());
+        let unexpected =
+            |error: serde_json::Error| format!("unexpected JSON at column {}", error.column());
         serde_json::from_slice(&json).map_err(unexpected)
     };
     let parsed = if inline {

@@ -12,24 +12,38 @@ use crate::model::NodeName;
 impl Client {
     /// By ID, the body of a `/v1/catalog/register` that would put each of a node's instances back.
     pub async fn definitions(&self, name: &NodeName) -> Result<HashMap<String, Value>, Error> {
-        let paths = ["/v1/catalog/node-services/", "/v1/health/node/"].map(|it| path_with_name(it, name.as_str()));
+        let paths = ["/v1/catalog/node-services/", "/v1/health/node/"]
+            .map(|it| path_with_name(it, name.as_str()));
         let (node, services, checks) = match paths {
             [Some(services), Some(checks)] => {
                 let (mut listed, _) = self.read::<Value>(Call::get(services).consistent()).await?;
                 let (checks, _) = self.read::<Value>(Call::get(checks).consistent()).await?;
-                (take(&mut listed, "Node"), take(&mut listed, "Services"), checks)
+                (
+                    take(&mut listed, "Node"),
+                    take(&mut listed, "Services"),
+                    checks,
+                )
             }
             _ => {
                 let filter = format!("Node=={}", escape::literal(name.as_str()));
                 let call = Call::get("/v1/internal/ui/nodes").with("filter", Some(&filter));
-                let mut node = self.list::<Value>(call).await?.items.into_iter().next().unwrap_or_default();
+                let mut node = self
+                    .list::<Value>(call)
+                    .await?
+                    .items
+                    .into_iter()
+                    .next()
+                    .unwrap_or_default();
                 let (services, checks) = (take(&mut node, "Services"), take(&mut node, "Checks"));
                 (node, services, checks)
             }
         };
         let mut checks_of: HashMap<&str, Vec<&Value>> = HashMap::new();
         for check in checks.as_array().into_iter().flatten() {
-            checks_of.entry(check["ServiceID"].as_str().unwrap_or_default()).or_default().push(check);
+            checks_of
+                .entry(check["ServiceID"].as_str().unwrap_or_default())
+                .or_default()
+                .push(check);
         }
         let define = |service: &Value| {
             let id = service["ID"].as_str()?;
@@ -44,10 +58,18 @@ impl Client {
             });
             Some((id.to_owned(), body))
         };
-        Ok(services.as_array().into_iter().flatten().filter_map(define).collect())
+        Ok(services
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(define)
+            .collect())
     }
 }
 
 fn take(object: &mut Value, field: &str) -> Value {
-    object.as_object_mut().and_then(|it: &mut Map<String, Value>| it.remove(field)).unwrap_or_default()
+    object
+        .as_object_mut()
+        .and_then(|it: &mut Map<String, Value>| it.remove(field))
+        .unwrap_or_default()
 }

@@ -37,16 +37,42 @@ pub fn any_of(field: &str, ids: &[Id]) -> String {
         return format!("{field}=={}", literal(only.as_str()));
     }
     let plain = |letter: char| if is_plain(letter) { letter } else { '.' };
-    let patterns: Vec<String> = ids.iter().map(|id| id.as_str().chars().map(plain).collect()).collect();
-    let shared = |one: &str, other: &str| one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-    let start = patterns.windows(2).map(|pair| shared(&pair[0], &pair[1])).min().unwrap_or(0);
+    let patterns: Vec<String> = ids
+        .iter()
+        .map(|id| id.as_str().chars().map(plain).collect())
+        .collect();
+    let shared = |one: &str, other: &str| {
+        one.bytes()
+            .zip(other.bytes())
+            .take_while(|(a, b)| a == b)
+            .count()
+    };
+    let start = patterns
+        .windows(2)
+        .map(|pair| shared(&pair[0], &pair[1]))
+        .min()
+        .unwrap_or(0);
     let rest = |(place, pattern): (usize, &String)| {
-        let neighbours = [place.wrapping_sub(1), place + 1].into_iter().filter_map(|it| patterns.get(it));
-        let end = neighbours.map(|other| shared(pattern, other)).max().unwrap_or(0) + TELLING_CHARACTERS;
-        if end < pattern.len() { pattern[start..end].to_owned() } else { format!("{}$", &pattern[start..]) }
+        let neighbours = [place.wrapping_sub(1), place + 1]
+            .into_iter()
+            .filter_map(|it| patterns.get(it));
+        let end = neighbours
+            .map(|other| shared(pattern, other))
+            .max()
+            .unwrap_or(0)
+            + TELLING_CHARACTERS;
+        if end < pattern.len() {
+            pattern[start..end].to_owned()
+        } else {
+            format!("{}$", &pattern[start..])
+        }
     };
     let rests: Vec<String> = patterns.iter().enumerate().map(rest).collect();
-    format!(r#"{field} matches "(?s)^{}(?:{})""#, patterns.first().map_or("", |it| &it[..start]), rests.join("|"))
+    format!(
+        r#"{field} matches "(?s)^{}(?:{})""#,
+        patterns.first().map_or("", |it| &it[..start]),
+        rests.join("|")
+    )
 }
 
 fn is_plain(letter: char) -> bool {
@@ -58,7 +84,10 @@ pub fn decode(text: &[u8]) -> Option<Cow<'_, [u8]>> {
     if !text.contains(&b'%') {
         return Some(text.into());
     }
-    let is_hex_pair = |rest: &[u8]| rest.get(..2).is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit));
+    let is_hex_pair = |rest: &[u8]| {
+        rest.get(..2)
+            .is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit))
+    };
     let well_formed = text.split(|byte| *byte == b'%').skip(1).all(is_hex_pair);
     well_formed.then(|| percent_decode(text).into())
 }
@@ -76,8 +105,12 @@ mod tests {
     fn a_pattern_holds_nothing_that_could_be_read_as_syntax() {
         let ids = ["a-1", r#"é"|\*"#].map(crate::model::build::id);
         assert_eq!(any_of("ID", &ids), r#"ID matches "(?s)^(?:a-1$|.....$)""#);
-        let ids = ["task-1", "task-12345678901234", "task-98765432109876"].map(crate::model::build::id);
-        assert_eq!(any_of("ID", &ids), r#"ID matches "(?s)^task-(?:1$|123456789|98765432)""#);
+        let ids =
+            ["task-1", "task-12345678901234", "task-98765432109876"].map(crate::model::build::id);
+        assert_eq!(
+            any_of("ID", &ids),
+            r#"ID matches "(?s)^task-(?:1$|123456789|98765432)""#
+        );
     }
 
     #[test]

@@ -24,7 +24,9 @@ pub fn text_of(body: &[u8]) -> Cow<'_, str> {
     if let Ok(text) = str::from_utf8(body) {
         return text.into();
     }
-    let mended = body.utf8_chunks().map(|it| it.valid().to_owned() + &"\u{fffd}".repeat(it.invalid().len()));
+    let mended = body
+        .utf8_chunks()
+        .map(|it| it.valid().to_owned() + &"\u{fffd}".repeat(it.invalid().len()));
     mended.collect::<String>().into()
 }
 
@@ -34,7 +36,9 @@ pub fn strings_in(json: &str) -> Vec<String> {
     for (at, byte) in json.bytes().enumerate() {
         if byte == b'"' && !is_escaped {
             match start.take() {
-                Some(start) => strings.push(serde_json::from_str(&json[start..=at]).unwrap_or_default()),
+                Some(start) => {
+                    strings.push(serde_json::from_str(&json[start..=at]).unwrap_or_default())
+                }
                 None => start = Some(at),
             }
         }
@@ -60,7 +64,11 @@ impl<'a> Object<'a> {
     /// A string that defaults to another field's value.
     pub fn string_or(&self, name: &str, default: &str) -> Result<String, Unreadable> {
         let text: String = self.value(name)?;
-        if text.is_empty() { self.value(default) } else { Ok(text) }
+        if text.is_empty() {
+            self.value(default)
+        } else {
+            Ok(text)
+        }
     }
 
     /// Which of a field's two spellings the object uses. When the second is
@@ -77,16 +85,19 @@ impl<'a> Object<'a> {
 
     /// A field that is a pointer to a struct.
     pub fn object(&self, name: &str) -> Result<Option<Self>, Unreadable> {
-        self.all(name).try_fold(None, |merged: Option<Self>, raw| match raw {
-            "null" => Ok(None),
-            _ => Ok(Some(merged.unwrap_or_default().merge(Self::parse(raw)?))),
-        })
+        self.all(name)
+            .try_fold(None, |merged: Option<Self>, raw| match raw {
+                "null" => Ok(None),
+                _ => Ok(Some(merged.unwrap_or_default().merge(Self::parse(raw)?))),
+            })
     }
 
     /// A field that is a struct itself, which `null` leaves as it is.
     pub fn inline(&self, name: &str) -> Result<Self, Unreadable> {
         let mut parts = self.all(name).filter(|raw| *raw != "null");
-        parts.try_fold(Self::default(), |merged, raw| Ok(merged.merge(Self::parse(raw)?)))
+        parts.try_fold(Self::default(), |merged, raw| {
+            Ok(merged.merge(Self::parse(raw)?))
+        })
     }
 
     /// A list of objects. Go merges duplicates element by element, in ways
@@ -109,7 +120,10 @@ impl<'a> Object<'a> {
     }
 
     fn all(&self, name: &str) -> impl Iterator<Item = &'a str> {
-        let matching = self.0.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name));
+        let matching = self
+            .0
+            .iter()
+            .filter(|(key, _)| key.eq_ignore_ascii_case(name));
         matching.map(|(_, raw)| raw.get())
     }
 }
@@ -133,7 +147,11 @@ impl<'de> Visitor<'de> for Fields {
         let mut fields = Vec::new();
         while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
             // Unicode folds the long s and the Kelvin sign to ASCII letters, and so does Go.
-            let key = if key.is_ascii() { key } else { key.replace('\u{17f}', "s").replace('\u{212a}', "k") };
+            let key = if key.is_ascii() {
+                key
+            } else {
+                key.replace('\u{17f}', "s").replace('\u{212a}', "k")
+            };
             fields.push((key, value));
         }
         Ok(Object(fields))

@@ -44,7 +44,10 @@ impl Identity {
     /// What the shim's own calls must state, since Consul Enterprise would otherwise take it from their token.
     pub fn implied_scope(&self) -> Scope {
         match self.enterprise {
-            true => Scope { partition: self.partition.as_deref().map(Into::into), ..Scope::of_namespace(DEFAULT) },
+            true => Scope {
+                partition: self.partition.as_deref().map(Into::into),
+                ..Scope::of_namespace(DEFAULT)
+            },
             false => Scope::default(),
         }
     }
@@ -63,7 +66,11 @@ impl Identity {
     }
 
     fn version_part(&self, place: usize) -> u32 {
-        self.version.split(['.', '-', '+']).nth(place).and_then(|it| it.parse().ok()).unwrap_or(0)
+        self.version
+            .split(['.', '-', '+'])
+            .nth(place)
+            .and_then(|it| it.parse().ok())
+            .unwrap_or(0)
     }
 }
 
@@ -77,7 +84,11 @@ pub(super) struct KnownIdentity {
 impl KnownIdentity {
     /// Every exchange with the agent shows whether it may have restarted.
     pub fn note(&self, outcome: &Result<Reply, Error>) {
-        if let Some(epoch) = outcome.as_ref().ok().and_then(|reply| reply.0.extensions().get()) {
+        if let Some(epoch) = outcome
+            .as_ref()
+            .ok()
+            .and_then(|reply| reply.0.extensions().get())
+        {
             *self.latest.lock() = *epoch;
         }
         self.said.lock().take_if(|(_, epoch, _)| match outcome {
@@ -141,7 +152,8 @@ impl Client {
     pub fn known_identity(&self) -> Option<Identity> {
         let said = self.agent.identity.said.lock();
         let (identity, _, at) = said.as_ref()?;
-        (identity.is_dialled_directly || at.elapsed() < KNOWN_THROUGH_A_PROXY).then(|| identity.clone())
+        (identity.is_dialled_directly || at.elapsed() < KNOWN_THROUGH_A_PROXY)
+            .then(|| identity.clone())
     }
 
     /// As of its latest reply.
@@ -160,7 +172,10 @@ impl Client {
                 let epoch = reply.0.extensions().get().copied().unwrap_or_default();
                 (self.identity_in(reply).await?, epoch)
             }
-            Err(blocked @ Error::Blocked(_)) => (self.identity_by_checks().await?.ok_or(blocked)?, self.epoch()),
+            Err(blocked @ Error::Blocked(_)) => (
+                self.identity_by_checks().await?.ok_or(blocked)?,
+                self.epoch(),
+            ),
             Err(error) => return Err(error),
         };
         *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
@@ -169,9 +184,13 @@ impl Client {
 
     /// An agent's checks name its node, and the member list has most of the rest. `None` if it has no check.
     async fn identity_by_checks(&self) -> Result<Option<Identity>, Error> {
-        let Some(check) = self.all_agent_checks().await?.items.pop() else { return Ok(None) };
+        let Some(check) = self.all_agent_checks().await?.items.pop() else {
+            return Ok(None);
+        };
         let members = self.members().await?;
-        let Some(member) = members.named(&check.node) else { return Ok(None) };
+        let Some(member) = members.named(&check.node) else {
+            return Ok(None);
+        };
         let version = member.tags.build.split(':').next().unwrap_or_default();
         Ok(Some(Identity {
             node: check.node,
@@ -186,17 +205,24 @@ impl Client {
     }
 
     async fn identity_in(&self, reply: Reply) -> Result<Identity, Error> {
-        let AgentSelf { config, debug_config: debug } = parse(reply.0.into_body()).await?;
-        let without_scheme = |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
+        let AgentSelf {
+            config,
+            debug_config: debug,
+        } = parse(reply.0.into_body()).await?;
+        let without_scheme =
+            |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
         let dialled = without_scheme(&self.address().to_string());
         let listeners = || debug.http_addresses.iter().chain(&debug.https_addresses);
         // A remote agent behind a local balancer may listen on the same loopback address as that, among others.
         let is_remote = |it: &String| {
-            without_scheme(it).and_then(|it| it.parse::<SocketAddr>().ok()).is_some_and(|it| !it.ip().is_loopback())
+            without_scheme(it)
+                .and_then(|it| it.parse::<SocketAddr>().ok())
+                .is_some_and(|it| !it.ip().is_loopback())
         };
         let may_be_remote = listeners().any(is_remote) && !is_remote(&self.address().to_string());
         Ok(Identity {
-            is_dialled_directly: !may_be_remote && listeners().any(|it| without_scheme(it) == dialled),
+            is_dialled_directly: !may_be_remote
+                && listeners().any(|it| without_scheme(it) == dialled),
             node: config.node_name,
             node_id: config.node_id,
             datacenter: config.datacenter,
@@ -219,10 +245,36 @@ mod tests {
     #[test]
     fn the_header_about_acls_changed_its_meaning_in_several_releases() {
         let has_changed = |version: &str| {
-            Identity { version: version.into(), enterprise: version.ends_with("+ent"), ..Identity::default() }
-                .reports_anything_hidden()
+            Identity {
+                version: version.into(),
+                enterprise: version.ends_with("+ent"),
+                ..Identity::default()
+            }
+            .reports_anything_hidden()
         };
-        assert!(["1.20.2", "1.21.0", "2.0.0", "1.15.16+ent", "1.18.6+ent", "1.19.4+ent"].into_iter().all(has_changed));
-        assert!(!["", "1.20.1", "1.16.3", "1.19.4", "1.15.15+ent", "1.17.9+ent"].into_iter().any(has_changed));
+        assert!(
+            [
+                "1.20.2",
+                "1.21.0",
+                "2.0.0",
+                "1.15.16+ent",
+                "1.18.6+ent",
+                "1.19.4+ent"
+            ]
+            .into_iter()
+            .all(has_changed)
+        );
+        assert!(
+            ![
+                "",
+                "1.20.1",
+                "1.16.3",
+                "1.19.4",
+                "1.15.15+ent",
+                "1.17.9+ent"
+            ]
+            .into_iter()
+            .any(has_changed)
+        );
     }
 }

@@ -60,10 +60,21 @@ pub struct Members {
 
 impl FromIterator<Member> for Members {
     fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
-        let by_name: BTreeMap<NodeName, Member> = members.into_iter().map(|it| (it.name.clone(), it)).collect();
+        let by_name: BTreeMap<NodeName, Member> = members
+            .into_iter()
+            .map(|it| (it.name.clone(), it))
+            .collect();
         let mut by_address = BTreeMap::<_, Vec<_>>::new();
-        by_name.values().for_each(|it| by_address.entry(it.addr.to_canonical()).or_default().push(it.name.clone()));
-        Self { by_name, by_address }
+        by_name.values().for_each(|it| {
+            by_address
+                .entry(it.addr.to_canonical())
+                .or_default()
+                .push(it.name.clone())
+        });
+        Self {
+            by_name,
+            by_address,
+        }
     }
 }
 
@@ -84,9 +95,13 @@ impl Members {
     /// have had one address; if any is alive, only the alive ones count.
     pub fn at(&self, host: &str) -> Vec<&Member> {
         let mut found: Vec<&Member> = match host.parse::<IpAddr>() {
-            Ok(ip) => {
-                self.by_address.get(&ip.to_canonical()).into_iter().flatten().filter_map(|it| self.named(it)).collect()
-            }
+            Ok(ip) => self
+                .by_address
+                .get(&ip.to_canonical())
+                .into_iter()
+                .flatten()
+                .filter_map(|it| self.named(it))
+                .collect(),
             Err(_) => self.named(&host.into()).into_iter().collect(),
         };
         if found.iter().any(|it| it.is_alive()) {
@@ -108,19 +123,36 @@ struct CatalogNode {
 impl Client {
     /// Needs `node:read`, and is silently empty without it.
     pub async fn members(&self) -> Result<Members, Error> {
-        let (members, _) = self.read::<Option<Vec<Member>>>(Call::get("/v1/agent/members")).await?;
+        let (members, _) = self
+            .read::<Option<Vec<Member>>>(Call::get("/v1/agent/members"))
+            .await?;
         Ok(members.into_iter().flatten().collect())
     }
 
     /// The dead nodes with this name or address, going by the catalog. None is alive, so none is ever dialled.
     pub async fn failed_members_at(&self, host: &str) -> Result<Vec<Member>, Error> {
         let host = escape::literal(host);
-        let call = Call::get("/v1/catalog/nodes").with("filter", Some(&format!("Address=={host} or Node=={host}")));
+        let call = Call::get("/v1/catalog/nodes")
+            .with("filter", Some(&format!("Address=={host} or Node=={host}")));
         let mut failed = Vec::new();
-        for CatalogNode { node, id, address } in self.list(call).await?.items.into_iter().take(MAX_NODES_AT_HOST) {
+        for CatalogNode { node, id, address } in self
+            .list(call)
+            .await?
+            .items
+            .into_iter()
+            .take(MAX_NODES_AT_HOST)
+        {
             let serf = self.catalog_checks(&node, Some(SERF_HEALTH)).await?;
             if let (NodeState::Dead, Ok(addr)) = (NodeState::of(&serf, None), address.parse()) {
-                failed.push(Member { name: node, addr, status: FAILED, tags: Tags { id, ..Tags::default() } });
+                failed.push(Member {
+                    name: node,
+                    addr,
+                    status: FAILED,
+                    tags: Tags {
+                        id,
+                        ..Tags::default()
+                    },
+                });
             }
         }
         Ok(failed)

@@ -70,7 +70,11 @@ impl Error {
         match self {
             Self::Transport(error) => !matches!(error, upstream::Error::Full { .. }),
             Self::Timeout(_) => true,
-            Self::Refused(_) | Self::Blocked(_) | Self::Unusable(_) | Self::Unaddressable | Self::Changed => false,
+            Self::Refused(_)
+            | Self::Blocked(_)
+            | Self::Unusable(_)
+            | Self::Unaddressable
+            | Self::Changed => false,
         }
     }
 
@@ -81,7 +85,9 @@ impl Error {
                 "{self}; an agent listens only on loopback unless its client_addr says otherwise, and then this has \
                  to run on its host; if it listens on another port, set --agent-port"
             ),
-            Self::Transport(upstream::Error::Tls { .. }) => format!("{self}; see --upstream-server-name"),
+            Self::Transport(upstream::Error::Tls { .. }) => {
+                format!("{self}; see --upstream-server-name")
+            }
             _ => self.to_string(),
         }
     }
@@ -89,7 +95,10 @@ impl Error {
     /// Whether the call may have taken effect although it failed.
     pub fn may_have_arrived(&self) -> bool {
         use upstream::Error::Broken;
-        matches!(self, Self::Timeout(_) | Self::Unusable(_) | Self::Transport(Broken { .. }))
+        matches!(
+            self,
+            Self::Timeout(_) | Self::Unusable(_) | Self::Transport(Broken { .. })
+        )
     }
 
     /// Whether Consul objected to the token.
@@ -104,7 +113,11 @@ impl Error {
 
     /// What Consul's reply meant, if there was one.
     pub fn verdict(&self) -> Option<Verdict> {
-        if let Self::Refused(reply) = self { Some(reply.verdict()) } else { None }
+        if let Self::Refused(reply) = self {
+            Some(reply.verdict())
+        } else {
+            None
+        }
     }
 }
 

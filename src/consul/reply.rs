@@ -43,7 +43,8 @@ impl Reply {
         }
         let body = String::from_utf8_lossy(self.0.body());
         let message = body.trim_end().trim_start_matches(RPC_PREFIX);
-        let unknown = message.starts_with("Unknown service") || message.starts_with("Unknown check");
+        let unknown =
+            message.starts_with("Unknown service") || message.starts_with("Unknown check");
         match status.as_u16() {
             403 | 404 | 500 if unknown => Verdict::Unknown,
             403 if DEAD_TOKEN.contains(&message) => Verdict::DeadToken,
@@ -60,25 +61,31 @@ impl Reply {
     pub(super) fn is_not_found(&self) -> bool {
         match self.0.status() {
             StatusCode::NOT_FOUND => true,
-            StatusCode::FORBIDDEN => NO_SUCH_SERVICE.iter().any(|it| self.0.body().starts_with(it.as_bytes())),
+            StatusCode::FORBIDDEN => NO_SUCH_SERVICE
+                .iter()
+                .any(|it| self.0.body().starts_with(it.as_bytes())),
             _ => false,
         }
     }
 
     /// The agent's `block_endpoints` covers the path.
     pub(super) fn is_blocked(&self) -> bool {
-        self.0.status() == StatusCode::FORBIDDEN && self.0.body().starts_with(b"Endpoint is blocked")
+        self.0.status() == StatusCode::FORBIDDEN
+            && self.0.body().starts_with(b"Endpoint is blocked")
     }
 
     /// How an ACL endpoint answers if this agent has ACLs off.
     pub(super) fn says_acls_are_off(&self) -> bool {
-        self.0.status() == StatusCode::UNAUTHORIZED && self.0.body().starts_with(b"ACL support disabled")
+        self.0.status() == StatusCode::UNAUTHORIZED
+            && self.0.body().starts_with(b"ACL support disabled")
     }
 
     /// Consul has turned the call away unread, as `limits.request_limits` makes it do.
     pub fn is_overload(&self) -> bool {
-        matches!(self.0.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
-            && !self.is_health_report()
+        matches!(
+            self.0.status(),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        ) && !self.is_health_report()
     }
 
     /// The agent's health route answers 429 and 503 for a service that is warning or critical, with JSON.
@@ -111,13 +118,25 @@ mod tests {
             (200, "", Accepted),
             (500, r#"Unknown service {"a" {}}"#, Unknown),
             (500, "rpc error making call: Unknown service 'a'", Unknown),
-            (404, r#"Unknown service ID "a". Ensure that the service ID is passed"#, Unknown),
+            (
+                404,
+                r#"Unknown service ID "a". Ensure that the service ID is passed"#,
+                Unknown,
+            ),
             (404, r#"Unknown check ID "a""#, Unknown),
             (403, r#"Unknown service "ACL not found""#, Unknown),
             (403, "ACL not found", DeadToken),
-            (403, "rpc error making call: rpc error making call: ACL not found\n", DeadToken),
+            (
+                403,
+                "rpc error making call: rpc error making call: ACL not found\n",
+                DeadToken,
+            ),
             (403, DEAD_TOKEN[1], DeadToken),
-            (403, "Permission denied: lacks 'service:write' on \"ACL not found", Denied),
+            (
+                403,
+                "Permission denied: lacks 'service:write' on \"ACL not found",
+                Denied,
+            ),
             (403, "Access is restricted", Denied),
             (500, "ACL not found", Trouble),
             (500, "No cluster leader", Trouble),
@@ -127,7 +146,12 @@ mod tests {
             (404, "404 page not found", Rejected),
             (400, "Unknown service", Rejected),
         ] {
-            let reply = Reply(Response::builder().status(status).body(body.into()).unwrap());
+            let reply = Reply(
+                Response::builder()
+                    .status(status)
+                    .body(body.into())
+                    .unwrap(),
+            );
             assert_eq!(reply.verdict(), expected, "{status} {body}");
         }
     }
@@ -139,9 +163,18 @@ mod tests {
             (403, "unknown service ID: Permission denied", true),
             (403, "ServiceId ACL not found", true),
             (403, "ACL not found", false),
-            (403, "Permission denied: lacks 'service:read' on \"ServiceId ", false),
+            (
+                403,
+                "Permission denied: lacks 'service:read' on \"ServiceId ",
+                false,
+            ),
         ] {
-            let reply = Reply(Response::builder().status(status).body(body.into()).unwrap());
+            let reply = Reply(
+                Response::builder()
+                    .status(status)
+                    .body(body.into())
+                    .unwrap(),
+            );
             assert_eq!(reply.is_not_found(), expected, "{status} {body}");
         }
     }

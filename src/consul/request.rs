@@ -39,13 +39,18 @@ impl StatedScope {
     pub fn under(self, scope: &Scope) -> Self {
         let [with_aliases, without_aliases] =
             [self.with_aliases, self.without_aliases].map(|it| scope.clone().over(it));
-        Self { with_aliases, without_aliases }
+        Self {
+            with_aliases,
+            without_aliases,
+        }
     }
 }
 
 pub fn scope_of(head: &Parts) -> StatedScope {
     let stated = |names: &[&str], header: &str| -> Option<Arc<str>> {
-        let in_query = names.iter().find_map(|name| parameter(&head.uri, name).filter(|value| !value.is_empty()));
+        let in_query = names
+            .iter()
+            .find_map(|name| parameter(&head.uri, name).filter(|value| !value.is_empty()));
         let value = in_query.or_else(|| Some(head.headers.get(header)?.as_bytes().to_vec()))?;
         (!value.is_empty()).then(|| String::from_utf8_lossy(&value).into())
     };
@@ -63,7 +68,8 @@ pub fn scope_of(head: &Parts) -> StatedScope {
 /// Whether Consul may hold a read of this path and query for minutes.
 pub fn is_parked(path: &str, query: &str) -> bool {
     let blocks = |pair: &[u8]| {
-        pair.strip_prefix(b"index=").is_some_and(|it| !matches!(it, b"" | b"0"))
+        pair.strip_prefix(b"index=")
+            .is_some_and(|it| !matches!(it, b"" | b"0"))
             || pair.strip_prefix(b"hash=").is_some_and(|it| !it.is_empty())
     };
     query.as_bytes().split(|byte| *byte == b'&').any(blocks) || is_endless(path)
@@ -87,7 +93,9 @@ mod tests {
     use super::*;
 
     fn head(uri: &str, headers: &[(&str, &str)]) -> Parts {
-        let request = headers.iter().fold(http::Request::put(uri), |it, (k, v)| it.header(*k, *v));
+        let request = headers
+            .iter()
+            .fold(http::Request::put(uri), |it, (k, v)| it.header(*k, *v));
         request.body(()).unwrap().into_parts().0
     }
 
@@ -103,25 +111,44 @@ mod tests {
         assert_eq!(token("/?token=%zz", &both).unwrap(), "h");
         let bearer = [("X-Consul-Token", ""), ("Authorization", "bEARER  b")];
         assert_eq!(token("/", &bearer).unwrap(), "b");
-        assert_eq!(token("/?xtoken=a", &[("Authorization", "Basic abcdefg")]), None);
+        assert_eq!(
+            token("/?xtoken=a", &[("Authorization", "Basic abcdefg")]),
+            None
+        );
     }
 
     #[test]
     fn the_scope_is_only_what_the_caller_stated() {
-        assert_eq!(scope_of(&head("/?dc=other&ns=", &[])), StatedScope::default());
+        assert_eq!(
+            scope_of(&head("/?dc=other&ns=", &[])),
+            StatedScope::default()
+        );
         let headers = [("X-Consul-Namespace", "b"), ("X-Consul-Partition", "p")];
         let scope = |namespace: &str, partition: &str| Scope {
             partition: Some(partition.into()),
             ..Scope::of_namespace(namespace)
         };
-        assert_eq!(scope_of(&head("/?ns=a", &headers)).without_aliases, scope("a", "p"));
-        let expected = StatedScope { with_aliases: scope("a", "q"), without_aliases: scope("b", "p") };
+        assert_eq!(
+            scope_of(&head("/?ns=a", &headers)).without_aliases,
+            scope("a", "p")
+        );
+        let expected = StatedScope {
+            with_aliases: scope("a", "q"),
+            without_aliases: scope("b", "p"),
+        };
         assert_eq!(scope_of(&head("/?namespace=a&ap=q", &headers)), expected);
     }
 
     #[test]
     fn only_reads_that_can_block_count_as_parked() {
-        assert!(is_parked("/a", "wait=1m&index=7") && is_parked("/a", "hash=f") && is_parked("/v1/agent/monitor", ""));
-        assert!(!is_parked("/a", "index=0&index=&hash=&reindex=7&wait=1m") && !is_parked("/v1/kv/index=7", ""));
+        assert!(
+            is_parked("/a", "wait=1m&index=7")
+                && is_parked("/a", "hash=f")
+                && is_parked("/v1/agent/monitor", "")
+        );
+        assert!(
+            !is_parked("/a", "index=0&index=&hash=&reindex=7&wait=1m")
+                && !is_parked("/v1/kv/index=7", "")
+        );
     }
 }

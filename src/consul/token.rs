@@ -30,7 +30,9 @@ impl Token {
     /// `None` if a header would not carry the token unchanged.
     pub fn as_header(&self) -> Option<HeaderValue> {
         let intact = self.expose().trim_ascii() == self.expose();
-        let mut value = HeaderValue::from_bytes(self.expose()).ok().filter(|_| intact)?;
+        let mut value = HeaderValue::from_bytes(self.expose())
+            .ok()
+            .filter(|_| intact)?;
         value.set_sensitive(true);
         Some(value)
     }
@@ -43,7 +45,10 @@ mod tests {
     #[test]
     fn debug_output_hides_the_secret() {
         let shown = format!("{:?}", Token::new(b"hunter2"));
-        assert!(shown.contains("REDACTED") && !shown.contains("hunter2"), "{shown}");
+        assert!(
+            shown.contains("REDACTED") && !shown.contains("hunter2"),
+            "{shown}"
+        );
     }
 
     #[test]

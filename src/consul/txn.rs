@@ -49,7 +49,11 @@ impl Removal<'_> {
             }
             Self::Node(node) => {
                 let mut node = json!({ "Node": node.name, "ModifyIndex": node.modify_index });
-                client.stated_scope().partition.into_iter().for_each(|it| node["Partition"] = it.as_ref().into());
+                client
+                    .stated_scope()
+                    .partition
+                    .into_iter()
+                    .for_each(|it| node["Partition"] = it.as_ref().into());
                 json!({ "Node": { "Verb": "delete-cas", "Node": node } })
             }
         }
@@ -61,8 +65,13 @@ impl Client {
     pub async fn lacks_row(&self, node: &NodeName, instance: &Instance) -> Result<bool, Error> {
         let service = self.scoped(json!({ "ID": instance.id, "Service": instance.name }));
         let get = json!({ "Verb": "get", "Node": node, "Service": service });
-        let reply =
-            self.call(Call::new(Method::PUT, "/v1/txn").json(&json!([{ "Service": get }])).consistent()).await?;
+        let reply = self
+            .call(
+                Call::new(Method::PUT, "/v1/txn")
+                    .json(&json!([{ "Service": get }]))
+                    .consistent(),
+            )
+            .await?;
         if reply.0.status() != StatusCode::CONFLICT {
             return Ok(false);
         }
@@ -81,13 +90,19 @@ impl Client {
     /// Removes all of them, or none and says which stood in the way.
     pub async fn remove_unchanged(&self, removals: &[Removal<'_>]) -> Result<Vec<Conflict>, Error> {
         let operations = removals.iter().map(|it| it.operation(self)).collect();
-        let reply = self.call(Call::new(Method::PUT, "/v1/txn").json(&operations)).await?;
+        let reply = self
+            .call(Call::new(Method::PUT, "/v1/txn").json(&operations))
+            .await?;
         match reply.0.status() {
             StatusCode::OK => Ok(Vec::new()),
             StatusCode::CONFLICT => {
                 let Rollback { conflicts } = parse(reply.0.body().clone()).await?;
                 let names_one = conflicts.iter().any(|it| it.position < removals.len());
-                if names_one { Ok(conflicts) } else { Err(reply.into()) }
+                if names_one {
+                    Ok(conflicts)
+                } else {
+                    Err(reply.into())
+                }
             }
             _ => Err(reply.into()),
         }

@@ -20,11 +20,22 @@ impl<T> Listing<T> {
     where
         T: Clone,
     {
-        Self { items: self.items.iter().filter(|it| is_wanted(it)).cloned().collect(), partial: self.partial }
+        Self {
+            items: self
+                .items
+                .iter()
+                .filter(|it| is_wanted(it))
+                .cloned()
+                .collect(),
+            partial: self.partial,
+        }
     }
 
     pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Listing<U> {
-        Listing { items: self.items.into_iter().map(convert).collect(), partial: self.partial }
+        Listing {
+            items: self.items.into_iter().map(convert).collect(),
+            partial: self.partial,
+        }
     }
 }
 
@@ -91,7 +102,10 @@ pub(super) struct NamedPort {
 
 /// From 1.22 a service may give `Ports` instead, and only some replies then fill `Port` with the default one.
 pub(super) fn main_port(port: i64, ports: &[NamedPort]) -> i64 {
-    ports.iter().find(|it| it.default && port == 0).map_or(port, |it| it.port)
+    ports
+        .iter()
+        .find(|it| it.default && port == 0)
+        .map_or(port, |it| it.port)
 }
 
 /// A plain service has a `Proxy` object too, so the kind decides.
@@ -104,7 +118,15 @@ pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destinat
 impl From<Instance> for Row {
     fn from(instance: Instance) -> Self {
         let (kind, namespace, tags, create_index, modify_index, imported) = Default::default();
-        Self { instance, kind, namespace, tags, create_index, modify_index, imported }
+        Self {
+            instance,
+            kind,
+            namespace,
+            tags,
+            create_index,
+            modify_index,
+            imported,
+        }
     }
 }
 
@@ -159,7 +181,10 @@ impl Check {
 
     /// Whether it is an alias check that is critical because what it mirrors is in maintenance.
     pub fn mirrors_maintenance(&self) -> bool {
-        let failing = |name: &str| self.output.starts_with(&format!("Aliased check \"{name} Maintenance Mode\""));
+        let failing = |name: &str| {
+            self.output
+                .starts_with(&format!("Aliased check \"{name} Maintenance Mode\""))
+        };
         self.is_alias() && (failing("Service") || failing("Node"))
     }
 
@@ -174,17 +199,30 @@ impl Check {
 
     /// Whether its status is a result, and not the state that it started in.
     pub fn has_run(&self) -> bool {
-        if self.is_ttl() { self.output.starts_with("TTL expired") } else { !self.output.is_empty() }
+        if self.is_ttl() {
+            self.output.starts_with("TTL expired")
+        } else {
+            !self.output.is_empty()
+        }
     }
 
     pub fn assume_it_has_run(&mut self) {
-        self.output = if self.is_ttl() && self.is_critical() { "TTL expired" } else { "discarded" }.to_owned();
+        self.output = if self.is_ttl() && self.is_critical() {
+            "TTL expired"
+        } else {
+            "discarded"
+        }
+        .to_owned();
     }
 
     /// Whether it is critical and says why. One that has yet to run says nothing, and nor does its alias.
     pub fn reports_failure(&self) -> bool {
-        let mirrors_no_result = self.is_alias() && self.output.ends_with(" failing: ") || self.mirrors_maintenance();
-        self.is_critical() && !self.output.is_empty() && !self.is_maintenance() && !mirrors_no_result
+        let mirrors_no_result =
+            self.is_alias() && self.output.ends_with(" failing: ") || self.mirrors_maintenance();
+        self.is_critical()
+            && !self.output.is_empty()
+            && !self.is_maintenance()
+            && !mirrors_no_result
     }
 
     pub fn as_instance(&self) -> Option<Instance> {
@@ -230,8 +268,12 @@ impl Node {
 
     /// The node with no checks, and only the entries of this ID and its proxies.
     pub(super) fn with_family(&self, id: &Id) -> Self {
-        let family = self.services.iter().filter(|row| row.instance.id == *id || row.instance.family_id() == id);
-        let (name, meta, peer_name) = (self.name.clone(), self.meta.clone(), self.peer_name.clone());
+        let family = self
+            .services
+            .iter()
+            .filter(|row| row.instance.id == *id || row.instance.family_id() == id);
+        let (name, meta, peer_name) =
+            (self.name.clone(), self.meta.clone(), self.peer_name.clone());
         let (id, services, checks) = (self.id.clone(), family.cloned().collect(), Vec::new());
         Self {
             name,
@@ -246,7 +288,10 @@ impl Node {
     }
 
     pub fn instances(&self) -> Vec<Instance> {
-        self.services.iter().map(|row| row.instance.clone()).collect()
+        self.services
+            .iter()
+            .map(|row| row.instance.clone())
+            .collect()
     }
 }
 
@@ -287,10 +332,22 @@ mod tests {
 
     #[test]
     fn either_the_catalog_or_gossip_can_call_a_node_dead() {
-        let serf = |status: &str| [Check { id: SERF_HEALTH.into(), status: status.into(), ..Check::default() }];
+        let serf = |status: &str| {
+            [Check {
+                id: SERF_HEALTH.into(),
+                status: status.into(),
+                ..Check::default()
+            }]
+        };
         assert_eq!(NodeState::of(&serf("passing"), None), NodeState::Live);
-        assert_eq!(NodeState::of(&serf("passing"), Some(false)), NodeState::Dead);
-        assert_eq!(NodeState::of(&serf("critical"), Some(true)), NodeState::Dead);
+        assert_eq!(
+            NodeState::of(&serf("passing"), Some(false)),
+            NodeState::Dead
+        );
+        assert_eq!(
+            NodeState::of(&serf("critical"), Some(true)),
+            NodeState::Dead
+        );
         assert_eq!(NodeState::of(&[], Some(true)), NodeState::Live);
         assert_eq!(NodeState::of(&[], None), NodeState::Agentless);
     }

@@ -15,12 +15,16 @@ impl Repair {
     pub fn log(&self) {
         let (key, report) = (&self.intent.key, &self.progress.report);
         if departures::has_removed_unseen(&self.intent, &self.facts, &self.progress) {
-            let departure = Departure::unverified(self.engine.now(), &self.engine.name_of(&key.home));
-            self.engine
-                .note_departure(Departure { caller: self.intent.sender.clone(), ..departure.of(key, None, &[]) });
+            let departure =
+                Departure::unverified(self.engine.now(), &self.engine.name_of(&key.home));
+            self.engine.note_departure(Departure {
+                caller: self.intent.sender.clone(),
+                ..departure.of(key, None, &[])
+            });
         }
         let text = |id: &Id| id.as_str().to_owned();
-        let (pretended, removed): (Vec<&Key>, Vec<&Key>) = report.removed.iter().partition(|it| self.is_pretended(it));
+        let (pretended, removed): (Vec<&Key>, Vec<&Key>) =
+            report.removed.iter().partition(|it| self.is_pretended(it));
         self.engine.journal.record(telemetry::Repair {
             at: self.engine.now(),
             kind: match self.intent.origin {
@@ -36,7 +40,10 @@ impl Repair {
             },
             outcome: report.outcome(),
             counted_as: self.public_outcome.unwrap_or(report.outcome()),
-            node: self.engine.name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home).to_string(),
+            node: self
+                .engine
+                .name_of(&self.progress.targets.first().map_or(key, |it| &it.key).home)
+                .to_string(),
             id: text(&key.id),
             datacenter: key.scope.datacenter.clone(),
             partition: key.scope.partition.clone(),
@@ -48,7 +55,10 @@ impl Repair {
             ids_with_that_name: report.ids_with_that_name.iter().map(text).collect(),
             copies_left_on: report.copies_left.iter().map(ToString::to_string).collect(),
             dropped: report.was_dropped,
-            remedy: report.skipped.iter().find_map(|it| it.remedy(&self.intent.origin, &self.policy)),
+            remedy: report
+                .skipped
+                .iter()
+                .find_map(|it| it.remedy(&self.intent.origin, &self.policy)),
             error: report.error.clone(),
             names: self.names(),
             caller: self.intent.sender.clone(),
@@ -59,38 +69,85 @@ impl Repair {
     /// The services and nodes that its log line tells of.
     fn names(&self) -> Names {
         let mut names = Names::default();
-        for Concerned { service, other_node } in &self.seen {
+        for Concerned {
+            service,
+            other_node,
+        } in &self.seen
+        {
             names.services.insert(service.clone());
-            names.nodes.extend(other_node.iter().map(ToString::to_string));
+            names
+                .nodes
+                .extend(other_node.iter().map(ToString::to_string));
         }
-        names.services.extend(self.progress.targets.iter().map(|it| it.instance.name.clone()));
-        names.nodes.extend(self.progress.report.copies_left.iter().map(ToString::to_string));
+        names.services.extend(
+            self.progress
+                .targets
+                .iter()
+                .map(|it| it.instance.name.clone()),
+        );
+        names.nodes.extend(
+            self.progress
+                .report
+                .copies_left
+                .iter()
+                .map(ToString::to_string),
+        );
         names
     }
 
     /// No rule needs an instance's tags, and they cannot be read once it has gone.
     pub(super) fn keep_tags(&mut self, fact: &Fact) {
-        let (Fact::Whole(value) | Fact::Filtered(value)) = fact else { return };
+        let (Fact::Whole(value) | Fact::Filtered(value)) = fact else {
+            return;
+        };
         let tagged = value.rows().into_iter().filter(|it| !it.tags.is_empty());
-        self.tags.extend(tagged.map(|it| (it.instance.clone(), it.tags.clone())));
+        self.tags
+            .extend(tagged.map(|it| (it.instance.clone(), it.tags.clone())));
     }
 
     pub(super) fn note_departures(&mut self) {
-        for Left { target, cause, details, followed } in departures::since_last_asked(&self.intent, &mut self.progress)
+        for Left {
+            target,
+            cause,
+            details,
+            followed,
+        } in departures::since_last_asked(&self.intent, &mut self.progress)
         {
             if self.is_pretended(&target.key) {
                 continue;
             }
-            let records = self.progress.history_before.iter().chain(&target.history_before);
-            let mut remembered =
-                records.filter(|it| it.instance.as_ref().is_some_and(|it| it.describes(&target.instance)));
-            let tags = self.tags.get(&target.instance).or_else(|| remembered.next().map(|it| &it.tags));
-            let departure = Departure::new(self.engine.now(), &target.site.node.unwrap_or_default(), cause);
+            let records = self
+                .progress
+                .history_before
+                .iter()
+                .chain(&target.history_before);
+            let mut remembered = records.filter(|it| {
+                it.instance
+                    .as_ref()
+                    .is_some_and(|it| it.describes(&target.instance))
+            });
+            let tags = self
+                .tags
+                .get(&target.instance)
+                .or_else(|| remembered.next().map(|it| &it.tags));
+            let departure = Departure::new(
+                self.engine.now(),
+                &target.site.node.unwrap_or_default(),
+                cause,
+            );
             self.engine.note_departure(Departure {
                 details: details.into_iter().map(str::to_owned).collect(),
                 followed: followed.map(|it| shortened(it.as_str())),
-                caller: self.intent.sender.clone().filter(|_| cause != Cause::Outside),
-                ..departure.of(&target.key, Some(&target.instance), tags.map_or(&[], Vec::as_slice))
+                caller: self
+                    .intent
+                    .sender
+                    .clone()
+                    .filter(|_| cause != Cause::Outside),
+                ..departure.of(
+                    &target.key,
+                    Some(&target.instance),
+                    tags.map_or(&[], Vec::as_slice),
+                )
             });
         }
     }
@@ -112,11 +169,23 @@ impl Engine {
     /// Background work has found that these instances went some other way.
     pub(super) fn note_vanished(&self, tables: &Tables, changes: &[Change]) {
         for change in changes {
-            let Change::History(key, Some(record)) = change else { continue };
-            let was_present = tables.history.get(key).is_some_and(|it| it.state == State::Present);
-            let was_told = tables.pending.get(key).is_some_and(|it| it.work == Work::FailingCheck);
+            let Change::History(key, Some(record)) = change else {
+                continue;
+            };
+            let was_present = tables
+                .history
+                .get(key)
+                .is_some_and(|it| it.state == State::Present);
+            let was_told = tables
+                .pending
+                .get(key)
+                .is_some_and(|it| it.work == Work::FailingCheck);
             if record.state == State::Vanished && was_present && !was_told {
-                let departure = Departure::new(self.now(), &record.node.clone().unwrap_or_default(), Cause::Outside);
+                let departure = Departure::new(
+                    self.now(),
+                    &record.node.clone().unwrap_or_default(),
+                    Cause::Outside,
+                );
                 self.note_departure(departure.of(key, record.instance.as_ref(), &record.tags));
             }
         }

@@ -18,7 +18,8 @@ use crate::upstream::Epoch;
 
 /// Repairs that wait on one agent share a list for at least this long, and for
 /// ten times as long as the list took, up to the watcher's own interval.
-const LIST_SHARED_FOR: std::ops::Range<Duration> = Duration::from_millis(400)..Duration::from_secs(2);
+const LIST_SHARED_FOR: std::ops::Range<Duration> =
+    Duration::from_millis(400)..Duration::from_secs(2);
 /// Callers' registers and deregisters that are at one agent at once. The agent does them
 /// one at a time, so more would only take connections from other requests.
 const MAX_CALLERS: usize = 64;
@@ -83,14 +84,23 @@ pub(super) struct Source<'a> {
 impl Agents {
     pub fn new() -> Self {
         let catalog_removals = Turns::new(MAX_CATALOG_REMOVALS);
-        Self { started: Instant::now(), known: Mutex::default(), is_watched_whole: false.into(), catalog_removals }
+        Self {
+            started: Instant::now(),
+            known: Mutex::default(),
+            is_watched_whole: false.into(),
+            catalog_removals,
+        }
     }
 
     pub fn upstream(&self) -> Summary {
         let known = self.namespace(Agent::Upstream, &Scope::default());
         let lists = known.lists.lock();
         let is_watched_whole = self.is_watched_whole.load(Relaxed);
-        Summary { is_watched_whole, is_steady: lists.steady_for() >= SETTLES_IN, services: lists.len() }
+        Summary {
+            is_watched_whole,
+            is_steady: lists.steady_for() >= SETTLES_IN,
+            services: lists.len(),
+        }
     }
 
     pub fn set_watched_whole(&self, is_whole: bool) {
@@ -117,14 +127,21 @@ impl Agents {
         for known in self.of(agent).namespaces.lock().values() {
             known.lists.lock().interrupt();
             // If the lock is taken, a fresh read is under way.
-            known.latest_list.try_lock().iter_mut().for_each(|it| **it = None);
+            known
+                .latest_list
+                .try_lock()
+                .iter_mut()
+                .for_each(|it| **it = None);
         }
     }
 
     pub async fn sighting(&self, source: Source<'_>, id: &Id) -> Result<Sighting, Error> {
         let known = self.namespace(source.agent, source.scope);
         let mut latest = known.latest_list.lock().await;
-        if latest.as_ref().is_none_or(|it| it.shared_until <= Instant::now()) {
+        if latest
+            .as_ref()
+            .is_none_or(|it| it.shared_until <= Instant::now())
+        {
             self.read_list(&known, &mut latest, source).await?;
         }
         Ok(known.lists.lock().sighting(id))
@@ -132,7 +149,8 @@ impl Agents {
 
     pub async fn list(&self, source: Source<'_>) -> Result<Listed, Error> {
         let known = self.namespace(source.agent, source.scope);
-        self.read_list(&known, &mut *known.latest_list.lock().await, source).await
+        self.read_list(&known, &mut *known.latest_list.lock().await, source)
+            .await
     }
 
     /// A cursor makes the locks remember everything after it, so an unused one must go.
@@ -140,7 +158,9 @@ impl Agents {
         self.known.lock().retain(|agent, known| {
             let mut namespaces = known.namespaces.lock();
             namespaces.retain(|scope, namespace| {
-                let Ok(mut latest) = namespace.latest_list.try_lock() else { return true };
+                let Ok(mut latest) = namespace.latest_list.try_lock() else {
+                    return true;
+                };
                 latest.take_if(|it| it.shared_until.elapsed() > IDLE);
                 latest.is_some() || *agent == Agent::Upstream && *scope == Scope::default()
             });
@@ -156,30 +176,62 @@ impl Agents {
     ) -> Result<Listed, Error> {
         let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
         let listing = source.client.agent_services().await?;
-        let rows: BTreeMap<Id, Row> = listing.items.into_iter().map(|it| (it.instance.id.clone(), it)).collect();
+        let rows: BTreeMap<Id, Row> = listing
+            .items
+            .into_iter()
+            .map(|it| (it.instance.id.clone(), it))
+            .collect();
         let is_touched = |id: &Id| {
             let key = Key::new(source.scope, source.home, Kind::Service, id);
-            latest.as_ref().is_some_and(|it| it.cursor.saw_activity(&key))
+            latest
+                .as_ref()
+                .is_some_and(|it| it.cursor.saw_activity(&key))
         };
-        let is_explained = |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
+        let is_explained =
+            |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
         let epoch = source.client.epoch();
         if latest.as_ref().is_some_and(|it| it.epoch != epoch) {
             known.lists.lock().note_restart();
         }
-        known.lists.lock().add(rows.keys().cloned().collect(), is_explained, asked_at - self.started);
-        let shared_for = (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
-        *latest = Some(LatestList { cursor: cursor.clone(), shared_until: Instant::now() + shared_for, epoch });
-        Ok(Listed { rows, is_filtered: listing.partial, cursor })
+        known.lists.lock().add(
+            rows.keys().cloned().collect(),
+            is_explained,
+            asked_at - self.started,
+        );
+        let shared_for =
+            (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
+        *latest = Some(LatestList {
+            cursor: cursor.clone(),
+            shared_until: Instant::now() + shared_for,
+            epoch,
+        });
+        Ok(Listed {
+            rows,
+            is_filtered: listing.partial,
+            cursor,
+        })
     }
 
     fn namespace(&self, agent: Agent, scope: &Scope) -> Arc<Namespace> {
-        self.of(agent).namespaces.lock().entry(scope.clone()).or_default().clone()
+        self.of(agent)
+            .namespaces
+            .lock()
+            .entry(scope.clone())
+            .or_default()
+            .clone()
     }
 
     fn of(&self, agent: Agent) -> Arc<Known> {
         let new = || {
-            let (callers, removals) = (Turns::new(MAX_CALLERS), Turns::new(Lane::AgentRemoval.limit()));
-            Arc::new(Known { namespaces: Mutex::default(), callers, removals })
+            let (callers, removals) = (
+                Turns::new(MAX_CALLERS),
+                Turns::new(Lane::AgentRemoval.limit()),
+            );
+            Arc::new(Known {
+                namespaces: Mutex::default(),
+                callers,
+                removals,
+            })
         };
         self.known.lock().entry(agent).or_insert_with(new).clone()
     }

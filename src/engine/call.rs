@@ -71,13 +71,23 @@ impl From<Result<Reply, Error>> for Answer {
 
 impl From<Answer> for Outcome {
     fn from(answer: Answer) -> Self {
-        Self { answer, summary: String::new() }
+        Self {
+            answer,
+            summary: String::new(),
+        }
     }
 }
 
 impl Outcome {
     pub fn skipped(answer: Answer, reason: Reason) -> Self {
-        Self { answer, summary: Report { skipped: [reason].into(), ..Report::default() }.summary() }
+        Self {
+            answer,
+            summary: Report {
+                skipped: [reason].into(),
+                ..Report::default()
+            }
+            .summary(),
+        }
     }
 }
 
@@ -107,7 +117,9 @@ impl Engine {
         (mut request, token): (Request<Bytes>, Option<Token>),
         responder: Responder,
     ) {
-        let agent = addressed.agent.filter(|_| !matches!(intent.origin, Origin::CatalogCall));
+        let agent = addressed
+            .agent
+            .filter(|_| !matches!(intent.origin, Origin::CatalogCall));
         let requester = intent.sender.as_ref().and_then(|it| it.address).into();
         let turn = match self.admit(agent, requester).await {
             Ok(turn) => turn,
@@ -116,7 +128,11 @@ impl Engine {
         let (arrived, mut repair) = (Instant::now(), Repair::new(self, intent, token));
         if let (Origin::AgentCall { .. }, Some(agent)) = (&repair.intent.origin, addressed.agent) {
             // If this fails, so will the look that follows, and that is reported.
-            let _ = timeout(LOOK_TIMEOUT / 2, read_id_as_agent_does(&mut repair, agent, &mut request)).await;
+            let _ = timeout(
+                LOOK_TIMEOUT / 2,
+                read_id_as_agent_does(&mut repair, agent, &mut request),
+            )
+            .await;
         }
         let mut caller = Caller {
             agent: addressed.agent,
@@ -125,7 +141,12 @@ impl Engine {
             own_answer: None,
             responder: Some(responder),
             arrived,
-            look_ends: repair.intent.caller.gone_before.is_none().then(|| Instant::now() + LOOK_TIMEOUT),
+            look_ends: repair
+                .intent
+                .caller
+                .gone_before
+                .is_none()
+                .then(|| Instant::now() + LOOK_TIMEOUT),
             reply_by: None,
             lingering: None,
         };
@@ -155,11 +176,14 @@ impl Caller {
                 }
                 Stop::Busy | Stop::Wait(_) => None,
             };
-            self.wait_for(repair, sleep(pause.unwrap_or(WATCH_EVERY))).await;
+            self.wait_for(repair, sleep(pause.unwrap_or(WATCH_EVERY)))
+                .await;
             let is_overdue = self.reply_by.is_some_and(|it| it.elapsed() > LINGER);
             if self.responder.is_none() {
-                self.lingering =
-                    self.lingering.take().or_else(|| repair.engine.lingering.clone().try_acquire_owned().ok());
+                self.lingering = self
+                    .lingering
+                    .take()
+                    .or_else(|| repair.engine.lingering.clone().try_acquire_owned().ok());
                 if self.lingering.is_none() || is_overdue {
                     return repair.queue(rules::when_giving_up).await;
                 }
@@ -167,7 +191,10 @@ impl Caller {
             repair.start_again();
         }
         let report = &mut repair.progress.report;
-        if ![Reason::LinkRefused, Reason::CopyLeft].iter().any(|it| report.skipped.contains(it)) {
+        if ![Reason::LinkRefused, Reason::CopyLeft]
+            .iter()
+            .any(|it| report.skipped.contains(it))
+        {
             report.actions.remove(&Action::Partial);
         }
         self.reply(repair).await;
@@ -180,9 +207,16 @@ impl Caller {
         }
         if let Some(public) = repair.report_for_a_stranger().await {
             repair.public_outcome = Some(public.outcome());
-            let unsent = if self.agent.is_some() { Answer::Denied } else { Answer::MemberDead };
+            let unsent = if self.agent.is_some() {
+                Answer::Denied
+            } else {
+                Answer::MemberDead
+            };
             let answer = self.own_answer.take().unwrap_or(unsent);
-            return self.send(Outcome { answer, summary: public.summary() });
+            return self.send(Outcome {
+                answer,
+                summary: public.summary(),
+            });
         }
         let answer = match repair.progress.answer.clone() {
             rules::Answer::TooLate => Some(Answer::TooLate),
@@ -194,8 +228,13 @@ impl Caller {
             rules::Answer::MemberDead => Some(Answer::MemberDead),
             rules::Answer::Protected(remaining) => Some(Answer::Protected(remaining)),
         };
-        let answer = answer.or(self.own_answer.take()).unwrap_or(Answer::MemberDead);
-        self.send(Outcome { answer, summary: repair.progress.report.summary() });
+        let answer = answer
+            .or(self.own_answer.take())
+            .unwrap_or(Answer::MemberDead);
+        self.send(Outcome {
+            answer,
+            summary: repair.progress.report.summary(),
+        });
     }
 
     fn send(&mut self, outcome: Outcome) {
@@ -220,15 +259,20 @@ impl Audience for Caller {
 
     fn patience(&self, query: &Query) -> Option<Duration> {
         let left = self.look_ends?.saturating_duration_since(Instant::now());
-        self.reply_by
-            .is_none()
-            .then(|| if matches!(query, Query::Service(..)) { left.min(SERVICE_TIMEOUT) } else { left })
+        self.reply_by.is_none().then(|| {
+            if matches!(query, Query::Service(..)) {
+                left.min(SERVICE_TIMEOUT)
+            } else {
+                left
+            }
+        })
     }
 
     fn note_locked(&mut self, _: &Repair, waited: Duration) {
         self.look_ends = self.look_ends.map(|at| at + waited);
         if self.agent.is_none() {
-            self.reply_by.get_or_insert_with(|| Instant::now() + REPLY_BUDGET);
+            self.reply_by
+                .get_or_insert_with(|| Instant::now() + REPLY_BUDGET);
         }
     }
 
@@ -244,11 +288,17 @@ impl Audience for Caller {
         self.turn = None;
         repair.facts.own_call = Some(outcome.as_ref().map(Reply::verdict).map_err(Error::clone));
         self.own_answer = Some(outcome.into());
-        self.reply_by = Some(Instant::now() + REPLY_BUDGET.saturating_sub(held_up).max(LEAST_WINDOW));
+        self.reply_by =
+            Some(Instant::now() + REPLY_BUDGET.saturating_sub(held_up).max(LEAST_WINDOW));
     }
 }
 
-async fn relay(engine: &Engine, agent: &Client, intent: &Intent, request: Request<Bytes>) -> Result<Reply, Error> {
+async fn relay(
+    engine: &Engine,
+    agent: &Client,
+    intent: &Intent,
+    request: Request<Bytes>,
+) -> Result<Reply, Error> {
     let (Origin::AgentCall { .. }, Home::Node(node)) = (&intent.origin, &intent.site.home) else {
         return agent.relay(request).await;
     };
@@ -263,20 +313,30 @@ async fn relay(engine: &Engine, agent: &Client, intent: &Intent, request: Reques
 
 /// Some agents decode the path twice, so that `a%2541` reaches `aA` and not
 /// `a%41`. The call is about the ID as sent, unless only the other reading exists.
-async fn read_id_as_agent_does(repair: &mut Repair, agent: Agent, request: &mut Request<Bytes>) -> Result<(), Error> {
+async fn read_id_as_agent_does(
+    repair: &mut Repair,
+    agent: Agent,
+    request: &mut Request<Bytes>,
+) -> Result<(), Error> {
     let (client, is_dry_run) = (repair.reader().client(agent), repair.policy.dry_run);
     let key = &mut repair.intent.key;
     match client.path_reading(&key.id).await? {
         PathReading::AsSent => {}
         PathReading::Malformed if is_dry_run => {}
         PathReading::Other(id)
-            if is_dry_run || !exists(&client, key.kind, &key.id).await? && exists(&client, key.kind, &id).await? =>
+            if is_dry_run
+                || !exists(&client, key.kind, &key.id).await?
+                    && exists(&client, key.kind, &id).await? =>
         {
             key.id = id
         }
         PathReading::Other(_) | PathReading::Malformed => {
             let path = client.deregister_path(key.kind, &key.id).await?;
-            let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+            let query = request
+                .uri()
+                .query()
+                .map(|query| format!("?{query}"))
+                .unwrap_or_default();
             *request.uri_mut() = (path + &query).parse().map_err(|_| Error::Unaddressable)?;
         }
     }

@@ -38,7 +38,12 @@ struct List {
 
 impl List {
     fn recent_ids(&self) -> Option<(&HashSet<String>, Instant)> {
-        Some((self.ids.as_ref().filter(|_| self.asked_at.elapsed() < LIST_USED_FOR)?, self.asked_at))
+        Some((
+            self.ids
+                .as_ref()
+                .filter(|_| self.asked_at.elapsed() < LIST_USED_FOR)?,
+            self.asked_at,
+        ))
     }
 }
 
@@ -50,16 +55,36 @@ impl CatalogIds {
         }
         let is_storm = self.not_found.lock().len() > STORM;
         let mut latest = self.latest.lock().await;
-        if is_storm && latest.as_ref().is_none_or(|it| it.next_at <= Instant::now()) {
+        if is_storm
+            && latest
+                .as_ref()
+                .is_none_or(|it| it.next_at <= Instant::now())
+        {
             let asked_at = Instant::now();
             // If its asker gives up, Consul goes on working on the list.
-            *latest = Some(List { ids: None, asked_at, next_at: asked_at + LIST_USED_FOR * REST_FACTOR });
-            let listing = catalog.clone().within(LIST_USED_FOR).all_service_ids().await;
-            let ids = listing.ok().filter(|it| !it.partial).map(|it| it.items.into_iter().collect());
-            *latest =
-                Some(List { ids, asked_at, next_at: asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR) });
+            *latest = Some(List {
+                ids: None,
+                asked_at,
+                next_at: asked_at + LIST_USED_FOR * REST_FACTOR,
+            });
+            let listing = catalog
+                .clone()
+                .within(LIST_USED_FOR)
+                .all_service_ids()
+                .await;
+            let ids = listing
+                .ok()
+                .filter(|it| !it.partial)
+                .map(|it| it.items.into_iter().collect());
+            *latest = Some(List {
+                ids,
+                asked_at,
+                next_at: asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR),
+            });
         }
-        let Some((ids, asked_at)) = latest.as_ref().and_then(List::recent_ids) else { return false };
+        let Some((ids, asked_at)) = latest.as_ref().and_then(List::recent_ids) else {
+            return false;
+        };
         if !ids.contains(id.as_str()) {
             return true;
         }
@@ -71,7 +96,9 @@ impl CatalogIds {
     }
 
     pub fn is_recent(&self) -> bool {
-        self.latest.try_lock().is_ok_and(|latest| latest.as_ref().and_then(List::recent_ids).is_some())
+        self.latest
+            .try_lock()
+            .is_ok_and(|latest| latest.as_ref().and_then(List::recent_ids).is_some())
     }
 
     pub fn note_found(&self) {
@@ -79,8 +106,13 @@ impl CatalogIds {
     }
 
     pub fn forget_if_old(&self) {
-        let Ok(mut latest) = self.latest.try_lock() else { return };
-        latest.iter_mut().filter(|it| it.recent_ids().is_none()).for_each(|it| it.ids = None);
+        let Ok(mut latest) = self.latest.try_lock() else {
+            return;
+        };
+        latest
+            .iter_mut()
+            .filter(|it| it.recent_ids().is_none())
+            .for_each(|it| it.ids = None);
     }
 
     /// Whether that makes a storm.

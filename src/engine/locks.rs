@@ -68,8 +68,13 @@ impl State {
 impl KeyLocks {
     pub async fn lock(&self, keys: impl IntoIterator<Item = Key>) -> KeyGuard {
         let ticket = self.0.lock().tick();
-        let mut guard =
-            KeyGuard { locks: self.clone(), ticket, keys: BTreeSet::new(), held: false, wake: Arc::default() };
+        let mut guard = KeyGuard {
+            locks: self.clone(),
+            ticket,
+            keys: BTreeSet::new(),
+            held: false,
+            wake: Arc::default(),
+        };
         guard.extend(keys).await;
         guard
     }
@@ -78,17 +83,27 @@ impl KeyLocks {
         let mut state = self.0.lock();
         let since = state.tick();
         state.cursors.insert(since);
-        ChangeCursor { locks: self.clone(), since, own_releases: HashMap::new() }
+        ChangeCursor {
+            locks: self.clone(),
+            since,
+            own_releases: HashMap::new(),
+        }
     }
 
     /// Tells cursors that a proxy for these is waiting to be registered.
     pub fn expect_proxy(&self, destinations: impl IntoIterator<Item = Key>) {
         let mut state = self.0.lock();
-        destinations.into_iter().for_each(|key| state.touch(&key.folded(), |touched, now| touched.gained_proxy = now));
+        destinations
+            .into_iter()
+            .for_each(|key| state.touch(&key.folded(), |touched, now| touched.gained_proxy = now));
     }
 
     fn is_held(&self, key: &Key) -> bool {
-        self.0.lock().queues.get(&key.folded()).is_some_and(|queue| queue.held)
+        self.0
+            .lock()
+            .queues
+            .get(&key.folded())
+            .is_some_and(|queue| queue.held)
     }
 }
 
@@ -130,14 +145,22 @@ impl KeyGuard {
         destinations: impl IntoIterator<Item = Key>,
     ) {
         let mut state = self.locks.0.lock();
-        these.into_iter().for_each(|key| state.touch(&key.folded(), |touched, now| touched.registered = now));
-        destinations.into_iter().for_each(|key| state.touch(&key.folded(), |touched, now| touched.gained_proxy = now));
+        these
+            .into_iter()
+            .for_each(|key| state.touch(&key.folded(), |touched, now| touched.registered = now));
+        destinations
+            .into_iter()
+            .for_each(|key| state.touch(&key.folded(), |touched, now| touched.gained_proxy = now));
     }
 
     fn try_take(&mut self) -> bool {
         let mut state = self.locks.0.lock();
-        let is_next = |queue: &Queue| !queue.held && queue.waiting.keys().next() == Some(&self.ticket);
-        self.held = self.keys.iter().all(|key| state.queues.get(key).is_some_and(is_next));
+        let is_next =
+            |queue: &Queue| !queue.held && queue.waiting.keys().next() == Some(&self.ticket);
+        self.held = self
+            .keys
+            .iter()
+            .all(|key| state.queues.get(key).is_some_and(is_next));
         for key in self.keys.iter().filter(|_| self.held) {
             let queue = state.queues.entry(key.clone()).or_default();
             queue.waiting.remove(&self.ticket);
@@ -176,7 +199,12 @@ impl Drop for KeyGuard {
 impl ChangeCursor {
     /// Whether any call that held this key has ended.
     pub fn saw_change(&self, key: &Key) -> bool {
-        self.touched(key).released > self.own_releases.get(&key.folded()).copied().unwrap_or(self.since)
+        self.touched(key).released
+            > self
+                .own_releases
+                .get(&key.folded())
+                .copied()
+                .unwrap_or(self.since)
     }
 
     /// Drops its owner's guard, which is no change to that owner.
@@ -184,7 +212,8 @@ impl ChangeCursor {
         let keys = guard.keys.clone();
         drop(guard);
         let now = self.locks.0.lock().clock;
-        self.own_releases.extend(keys.into_iter().map(|key| (key, now)));
+        self.own_releases
+            .extend(keys.into_iter().map(|key| (key, now)));
     }
 
     pub fn saw_register(&self, key: &Key) -> bool {
@@ -201,7 +230,13 @@ impl ChangeCursor {
     }
 
     fn touched(&self, key: &Key) -> Touched {
-        self.locks.0.lock().touched_keys.get(&key.folded()).copied().unwrap_or_default()
+        self.locks
+            .0
+            .lock()
+            .touched_keys
+            .get(&key.folded())
+            .copied()
+            .unwrap_or_default()
     }
 }
 
@@ -212,7 +247,9 @@ impl Drop for ChangeCursor {
         match state.cursors.first().copied() {
             None => state.touched_keys = HashMap::new(),
             Some(oldest) if oldest > self.since => {
-                state.touched_keys.retain(|_, it| it.released.max(it.registered).max(it.gained_proxy) > oldest);
+                state
+                    .touched_keys
+                    .retain(|_, it| it.released.max(it.registered).max(it.gained_proxy) > oldest);
             }
             Some(_) => {}
         }
@@ -264,7 +301,11 @@ mod tests {
     fn a_cursor_sees_only_what_came_after_it() {
         let locks = KeyLocks::default();
         let early = locks.cursor();
-        locks.lock(keys(&["a"])).now_or_never().unwrap().mark_registered(&keys(&["a"]), []);
+        locks
+            .lock(keys(&["a"]))
+            .now_or_never()
+            .unwrap()
+            .mark_registered(&keys(&["a"]), []);
         let late = locks.cursor();
         drop(locks.lock(keys(&["b"])).now_or_never());
         assert!(early.saw_register(&key("n", "a")) && !late.saw_change(&key("n", "a")));

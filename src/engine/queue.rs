@@ -101,7 +101,12 @@ impl Queue {
         let state = &mut *self.0.lock();
         let lane = state.lanes.entry(key.home.clone()).or_default();
         let is_new = lane.parked.remove(key) || !lane.attempts.contains_key(key);
-        let new = || Attempt { phase: Phase::Parked, backoff: BACKOFF.build(), status: Status::Waiting, saw_return };
+        let new = || Attempt {
+            phase: Phase::Parked,
+            backoff: BACKOFF.build(),
+            status: Status::Waiting,
+            saw_return,
+        };
         let attempt = lane.attempts.entry(key.clone()).or_insert_with(new);
         attempt.saw_return |= saw_return;
         if is_new {
@@ -113,7 +118,10 @@ impl Queue {
     /// An attempt that is running ends by itself.
     pub fn remove(&self, key: &Key) {
         let state = &mut *self.0.lock();
-        let attempt = state.lanes.get(&key.home).and_then(|lane| lane.attempts.get(key));
+        let attempt = state
+            .lanes
+            .get(&key.home)
+            .and_then(|lane| lane.attempts.get(key));
         if attempt.is_some_and(|it| !matches!(it.phase, Phase::Running)) {
             state.forget(key);
         }
@@ -139,14 +147,24 @@ impl Queue {
         let was_stuck = matches!(attempt.status, Status::Stuck(_));
         let (status, delay) = match pause {
             Pause::Failed(error) if error.is_unreachable() => {
-                attempt.saw_return |= matches!(error, Error::Transport(upstream::Error::Connect { .. }));
+                attempt.saw_return |=
+                    matches!(error, Error::Transport(upstream::Error::Connect { .. }));
                 let is_new = outage.is_none();
-                let (mut backoff, is_resting) =
-                    outage.map_or((RECONNECT_BACKOFF.build(), false), |it| (it.backoff, it.is_resting));
+                let (mut backoff, is_resting) = outage
+                    .map_or((RECONNECT_BACKOFF.build(), false), |it| {
+                        (it.backoff, it.is_resting)
+                    });
                 if !is_resting {
-                    state.timers.insert(Timer::Reconnect(key.home.clone()), backoff.next().unwrap_or(WATCH_EVERY));
+                    state.timers.insert(
+                        Timer::Reconnect(key.home.clone()),
+                        backoff.next().unwrap_or(WATCH_EVERY),
+                    );
                 }
-                lane.outage = Some(Outage { cause: error.to_string(), backoff, is_resting: true });
+                lane.outage = Some(Outage {
+                    cause: error.to_string(),
+                    backoff,
+                    is_resting: true,
+                });
                 state.make_ready(key.clone());
                 return is_new.then(|| error.to_string());
             }
@@ -161,7 +179,11 @@ impl Queue {
             None => Phase::Parked,
         };
         lane.parked.extend(delay.is_none().then(|| key.clone()));
-        let cause = if let Status::Stuck(cause) = &status { Some(cause.clone()) } else { None };
+        let cause = if let Status::Stuck(cause) = &status {
+            Some(cause.clone())
+        } else {
+            None
+        };
         lane.failed = lane.failed + usize::from(cause.is_some()) - usize::from(was_stuck);
         attempt.status = status;
         cause.filter(|_| !was_stuck)
@@ -169,22 +191,40 @@ impl Queue {
 
     /// The nodes whose removals wait for a dead agent.
     pub fn parked_nodes(&self) -> Vec<Home> {
-        self.0.lock().lanes.iter().filter(|(_, lane)| !lane.parked.is_empty()).map(|(home, _)| home.clone()).collect()
+        self.0
+            .lock()
+            .lanes
+            .iter()
+            .filter(|(_, lane)| !lane.parked.is_empty())
+            .map(|(home, _)| home.clone())
+            .collect()
     }
 
     pub fn unpark(&self, home: &Home) {
         let state = &mut *self.0.lock();
-        let parked = state.lanes.get_mut(home).map(|lane| std::mem::take(&mut lane.parked));
-        parked.into_iter().flatten().for_each(|key| state.make_ready(key));
+        let parked = state
+            .lanes
+            .get_mut(home)
+            .map(|lane| std::mem::take(&mut lane.parked));
+        parked
+            .into_iter()
+            .flatten()
+            .for_each(|key| state.make_ready(key));
     }
 
     pub fn status(&self, key: &Key) -> Status {
         let state = self.0.lock();
-        let Some((lane, attempt)) = state.lanes.get(&key.home).and_then(|it| Some((it, it.attempts.get(key)?))) else {
+        let Some((lane, attempt)) = state
+            .lanes
+            .get(&key.home)
+            .and_then(|it| Some((it, it.attempts.get(key)?)))
+        else {
             return Status::Waiting;
         };
         match (&lane.outage, &attempt.status) {
-            (Some(Outage { cause, .. }), _) if !lane.parked.contains(key) => Status::Stuck(cause.clone()),
+            (Some(Outage { cause, .. }), _) if !lane.parked.contains(key) => {
+                Status::Stuck(cause.clone())
+            }
             (_, Status::Stuck(cause)) => Status::Stuck(cause.clone()),
             (_, Status::Watching) => Status::Watching,
             (_, Status::Waiting) => Status::Waiting,
@@ -192,15 +232,26 @@ impl Queue {
     }
 
     pub fn stuck(&self) -> usize {
-        let of =
-            |lane: &Lane| if lane.outage.is_some() { lane.attempts.len() - lane.parked.len() } else { lane.failed };
+        let of = |lane: &Lane| {
+            if lane.outage.is_some() {
+                lane.attempts.len() - lane.parked.len()
+            } else {
+                lane.failed
+            }
+        };
         self.0.lock().lanes.values().map(of).sum()
     }
 
     /// Whether every removal whose agent can be reached has had an attempt.
     pub fn has_tried_all(&self) -> bool {
-        let is_tried = |attempt: &Attempt| attempt.status != Status::Waiting || matches!(attempt.phase, Phase::Parked);
-        self.0.lock().lanes.values().all(|lane| lane.outage.is_some() || lane.attempts.values().all(is_tried))
+        let is_tried = |attempt: &Attempt| {
+            attempt.status != Status::Waiting || matches!(attempt.phase, Phase::Parked)
+        };
+        self.0
+            .lock()
+            .lanes
+            .values()
+            .all(|lane| lane.outage.is_some() || lane.attempts.values().all(is_tried))
     }
 }
 
@@ -232,16 +283,24 @@ impl State {
     fn make_ready(&mut self, key: Key) {
         self.tickets += 1;
         self.stir(&key.home);
-        let Some(lane) = self.lanes.get_mut(&key.home) else { return };
-        let Some(attempt) = lane.attempts.get_mut(&key) else { return };
+        let Some(lane) = self.lanes.get_mut(&key.home) else {
+            return;
+        };
+        let Some(attempt) = lane.attempts.get_mut(&key) else {
+            return;
+        };
         let place = (matches!(attempt.status, Status::Stuck(_)), self.tickets);
         attempt.phase = Phase::Ready(place);
         lane.ready.insert(place, key);
     }
 
     fn forget(&mut self, key: &Key) {
-        let Some(lane) = self.lanes.get_mut(&key.home) else { return };
-        let Some(attempt) = lane.attempts.remove(key) else { return };
+        let Some(lane) = self.lanes.get_mut(&key.home) else {
+            return;
+        };
+        let Some(attempt) = lane.attempts.remove(key) else {
+            return;
+        };
         lane.failed -= usize::from(matches!(attempt.status, Status::Stuck(_)));
         match attempt.phase {
             Phase::Timed(timer) => drop(self.timers.remove(&timer)),
@@ -262,7 +321,10 @@ impl State {
 
 impl Lane {
     fn start(&mut self) -> Option<(Key, bool)> {
-        let room = self.outage.as_ref().map_or(ATTEMPTS_PER_NODE, |it| usize::from(!it.is_resting));
+        let room = self
+            .outage
+            .as_ref()
+            .map_or(ATTEMPTS_PER_NODE, |it| usize::from(!it.is_resting));
         let (_, key) = (self.running < room).then(|| self.ready.pop_first())??;
         let attempt = self.attempts.get_mut(&key)?;
         attempt.phase = Phase::Running;
@@ -280,7 +342,8 @@ mod tests {
 
     fn queue_of(keys: impl IntoIterator<Item = Key>) -> Queue {
         let queue = Queue::default();
-        keys.into_iter().for_each(|key| queue.push(&key, Duration::ZERO, false));
+        keys.into_iter()
+            .for_each(|key| queue.push(&key, Duration::ZERO, false));
         queue
     }
 
@@ -308,8 +371,14 @@ mod tests {
         }
         assert!(delays[1] <= 0.51 && delays[5] > 3.0, "{delays:?}");
         let late = &delays[8..];
-        assert!(late.iter().all(|it| (14.0..=30.1).contains(it)), "{delays:?}");
-        assert!(late.iter().any(|it| (it - late[0]).abs() > 0.01), "{delays:?}");
+        assert!(
+            late.iter().all(|it| (14.0..=30.1).contains(it)),
+            "{delays:?}"
+        );
+        assert!(
+            late.iter().any(|it| (it - late[0]).abs() > 0.01),
+            "{delays:?}"
+        );
         assert_eq!(queue.stuck(), 1);
     }
 
@@ -317,14 +386,20 @@ mod tests {
     async fn attempts_that_hang_hold_up_no_other_node() {
         let queue = queue_of(many("walled", 500).chain([key("open", "a")]));
         let started = started(&queue).await;
-        assert_eq!((started.len(), started.contains(&key("open", "a"))), (ATTEMPTS_PER_NODE + 1, true));
+        assert_eq!(
+            (started.len(), started.contains(&key("open", "a"))),
+            (ATTEMPTS_PER_NODE + 1, true)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_new_removal_goes_ahead_of_stuck_ones() {
         let queue = queue_of(many("n", 50));
         for _ in 0..50 {
-            queue.finish(&queue.next().await.0, Ending::Wait(Pause::Stuck("no".into())));
+            queue.finish(
+                &queue.next().await.0,
+                Ending::Wait(Pause::Stuck("no".into())),
+            );
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
         queue.push(&key("n", "new"), Duration::ZERO, false);
@@ -335,21 +410,37 @@ mod tests {
     async fn while_an_agent_is_unreachable_one_attempt_stands_for_all() {
         let queue = queue_of(many("n", 300));
         let unreachable = || Ending::Wait(Pause::Failed(Error::Timeout(Duration::ZERO)));
-        started(&queue).await.iter().for_each(|key| drop(queue.finish(key, unreachable())));
+        started(&queue)
+            .await
+            .iter()
+            .for_each(|key| drop(queue.finish(key, unreachable())));
         assert_eq!((queue.stuck(), started(&queue).await.len()), (300, 0));
         let (probe, _) = queue.next().await;
         assert_eq!(started(&queue).await, []);
         queue.finish(&probe, Ending::Done);
-        assert_eq!((queue.stuck(), started(&queue).await.len()), (0, ATTEMPTS_PER_NODE));
+        assert_eq!(
+            (queue.stuck(), started(&queue).await.len()),
+            (0, ATTEMPTS_PER_NODE)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_dead_nodes_removals_rest_until_it_is_back_and_have_then_seen_its_return() {
         let queue = queue_of([key("n", "a"), key("n", "cancelled")]);
-        started(&queue).await.iter().for_each(|key| drop(queue.finish(key, Ending::Wait(Pause::ForAgent))));
+        started(&queue)
+            .await
+            .iter()
+            .for_each(|key| drop(queue.finish(key, Ending::Wait(Pause::ForAgent))));
         queue.remove(&key("n", "cancelled"));
-        assert!(timeout(Duration::from_secs(3600), queue.next()).await.is_err());
-        queue.parked_nodes().iter().for_each(|home| queue.unpark(home));
+        assert!(
+            timeout(Duration::from_secs(3600), queue.next())
+                .await
+                .is_err()
+        );
+        queue
+            .parked_nodes()
+            .iter()
+            .for_each(|home| queue.unpark(home));
         assert_eq!(queue.next().await, (key("n", "a"), true));
         queue.finish(&key("n", "a"), Ending::Done);
         assert!(queue.0.lock().lanes.is_empty());

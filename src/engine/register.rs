@@ -33,16 +33,27 @@ impl Engine {
             Ok(turn) => turn,
             Err(refusal) => return refusal,
         };
-        let locking = self.locks.lock(register.keys().cloned().chain(register.destinations()));
-        let Ok(guard) = timeout(self.lock_timeout.get(), locking).await else { return Answer::Busy };
+        let locking = self
+            .locks
+            .lock(register.keys().cloned().chain(register.destinations()));
+        let Ok(guard) = timeout(self.lock_timeout.get(), locking).await else {
+            return Answer::Busy;
+        };
         if self.is_too_late(site, &register, &token).await {
             let id = register.keys().next().map(|key| key.id.as_str());
-            tracing::warn!(id, "a register whose caller had gone was dropped, as it might change a newer instance");
+            tracing::warn!(
+                id,
+                "a register whose caller had gone was dropped, as it might change a newer instance"
+            );
             return Answer::TooLate;
         }
-        self.save_register(self.read(|tables| register::before(tables, &register))).await;
+        self.save_register(self.read(|tables| register::before(tables, &register)))
+            .await;
         // The agent must not reap the new instance. A failure here is mended after the call.
-        let spared = self.remove_failing_checks(agent, &register, (&token, None)).await.unwrap_or_default();
+        let spared = self
+            .remove_failing_checks(agent, &register, (&token, None))
+            .await
+            .unwrap_or_default();
         let mut answer = self.forward(site, request).await;
         drop(turn);
         let outcome = match &answer {
@@ -50,10 +61,18 @@ impl Engine {
             Answer::Failed(error) if error.may_have_arrived() => Outcome::Unknown,
             _ => Outcome::Failed,
         };
-        for (key, agent) in spared.iter().filter(|_| outcome == Outcome::Failed).filter_map(|key| Some((key, agent?))) {
+        for (key, agent) in spared
+            .iter()
+            .filter(|_| outcome == Outcome::Failed)
+            .filter_map(|key| Some((key, agent?)))
+        {
             // The old instance must still go. If this fails too, the queued removal is dropped with a warning.
-            let _or_logged =
-                self.client(agent).with_token(token.clone()).in_scope(&key.scope).add_failing_check(&key.id).await;
+            let _or_logged = self
+                .client(agent)
+                .with_token(token.clone())
+                .in_scope(&key.scope)
+                .add_failing_check(&key.id)
+                .await;
         }
         if outcome != Outcome::Failed {
             guard.mark_registered(register.keys(), register.destinations());
@@ -61,8 +80,9 @@ impl Engine {
         if outcome == Outcome::Accepted {
             register = complete(register).await;
             // A reload hides checks, and holds up a register until it is over.
-            if let Err(error) =
-                self.remove_failing_checks(agent, &register, (&token, self.cluster.fallback_token())).await
+            if let Err(error) = self
+                .remove_failing_checks(agent, &register, (&token, self.cluster.fallback_token()))
+                .await
             {
                 answer = Answer::Failed(error);
             }
@@ -70,7 +90,9 @@ impl Engine {
         let (policy, standing) = (self.policy.get(), self.standing());
         // A deregister that was abandoned along with this register must still be able to undo it.
         let made_at = register.caller.gone_before.unwrap_or_else(|| self.now());
-        let changes = self.read(|tables| register::after((&policy, &standing, tables), &register, outcome, made_at));
+        let changes = self.read(|tables| {
+            register::after((&policy, &standing, tables), &register, outcome, made_at)
+        });
         if register.at_agent && register.destinations().next().is_some()
             || changes.iter().any(|it| matches!(it, Change::Link(..)))
         {
@@ -83,18 +105,38 @@ impl Engine {
     /// A register whose caller had gone before the shim started must not replace an instance that came after it.
     /// One of checks alone might be about any instance.
     async fn is_too_late(&self, site: &Site, register: &Register, token: &Option<Token>) -> bool {
-        let (Some(started_at), Some(agent)) = (register.caller.gone_before, site.agent) else { return false };
-        let reader = self.client(agent).with_any_token(self.cluster.fallback_token().into_iter().chain(token.clone()));
-        let services: Vec<&Key> = register.keys().filter(|it| it.kind == Kind::Service).collect();
+        let (Some(started_at), Some(agent)) = (register.caller.gone_before, site.agent) else {
+            return false;
+        };
+        let reader = self.client(agent).with_any_token(
+            self.cluster
+                .fallback_token()
+                .into_iter()
+                .chain(token.clone()),
+        );
+        let services: Vec<&Key> = register
+            .keys()
+            .filter(|it| it.kind == Kind::Service)
+            .collect();
         for key in &services {
             let reader = reader.clone().in_scope(&key.scope);
             let found = if register.at_agent {
                 reader.agent_service(&key.id).await
             } else {
-                let nodes = reader.catalog_node(&self.name_of(&key.home), Some(&key.id)).await;
-                nodes.map(|nodes| nodes.items.first().and_then(|node| node.row(&key.id)).cloned())
+                let nodes = reader
+                    .catalog_node(&self.name_of(&key.home), Some(&key.id))
+                    .await;
+                nodes.map(|nodes| {
+                    nodes
+                        .items
+                        .first()
+                        .and_then(|node| node.row(&key.id))
+                        .cloned()
+                })
             };
-            let was_known = |row: Row| self.read(|tables| was_known_before(tables, key, &row.instance, started_at));
+            let was_known = |row: Row| {
+                self.read(|tables| was_known_before(tables, key, &row.instance, started_at))
+            };
             if !found.is_ok_and(|row| row.is_none_or(was_known)) {
                 return true;
             }
@@ -112,10 +154,20 @@ impl Engine {
         (token, spare_token): (&Option<Token>, Option<Token>),
     ) -> Result<Vec<Key>, Error> {
         let mut spared = Vec::new();
-        let services = register.keys().filter(|it| it.kind == Kind::Service && it.id.may_be_unaddressable());
+        let services = register
+            .keys()
+            .filter(|it| it.kind == Kind::Service && it.id.may_be_unaddressable());
         for (key, agent) in services.filter_map(|key| Some((key, agent?))) {
-            let (client, check) = (self.client(agent).in_scope(&key.scope), key.id.failing_check());
-            let reader = client.with_any_token(self.cluster.fallback_token().into_iter().chain(token.clone()));
+            let (client, check) = (
+                self.client(agent).in_scope(&key.scope),
+                key.id.failing_check(),
+            );
+            let reader = client.with_any_token(
+                self.cluster
+                    .fallback_token()
+                    .into_iter()
+                    .chain(token.clone()),
+            );
             if reader.agent_check(&check).await?.is_some() {
                 let writer = client.with_any_token(token.iter().chain(&spare_token).cloned());
                 let reply = writer.deregister_at_agent(Kind::Check, &check).await?;
@@ -130,13 +182,22 @@ impl Engine {
 
     /// A cancellation that was lost would remove a live instance, so it waits for the disk.
     async fn save_register(&self, changes: Vec<Change>) {
-        let mut durability = if changes.is_empty() { Durability::Later } else { Durability::Kill };
+        let mut durability = if changes.is_empty() {
+            Durability::Later
+        } else {
+            Durability::Kill
+        };
         for change in &changes {
             if let Change::Pending(key, left) = change {
                 durability = Durability::PowerLoss;
                 let (node, id) = (self.name_of(&key.home), key.id.as_str());
-                left.is_none()
-                    .then(|| tracing::info!(node = node.as_str(), id, "a register cancelled a pending removal"));
+                left.is_none().then(|| {
+                    tracing::info!(
+                        node = node.as_str(),
+                        id,
+                        "a register cancelled a pending removal"
+                    )
+                });
             }
         }
         self.apply(changes, false);

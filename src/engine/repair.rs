@@ -13,7 +13,9 @@ use super::state::Engine;
 use crate::consul::{self, Client, Error, Token, Verdict};
 use crate::model::{Instance, Key};
 use crate::rules::disclosure::{self, Concerned};
-use crate::rules::{self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress};
+use crate::rules::{
+    self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress,
+};
 use crate::rules::{Policy, Query, Reason, Removal, Situation, Step};
 use crate::store::{Change, Durability, Proof, Work};
 use crate::turns::{Requester, Turn};
@@ -170,7 +172,8 @@ impl Repair {
     }
 
     pub fn reader(&self) -> Reader {
-        let is_background = !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. });
+        let is_background =
+            !self.intent.is_call() && !matches!(self.intent.origin, Origin::Command { .. });
         Reader {
             engine: self.engine.clone(),
             callers_token: self.token.clone(),
@@ -193,26 +196,50 @@ impl Repair {
 
     pub fn in_situation<T>(&self, judge: impl FnOnce(&Situation) -> T) -> T {
         let standing = &self.engine.standing_in(&self.intent.key.scope);
-        let Self { policy, intent, facts, .. } = self;
+        let Self {
+            policy,
+            intent,
+            facts,
+            ..
+        } = self;
         let now = self.engine.now();
-        self.engine.read(|tables| judge(&Situation { policy, standing, intent, facts, tables, locks: self, now }))
+        self.engine.read(|tables| {
+            judge(&Situation {
+                policy,
+                standing,
+                intent,
+                facts,
+                tables,
+                locks: self,
+                now,
+            })
+        })
     }
 
     /// Asks Consul as the caller.
     pub fn callers_client(&self) -> Client {
-        self.engine.cluster.agent.with_token(self.token.clone()).in_scope(&self.intent.key.scope)
+        self.engine
+            .cluster
+            .agent
+            .with_token(self.token.clone())
+            .in_scope(&self.intent.key.scope)
     }
 
     /// False if the wait was too long.
     async fn lock(&mut self, keys: Vec<Key>, audience: &mut impl Audience) -> bool {
-        let (held, locks, asked_at) = (self.guard.take(), self.engine.locks.clone(), Instant::now());
+        let (held, locks, asked_at) =
+            (self.guard.take(), self.engine.locks.clone(), Instant::now());
         let taking = async move {
-            let Some(mut guard) = held else { return locks.lock(keys).await };
+            let Some(mut guard) = held else {
+                return locks.lock(keys).await;
+            };
             guard.extend(keys).await;
             guard
         };
         let taking = timeout(self.engine.lock_timeout.get(), taking);
-        let Ok(guard) = audience.wait_for(self, taking).await else { return false };
+        let Ok(guard) = audience.wait_for(self, taking).await else {
+            return false;
+        };
         if guard.keys().any(|key| self.since_facts.saw_change(key)) {
             self.start_again();
         }
@@ -225,25 +252,50 @@ impl Repair {
         if self.facts.read.contains_key(query) || self.reading.contains_key(query) {
             return;
         }
-        let copies = self.progress.copies.iter().flatten().flat_map(|it| &it.progress.targets);
-        let sites = self.progress.targets.iter().chain(copies).map(|it| &it.site);
-        let home = sites.rev().find(|it| it.agent == query.agent()).unwrap_or(&self.intent.site).home.clone();
+        let copies = self
+            .progress
+            .copies
+            .iter()
+            .flatten()
+            .flat_map(|it| &it.progress.targets);
+        let sites = self
+            .progress
+            .targets
+            .iter()
+            .chain(copies)
+            .map(|it| &it.site);
+        let home = sites
+            .rev()
+            .find(|it| it.agent == query.agent())
+            .unwrap_or(&self.intent.site)
+            .home
+            .clone();
         let (reader, asked) = (self.reader(), query.clone());
         let task = tokio::spawn(async move {
             let read = reader.read(&asked, &home);
-            let Some(patience) = patience else { return read.await };
-            timeout(patience, read).await.unwrap_or(Fact::Failed(Error::Timeout(patience)))
+            let Some(patience) = patience else {
+                return read.await;
+            };
+            timeout(patience, read)
+                .await
+                .unwrap_or(Fact::Failed(Error::Timeout(patience)))
         });
-        self.reading.insert(query.clone(), AbortOnDropHandle::new(task));
+        self.reading
+            .insert(query.clone(), AbortOnDropHandle::new(task));
     }
 
     async fn read(&mut self, query: Query, others: Vec<Query>, audience: &mut impl Audience) {
         for query in [&query].into_iter().chain(&others) {
             self.start_read(query, audience.patience(query));
         }
-        let Some(mut task) = self.reading.remove(&query) else { return };
+        let Some(mut task) = self.reading.remove(&query) else {
+            return;
+        };
         let _counted = query.is_shared().then(|| self.engine.waiting.clone());
-        let outcome = match audience.wait_for(self, timeout(READ_UNDER_LOCK, &mut task)).await {
+        let outcome = match audience
+            .wait_for(self, timeout(READ_UNDER_LOCK, &mut task))
+            .await
+        {
             Ok(outcome) => outcome,
             Err(_) => {
                 self.let_others_go();
@@ -262,38 +314,57 @@ impl Repair {
     }
 
     fn let_others_go(&mut self) {
-        self.guard.take().into_iter().for_each(|guard| self.since_facts.release(guard));
+        self.guard
+            .take()
+            .into_iter()
+            .for_each(|guard| self.since_facts.release(guard));
         self.turn = None;
     }
 
     fn take_turn(&mut self, place: &Place) -> Option<Turn> {
-        let waited_for = self.turn.take().filter(|(it, _)| it == place).map(|(_, turn)| turn);
+        let waited_for = self
+            .turn
+            .take()
+            .filter(|(it, _)| it == place)
+            .map(|(_, turn)| turn);
         waited_for.or_else(|| self.engine.agents.removals(place).try_take(Requester::Shim))
     }
 
     /// Holds no lock meanwhile, so that callers' own calls go first. False if the line does not move.
     async fn wait_for_turn(&mut self, place: Place, audience: &mut impl Audience) -> bool {
         self.let_others_go();
-        let (turns, patience) = (self.engine.agents.removals(&place), self.engine.lock_timeout.get());
+        let (turns, patience) = (
+            self.engine.agents.removals(&place),
+            self.engine.lock_timeout.get(),
+        );
         let (asked_at, _counted) = (Instant::now(), self.engine.waiting.clone());
-        self.turn = audience.wait_for(self, turns.take(Requester::Shim, 1, patience)).await.map(|turn| (place, turn));
+        self.turn = audience
+            .wait_for(self, turns.take(Requester::Shim, 1, patience))
+            .await
+            .map(|turn| (place, turn));
         if asked_at.elapsed() > FACTS_LAST_FOR {
             self.start_again();
         } else {
             self.forget_services();
             self.forget_probes();
-            self.facts.read.retain(|query, _| !matches!(query, Query::Proxies(..)));
+            self.facts
+                .read
+                .retain(|query, _| !matches!(query, Query::Proxies(..)));
         }
         self.turn.is_some()
     }
 
     /// The agent may have gained or lost an instance during a wait, and asking again is cheap.
     fn forget_services(&mut self) {
-        self.facts.read.retain(|query, _| !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)));
+        self.facts
+            .read
+            .retain(|query, _| !matches!(query, Query::Service(..) | Query::ServiceWithChecks(..)));
     }
 
     fn forget_probes(&mut self) {
-        self.facts.read.retain(|query, _| !matches!(query, Query::Probe(_)));
+        self.facts
+            .read
+            .retain(|query, _| !matches!(query, Query::Probe(_)));
     }
 
     fn pretend(&mut self, removal: Removal) {
@@ -303,13 +374,26 @@ impl Repair {
     }
 
     async fn send(&mut self, removal: Removal, turn: Turn, audience: &mut impl Audience) {
-        let Removal { key, place, credential, if_unchanged } = removal.clone();
+        let Removal {
+            key,
+            place,
+            credential,
+            if_unchanged,
+        } = removal.clone();
         let token = match credential {
             Credential::Callers => self.token.clone(),
             Credential::Fallback => self.engine.cluster.fallback_token(),
         };
-        let agent = if let Place::Agent(agent) | Place::AgentsReaper(agent) = place { agent } else { Agent::Upstream };
-        let client = self.engine.client(agent).with_token(token).in_scope(&key.scope);
+        let agent = if let Place::Agent(agent) | Place::AgentsReaper(agent) = place {
+            agent
+        } else {
+            Agent::Upstream
+        };
+        let client = self
+            .engine
+            .client(agent)
+            .with_token(token)
+            .in_scope(&key.scope);
         // Giving up does not stop Consul's work, so the call keeps its turn until it ends.
         let sending = tokio::spawn(async move {
             let _turn = turn;
@@ -317,13 +401,27 @@ impl Repair {
                 (Place::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
                 (Place::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
                 (Place::Catalog(node), Some((instance, index))) => {
-                    return client.remove_if_unchanged(consul::Removal::Row(&node, &instance, index)).await;
+                    return client
+                        .remove_if_unchanged(consul::Removal::Row(&node, &instance, index))
+                        .await;
                 }
-                (Place::Catalog(node), None) => client.deregister_in_catalog(&node, key.kind, &key.id).await?,
+                (Place::Catalog(node), None) => {
+                    client
+                        .deregister_in_catalog(&node, key.kind, &key.id)
+                        .await?
+                }
             };
-            if reply.verdict() == Verdict::Accepted { Ok(()) } else { Err(Error::from(reply)) }
+            if reply.verdict() == Verdict::Accepted {
+                Ok(())
+            } else {
+                Err(Error::from(reply))
+            }
         });
-        let outcome = audience.wait_for(self, timeout(SEND_TIMEOUT, sending)).await.ok().and_then(Result::ok);
+        let outcome = audience
+            .wait_for(self, timeout(SEND_TIMEOUT, sending))
+            .await
+            .ok()
+            .and_then(Result::ok);
         let outcome = outcome.unwrap_or(Err(Error::Timeout(SEND_TIMEOUT)));
         if !matches!(removal.place, Place::Catalog(_)) {
             self.forget_what_a_removal_changes();
@@ -332,29 +430,51 @@ impl Repair {
     }
 
     fn forget_what_a_removal_changes(&mut self) {
-        self.facts.read.retain(|query, _| query.outlasts_a_removal());
+        self.facts
+            .read
+            .retain(|query, _| query.outlasts_a_removal());
         self.reading.retain(|query, _| query.outlasts_a_removal());
     }
 
     /// Applies the changes at once. The future gives the removals that could not be queued after all.
-    fn commit(&mut self, mut changes: Vec<Change>, durability: Durability) -> impl Future<Output = Vec<Key>> + use<> {
+    fn commit(
+        &mut self,
+        mut changes: Vec<Change>,
+        durability: Durability,
+    ) -> impl Future<Output = Vec<Key>> + use<> {
         let engine = self.engine.clone();
         if self.policy.dry_run {
             changes.retain(|change| self.is_real(change));
         }
         let mut undo = Vec::new();
         for change in &changes {
-            let Change::Pending(key, Some(pending)) = change else { continue };
+            let Change::Pending(key, Some(pending)) = change else {
+                continue;
+            };
             let needs_token = pending.work == Work::Confirm || pending.proof == Proof::CallersToken;
             if let (Some(token), true) = (&self.token, self.intent.is_call() && needs_token) {
                 engine.keep_token(token);
             }
             // A shim without a disk still queues in memory, as long as no caller takes that for a promise.
-            if durability == Durability::PowerLoss && (engine.store.has_disk() || pending.is_owed()) {
-                undo.push((key.clone(), engine.read(|it| it.pending.get(key).cloned()), pending.clone()));
+            if durability == Durability::PowerLoss && (engine.store.has_disk() || pending.is_owed())
+            {
+                undo.push((
+                    key.clone(),
+                    engine.read(|it| it.pending.get(key).cloned()),
+                    pending.clone(),
+                ));
             }
         }
-        engine.apply(changes, !matches!(self.intent.origin, Origin::Queue { saw_return: false, .. }));
+        engine.apply(
+            changes,
+            !matches!(
+                self.intent.origin,
+                Origin::Queue {
+                    saw_return: false,
+                    ..
+                }
+            ),
+        );
         async move {
             if engine.store.save(durability).await {
                 return Vec::new();
@@ -362,7 +482,9 @@ impl Repair {
             // The caller is told that nothing was queued, so nothing must be.
             undo.retain(|(key, _, queued)| engine.read(|it| it.pending.get(key) == Some(queued)));
             engine.apply(
-                undo.iter().map(|(key, earlier, _)| Change::Pending(key.clone(), earlier.clone())).collect(),
+                undo.iter()
+                    .map(|(key, earlier, _)| Change::Pending(key.clone(), earlier.clone()))
+                    .collect(),
                 false,
             );
             undo.into_iter().map(|(key, ..)| key).collect()

@@ -70,15 +70,39 @@ pub struct Engine {
 
 /// The upstream as it was last seen, for a shim that starts while its agent is away.
 pub fn last_identity(store: &Store) -> Option<Identity> {
-    let LastAgent { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from } =
-        store.tables().last_agent.clone()?;
-    Some(Identity { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from, ..Identity::default() })
+    let LastAgent {
+        node,
+        node_id,
+        datacenter,
+        partition,
+        enterprise,
+        acls,
+        allows_writes_from,
+    } = store.tables().last_agent.clone()?;
+    Some(Identity {
+        node,
+        node_id,
+        datacenter,
+        partition,
+        enterprise,
+        acls,
+        allows_writes_from,
+        ..Identity::default()
+    })
 }
 
 impl Engine {
-    pub fn new(cluster: Arc<Cluster>, store: Arc<Store>, journal: Arc<Journal>, options: Options) -> Arc<Self> {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        store: Arc<Store>,
+        journal: Arc<Journal>,
+        options: Options,
+    ) -> Arc<Self> {
         let queue = Queue::default();
-        store.tables().pending_by_age().for_each(|(_, key)| queue.push(key, Duration::ZERO, false));
+        store
+            .tables()
+            .pending_by_age()
+            .for_each(|(_, key)| queue.push(key, Duration::ZERO, false));
         Arc::new(Self {
             cluster,
             policy: options.policy,
@@ -115,7 +139,8 @@ impl Engine {
             agent_is_on_this_host: cluster.agent.address().is_on_this_host(),
             acls_are_off: cluster.acls_are_off(),
             knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
-            accepts_unknown_ids: identity.is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
+            accepts_unknown_ids: identity
+                .is_some_and(|it| !it.acls && ((1, 0)..(1, 11)).contains(&it.release())),
             has_fallback_token: cluster.fallback_token().is_some(),
             is_token_unexamined: cluster.is_token_unexamined(),
             sees_all: cluster.sees_all(),
@@ -130,7 +155,11 @@ impl Engine {
     pub fn standing_in(&self, scope: &Scope) -> Standing {
         let standing = self.standing();
         let own_node = standing.own_node.filter(|_| scope.partition.is_none());
-        Standing { own_node, sees_all: self.cluster.sees_all_in(scope), ..standing }
+        Standing {
+            own_node,
+            sees_all: self.cluster.sees_all_in(scope),
+            ..standing
+        }
     }
 
     pub fn own_site(&self) -> Site {
@@ -140,8 +169,15 @@ impl Engine {
 
     /// `origin` is the client's address and certificate, which with the token tell owners apart.
     pub fn caller(&self, token: Option<&Token>, origin: &[u8]) -> Caller {
-        let owner = self.store.fingerprint(&[token.map_or(&[][..], Token::expose), origin]);
-        Caller { token: self.fingerprint(token), owner: Some(owner), token_is_at_hand: true, ..Caller::default() }
+        let owner = self
+            .store
+            .fingerprint(&[token.map_or(&[][..], Token::expose), origin]);
+        Caller {
+            token: self.fingerprint(token),
+            owner: Some(owner),
+            token_is_at_hand: true,
+            ..Caller::default()
+        }
     }
 
     pub fn fingerprint(&self, token: Option<&Token>) -> Option<Fingerprint> {
@@ -162,9 +198,19 @@ impl Engine {
     }
 
     /// Waits until a caller's own call may go to its agent. A dead agent has no line, and nor has the catalog.
-    pub(super) async fn admit(&self, agent: Option<Agent>, requester: Requester) -> Result<Option<Turn>, Answer> {
-        let (Some(agent), _counted) = (agent, self.waiting.clone()) else { return Ok(None) };
-        let turn = self.agents.callers(agent).take(requester, 1, self.lock_timeout.get()).await;
+    pub(super) async fn admit(
+        &self,
+        agent: Option<Agent>,
+        requester: Requester,
+    ) -> Result<Option<Turn>, Answer> {
+        let (Some(agent), _counted) = (agent, self.waiting.clone()) else {
+            return Ok(None);
+        };
+        let turn = self
+            .agents
+            .callers(agent)
+            .take(requester, 1, self.lock_timeout.get())
+            .await;
         turn.map(Some).ok_or(Answer::NoTurn)
     }
 
@@ -183,13 +229,17 @@ impl Engine {
     pub(super) fn apply(&self, changes: Vec<Change>, saw_return: bool) {
         for change in changes {
             match &change {
-                Change::Pending(key, Some(_)) => self.queue.push(key, Queue::FIRST_ATTEMPT_AFTER, saw_return),
+                Change::Pending(key, Some(_)) => {
+                    self.queue.push(key, Queue::FIRST_ATTEMPT_AFTER, saw_return)
+                }
                 Change::Pending(key, None) => self.queue.remove(key),
                 _ => {}
             }
             let outcome = self.store.tables().apply(change);
             match outcome {
-                Err(Full(table @ ("ledger" | "leases"))) => self.journal.table_is_full(table, "--max-ledger"),
+                Err(Full(table @ ("ledger" | "leases"))) => {
+                    self.journal.table_is_full(table, "--max-ledger")
+                }
                 Err(Full(table @ "recent")) => self.journal.table_is_full(table, "--max-recent"),
                 // A link beyond the limit goes unwatched, which removes nothing. The rules look for room in the queue.
                 Err(_) | Ok(()) => {}
@@ -198,13 +248,33 @@ impl Engine {
     }
 
     /// Asks the upstream who it is, and files the shim's records accordingly.
-    pub async fn identify(&self, caller: Option<&Token>, limit: Duration) -> Result<Arc<Identity>, Error> {
+    pub async fn identify(
+        &self,
+        caller: Option<&Token>,
+        limit: Duration,
+    ) -> Result<Arc<Identity>, Error> {
         let identity = self.cluster.identify(caller, limit).await?;
         if self.cluster.several_agents().is_none() {
-            let Identity { node, node_id, datacenter, partition, enterprise, acls, .. } = Identity::clone(&identity);
+            let Identity {
+                node,
+                node_id,
+                datacenter,
+                partition,
+                enterprise,
+                acls,
+                ..
+            } = Identity::clone(&identity);
             self.update(|tables| rules::rename::simplify_scopes(tables, partition.as_deref()));
             let allows_writes_from = self.cluster.last_write_list();
-            let agent = LastAgent { node, node_id, datacenter, partition, enterprise, acls, allows_writes_from };
+            let agent = LastAgent {
+                node,
+                node_id,
+                datacenter,
+                partition,
+                enterprise,
+                acls,
+                allows_writes_from,
+            };
             self.update(|tables| rules::rename::after_identity(tables, agent));
         }
         Ok(identity)
@@ -213,7 +283,12 @@ impl Engine {
     /// The agent will not say who it is, so what it last said of its ACLs may be out of date.
     pub fn note_acls(&self, are_on: bool) {
         self.cluster.note_acls(are_on);
-        let corrected = |agent: &LastAgent| Change::LastAgent(Some(LastAgent { acls: are_on, ..agent.clone() }));
+        let corrected = |agent: &LastAgent| {
+            Change::LastAgent(Some(LastAgent {
+                acls: are_on,
+                ..agent.clone()
+            }))
+        };
         self.update(|tables| tables.last_agent.iter().map(corrected).collect());
     }
 
@@ -231,11 +306,16 @@ impl Engine {
 
     pub(super) fn keep_token(&self, token: &Token) {
         let fingerprint = self.store.fingerprint(&[token.expose()]);
-        self.kept_tokens.lock().insert(fingerprint, (token.clone(), Instant::now()));
+        self.kept_tokens
+            .lock()
+            .insert(fingerprint, (token.clone(), Instant::now()));
     }
 
     pub(super) fn kept_token(&self, fingerprint: Fingerprint) -> Option<Token> {
-        self.kept_tokens.lock().get(&fingerprint).map(|(token, _)| token.clone())
+        self.kept_tokens
+            .lock()
+            .get(&fingerprint)
+            .map(|(token, _)| token.clone())
     }
 
     /// Drops from memory the tokens and the lists that nothing needs any more.
@@ -245,8 +325,11 @@ impl Engine {
         self.cluster.forget_default_token();
         let mut kept = self.kept_tokens.lock();
         if !kept.is_empty() {
-            let needed: BTreeSet<_> = self.read(|it| it.pending.iter().filter_map(|(_, it)| it.token).collect());
-            kept.retain(|fingerprint, (_, since)| needed.contains(fingerprint) && since.elapsed() < TOKEN_KEPT_FOR);
+            let needed: BTreeSet<_> =
+                self.read(|it| it.pending.iter().filter_map(|(_, it)| it.token).collect());
+            kept.retain(|fingerprint, (_, since)| {
+                needed.contains(fingerprint) && since.elapsed() < TOKEN_KEPT_FOR
+            });
         }
     }
 }

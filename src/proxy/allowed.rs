@@ -27,15 +27,23 @@ pub struct AllowedTargets {
 
 impl AllowedTargets {
     pub fn new(listed: &[Address], connection_limit: usize) -> Arc<Self> {
-        let listed = listed.iter().map(|it| Pool::new(it.clone(), Connector::default(), connection_limit)).collect();
-        Arc::new(Self { listed, resolved: watch::Sender::default(), is_wanted: Notify::new() })
+        let listed = listed
+            .iter()
+            .map(|it| Pool::new(it.clone(), Connector::default(), connection_limit))
+            .collect();
+        Arc::new(Self {
+            listed,
+            resolved: watch::Sender::default(),
+            is_wanted: Notify::new(),
+        })
     }
 
     /// Only listed names are ever looked up, and never one from a request.
     pub(super) async fn find(&self, target: &Address) -> Option<Arc<Pool>> {
         let mut resolved = self.resolved.subscribe();
         let known = self.known(target);
-        let may_have_moved = !is_name(target) && self.names().any(|it| it.address().port() == target.port());
+        let may_have_moved =
+            !is_name(target) && self.names().any(|it| it.address().port() == target.port());
         if known.is_some() || !may_have_moved {
             return known;
         }
@@ -45,17 +53,24 @@ impl AllowedTargets {
     }
 
     /// One lookup runs at a time, so a resolver that hangs holds one thread.
-    pub async fn keep_resolving(self: Arc<Self>, resolve: impl AsyncFn(String) -> io::Result<Vec<SocketAddr>>) {
+    pub async fn keep_resolving(
+        self: Arc<Self>,
+        resolve: impl AsyncFn(String) -> io::Result<Vec<SocketAddr>>,
+    ) {
         loop {
             let mut resolved = self.resolved.borrow().clone();
             for name in self.names() {
                 let pool_for = |socket: SocketAddr| {
                     let address = name.address().peer(socket);
-                    self.known(&address).unwrap_or_else(|| Pool::new(address, Connector::default(), name.limit()))
+                    self.known(&address)
+                        .unwrap_or_else(|| Pool::new(address, Connector::default(), name.limit()))
                 };
                 // A name keeps its last addresses while it does not resolve.
                 if let Ok(found) = resolve(name.address().authority()).await {
-                    resolved.insert(name.address().clone(), found.into_iter().map(pool_for).collect());
+                    resolved.insert(
+                        name.address().clone(),
+                        found.into_iter().map(pool_for).collect(),
+                    );
                 }
             }
             self.resolved.send_replace(resolved);
@@ -66,7 +81,11 @@ impl AllowedTargets {
 
     fn known(&self, target: &Address) -> Option<Arc<Pool>> {
         let resolved = self.resolved.borrow();
-        self.listed.iter().chain(resolved.values().flatten()).find(|it| it.address() == target).cloned()
+        self.listed
+            .iter()
+            .chain(resolved.values().flatten())
+            .find(|it| it.address() == target)
+            .cloned()
     }
 
     fn names(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -90,12 +109,20 @@ mod tests {
         let record = Mutex::new("192.0.2.1:5050");
         let resolve = async |name: String| {
             assert_eq!(name, "master:5050");
-            record.lock().parse().map(|it| vec![it]).map_err(io::Error::other)
+            record
+                .lock()
+                .parse()
+                .map(|it| vec![it])
+                .map_err(io::Error::other)
         };
         let covers = async |target: &str| allowed.find(&target.parse().unwrap()).await.is_some();
         let requests = async {
             assert!(covers("master:5050").await && covers("192.0.2.1:5050").await);
-            assert!(!covers("192.0.2.1:22").await && !covers("192.0.2.2:5050").await && !covers("other:5050").await);
+            assert!(
+                !covers("192.0.2.1:22").await
+                    && !covers("192.0.2.2:5050").await
+                    && !covers("other:5050").await
+            );
             *record.lock() = "192.0.2.2:5050";
             assert!(covers("192.0.2.2:5050").await && !covers("192.0.2.1:5050").await);
             *record.lock() = "no answer";

@@ -28,7 +28,12 @@ pub struct ClientStream {
 
 impl ClientStream {
     pub fn new(inner: Box<dyn Io>, stall_timeout: Duration) -> Self {
-        Self { inner, stall: Stall::new(stall_timeout), unread: Vec::new(), has_hung_up: false }
+        Self {
+            inner,
+            stall: Stall::new(stall_timeout),
+            unread: Vec::new(),
+            has_hung_up: false,
+        }
     }
 
     /// Adds to `unread`. Gives false if the client has hung up.
@@ -45,7 +50,11 @@ impl ClientStream {
 
     /// Ready when the client has closed its side. It does not look beyond the next request, which bounds `unread`.
     pub fn poll_hang_up(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.unread.is_empty() && !ready!(self.poll_more(cx)) { Poll::Ready(()) } else { Poll::Pending }
+        if self.unread.is_empty() && !ready!(self.poll_more(cx)) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     /// These bytes will be read next.
@@ -54,12 +63,17 @@ impl ClientStream {
     }
 
     fn guard<T>(&mut self, cx: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-        self.stall.guard(cx, poll, || Err(io::ErrorKind::TimedOut.into()))
+        self.stall
+            .guard(cx, poll, || Err(io::ErrorKind::TimedOut.into()))
     }
 }
 
 impl AsyncRead for ClientStream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
             return Pin::new(&mut self.inner).poll_read(cx, buffer);
         }
@@ -71,7 +85,11 @@ impl AsyncRead for ClientStream {
 }
 
 impl AsyncWrite for ClientStream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let poll = Pin::new(&mut self.inner).poll_write(cx, bytes);
         self.guard(cx, poll)
     }

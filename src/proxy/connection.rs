@@ -16,16 +16,28 @@ pub(super) async fn serve(mut peer: Peer, stream: Box<dyn Io>, _room: Room) {
         None => http1::serve(Arc::new(peer), stream).await,
         Some(config) => {
             let secure = async move {
-                let handshake = off_the_worker(peer.address().into(), TlsAcceptor::from(config).accept(stream));
+                let handshake = off_the_worker(
+                    peer.address().into(),
+                    TlsAcceptor::from(config).accept(stream),
+                );
                 let handshake = timeout(peer.proxy.options.get().header_timeout, handshake);
-                let Some(Ok(stream)) = peer.proxy.stop.run_until_cancelled(handshake).await else { return };
+                let Some(Ok(stream)) = peer.proxy.stop.run_until_cancelled(handshake).await else {
+                    return;
+                };
                 let stream = match stream {
                     Ok(stream) => Box::new(stream),
-                    Err(error) => return tracing::debug!(cause = error.to_string(), "a client's TLS handshake failed"),
+                    Err(error) => {
+                        return tracing::debug!(
+                            cause = error.to_string(),
+                            "a client's TLS handshake failed"
+                        );
+                    }
                 };
                 let session = stream.get_ref().1;
-                peer.certificate =
-                    session.peer_certificates().and_then(<[_]>::first).map(|it| Box::new(Certificate::of(it)));
+                peer.certificate = session
+                    .peer_certificates()
+                    .and_then(<[_]>::first)
+                    .map(|it| Box::new(Certificate::of(it)));
                 match session.alpn_protocol() {
                     Some(b"h2") => Box::pin(http2::serve(Arc::new(peer), stream)).await,
                     _ => http1::serve(Arc::new(peer), stream).await,

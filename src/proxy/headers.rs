@@ -21,16 +21,23 @@ const HOP_BY_HOP: [&str; 8] = [
 ];
 
 pub fn is_hop_by_hop(name: impl AsRef<str>) -> bool {
-    HOP_BY_HOP.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()))
+    HOP_BY_HOP
+        .iter()
+        .any(|it| it.eq_ignore_ascii_case(name.as_ref()))
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     if !headers.keys().any(is_hop_by_hop) {
         return;
     }
-    let options = headers.get_all(CONNECTION).iter().flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let options = headers
+        .get_all(CONNECTION)
+        .iter()
+        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     let named = options.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok());
-    let doomed: Vec<HeaderName> = named.chain(headers.keys().filter(|it| is_hop_by_hop(it)).cloned()).collect();
+    let doomed: Vec<HeaderName> = named
+        .chain(headers.keys().filter(|it| is_hop_by_hop(it)).cloned())
+        .collect();
     for name in doomed {
         headers.remove(name);
     }
@@ -41,10 +48,16 @@ pub fn prepare<B: Body>(request: &mut Request<B>) {
     strip_hop_by_hop(request.headers_mut());
     *request.version_mut() = Version::HTTP_11;
     if request.uri().authority().is_some() {
-        *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+        *request.uri_mut() = request
+            .uri()
+            .path_and_query()
+            .cloned()
+            .map_or_else(Uri::default, Uri::from);
     }
     // Without this, hyper would drop the body of a GET.
     if !request.body().is_end_stream() && !request.headers().contains_key(CONTENT_LENGTH) {
-        request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        request
+            .headers_mut()
+            .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
 }

@@ -37,14 +37,25 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
         .max_concurrent_streams(MAX_STREAMS)
         .max_send_buf_size(MAX_BUFFER)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(ClientStream::new(stream, options.stall_timeout)), service);
+        .serve_connection(
+            TokioIo::new(ClientStream::new(stream, options.stall_timeout)),
+            service,
+        );
     let mut connection = pin!(connection);
-    let ended = match timeout(options.header_timeout, stop.run_until_cancelled(&mut connection)).await {
+    let ended = match timeout(
+        options.header_timeout,
+        stop.run_until_cancelled(&mut connection),
+    )
+    .await
+    {
         Ok(ended) => ended,
         Err(_) if has_asked.load(Relaxed) => stop.run_until_cancelled(&mut connection).await,
         Err(_) => return,
     };
-    if ended.is_none() && timeout(LAST_REQUEST_GRACE, &mut connection).await.is_err() && has_asked.load(Relaxed) {
+    if ended.is_none()
+        && timeout(LAST_REQUEST_GRACE, &mut connection).await.is_err()
+        && has_asked.load(Relaxed)
+    {
         connection.as_mut().graceful_shutdown();
         let _ended = connection.await;
     }

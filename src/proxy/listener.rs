@@ -54,7 +54,11 @@ impl Listener {
         let socket = match address {
             Listen::Unix(path) => Socket::Unix(bind_unix(path)?),
             Listen::Tcp(address) => {
-                let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                let socket = if address.is_ipv4() {
+                    TcpSocket::new_v4()
+                } else {
+                    TcpSocket::new_v6()
+                }?;
                 socket.set_reuseaddr(true)?;
                 socket.bind(*address)?;
                 Socket::Tcp(socket.listen(BACKLOG)?)
@@ -72,7 +76,9 @@ impl Listener {
                 tcp.set_nonblocking(true)?;
                 Socket::Tcp(TcpListener::from_std(tcp)?)
             } else {
-                let unix = passed.take_unix_listener(index)?.ok_or(ErrorKind::NotFound)?;
+                let unix = passed
+                    .take_unix_listener(index)?
+                    .ok_or(ErrorKind::NotFound)?;
                 unix.set_nonblocking(true)?;
                 Socket::Unix(UnixListener::from_std(unix)?)
             };
@@ -84,13 +90,24 @@ impl Listener {
     fn new(socket: Socket, owns_file: bool) -> io::Result<Self> {
         let address = match &socket {
             Socket::Tcp(tcp) => Listen::Tcp(tcp.local_addr()?),
-            Socket::Unix(unix) => Listen::Unix(unix.local_addr()?.as_pathname().unwrap_or(Path::new("")).into()),
+            Socket::Unix(unix) => Listen::Unix(
+                unix.local_addr()?
+                    .as_pathname()
+                    .unwrap_or(Path::new(""))
+                    .into(),
+            ),
         };
-        Ok(Self { address, socket, owns_file })
+        Ok(Self {
+            address,
+            socket,
+            owns_file,
+        })
     }
 
     pub fn serve(self, proxy: &Arc<Proxy>, role: Role) {
-        proxy.tasks.spawn(self.accept_until_stopped(proxy.clone(), role));
+        proxy
+            .tasks
+            .spawn(self.accept_until_stopped(proxy.clone(), role));
     }
 
     /// No error ends this: running out of descriptors passes as connections close.
@@ -102,10 +119,18 @@ impl Listener {
         let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
         let mut is_failing = false;
         let mut has_backlog_from_before = self.has_backlog();
-        while let Some(accepted) = proxy.stop.run_until_cancelled(self.accept(has_backlog_from_before)).await {
+        while let Some(accepted) = proxy
+            .stop
+            .run_until_cancelled(self.accept(has_backlog_from_before))
+            .await
+        {
             has_backlog_from_before = has_backlog_from_before && self.has_backlog();
             let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
-            let Accepted { stream, ends, had_gone } = match accepted {
+            let Accepted {
+                stream,
+                ends,
+                had_gone,
+            } = match accepted {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     if !was_failing {
@@ -115,7 +140,14 @@ impl Listener {
                     continue;
                 }
             };
-            let peer = Peer { proxy: proxy.clone(), ends, role, had_gone, certificate: None, is_parked: false.into() };
+            let peer = Peer {
+                proxy: proxy.clone(),
+                ends,
+                role,
+                had_gone,
+                certificate: None,
+                is_parked: false.into(),
+            };
             let limit = match role {
                 Role::Proxy => proxy.options.get().max_connections,
                 Role::Admin => MAX_ADMIN_CONNECTIONS,
@@ -146,7 +178,11 @@ impl Listener {
             Socket::Unix(unix) => {
                 let (stream, _) = unix.accept().await?;
                 let had_gone = is_from_before && shows(&stream, PollFlags::RDHUP);
-                return Ok(Accepted { stream: Box::new(stream), ends: None, had_gone });
+                return Ok(Accepted {
+                    stream: Box::new(stream),
+                    ends: None,
+                    had_gone,
+                });
             }
             Socket::Tcp(tcp) => tcp,
         };
@@ -157,9 +193,17 @@ impl Listener {
                 accepted => accepted?,
             };
             if let Ok(local) = tune_socket(&stream).and_then(|()| stream.local_addr()) {
-                let ends = Ends { client, local, listens_beyond_loopback: self.address.is_beyond_loopback() };
+                let ends = Ends {
+                    client,
+                    local,
+                    listens_beyond_loopback: self.address.is_beyond_loopback(),
+                };
                 let had_gone = is_from_before && shows(&stream, PollFlags::RDHUP);
-                return Ok(Accepted { stream: Box::new(stream), ends: Some(ends), had_gone });
+                return Ok(Accepted {
+                    stream: Box::new(stream),
+                    ends: Some(ends),
+                    had_gone,
+                });
             }
         }
     }
@@ -167,7 +211,11 @@ impl Listener {
 
 /// Asks the kernel, since tokio knows of an event only after its next turn. A reset shows whatever is asked for.
 fn shows(socket: &impl AsFd, event: PollFlags) -> bool {
-    poll(&mut [PollFd::new(socket, event)], Some(&Timespec::default())).is_ok_and(|count| count > 0)
+    poll(
+        &mut [PollFd::new(socket, event)],
+        Some(&Timespec::default()),
+    )
+    .is_ok_and(|count| count > 0)
 }
 
 impl Drop for Listener {
@@ -181,7 +229,9 @@ impl Drop for Listener {
 
 /// Replaces a socket that a killed process left, and nothing else.
 fn bind_unix(path: &Path) -> io::Result<UnixListener> {
-    let is_socket = path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket());
+    let is_socket = path
+        .symlink_metadata()
+        .is_ok_and(|it| it.file_type().is_socket());
     let is_refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
     if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(is_refused) {
         std::fs::remove_file(path)?;

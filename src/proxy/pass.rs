@@ -19,10 +19,17 @@ use super::{headers, upload};
 use crate::consul;
 use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
-pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Incoming>) -> Result<Response, Refusal> {
+pub(super) async fn pass(
+    peer: &Peer,
+    pool: &Arc<Pool>,
+    mut request: Request<Incoming>,
+) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
     let stall_timeout = proxy.options.get().stall_timeout;
-    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    let (path, query) = (
+        request.uri().path(),
+        request.uri().query().unwrap_or_default(),
+    );
     let is_parked = request.method() == Method::GET && consul::is_parked(path, query);
     let is_endless = is_parked && consul::is_endless(path);
     let is_http2 = request.version() == Version::HTTP_2;
@@ -38,30 +45,50 @@ pub(super) async fn pass(peer: &Peer, pool: &Arc<Pool>, mut request: Request<Inc
         (&Method::GET | &Method::HEAD, _) => Class::Read,
         _ => Class::Write,
     };
-    let pool = if Arc::ptr_eq(pool, proxy.upstream()) { peer.upstream_pool(class) } else { pool.clone() };
+    let pool = if Arc::ptr_eq(pool, proxy.upstream()) {
+        peer.upstream_pool(class)
+    } else {
+        pool.clone()
+    };
     let response = tokio::select! {
         biased;
         response = pool.send(request, peer.holder(class)) => response,
         () = proxy.stop.cancelled(), if is_parked => return Err(Refusal::ShuttingDown),
     };
-    if is_parked && response.as_ref().map_or_else(upstream::Error::is_over_limit, is_refusal) {
-        proxy.journal.query_was_refused(peer.address(), pool.is_shared());
+    if is_parked
+        && response
+            .as_ref()
+            .map_or_else(upstream::Error::is_over_limit, is_refusal)
+    {
+        proxy
+            .journal
+            .query_was_refused(peer.address(), pool.is_shared());
     }
     let mut response = response?;
     headers::strip_hop_by_hop(response.headers_mut());
     Ok(response.map(|body| {
         let body = match is_endless {
-            true => boxed(UntilStopped { body, stop: Box::pin(proxy.stop.clone().cancelled_owned()) }),
+            true => boxed(UntilStopped {
+                body,
+                stop: Box::pin(proxy.stop.clone().cancelled_owned()),
+            }),
             false => Either::Left(body),
         };
-        if is_http2 && !body.is_end_stream() { pumped(body, stall_timeout) } else { body }
+        if is_http2 && !body.is_end_stream() {
+            pumped(body, stall_timeout)
+        } else {
+            body
+        }
     }))
 }
 
 /// Beyond its connection limit, a newer agent answers 429 and closes the connection.
 fn is_refusal(response: &http::Response<ResponseBody>) -> bool {
     response.status() == StatusCode::TOO_MANY_REQUESTS
-        && response.headers().get(CONNECTION).is_some_and(|it| it == "close")
+        && response
+            .headers()
+            .get(CONNECTION)
+            .is_some_and(|it| it == "close")
 }
 
 /// A stream that has no end of its own, and would otherwise hold up shutdown.
@@ -74,7 +101,10 @@ impl Body for UntilStopped {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         match self.stop.as_mut().poll(cx) {
             Poll::Ready(()) => Poll::Ready(None),
             Poll::Pending => Pin::new(&mut self.body).poll_frame(cx),

@@ -32,16 +32,28 @@ impl Peer {
 
     /// `None` if it speaks plain HTTP.
     pub fn tls(&self) -> Option<Arc<ServerConfig>> {
-        self.proxy.tls.get().filter(|_| self.ends.is_some() && self.role == Role::Proxy)
+        self.proxy
+            .tls
+            .get()
+            .filter(|_| self.ends.is_some() && self.role == Role::Proxy)
     }
 
     pub fn holder(&self, class: Class) -> Holder {
-        Holder { class, requester: self.address().into() }
+        Holder {
+            class,
+            requester: self.address().into(),
+        }
     }
 
     /// The pool for its requests of this class to the upstream, which is its own where that can be.
     pub fn upstream_pool(&self, class: Class) -> Arc<Pool> {
-        let own = self.proxy.options.get().caller_pools.as_ref().and_then(|pools| pools.of(self.holder(class)));
+        let own = self
+            .proxy
+            .options
+            .get()
+            .caller_pools
+            .as_ref()
+            .and_then(|pools| pools.of(self.holder(class)));
         own.unwrap_or_else(|| self.proxy.upstream().clone())
     }
 }
@@ -63,12 +75,21 @@ pub struct Certificate {
 impl Certificate {
     /// Its name is its subject, or if that is empty its first DNS name or URI.
     pub fn of(der: &CertificateDer<'_>) -> Self {
-        let subject = x509_cert::Certificate::from_der(der).ok().map(|it| it.tbs_certificate().subject().to_string());
+        let subject = x509_cert::Certificate::from_der(der)
+            .ok()
+            .map(|it| it.tbs_certificate().subject().to_string());
         let alternative = || {
             let parsed = webpki::EndEntityCert::try_from(der).ok()?;
-            parsed.valid_dns_names().chain(parsed.valid_uri_names()).next().map(str::to_owned)
+            parsed
+                .valid_dns_names()
+                .chain(parsed.valid_uri_names())
+                .next()
+                .map(str::to_owned)
         };
-        Self { hash: blake3::hash(der), name: subject.filter(|it| !it.is_empty()).or_else(alternative) }
+        Self {
+            hash: blake3::hash(der),
+            name: subject.filter(|it| !it.is_empty()).or_else(alternative),
+        }
     }
 }
 

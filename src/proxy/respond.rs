@@ -29,7 +29,9 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
     boxed(Full::new(bytes.into()))
 }
 
-pub fn boxed(body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Body {
+pub fn boxed(
+    body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+) -> Body {
     Either::Right(body.map_err(io::Error::other).boxed_unsync())
 }
 
@@ -50,23 +52,35 @@ pub fn pumped(mut body: Body, stall_timeout: Duration) -> Body {
         }
     });
     let abandoned = || Some(Err("the client stopped reading".into()));
-    boxed(StreamBody::new(stream::poll_fn(move |cx| receiver.poll_recv(cx).map(|it| it.unwrap_or_else(abandoned)))))
+    boxed(StreamBody::new(stream::poll_fn(move |cx| {
+        receiver
+            .poll_recv(cx)
+            .map(|it| it.unwrap_or_else(abandoned))
+    })))
 }
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(whole(body));
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
 /// For a client whose request is not read. It gets a moment to read why.
 pub async fn refuse_and_close(mut stream: impl Io, status: StatusCode, why: &str) {
     let body = format!("consul-shim: {why}\n");
-    let retry = if status == StatusCode::SERVICE_UNAVAILABLE { "Retry-After: 1\r\n" } else { "" };
+    let retry = if status == StatusCode::SERVICE_UNAVAILABLE {
+        "Retry-After: 1\r\n"
+    } else {
+        ""
+    };
     let head = format!("HTTP/1.1 {status}\r\nContent-Type: {TEXT}\r\nConnection: close\r\n{retry}");
     let answering = async {
-        stream.write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+        stream
+            .write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .await?;
         stream.shutdown().await?;
         // Closing over an unread request would reset the connection, and lose the answer.
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
@@ -83,11 +97,15 @@ pub enum Refusal {
     TooLarge,
     #[error("too many registers and deregisters are in progress")]
     TooManyWrites,
-    #[error("the agent has answered none of the registers and deregisters that are ahead of this one")]
+    #[error(
+        "the agent has answered none of the registers and deregisters that are ahead of this one"
+    )]
     AgentSilent,
     #[error("too many replies of status and history are being sent")]
     TooManyReports,
-    #[error("the caller had closed its connection before the shim started, and its write might undo a newer one")]
+    #[error(
+        "the caller had closed its connection before the shim started, and its write might undo a newer one"
+    )]
     TooLate,
     #[error("earlier calls about the same instance have not finished")]
     Busy,
@@ -104,7 +122,9 @@ pub enum Refusal {
     Denied,
     #[error("Permission denied: this needs a token that may read every service and node")]
     NeedsReader,
-    #[error("Consul cannot say what this token may read ({0}); the shim's fallback token works without it")]
+    #[error(
+        "Consul cannot say what this token may read ({0}); the shim's fallback token works without it"
+    )]
     CannotJudgeReader(Box<consul::Error>),
     #[error("{0}")]
     Forbidden(String),
@@ -112,9 +132,13 @@ pub enum Refusal {
     MemberDead,
     #[error("another caller registered that, and --protect-owners keeps it for {} s more", .0.as_secs() + 1)]
     Protected(Duration),
-    #[error("no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics, /_shim/status or /_shim/history")]
+    #[error(
+        "no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics, /_shim/status or /_shim/history"
+    )]
     NoSuchEndpoint,
-    #[error("this is --admin-listen, which serves only /_shim/health, /_shim/ready and /_shim/metrics")]
+    #[error(
+        "this is --admin-listen, which serves only /_shim/health, /_shim/ready and /_shim/metrics"
+    )]
     NotForAdmin,
     #[error("the query is unusable: {0}")]
     BadQuery(serde_urlencoded::de::Error),
@@ -141,7 +165,9 @@ impl Refusal {
         let status = match &self {
             Self::Agent(error) => {
                 let (status, cause) = agent_failure(error);
-                cause.into_iter().for_each(|cause| metrics.count_upstream_error(cause));
+                cause
+                    .into_iter()
+                    .for_each(|cause| metrics.count_upstream_error(cause));
                 status
             }
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
@@ -181,13 +207,18 @@ impl Refusal {
             StatusCode::METHOD_NOT_ALLOWED => (ALLOW, "GET, HEAD"),
             _ => return response,
         };
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
         response
     }
 }
 
 fn is_turned_away(error: &consul::Error) -> bool {
-    matches!(error, consul::Error::Transport(upstream::Error::Broken { was_new: true, .. }))
+    matches!(
+        error,
+        consul::Error::Transport(upstream::Error::Broken { was_new: true, .. })
+    )
 }
 
 /// The status, and the metric's label if the agent's side is to blame.

@@ -38,7 +38,10 @@ impl ConnectionCounts {
         }
         counts.total += 1;
         counts.by_requester.insert(requester, held + 1);
-        Some(Room { counts: self.clone(), requester })
+        Some(Room {
+            counts: self.clone(),
+            requester,
+        })
     }
 }
 

@@ -22,22 +22,37 @@ pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Respo
     peer.is_parked.store(false, Relaxed);
     let is_http2 = request.version() == Version::HTTP_2;
     let (traffic, outcome) = if peer.role == Role::Admin {
-        (Traffic::Shim, Box::pin(admin::answer(&peer, request.into_parts().0)).await)
-    } else if request.method() == Method::CONNECT || !is_http2 && request.uri().authority().is_some() {
+        (
+            Traffic::Shim,
+            Box::pin(admin::answer(&peer, request.into_parts().0)).await,
+        )
+    } else if request.method() == Method::CONNECT
+        || !is_http2 && request.uri().authority().is_some()
+    {
         Box::pin(forward(&peer, request)).await
     } else if is_plain_read(&request) && peer.may_reach_agents(&proxy.options.get()) {
-        (Traffic::Pass, pass::pass(&peer, proxy.upstream(), request).await)
+        (
+            Traffic::Pass,
+            pass::pass(&peer, proxy.upstream(), request).await,
+        )
     } else {
         Box::pin(dispatch(&peer, Target::Upstream, request)).await
     };
     conclude(&peer, traffic, outcome, is_http2)
 }
 
-pub(super) fn conclude(peer: &Peer, traffic: Traffic, outcome: Result<Response, Refusal>, is_http2: bool) -> Response {
+pub(super) fn conclude(
+    peer: &Peer,
+    traffic: Traffic,
+    outcome: Result<Response, Refusal>,
+    is_http2: bool,
+) -> Response {
     let proxy = &peer.proxy;
     let mut response = outcome.unwrap_or_else(|refusal| refusal.into_response(&proxy.metrics));
     if !is_http2 && proxy.is_stopping.load(Relaxed) {
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        response
+            .headers_mut()
+            .insert(CONNECTION, HeaderValue::from_static("close"));
     }
     proxy.metrics.count_request(traffic, response.status());
     response
@@ -54,17 +69,26 @@ async fn forward(peer: &Peer, request: Request<Incoming>) -> (Traffic, Result<Re
     }
 }
 
-async fn dispatch(peer: &Peer, target: Target, request: Request<Incoming>) -> (Traffic, Result<Response, Refusal>) {
+async fn dispatch(
+    peer: &Peer,
+    target: Target,
+    request: Request<Incoming>,
+) -> (Traffic, Result<Response, Refusal>) {
     let proxy = &peer.proxy;
     let forwarded_to = match target {
         Target::Allowed(pool) => return (Traffic::Pass, pass::pass(peer, &pool, request).await),
         Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
-            return (Traffic::Shim, admin::answer(peer, request.into_parts().0).await);
+            return (
+                Traffic::Shim,
+                admin::answer(peer, request.into_parts().0).await,
+            );
         }
         Target::Upstream => None,
         Target::Members(members) => Some(members),
     };
-    let route = (request.method() == Method::PUT).then(|| Route::of(request.uri().path())).flatten();
+    let route = (request.method() == Method::PUT)
+        .then(|| Route::of(request.uri().path()))
+        .flatten();
     let traffic = match route {
         None => Traffic::Pass,
         Some(Route::Deregister(..) | Route::DeregisterInCatalog) => Traffic::Deregister,

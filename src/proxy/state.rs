@@ -84,7 +84,12 @@ impl Proxy {
         tls: Live<Option<Arc<ServerConfig>>>,
         pools: Arc<Pools>,
         engine: Arc<Engine>,
-        Telemetry { journal, metrics, own_calls, problems }: Telemetry,
+        Telemetry {
+            journal,
+            metrics,
+            own_calls,
+            problems,
+        }: Telemetry,
     ) -> Arc<Self> {
         Arc::new(Self {
             options: Live::new(Arc::new(options)),

@@ -43,7 +43,10 @@ pub(super) async fn handle(
         return Err(Refusal::TooLarge);
     }
     let (body, room) = read_body(peer, body).await?;
-    let turn = proxy.writes.take(peer.address().into(), 1, proxy.options.get().write_timeout).await;
+    let turn = proxy
+        .writes
+        .take(peer.address().into(), 1, proxy.options.get().write_timeout)
+        .await;
     let turn = turn.ok_or(Refusal::TooManyWrites)?;
     head.headers.remove(TRANSFER_ENCODING);
     if matches!(route, Route::Deregister(..) | Route::DeregisterInCatalog) {
@@ -70,7 +73,8 @@ pub(super) async fn handle(
         drop((turn, room));
     }));
     let Outcome { answer, summary } = answered.await.map_err(|_| Refusal::ShuttingDown)?;
-    let mut response = to_response(answer, is_catalog).unwrap_or_else(|it| it.into_response(&proxy.metrics));
+    let mut response =
+        to_response(answer, is_catalog).unwrap_or_else(|it| it.into_response(&proxy.metrics));
     if let (false, Ok(summary)) = (summary.is_empty(), HeaderValue::try_from(summary)) {
         response.headers_mut().insert(SUMMARY_HEADER, summary);
     }
@@ -80,45 +84,72 @@ pub(super) async fn handle(
 /// Takes room for a large body before it is read. Until then the client's own socket holds it.
 async fn read_body(peer: &Peer, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
     let stall_timeout = peer.proxy.options.get().stall_timeout;
-    let stated = body.size_hint().exact().map(|it| usize::try_from(it).unwrap_or(usize::MAX));
+    let stated = body
+        .size_hint()
+        .exact()
+        .map(|it| usize::try_from(it).unwrap_or(usize::MAX));
     let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, stall_timeout)), Vec::new(), 0);
     let (mut room, mut deadline) = (None, None);
     while length <= MAX_DISCARDED {
         let expected = stated.unwrap_or(length);
         if room.is_none() && (SMALL_BODY + 1..=MAX_BODY).contains(&expected) {
             let most = stated.unwrap_or(MAX_BODY);
-            let taken = peer.proxy.write_bytes.take(peer.address().into(), most as u32, stall_timeout).await;
+            let taken = peer
+                .proxy
+                .write_bytes
+                .take(peer.address().into(), most as u32, stall_timeout)
+                .await;
             room = Some(taken.ok_or(Refusal::TooManyWrites)?);
             // A body that trickles in would keep its room from others for good.
             deadline = Some(Instant::now() + stall_timeout);
             bytes.reserve_exact(most - bytes.len());
         }
         let frame = match deadline {
-            Some(deadline) => timeout_at(deadline, body.frame()).await.unwrap_or(Some(Err(BodyError::Stalled))),
+            Some(deadline) => timeout_at(deadline, body.frame())
+                .await
+                .unwrap_or(Some(Err(BodyError::Stalled))),
             None => body.frame().await,
         };
         let data = match frame {
             None => break,
             Some(Err(_)) if length > MAX_BODY => break,
-            Some(frame) => frame.map_err(upstream::Error::Body)?.into_data().unwrap_or_default(),
+            Some(frame) => frame
+                .map_err(upstream::Error::Body)?
+                .into_data()
+                .unwrap_or_default(),
         };
         length += data.len();
         if expected.max(length) <= MAX_BODY {
             bytes.extend_from_slice(&data);
         }
     }
-    if length > MAX_BODY { Err(Refusal::TooLarge) } else { Ok((bytes.into(), room)) }
+    if length > MAX_BODY {
+        Err(Refusal::TooLarge)
+    } else {
+        Ok((bytes.into(), room))
+    }
 }
 
 fn origin_of(peer: &Peer) -> Vec<u8> {
-    format!("{:?} {:?}", peer.address(), peer.certificate.as_ref().map(|it| it.hash.to_hex())).into_bytes()
+    format!(
+        "{:?} {:?}",
+        peer.address(),
+        peer.certificate.as_ref().map(|it| it.hash.to_hex())
+    )
+    .into_bytes()
 }
 
 fn sender_of(peer: &Peer, headers: &HeaderMap) -> Sender {
     Sender {
         address: peer.address(),
-        certificate: peer.certificate.as_ref().and_then(|it| it.name.as_deref()).map(shortened),
-        user_agent: headers.get(USER_AGENT).map(|it| shortened(&String::from_utf8_lossy(it.as_bytes()))),
+        certificate: peer
+            .certificate
+            .as_ref()
+            .and_then(|it| it.name.as_deref())
+            .map(shortened),
+        user_agent: headers
+            .get(USER_AGENT)
+            .map(|it| shortened(&String::from_utf8_lossy(it.as_bytes()))),
         token: None,
     }
 }

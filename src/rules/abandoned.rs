@@ -14,14 +14,32 @@ use crate::model::{Home, Id, Instance, Key, Kind, Probe};
 use crate::store::{State, Tables};
 
 /// Whether the shim knew this very instance before it started, and has seen no register of it since.
-pub fn was_known_before(tables: &Tables, key: &Key, found: &Instance, started_at: Timestamp) -> bool {
+pub fn was_known_before(
+    tables: &Tables,
+    key: &Key,
+    found: &Instance,
+    started_at: Timestamp,
+) -> bool {
     known_before(tables, key, started_at).any(|known| known.describes(found))
 }
 
-fn known_before<'t>(tables: &'t Tables, key: &Key, started_at: Timestamp) -> impl Iterator<Item = &'t Instance> {
-    let listed = tables.history.get(key).filter(|it| it.state == State::Present && it.since <= started_at);
-    let registered = tables.ledger.get(key).filter(|it| it.registered_at <= started_at);
-    listed.and_then(|it| it.instance.as_ref()).into_iter().chain(registered.map(|it| &it.instance))
+fn known_before<'t>(
+    tables: &'t Tables,
+    key: &Key,
+    started_at: Timestamp,
+) -> impl Iterator<Item = &'t Instance> {
+    let listed = tables
+        .history
+        .get(key)
+        .filter(|it| it.state == State::Present && it.since <= started_at);
+    let registered = tables
+        .ledger
+        .get(key)
+        .filter(|it| it.registered_at <= started_at);
+    listed
+        .and_then(|it| it.instance.as_ref())
+        .into_iter()
+        .chain(registered.map(|it| &it.instance))
 }
 
 /// What the shim finds under the ID of such a deregister.
@@ -37,7 +55,9 @@ enum Finding<'a> {
 /// a new process on the same port looks just like the old one.
 pub fn is_still_meant(s: &Situation, p: &mut Progress) -> Flow {
     let is_undecided = p.look.is_none() && s.facts.own_call.is_none();
-    let Some(started_at) = s.intent.caller.gone_before.filter(|_| is_undecided) else { return Ok(()) };
+    let Some(started_at) = s.intent.caller.gone_before.filter(|_| is_undecided) else {
+        return Ok(());
+    };
     s.lock(vec![s.intent.key.clone()])?;
     let (reason, to_queue) = match examine(s, started_at) {
         Ok(Finding::Dead) => return Ok(()),
@@ -45,7 +65,10 @@ pub fn is_still_meant(s: &Situation, p: &mut Progress) -> Flow {
         Ok(Finding::Stays(reason)) => (reason, None),
         Err(Step::Wait(Pause::Failed(error))) => {
             let known = known_before(s.tables, &s.intent.key, started_at).next();
-            (Reason::LookupFailed, known.filter(|_| error.is_unreachable()))
+            (
+                Reason::LookupFailed,
+                known.filter(|_| error.is_unreachable()),
+            )
         }
         Err(step) => return Err(step),
     };
@@ -63,14 +86,19 @@ fn examine<'a>(s: &Situation<'a>, started_at: Timestamp) -> Flow<Finding<'a>> {
         // Nothing tells a check from a newer one with its ID.
         return Ok(Finding::Stays(Reason::Changed));
     }
-    let Some((named, checks)) = look_up(s, &key.id)? else { return Ok(Finding::Stays(Reason::NotFound)) };
+    let Some((named, checks)) = look_up(s, &key.id)? else {
+        return Ok(Finding::Stays(Reason::NotFound));
+    };
     // The destination's life counts too, since it would follow its proxy. A proxy serves nothing by itself.
     let mut at_stake = vec![(named, checks)];
     if let Some(destination) = &named.instance.destination {
         at_stake.extend(look_up(s, &destination.id)?);
     }
     let proxies = proxies_of(s, named.instance.family_id())?;
-    let mut family = at_stake.iter().map(|(row, _)| &row.instance).chain(&proxies);
+    let mut family = at_stake
+        .iter()
+        .map(|(row, _)| &row.instance)
+        .chain(&proxies);
     if !family.all(|it| was_known_before(s.tables, &key.neighbour(&it.id), it, started_at)) {
         return Ok(Finding::Stays(Reason::Changed));
     }
@@ -84,20 +112,32 @@ fn examine<'a>(s: &Situation<'a>, started_at: Timestamp) -> Flow<Finding<'a>> {
         // The checks of a register that was abandoned too say only what its caller wrote in them.
         let is_from_backlog = entry.is_some_and(|it| it.registered_at == started_at);
         let has_failed = checks.iter().any(|it| it.is_critical() && it.has_run());
-        let is_starting = s.intent.site.agent.is_some() && !has_failed && checks.iter().any(|it| !it.is_maintenance());
+        let is_starting = s.intent.site.agent.is_some()
+            && !has_failed
+            && checks.iter().any(|it| !it.is_maintenance());
         !is_from_backlog && (is_starting || health::is_healthy(*checks))
     };
-    Ok(if at_stake.iter().any(may_be_alive) { Finding::Undecided(&named.instance) } else { Finding::Dead })
+    Ok(if at_stake.iter().any(may_be_alive) {
+        Finding::Undecided(&named.instance)
+    } else {
+        Finding::Dead
+    })
 }
 
 /// At the agent that the caller addressed, or else in the catalog.
 fn look_up<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<(&'a Row, &'a [Check])>> {
     if let Some(agent) = s.intent.site.agent {
-        let found = s.read::<Option<(Row, Vec<Check>)>>(Query::ServiceWithChecks(agent, id.clone()))?;
+        let found =
+            s.read::<Option<(Row, Vec<Check>)>>(Query::ServiceWithChecks(agent, id.clone()))?;
         return Ok(found.as_ref().map(|(row, checks)| (row, &checks[..])));
     }
-    let Some((node, row)) = node_with(s, id)?.and_then(|node| Some((node, node.row(id)?))) else { return Ok(None) };
-    Ok(Some((row, s.read::<Vec<Check>>(Query::EntryChecks(node.name.clone(), id.clone()))?)))
+    let Some((node, row)) = node_with(s, id)?.and_then(|node| Some((node, node.row(id)?))) else {
+        return Ok(None);
+    };
+    Ok(Some((
+        row,
+        s.read::<Vec<Check>>(Query::EntryChecks(node.name.clone(), id.clone()))?,
+    )))
 }
 
 fn proxies_of(s: &Situation, destination: &Id) -> Flow<Vec<Instance>> {
@@ -106,21 +146,38 @@ fn proxies_of(s: &Situation, destination: &Id) -> Flow<Vec<Instance>> {
             let rows = s.read::<Vec<Row>>(Query::Proxies(agent, destination.clone()))?;
             rows.iter().map(|row| row.instance.clone()).collect()
         }
-        None => node_with(s, destination)?.into_iter().flat_map(Node::instances).collect(),
+        None => node_with(s, destination)?
+            .into_iter()
+            .flat_map(Node::instances)
+            .collect(),
     };
-    Ok(listed.into_iter().filter(|it| it.destination.as_ref().is_some_and(|it| it.id == *destination)).collect())
+    Ok(listed
+        .into_iter()
+        .filter(|it| {
+            it.destination
+                .as_ref()
+                .is_some_and(|it| it.id == *destination)
+        })
+        .collect())
 }
 
 fn node_with<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<&'a Node>> {
-    let Some(name) = s.intent.site.node.clone() else { return Ok(None) };
-    Ok(s.read::<Vec<Node>>(Query::Entries(name, id.clone()))?.first())
+    let Some(name) = s.intent.site.node.clone() else {
+        return Ok(None);
+    };
+    Ok(s.read::<Vec<Node>>(Query::Entries(name, id.clone()))?
+        .first())
 }
 
 fn port_accepts(s: &Situation, row: &Row, checks: &[Check]) -> Flow<bool> {
     let node_address = node_with(s, &row.instance.id)?.map_or("", |node| node.address.as_str());
     let is_on_this_host = s.intent.key.home == Home::ThisAgent && s.standing.agent_is_on_this_host;
-    let endpoint = zombies::seen([row], checks).first().and_then(|it| it.endpoint(node_address, is_on_this_host));
-    let probe = endpoint.map(|endpoint| s.read::<Probe>(Query::Probe(endpoint))).transpose()?;
+    let endpoint = zombies::seen([row], checks)
+        .first()
+        .and_then(|it| it.endpoint(node_address, is_on_this_host));
+    let probe = endpoint
+        .map(|endpoint| s.read::<Probe>(Query::Probe(endpoint)))
+        .transpose()?;
     Ok(probe == Some(&Probe::Accepted))
 }
 
@@ -138,17 +195,30 @@ mod tests {
                 "here runs web, caller registered web on here, web is passing",
                 "queue web InstanceAndLinks; TooLate; queued, skipped=healthy",
             ),
-            ("here runs web p>web, here saw web present", "TooLate; skipped=changed"),
+            (
+                "here runs web p>web, here saw web present",
+                "TooLate; skipped=changed",
+            ),
             ("here runs web", "TooLate; skipped=changed"),
-            ("here runs web@new, here saw web present", "TooLate; skipped=changed"),
-            ("here runs web, caller registered web on here now", "TooLate; skipped=changed"),
+            (
+                "here runs web@new, here saw web present",
+                "TooLate; skipped=changed",
+            ),
+            (
+                "here runs web, caller registered web on here now",
+                "TooLate; skipped=changed",
+            ),
             ("k8s lists web", "TooLate; skipped=not-found"),
             (
                 "the agent is away, caller registered web on here",
                 "queue web InstanceAndLinks; TooLate; queued, skipped=lookup-failed",
             ),
         ] {
-            check(&[(&format!("the caller had gone, {facts}"), "deregister web", expected)]);
+            check(&[(
+                &format!("the caller had gone, {facts}"),
+                "deregister web",
+                expected,
+            )]);
         }
     }
 
@@ -157,8 +227,16 @@ mod tests {
         let proxy = "the caller had gone, here runs web p>web, here saw p>web present";
         check(&[
             (proxy, "deregister p", "TooLate; skipped=changed"),
-            (&format!("{proxy}, here saw web present"), "deregister p", "remove web at here; linked"),
-            ("the caller had gone, here runs disk", "deregister-check disk", "TooLate; skipped=changed"),
+            (
+                &format!("{proxy}, here saw web present"),
+                "deregister p",
+                "remove web at here; linked",
+            ),
+            (
+                "the caller had gone, here runs disk",
+                "deregister-check disk",
+                "TooLate; skipped=changed",
+            ),
         ]);
     }
 }

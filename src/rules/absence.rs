@@ -42,10 +42,15 @@ impl Lists {
     /// `is_explained` tells whether a call through the shim has touched an ID since the list before.
     pub fn add(&mut self, ids: BTreeSet<Id>, is_explained: impl Fn(&Id) -> bool, at: Duration) {
         self.answering_since.get_or_insert(at);
-        self.departures.retain(|_, (left_at, _)| at.saturating_sub(*left_at) < DEPARTURES_KEPT);
-        self.unexplained.retain(|(then, _)| at.saturating_sub(*then) < SETTLES_IN);
+        self.departures
+            .retain(|_, (left_at, _)| at.saturating_sub(*left_at) < DEPARTURES_KEPT);
+        self.unexplained
+            .retain(|(then, _)| at.saturating_sub(*then) < SETTLES_IN);
         let before = std::mem::replace(&mut self.ids, ids);
-        let Some((began, latest)) = self.run.filter(|(_, latest)| at.saturating_sub(*latest) < LONGEST_GAP) else {
+        let Some((began, latest)) = self
+            .run
+            .filter(|(_, latest)| at.saturating_sub(*latest) < LONGEST_GAP)
+        else {
             (self.run, self.steady_since) = (Some((at, at)), at);
             return;
         };
@@ -55,16 +60,34 @@ impl Lists {
             let is_explained = is_explained(id);
             changes += usize::from(!is_explained);
             match self.ids.contains(id) {
-                true => has_comeback |= self.departures.remove(id).is_some_and(|(_, was)| !was && !is_explained),
+                true => {
+                    has_comeback |= self
+                        .departures
+                        .remove(id)
+                        .is_some_and(|(_, was)| !was && !is_explained)
+                }
                 false => drop(self.departures.insert(id.clone(), (at, is_explained))),
             }
         }
         self.unexplained.push_back((at, changes));
-        let is_churning = changes > 0 && self.unexplained.iter().map(|(_, count)| count).sum::<usize>() >= MANY_CHANGES;
-        let lost = self.departures.values().filter(|(_, is_explained)| !is_explained);
+        let is_churning = changes > 0
+            && self
+                .unexplained
+                .iter()
+                .map(|(_, count)| count)
+                .sum::<usize>()
+                >= MANY_CHANGES;
+        let lost = self
+            .departures
+            .values()
+            .filter(|(_, is_explained)| !is_explained);
         // Two lists that are far apart may each have met a reload.
         let was_unwatched = at.saturating_sub(latest) >= SETTLES_IN;
-        if has_comeback || is_churning || was_unwatched || self.ids.is_empty() && lost.count() >= MANY_CHANGES {
+        if has_comeback
+            || is_churning
+            || was_unwatched
+            || self.ids.is_empty() && lost.count() >= MANY_CHANGES
+        {
             self.steady_since = at;
         }
     }
@@ -89,16 +112,23 @@ impl Lists {
     }
 
     pub fn steady_for(&self) -> Duration {
-        self.run.map_or(Duration::ZERO, |(_, latest)| latest.saturating_sub(self.steady_since))
+        self.run.map_or(Duration::ZERO, |(_, latest)| {
+            latest.saturating_sub(self.steady_since)
+        })
     }
 
     pub fn sighting(&self, id: &Id) -> Sighting {
         let (began, latest) = self.run.unwrap_or_default();
-        let missed_at = self.departures.get(id).map_or(began, |(at, _)| began.max(*at));
+        let missed_at = self
+            .departures
+            .get(id)
+            .map_or(began, |(at, _)| began.max(*at));
         Sighting {
             missing_for: (!self.ids.contains(id)).then(|| latest.saturating_sub(missed_at)),
             steady_for: self.steady_for(),
-            answering_for: self.answering_since.map_or(Duration::ZERO, |since| latest.saturating_sub(since)),
+            answering_for: self
+                .answering_since
+                .map_or(Duration::ZERO, |since| latest.saturating_sub(since)),
             was_away: self.restarts > 0,
         }
     }
@@ -107,11 +137,18 @@ impl Lists {
 /// Whether an ID that has been in question for `age` has stayed away for `window`, with no sign of a reload.
 pub fn is_settled(sighting: Sighting, age: Duration, window: Duration) -> bool {
     let missing_for = sighting.missing_for.map(|it| it.min(age));
-    missing_for.is_some_and(|it| it >= window && (sighting.steady_for >= window || it >= LONGEST_RELOAD))
+    missing_for
+        .is_some_and(|it| it >= window && (sighting.steady_for >= window || it >= LONGEST_RELOAD))
 }
 
 /// For an ID that the agent has just answered 404 for, and that has been in question for `age`.
-pub fn wait_until_settled(s: &Situation, agent: Agent, id: &Id, age: Duration, window: Duration) -> Flow {
+pub fn wait_until_settled(
+    s: &Situation,
+    agent: Agent,
+    id: &Id,
+    age: Duration,
+    window: Duration,
+) -> Flow {
     let mut sighting = s.sighting(agent, id)?;
     if s.intent.key.kind == Kind::Check {
         // The lists show a reload all the same, but an ID in them is something else's.
@@ -128,7 +165,12 @@ pub fn has_gone(s: &Situation, agent: Agent, key: &Key) -> Flow<bool> {
     if s.on_agent(agent, key.kind, &key.id)?.is_some() {
         return Ok(false);
     }
-    if !s.tables.history.get(key).is_some_and(|it| matches!(it.state, State::Vanished | State::Removed { .. })) {
+    if !s
+        .tables
+        .history
+        .get(key)
+        .is_some_and(|it| matches!(it.state, State::Vanished | State::Removed { .. }))
+    {
         wait_until_settled(s, agent, &key.id, s.age(s.intent.since), SETTLES_IN)?;
     }
     Ok(true)
@@ -143,7 +185,11 @@ mod tests {
     fn is_x_settled(lists: &str) -> bool {
         let mut seen = Lists::default();
         for (second, list) in (0..).zip(lists.split(' ')) {
-            let ids = list.chars().filter(char::is_ascii_alphabetic).map(|it| id(&it.to_string())).collect();
+            let ids = list
+                .chars()
+                .filter(char::is_ascii_alphabetic)
+                .map(|it| id(&it.to_string()))
+                .collect();
             match list {
                 "away" => seen.interrupt(),
                 "?" => {}

@@ -27,7 +27,9 @@ pub fn several_agents(s: &Situation, p: &mut Progress) -> Flow {
 /// Looks first, because Consul's answer does not always say whether it knew the ID, and never what it was.
 pub fn forward(s: &Situation, p: &mut Progress) -> Flow {
     let (key, site) = (&s.intent.key, &s.intent.site);
-    let (Some(agent), None) = (site.agent, &s.facts.own_call) else { return Ok(()) };
+    let (Some(agent), None) = (site.agent, &s.facts.own_call) else {
+        return Ok(());
+    };
     if p.look.is_none() {
         s.lock(vec![key.clone()])?;
         let look = look(s, agent, &key.id)?;
@@ -35,7 +37,11 @@ pub fn forward(s: &Situation, p: &mut Progress) -> Flow {
             s.lock(vec![key.neighbour(instance.family_id())])?;
         }
         let mut changes = own_call::note(s, p, site, look);
-        changes.extend(last_seen(s, p).iter().flat_map(|it| authority::end_unproven_links(s, site, it)));
+        changes.extend(
+            last_seen(s, p)
+                .iter()
+                .flat_map(|it| authority::end_unproven_links(s, site, it)),
+        );
         commit(changes, Durability::Kill)?;
     }
     // On a busy agent, listing the proxies costs as much as the deregister.
@@ -49,39 +55,66 @@ pub fn forward(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 fn look(s: &Situation, agent: Agent, id: &Id) -> Flow<Look> {
-    let (service, sidecar) = (Query::Service(agent, id.clone()), Query::Service(agent, id.nested_sidecar()));
+    let (service, sidecar) = (
+        Query::Service(agent, id.clone()),
+        Query::Service(agent, id.nested_sidecar()),
+    );
     // The history tells whether the second read is likely to be needed.
-    let record = s.tables.history.get(&s.intent.key).filter(|it| it.state == State::Present);
-    let may_be_a_parent = record.and_then(|it| it.instance.as_ref()).is_some_and(|it| it.destination.is_none());
+    let record = s
+        .tables
+        .history
+        .get(&s.intent.key)
+        .filter(|it| it.state == State::Present);
+    let may_be_a_parent = record
+        .and_then(|it| it.instance.as_ref())
+        .is_some_and(|it| it.destination.is_none());
     s.read_together(service.clone(), may_be_a_parent.then(|| sidecar.clone()))?;
     let found = match s.try_read::<Option<Row>>(service)? {
         Ok(known) => known.value.as_ref(),
         // An agent that is syncing with a stalled server lists its services, but does not answer for one.
         Err(error) => match s.try_read::<Vec<Row>>(Query::ServicesCalled(agent, id.clone()))? {
-            Ok(Known { value: rows, is_filtered }) => match rows.iter().find(|it| it.instance.id == *id) {
-                None if is_filtered || !s.standing.sees_all => return Ok(Look::Failed(error.clone())),
+            Ok(Known {
+                value: rows,
+                is_filtered,
+            }) => match rows.iter().find(|it| it.instance.id == *id) {
+                None if is_filtered || !s.standing.sees_all => {
+                    return Ok(Look::Failed(error.clone()));
+                }
                 found => found,
             },
             Err(_) => return Ok(Look::Failed(error.clone())),
         },
     };
-    let Some(found) = found else { return Ok(Look::Absent) };
+    let Some(found) = found else {
+        return Ok(Look::Absent);
+    };
     // It goes with its parent, and cannot be looked at afterwards.
     let nested_sidecar = match found.instance.destination {
-        None => s.try_read::<Option<Row>>(sidecar)?.ok().and_then(|it| it.value.clone()),
+        None => s
+            .try_read::<Option<Row>>(sidecar)?
+            .ok()
+            .and_then(|it| it.value.clone()),
         Some(_) => None,
     };
-    Ok(Look::Found { instance: found.instance.clone(), nested_sidecar: nested_sidecar.map(|it| it.instance) })
+    Ok(Look::Found {
+        instance: found.instance.clone(),
+        nested_sidecar: nested_sidecar.map(|it| it.instance),
+    })
 }
 
 /// The caller gets the error. With proof of its right, the removal is queued.
 pub fn agent_is_away(s: &Situation, p: &mut Progress) -> Flow {
-    let (Some(Err(error)), site) = (&s.facts.own_call, &s.intent.site) else { return Ok(()) };
+    let (Some(Err(error)), site) = (&s.facts.own_call, &s.intent.site) else {
+        return Ok(());
+    };
     if !error.is_unreachable() {
         return p.remove_nothing();
     }
     if let Home::Node(name) = &site.home
-        && let Ok(Known { value: Some(member), .. }) = s.try_read::<Option<Member>>(Query::Member(name.clone()))?
+        && let Ok(Known {
+            value: Some(member),
+            ..
+        }) = s.try_read::<Option<Member>>(Query::Member(name.clone()))?
         && !member.is_alive()
     {
         return remove_from_dead(s, p, &[site.clone().into_dead()]);
@@ -97,20 +130,28 @@ pub fn agent_is_away(s: &Situation, p: &mut Progress) -> Flow {
 /// Whatever this rule passes over is an ID that the agent seems not to have.
 pub fn agent_had_it(s: &Situation, p: &mut Progress) -> Flow {
     let site = &s.intent.site;
-    let (Some(verdict), Some(look), Some(agent)) = (s.facts.own_verdict(), &p.look, site.agent) else { return Ok(()) };
+    let (Some(verdict), Some(look), Some(agent)) = (s.facts.own_verdict(), &p.look, site.agent)
+    else {
+        return Ok(());
+    };
     let (found, stage) = match (verdict, look) {
         (Verdict::Denied | Verdict::Trouble | Verdict::Rejected, _) => return p.remove_nothing(),
-        (Verdict::Unknown, _) | (Verdict::DeadToken | Verdict::Unaddressable, Look::Absent) => return Ok(()),
+        (Verdict::Unknown, _) | (Verdict::DeadToken | Verdict::Unaddressable, Look::Absent) => {
+            return Ok(());
+        }
         (Verdict::Accepted, Look::Absent) if s.standing.accepts_unknown_ids => return Ok(()),
         (Verdict::Accepted, _) => (last_seen(s, p), Stage::LeftAgent),
         (Verdict::DeadToken | Verdict::Unaddressable, Look::Found { instance, .. }) => {
             (Some(instance.clone()), Stage::OnAgent)
         }
         (Verdict::DeadToken | Verdict::Unaddressable, Look::Failed(_)) => {
-            let known = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
+            let known =
+                s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
             let known = known.map_err(|error| {
                 let no_rescue = authority::may_use_fallback_token(s.standing).err();
-                p.report.skipped.extend(no_rescue.filter(|_| verdict == Verdict::DeadToken));
+                p.report
+                    .skipped
+                    .extend(no_rescue.filter(|_| verdict == Verdict::DeadToken));
                 failed(error)
             })?;
             (known.value.clone().map(|it| it.instance), Stage::OnAgent)
@@ -118,7 +159,11 @@ pub fn agent_had_it(s: &Situation, p: &mut Progress) -> Flow {
     };
     let Some(instance) = found else { return Ok(()) };
     p.repeats = None;
-    let evidence = if stage == Stage::LeftAgent { Evidence::Accepted } else { Evidence::Nothing };
+    let evidence = if stage == Stage::LeftAgent {
+        Evidence::Accepted
+    } else {
+        Evidence::Nothing
+    };
     p.remove(Target::new(s, site, &instance, stage).because(evidence))
 }
 
@@ -131,8 +176,16 @@ mod tests {
         check(&[
             ("here runs web", "deregister web", ""),
             ("here runs web, web is denied", "deregister web", ""),
-            ("here runs web p>web, several agents", "deregister web", "skipped=several-agents"),
-            ("k8s lists web, several agents", "deregister web", "skipped=several-agents"),
+            (
+                "here runs web p>web, several agents",
+                "deregister web",
+                "skipped=several-agents",
+            ),
+            (
+                "k8s lists web, several agents",
+                "deregister web",
+                "skipped=several-agents",
+            ),
             (
                 "here runs web, here saw web present, the agent cannot sync, lookups fail",
                 "deregister web",
@@ -149,7 +202,11 @@ mod tests {
                 "deregister web",
                 "queue web InstanceAndLinks; queued",
             ),
-            ("the agent is away, acls are off", "deregister web", "queue web InstanceAndLinks; queued"),
+            (
+                "the agent is away, acls are off",
+                "deregister web",
+                "queue web InstanceAndLinks; queued",
+            ),
             (
                 "the agent is away, another registered web on here, --fallback-trust any",
                 "deregister web",
@@ -160,7 +217,11 @@ mod tests {
                 "deregister web",
                 "skipped=fallback-token-file",
             ),
-            ("the reply is lost, acls are off", "deregister web", "skipped=not-found"),
+            (
+                "the reply is lost, acls are off",
+                "deregister web",
+                "skipped=not-found",
+            ),
         ]);
     }
 }

@@ -46,11 +46,12 @@ impl Claim<'_> {
         let registered = |entry: &Entry, instance: &Instance| {
             self.token.is_some() && entry.token == self.token && entry.instance.describes(instance)
         };
-        self.entry.as_ref().is_some_and(|entry| registered(entry, self.instance))
-            || self
-                .follows
-                .as_ref()
-                .is_some_and(|(proxy, entry)| registered(entry, proxy) && is_link(proxy, self.instance))
+        self.entry
+            .as_ref()
+            .is_some_and(|entry| registered(entry, self.instance))
+            || self.follows.as_ref().is_some_and(|(proxy, entry)| {
+                registered(entry, proxy) && is_link(proxy, self.instance)
+            })
     }
 
     fn is_covered(&self, policy: &Policy) -> bool {
@@ -58,13 +59,29 @@ impl Claim<'_> {
     }
 }
 
-fn claim<'a>(s: &Situation, site: &Site, instance: &'a Instance, follows: Option<&'a Instance>) -> Claim<'a> {
-    let (key, ledger) = (Key { id: instance.id.clone(), ..s.intent.key.on(&site.home) }, &s.tables.ledger);
+fn claim<'a>(
+    s: &Situation,
+    site: &Site,
+    instance: &'a Instance,
+    follows: Option<&'a Instance>,
+) -> Claim<'a> {
+    let (key, ledger) = (
+        Key {
+            id: instance.id.clone(),
+            ..s.intent.key.on(&site.home)
+        },
+        &s.tables.ledger,
+    );
     // A check that was registered inside a service counts as its service's registrant's.
     let of_its_service = || {
-        let (_, entry) =
-            ledger.indexed_under(&key).filter(|_| key.kind == Kind::Check).max_by_key(|(_, it)| it.registered_at)?;
-        Some(Entry { instance: Instance::named(key.id.clone(), &entry.instance.name), ..entry.clone() })
+        let (_, entry) = ledger
+            .indexed_under(&key)
+            .filter(|_| key.kind == Kind::Check)
+            .max_by_key(|(_, it)| it.registered_at)?;
+        Some(Entry {
+            instance: Instance::named(key.id.clone(), &entry.instance.name),
+            ..entry.clone()
+        })
     };
     Claim {
         token: s.intent.caller.token,
@@ -76,7 +93,11 @@ fn claim<'a>(s: &Situation, site: &Site, instance: &'a Instance, follows: Option
 }
 
 pub fn may_use_fallback_token(standing: &Standing) -> Result<(), Reason> {
-    if standing.has_fallback_token { Ok(()) } else { Err(Reason::FallbackTokenFile) }
+    if standing.has_fallback_token {
+        Ok(())
+    } else {
+        Err(Reason::FallbackTokenFile)
+    }
 }
 
 pub fn may_rescue(s: &Situation, target: &Target) -> Result<(), Reason> {
@@ -93,14 +114,25 @@ pub fn can_deliver(s: &Situation, proof: Proof) -> Result<(), Reason> {
 }
 
 /// Proof that does not need Consul to have judged the call.
-pub fn proof_for(s: &Situation, site: &Site, instance: &Instance, follows: Option<&Instance>) -> Option<Proof> {
+pub fn proof_for(
+    s: &Situation,
+    site: &Site,
+    instance: &Instance,
+    follows: Option<&Instance>,
+) -> Option<Proof> {
     // What this token has had queued, if only as a link, it has shown its right to.
-    let queued = s.tables.pending.get(&Key { id: instance.id.clone(), ..s.intent.key.on(&site.home) });
-    let queued = queued.filter(|it| it.token == s.intent.caller.token && it.instance.as_ref() == Some(instance));
+    let queued = s.tables.pending.get(&Key {
+        id: instance.id.clone(),
+        ..s.intent.key.on(&site.home)
+    });
+    let queued = queued
+        .filter(|it| it.token == s.intent.caller.token && it.instance.as_ref() == Some(instance));
     match s.standing.acls_are_off {
         true => Some(Proof::AclsOff),
         false if claim(s, site, instance, follows).proves_right(s.policy) => Some(Proof::Ledger),
-        false => queued.filter(|it| it.proof == Proof::Accepted && it.work != Work::CatalogEntry).map(|it| it.proof),
+        false => queued
+            .filter(|it| it.proof == Proof::Accepted && it.work != Work::CatalogEntry)
+            .map(|it| it.proof),
     }
 }
 
@@ -121,11 +153,17 @@ pub fn proof_of(s: &Situation, target: &Target) -> Option<Proof> {
 
 /// Failing all else, the caller's own token serves for as long as it is in memory.
 pub fn usable_proof(s: &Situation, target: &Target) -> Proof {
-    proof_of(s, target).filter(|it| can_deliver(s, *it).is_ok()).unwrap_or(Proof::CallersToken)
+    proof_of(s, target)
+        .filter(|it| can_deliver(s, *it).is_ok())
+        .unwrap_or(Proof::CallersToken)
 }
 
 pub fn proof_of_acceptance(s: &Situation) -> Proof {
-    if s.standing.acls_are_off { Proof::AclsOff } else { Proof::Accepted }
+    if s.standing.acls_are_off {
+        Proof::AclsOff
+    } else {
+        Proof::Accepted
+    }
 }
 
 /// Before a caller's removal is sent, ends the watched links that the watcher
@@ -133,9 +171,16 @@ pub fn proof_of_acceptance(s: &Situation) -> Proof {
 /// shown no right to them. If nothing is removed, the watcher sees them again.
 pub fn end_unproven_links(s: &Situation, site: &Site, subject: &Instance) -> Vec<Change> {
     let is_unproven = |link: &Link| {
-        let other = if link.proxy.id == subject.id { &link.destination } else { &link.proxy };
+        let other = if link.proxy.id == subject.id {
+            &link.destination
+        } else {
+            &link.proxy
+        };
         proof_for(s, site, other, Some(subject)).is_none()
     };
     let watched = links::watched(s.tables, &s.intent.key.on(&site.home));
-    watched.filter(|(_, link)| is_unproven(link)).map(|(key, _)| Change::Link(key, None)).collect()
+    watched
+        .filter(|(_, link)| is_unproven(link))
+        .map(|(key, _)| Change::Link(key, None))
+        .collect()
 }

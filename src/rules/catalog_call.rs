@@ -18,9 +18,13 @@ pub fn owner_protection(s: &Situation, p: &mut Progress) -> Flow {
         return Ok(());
     }
     s.lock(vec![s.intent.key.clone()])?;
-    let Some(remaining) = owners::lease_of_another(s, &s.intent.key) else { return Ok(()) };
+    let Some(remaining) = owners::lease_of_another(s, &s.intent.key) else {
+        return Ok(());
+    };
     if s.policy.dry_run {
-        p.report.skipped.extend([Reason::OwnerProtected, Reason::DryRun]);
+        p.report
+            .skipped
+            .extend([Reason::OwnerProtected, Reason::DryRun]);
         return Ok(());
     }
     p.answer = Answer::Protected(remaining);
@@ -33,7 +37,10 @@ pub fn forward_to_catalog(s: &Situation, p: &mut Progress) -> Flow {
     }
     if p.look.is_none() {
         let look = match entry(s) {
-            Ok(Some(instance)) => Look::Found { instance, nested_sidecar: None },
+            Ok(Some(instance)) => Look::Found {
+                instance,
+                nested_sidecar: None,
+            },
             Ok(None) => Look::Absent,
             Err(Step::Wait(Pause::Failed(error))) => Look::Failed(error),
             Err(step) => return Err(step),
@@ -44,7 +51,9 @@ pub fn forward_to_catalog(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
-    let (Some(outcome), Some(look)) = (&s.facts.own_call, p.look.clone()) else { return p.remove_nothing() };
+    let (Some(outcome), Some(look)) = (&s.facts.own_call, p.look.clone()) else {
+        return p.remove_nothing();
+    };
     let (instance, stage, evidence) = match (outcome, look) {
         (Ok(Verdict::Accepted), Look::Found { instance, .. }) => {
             (Some(instance), Stage::LeftCatalog, Evidence::Accepted)
@@ -56,11 +65,19 @@ pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
             }
             remembered => (remembered, Stage::LeftCatalog, Evidence::Accepted),
         },
-        (Ok(Verdict::DeadToken), Look::Found { instance, .. }) => (Some(instance), Stage::InCatalog, Evidence::Nothing),
-        (Ok(Verdict::DeadToken), Look::Failed(_)) => (entry(s)?, Stage::InCatalog, Evidence::Nothing),
-        (Ok(Verdict::Accepted | Verdict::DeadToken | Verdict::Unknown), _) => (None, Stage::NotSeen, Evidence::Nothing),
+        (Ok(Verdict::DeadToken), Look::Found { instance, .. }) => {
+            (Some(instance), Stage::InCatalog, Evidence::Nothing)
+        }
+        (Ok(Verdict::DeadToken), Look::Failed(_)) => {
+            (entry(s)?, Stage::InCatalog, Evidence::Nothing)
+        }
+        (Ok(Verdict::Accepted | Verdict::DeadToken | Verdict::Unknown), _) => {
+            (None, Stage::NotSeen, Evidence::Nothing)
+        }
         // If the entry went, its links go now, since the caller may never retry.
-        (Err(error), Look::Found { instance, .. }) if error.may_have_arrived() && entry(s)?.is_none() => {
+        (Err(error), Look::Found { instance, .. })
+            if error.may_have_arrived() && entry(s)?.is_none() =>
+        {
             (Some(instance), Stage::NotSeen, Evidence::Nothing)
         }
         _ => return p.remove_nothing(),
@@ -71,7 +88,9 @@ pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
     if p.is_located {
         return Ok(());
     }
-    let Some(instance) = instance else { return repeat_in_catalog(s, p) };
+    let Some(instance) = instance else {
+        return repeat_in_catalog(s, p);
+    };
     let site = site(s)?;
     if site.state == NodeState::Live && s.intent.key.kind == Kind::Service {
         p.skip(Reason::LiveNode);
@@ -82,16 +101,31 @@ pub fn find_entry(s: &Situation, p: &mut Progress) -> Flow {
 
 /// Locates the instance at its live agent if it can. The agent may have one whose `entry` has gone already.
 fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> Flow {
-    let Some(node) = s.intent.site.node.as_ref().filter(|_| s.intent.key.kind == Kind::Service) else { return Ok(()) };
-    let site = Site { is_own: s.intent.site.is_own, ..s.site_of(node)? };
-    let Some(agent) = site.agent else { return Ok(()) };
+    let Some(node) = s
+        .intent
+        .site
+        .node
+        .as_ref()
+        .filter(|_| s.intent.key.kind == Kind::Service)
+    else {
+        return Ok(());
+    };
+    let site = Site {
+        is_own: s.intent.site.is_own,
+        ..s.site_of(node)?
+    };
+    let Some(agent) = site.agent else {
+        return Ok(());
+    };
     if agent != Agent::Upstream && !routing::has_own_authority(s) {
         p.skip(Reason::NoToken);
         return Ok(());
     }
     let is_accepted = s.facts.own_verdict() == Some(Verdict::Accepted);
-    let removed =
-        p.history_before.clone().filter(|it| p.repeats.is_some() && matches!(it.state, State::Removed { .. }));
+    let removed = p
+        .history_before
+        .clone()
+        .filter(|it| p.repeats.is_some() && matches!(it.state, State::Removed { .. }));
     match (routing::ask_owner(s, &site, agent, entry)?, entry, removed) {
         (AtOwner::Has(instance), ..) => {
             p.repeats = None;
@@ -99,7 +133,11 @@ fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> 
         }
         // The agent may only be reloading, so it is watched for a while.
         (AtOwner::Lacks, Some(entry), _) => {
-            let stage = if is_accepted { Stage::LeftCatalog } else { Stage::InCatalog };
+            let stage = if is_accepted {
+                Stage::LeftCatalog
+            } else {
+                Stage::InCatalog
+            };
             return p.remove(Target::new(s, &site, entry, stage));
         }
         (AtOwner::Lacks, None, Some(earlier)) => return continue_removal(s, p, &site, &earlier),
@@ -114,21 +152,37 @@ fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> 
 
 /// A live agent restores the entry, so only on other nodes is a repeat told that it is gone.
 fn repeat_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
-    let Some(earlier) = p.history_before.clone().filter(|_| p.repeats.is_some()) else { return p.remove_nothing() };
+    let Some(earlier) = p.history_before.clone().filter(|_| p.repeats.is_some()) else {
+        return p.remove_nothing();
+    };
     let site = site(s)?;
-    if site.state == NodeState::Live { p.remove_nothing() } else { continue_removal(s, p, &site, &earlier) }
+    if site.state == NodeState::Live {
+        p.remove_nothing()
+    } else {
+        continue_removal(s, p, &site, &earlier)
+    }
 }
 
 fn entry(s: &Situation) -> Flow<Option<Instance>> {
     let key = &s.intent.key;
-    s.intent.site.node.as_ref().map_or(Ok(None), |node| s.entry(node, key.kind, &key.id))
+    s.intent
+        .site
+        .node
+        .as_ref()
+        .map_or(Ok(None), |node| s.entry(node, key.kind, &key.id))
 }
 
 /// The caller addressed the catalog, so the node's agent is left out of it.
 fn site(s: &Situation) -> Flow<Site> {
     let site = s.intent.site.clone();
-    let node = site.node.as_ref().filter(|_| s.intent.key.kind == Kind::Service);
-    Ok(Site { state: node.map_or(Ok(site.state), |node| s.site_of(node).map(|it| it.state))?, ..site })
+    let node = site
+        .node
+        .as_ref()
+        .filter(|_| s.intent.key.kind == Kind::Service);
+    Ok(Site {
+        state: node.map_or(Ok(site.state), |node| s.site_of(node).map(|it| it.state))?,
+        ..site
+    })
 }
 
 #[cfg(test)]
@@ -138,33 +192,72 @@ mod tests {
     #[test]
     fn links_and_repeats_apply_only_where_no_agent_restores_the_entry() {
         check(&[
-            ("k8s lists web p>web", "catalog-deregister web from k8s", "remove p from k8s; linked, catalog"),
-            ("dead lists web p>web", "catalog-deregister web from dead", "remove p from dead; linked, catalog"),
-            ("live runs web p>web", "catalog-deregister web from live", "skipped=live-node"),
+            (
+                "k8s lists web p>web",
+                "catalog-deregister web from k8s",
+                "remove p from k8s; linked, catalog",
+            ),
+            (
+                "dead lists web p>web",
+                "catalog-deregister web from dead",
+                "remove p from dead; linked, catalog",
+            ),
+            (
+                "live runs web p>web",
+                "catalog-deregister web from live",
+                "skipped=live-node",
+            ),
             (
                 "k8s lists web p>web, the reply is lost",
                 "catalog-deregister web from k8s",
                 "remove p from k8s; Gone; linked, catalog, already-removed",
             ),
-            ("k8s saw web removed", "catalog-deregister web from k8s", "Gone; already-removed"),
-            ("live saw web leave-the-catalog", "catalog-deregister web from live", ""),
+            (
+                "k8s saw web removed",
+                "catalog-deregister web from k8s",
+                "Gone; already-removed",
+            ),
+            (
+                "live saw web leave-the-catalog",
+                "catalog-deregister web from live",
+                "",
+            ),
         ]);
     }
 
     #[test]
     fn route_catalog_carries_the_call_on_to_a_live_agent() {
         for (facts, expected) in [
-            ("live runs web p>web", "remove web at live; remove p at live; linked, routed"),
+            (
+                "live runs web p>web",
+                "remove web at live; remove p at live; linked, routed",
+            ),
             ("live has web", "remove web at live; Gone; routed"),
             ("live lists web", "queue web Confirm"),
             ("live saw web removed", "Gone; already-removed"),
-            ("live lists web, live has web=other", "skipped=live-node, skipped=changed"),
-            ("live runs web, another agent answers", "skipped=live-node, skipped=wrong-agent"),
-            ("live runs web, lookups fail, acls are off", "skipped=live-node"),
-            ("live runs web, the caller has no token", "skipped=live-node, skipped=no-token"),
+            (
+                "live lists web, live has web=other",
+                "skipped=live-node, skipped=changed",
+            ),
+            (
+                "live runs web, another agent answers",
+                "skipped=live-node, skipped=wrong-agent",
+            ),
+            (
+                "live runs web, lookups fail, acls are off",
+                "skipped=live-node",
+            ),
+            (
+                "live runs web, the caller has no token",
+                "skipped=live-node, skipped=no-token",
+            ),
             ("live runs web, the token is dead", "skipped=not-registrant"),
         ] {
-            check(&[(&format!("--route-catalog, {facts}"), "catalog-deregister web from live", expected)]);
+            check(&[(
+                &format!("--route-catalog, {facts}"),
+                "catalog-deregister web from live",
+                expected,
+            )]);
         }
     }
 }

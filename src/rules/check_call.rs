@@ -14,7 +14,9 @@ pub fn forward_check(s: &Situation, p: &mut Progress) -> Flow {
             p.answer = Answer::MemberDead;
             p.remove_nothing()
         }
-        (Some(_), None) => s.lock(vec![s.intent.key.clone()]).and(Err(Step::Forward(Vec::new()))),
+        (Some(_), None) => s
+            .lock(vec![s.intent.key.clone()])
+            .and(Err(Step::Forward(Vec::new()))),
         (Some(_), Some(_)) => Ok(()),
     }
 }
@@ -31,7 +33,9 @@ pub fn find_check(s: &Situation, p: &mut Progress) -> Flow {
     {
         return p.remove(Target::new(s, site, check, Stage::OnAgent));
     }
-    let Some(node) = &site.node else { return p.leave(Reason::OwnNodeUnknown) };
+    let Some(node) = &site.node else {
+        return p.leave(Reason::OwnNodeUnknown);
+    };
     match (s.entry(node, Kind::Check, &key.id)?, verdict) {
         (Some(entry), Verdict::Accepted) => {
             p.remove(Target::new(s, site, &entry, Stage::LeftAgent).because(Evidence::Accepted))
@@ -39,7 +43,13 @@ pub fn find_check(s: &Situation, p: &mut Progress) -> Flow {
         (Some(entry), _) => p.remove(Target::new(s, site, &entry, Stage::InCatalog)),
         (None, Verdict::Accepted) if !s.is_registered_again(key) => {
             p.remove_nothing()?;
-            commit(vec![Change::Ledger(key.clone(), None), Change::Pending(key.clone(), None)], Durability::Later)
+            commit(
+                vec![
+                    Change::Ledger(key.clone(), None),
+                    Change::Pending(key.clone(), None),
+                ],
+                Durability::Later,
+            )
         }
         (None, _) => p.remove_nothing(),
     }
@@ -58,8 +68,16 @@ mod tests {
                 "deregister-check disk",
                 "remove disk from here with the fallback token; catalog",
             ),
-            ("here lists disk", "deregister-check disk", "remove disk from here; queue disk Confirm; Gone; catalog"),
-            ("here runs disk, the token is dead", "deregister-check disk", "skipped=fallback-trust"),
+            (
+                "here lists disk",
+                "deregister-check disk",
+                "remove disk from here; queue disk Confirm; Gone; catalog",
+            ),
+            (
+                "here runs disk, the token is dead",
+                "deregister-check disk",
+                "skipped=fallback-trust",
+            ),
             ("k8s lists disk", "deregister-check disk", ""),
         ]);
     }

@@ -19,11 +19,23 @@ pub struct Left {
 
 /// The targets that have left since this was last asked.
 pub fn since_last_asked(intent: &Intent, progress: &mut Progress) -> Vec<Left> {
-    let Progress { targets, report, copies, .. } = progress;
+    let Progress {
+        targets,
+        report,
+        copies,
+        ..
+    } = progress;
     let own = targets.iter_mut().map(|it| (it, false));
-    let copies = copies.iter_mut().flatten().flat_map(|it| &mut it.progress.targets).map(|it| (it, true));
+    let copies = copies
+        .iter_mut()
+        .flatten()
+        .flat_map(|it| &mut it.progress.targets)
+        .map(|it| (it, true));
     let mut left = Vec::new();
-    for (target, is_copy) in own.chain(copies).filter(|(it, _)| !it.is_told && has_left(intent, it)) {
+    for (target, is_copy) in own
+        .chain(copies)
+        .filter(|(it, _)| !it.is_told && has_left(intent, it))
+    {
         target.is_told = true;
         left.push(describe(intent, report, target.clone(), is_copy));
     }
@@ -40,8 +52,10 @@ pub fn has_removed_unseen(intent: &Intent, facts: &Facts, progress: &Progress) -
 
 fn has_left(intent: &Intent, target: &Target) -> bool {
     let was_told = matches!(&intent.origin, Origin::Queue { pending, .. } if pending.work == Work::FailingCheck);
-    let was_there =
-        target.history_before.as_ref().is_some_and(|it| matches!(it.state, State::Present | State::MaybeRemoved));
+    let was_there = target
+        .history_before
+        .as_ref()
+        .is_some_and(|it| matches!(it.state, State::Present | State::MaybeRemoved));
     match (target.stage, target.evidence) {
         _ if !target.has_left() || target.key.kind == Kind::Check => false,
         (_, Evidence::Accepted | Evidence::WentWithParent) => true,
@@ -54,11 +68,24 @@ fn has_left(intent: &Intent, target: &Target) -> bool {
 
 fn describe(intent: &Intent, report: &Report, target: Target, is_copy: bool) -> Left {
     let mut followed = target.follows.as_ref().map(|it| it.id.clone());
-    let ways = [Action::Catalog, Action::FallbackToken, Action::Routed, Action::Retried];
-    let mut details: Vec<&str> = ways.into_iter().filter(|it| report.actions.contains(it)).map(Into::into).collect();
+    let ways = [
+        Action::Catalog,
+        Action::FallbackToken,
+        Action::Routed,
+        Action::Retried,
+    ];
+    let mut details: Vec<&str> = ways
+        .into_iter()
+        .filter(|it| report.actions.contains(it))
+        .map(Into::into)
+        .collect();
     // Consul itself takes a nested sidecar along, so that is as plain as its parent's removal.
     if followed.is_some() && target.evidence != Evidence::WentWithParent || is_copy {
-        details = vec![if followed.is_some() { Action::Linked.into() } else { "copy" }];
+        details = vec![if followed.is_some() {
+            Action::Linked.into()
+        } else {
+            "copy"
+        }];
     }
     details.extend((target.stage == Stage::Failing).then_some("failing-check"));
     let cause = match &intent.origin {
@@ -75,8 +102,14 @@ fn describe(intent: &Intent, report: &Report, target: Target, is_copy: bool) -> 
             Cause::Reaper
         }
     };
-    let comes_back = target.site.state == NodeState::Live && target.site.agent.is_none() && intent.is_call();
+    let comes_back =
+        target.site.state == NodeState::Live && target.site.agent.is_none() && intent.is_call();
     details.extend(comes_back.then_some(<&str>::from(Reason::LiveNode)));
     details.retain(|_| cause != Cause::Outside);
-    Left { target, cause, details, followed }
+    Left {
+        target,
+        cause,
+        details,
+        followed,
+    }
 }

@@ -66,14 +66,22 @@ impl Query {
     /// Whether it waits for a read that serves other repairs too.
     pub fn is_shared(&self) -> bool {
         use Query::*;
-        matches!(self, ServicesCalled(..) | Proxies(..) | Check(..) | ServiceChecks(..))
-            || matches!(self, Entries(..) | CheckEntry(..) | EntryChecks(..) | WasNowhere(_) | Search(_))
+        matches!(
+            self,
+            ServicesCalled(..) | Proxies(..) | Check(..) | ServiceChecks(..)
+        ) || matches!(
+            self,
+            Entries(..) | CheckEntry(..) | EntryChecks(..) | WasNowhere(_) | Search(_)
+        )
     }
 
     /// Whether its answer still serves after a removal at an agent. The rules
     /// themselves take what they have removed out of a list of proxies.
     pub fn outlasts_a_removal(&self) -> bool {
-        matches!(self, Self::Proxies(..) | Self::Identity(_) | Self::Member(_) | Self::TokenIsDead)
+        matches!(
+            self,
+            Self::Proxies(..) | Self::Identity(_) | Self::Member(_) | Self::TokenIsDead
+        )
     }
 }
 

@@ -20,15 +20,23 @@ pub fn can_serve(key: &Key) -> bool {
 }
 
 pub fn has_one(s: &Situation, agent: Agent, id: &Id) -> Flow<bool> {
-    Ok(id.may_be_unaddressable() && s.on_agent(agent, Kind::Check, &id.failing_check())?.is_some())
+    Ok(id.may_be_unaddressable()
+        && s.on_agent(agent, Kind::Check, &id.failing_check())?
+            .is_some())
 }
 
 /// A second check would start the agent's clock again, so a client that retries could keep the instance for good.
 pub fn send(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow<Sent> {
     let (key, place) = (&p.targets[index].key, Place::AgentsReaper(agent));
-    let is_sent = s.facts.sent.keys().any(|it| it.key == *key && it.place == place);
+    let is_sent = s
+        .facts
+        .sent
+        .keys()
+        .any(|it| it.key == *key && it.place == place);
     if !is_sent && has_one(s, agent, &key.id)? {
-        p.report.actions.extend((index == 0).then_some(Action::AlreadyRemoved));
+        p.report
+            .actions
+            .extend((index == 0).then_some(Action::AlreadyRemoved));
     } else {
         match sending::send_for_caller(s, p, index, place)? {
             Sent::Accepted => p.targets[index].evidence = Evidence::Accepted,
@@ -42,8 +50,18 @@ pub fn send(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow
 
 /// The agent may be unable to delete the entry when the time comes, so the shim sees the removal through.
 pub fn queue_the_wait(s: &Situation, p: &mut Progress) -> Flow {
-    let is_queued = |it: &Target| s.tables.pending.get(&it.key).is_some_and(|it| it.work == Work::FailingCheck);
-    for target in p.targets.clone().into_iter().filter(|it| it.stage == Stage::Failing && !is_queued(it)) {
+    let is_queued = |it: &Target| {
+        s.tables
+            .pending
+            .get(&it.key)
+            .is_some_and(|it| it.work == Work::FailingCheck)
+    };
+    for target in p
+        .targets
+        .clone()
+        .into_iter()
+        .filter(|it| it.stage == Stage::Failing && !is_queued(it))
+    {
         let earlier = match &s.intent.origin {
             Origin::Queue { pending, .. } => pending.clone(),
             _ => queueing::pending_for(s, &target, authority::usable_proof(s, &target)),
@@ -52,7 +70,11 @@ pub fn queue_the_wait(s: &Situation, p: &mut Progress) -> Flow {
             s,
             p,
             target.key,
-            Pending { work: Work::FailingCheck, instance: Some(target.instance), ..earlier },
+            Pending {
+                work: Work::FailingCheck,
+                instance: Some(target.instance),
+                ..earlier
+            },
         )?;
     }
     Ok(())
@@ -61,24 +83,47 @@ pub fn queue_the_wait(s: &Situation, p: &mut Progress) -> Flow {
 /// Takes the check back if the instance turns out to be a new one, or to be needed.
 pub fn wait_for_agent(s: &Situation, p: &mut Progress) -> Flow {
     let found = delivery::found(s)?.filter(|(pending, ..)| pending.work == Work::FailingCheck);
-    let (Some((pending, agent, instance)), id) = (found, &s.intent.key.id) else { return Ok(()) };
+    let (Some((pending, agent, instance)), id) = (found, &s.intent.key.id) else {
+        return Ok(());
+    };
     if !has_one(s, agent, id)? {
         // A register that fails takes the check away for a moment.
         s.lock(vec![s.intent.key.clone()])?;
         // The agent may have reaped it since the look, or be reloading its checks.
         let listed = s.read::<Vec<Row>>(Query::ServicesCalled(agent, id.clone()))?;
-        let stays = listed.iter().any(|it| it.instance.id == *id) && s.sighting(agent, id)?.steady_for >= SETTLES_IN;
-        return if stays { p.leave(Reason::Changed) } else { Err(Step::Wait(Pause::Watching)) };
+        let stays = listed.iter().any(|it| it.instance.id == *id)
+            && s.sighting(agent, id)?.steady_for >= SETTLES_IN;
+        return if stays {
+            p.leave(Reason::Changed)
+        } else {
+            Err(Step::Wait(Pause::Watching))
+        };
     }
     let is_leader_back = match &pending.follows {
-        Some(leader) => !has_one(s, agent, leader)? && s.on_agent(agent, Kind::Service, leader)?.is_some(),
+        Some(leader) => {
+            !has_one(s, agent, leader)? && s.on_agent(agent, Kind::Service, leader)?.is_some()
+        }
         None => false,
     };
-    let is_wanted = pending.instance.as_ref().is_some_and(|it| !it.describes(instance))
+    let is_wanted = pending
+        .instance
+        .as_ref()
+        .is_some_and(|it| !it.describes(instance))
         || is_leader_back
-        || fan_out::has_gained_a_proxy(s, &Target::new(s, &s.intent.site, instance, Stage::Failing), agent)?;
-    let check = Key { kind: Kind::Check, id: id.failing_check(), ..s.intent.key.clone() };
-    match is_wanted.then(|| sending::send(s, &check, &Place::Agent(agent), Credential::Callers)).transpose()? {
+        || fan_out::has_gained_a_proxy(
+            s,
+            &Target::new(s, &s.intent.site, instance, Stage::Failing),
+            agent,
+        )?;
+    let check = Key {
+        kind: Kind::Check,
+        id: id.failing_check(),
+        ..s.intent.key.clone()
+    };
+    match is_wanted
+        .then(|| sending::send(s, &check, &Place::Agent(agent), Credential::Callers))
+        .transpose()?
+    {
         Some(Sent::Refused(error)) => Err(failed(&error)),
         _ => Err(Step::Wait(Pause::Watching)),
     }
@@ -91,7 +136,11 @@ mod tests {
     #[test]
     fn an_id_that_no_path_can_hold_gets_a_failing_check() {
         check(&[
-            ("here runs a//b", "deregister a//b", "fail a//b at here; queue a//b FailingCheck; Gone; queued"),
+            (
+                "here runs a//b",
+                "deregister a//b",
+                "fail a//b at here; queue a//b FailingCheck; Gone; queued",
+            ),
             (
                 "here runs a//b p>a//b",
                 "deregister a//b",
@@ -102,15 +151,27 @@ mod tests {
                 "deregister a//b",
                 "fail a//b at here; queue a//b FailingCheck; remove web at here; Gone; linked, queued",
             ),
-            ("here runs a//b, a//b is denied", "deregister a//b", "Failed"),
+            (
+                "here runs a//b, a//b is denied",
+                "deregister a//b",
+                "Failed",
+            ),
             (
                 "here runs a//b, a//b is failing, a//b is queued on here failing",
                 "deregister a//b",
                 "Gone; already-removed, queued",
             ),
             ("here runs a/b", "deregister a//b", "skipped=not-found"),
-            ("k8s lists a//b", "deregister a//b", "remove a//b from k8s; Gone; catalog"),
-            ("here runs a//b", "Selected a//b", "fail a//b at here; queued"),
+            (
+                "k8s lists a//b",
+                "deregister a//b",
+                "remove a//b from k8s; Gone; catalog",
+            ),
+            (
+                "here runs a//b",
+                "Selected a//b",
+                "fail a//b at here; queued",
+            ),
         ]);
     }
 
@@ -118,10 +179,26 @@ mod tests {
     fn the_shim_waits_until_the_agent_has_reaped_it() {
         const QUEUED: &str = "a//b is queued on here 200 failing";
         check(&[
-            (&format!("{QUEUED}, here runs a//b, a//b is failing"), "deliver a//b", "waits: Watching"),
-            (&format!("{QUEUED}, here lists a//b"), "deliver a//b", "remove a//b from here; catalog"),
-            (&format!("{QUEUED}, here runs a//b"), "deliver a//b", "skipped=changed; dropped"),
-            (&format!("{QUEUED}, here runs a//b, reloading"), "deliver a//b", "waits: Watching"),
+            (
+                &format!("{QUEUED}, here runs a//b, a//b is failing"),
+                "deliver a//b",
+                "waits: Watching",
+            ),
+            (
+                &format!("{QUEUED}, here lists a//b"),
+                "deliver a//b",
+                "remove a//b from here; catalog",
+            ),
+            (
+                &format!("{QUEUED}, here runs a//b"),
+                "deliver a//b",
+                "skipped=changed; dropped",
+            ),
+            (
+                &format!("{QUEUED}, here runs a//b, reloading"),
+                "deliver a//b",
+                "waits: Watching",
+            ),
             (
                 "a//b is queued on here 200, here runs a//b",
                 "deliver a//b",

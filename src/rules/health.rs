@@ -44,13 +44,16 @@ pub fn judge(s: &Situation, agent: Agent, instance: &Instance, state: Checks) ->
     let (sighting, mut health) = (s.sighting(agent, &instance.id)?, Health::Removable);
     let may_be_reloading = sighting.steady_for < SETTLES_IN || s.age(s.intent.since) < SETTLES_IN;
     let ids = [instance.id.clone(), instance.id.nested_sidecar()];
-    let in_catalog = ids.iter().filter_map(|id| Some(Query::EntryChecks(s.intent.site.node.clone()?, id.clone())));
+    let in_catalog = ids
+        .iter()
+        .filter_map(|id| Some(Query::EntryChecks(s.intent.site.node.clone()?, id.clone())));
     let others = in_catalog.chain([Query::ServiceChecks(agent, ids[1].clone())]);
     s.read_together(Query::ServiceChecks(agent, ids[0].clone()), others)?;
     for id in ids {
         let checks = s.read::<Vec<Check>>(Query::ServiceChecks(agent, id.clone()))?;
         let settle_times = settle_times(s, &s.intent.key.neighbour(&id), checks);
-        let checks = &*with_discarded_output(s, agent, checks, &settle_times, sighting.answering_for)?;
+        let checks =
+            &*with_discarded_output(s, agent, checks, &settle_times, sighting.answering_for)?;
         health = health.max(match state {
             Checks::Running => while_running(checks, sighting.answering_for),
             Checks::Restarted => after_restart(checks, &settle_times, sighting.answering_for),
@@ -59,7 +62,9 @@ pub fn judge(s: &Situation, agent: Agent, instance: &Instance, state: Checks) ->
         if let (Some(node), Health::Removable) = (s.intent.site.node.clone(), health) {
             let is_missing = |id: &String| checks.iter().all(|it| it.id != *id);
             let in_catalog = s.read::<Vec<Check>>(Query::EntryChecks(node, id))?;
-            let is_expected = in_catalog.iter().any(|it| is_missing(&it.id) && !it.is_maintenance())
+            let is_expected = in_catalog
+                .iter()
+                .any(|it| is_missing(&it.id) && !it.is_maintenance())
                 || may_be_reloading && settle_times.keys().any(is_missing);
             if is_expected && sighting.answering_for.min(s.age(s.intent.since)) < LONGEST_RELOAD {
                 health = Health::Undecided;
@@ -79,10 +84,20 @@ fn with_discarded_output(
 ) -> Flow<Vec<Check>> {
     let mut checks = checks.to_vec();
     let is_silent = !checks.is_empty() && checks.iter().all(|it| !it.has_run());
-    if is_silent && s.try_read::<Identity>(Query::Identity(agent))?.is_ok_and(|it| it.value.discards_check_output) {
-        let time_of =
-            |check: &Check| settle_times.get(&check.id).unwrap_or(&USUAL_INTERVAL).saturating_add(USUAL_TIMEOUT);
-        checks.iter_mut().filter(|it| watched >= time_of(it)).for_each(Check::assume_it_has_run);
+    if is_silent
+        && s.try_read::<Identity>(Query::Identity(agent))?
+            .is_ok_and(|it| it.value.discards_check_output)
+    {
+        let time_of = |check: &Check| {
+            settle_times
+                .get(&check.id)
+                .unwrap_or(&USUAL_INTERVAL)
+                .saturating_add(USUAL_TIMEOUT)
+        };
+        checks
+            .iter_mut()
+            .filter(|it| watched >= time_of(it))
+            .for_each(Check::assume_it_has_run);
     }
     Ok(checks)
 }
@@ -95,20 +110,38 @@ pub fn may_be_healthy(s: &Situation, site: &Site, instance: &Instance) -> Flow<b
             return Ok(while_running(checks, Duration::ZERO) != Health::Removable);
         }
     }
-    let Some(node) = site.node.clone() else { return Ok(false) };
-    Ok(is_healthy(s.read::<Vec<Check>>(Query::EntryChecks(node, instance.id.clone()))?))
+    let Some(node) = site.node.clone() else {
+        return Ok(false);
+    };
+    Ok(is_healthy(s.read::<Vec<Check>>(Query::EntryChecks(
+        node,
+        instance.id.clone(),
+    ))?))
 }
 
 /// Consul does not say what a check's TTL is, so the ledger has to.
 fn settle_times(s: &Situation, service: &Key, checks: &[Check]) -> BTreeMap<String, Duration> {
-    let check_key = |check: &Check| Some(Key { kind: Kind::Check, id: Id::new(&check.id)?, ..service.clone() });
-    let keys = [service.clone()].into_iter().chain(checks.iter().filter_map(check_key));
-    keys.filter_map(|key| s.tables.ledger.get(&key)).flat_map(|entry| entry.check_settle_times.clone()).collect()
+    let check_key = |check: &Check| {
+        Some(Key {
+            kind: Kind::Check,
+            id: Id::new(&check.id)?,
+            ..service.clone()
+        })
+    };
+    let keys = [service.clone()]
+        .into_iter()
+        .chain(checks.iter().filter_map(check_key));
+    keys.filter_map(|key| s.tables.ledger.get(&key))
+        .flat_map(|entry| entry.check_settle_times.clone())
+        .collect()
 }
 
 /// It has at least one check, and none is critical but for maintenance.
 pub fn is_healthy<'a>(checks: impl IntoIterator<Item = &'a Check>) -> bool {
-    let mut checks = checks.into_iter().filter(|it| !it.is_maintenance()).peekable();
+    let mut checks = checks
+        .into_iter()
+        .filter(|it| !it.is_maintenance())
+        .peekable();
     checks.peek().is_some() && checks.all(|it| !it.is_critical() || it.mirrors_maintenance())
 }
 
@@ -116,10 +149,16 @@ pub fn is_healthy<'a>(checks: impl IntoIterator<Item = &'a Check>) -> bool {
 /// with a saved status, whatever the instance is doing. `settle_times` has the
 /// time that each needs, where that is known. A probe can outlast its interval,
 /// so all but a known TTL must also be seen to have run.
-fn after_restart(checks: &[Check], settle_times: &BTreeMap<String, Duration>, watched: Duration) -> Health {
+fn after_restart(
+    checks: &[Check],
+    settle_times: &BTreeMap<String, Duration>,
+    watched: Duration,
+) -> Health {
     let has_reported = |check: &Check| check.has_run() || watched >= LONGEST_WAIT;
     let has_settled = |check: &Check| match settle_times.get(&check.id) {
-        Some(time) => watched >= time.saturating_add(MARGIN) && (check.is_ttl() || has_reported(check)),
+        Some(time) => {
+            watched >= time.saturating_add(MARGIN) && (check.is_ttl() || has_reported(check))
+        }
         None => has_reported(check),
     };
     match checks.iter().filter(|it| it.is_active()).all(has_settled) {
@@ -131,8 +170,9 @@ fn after_restart(checks: &[Check], settle_times: &BTreeMap<String, Duration>, wa
 /// For an agent that has not been seen to restart. It may have all the same,
 /// so a check that is critical only because it has never run is waited for.
 pub fn while_running(checks: &[Check], watched: Duration) -> Health {
-    let is_yet_to_run =
-        |check: &Check| check.is_critical() && !check.is_maintenance() && !check.is_ttl() && !check.has_run();
+    let is_yet_to_run = |check: &Check| {
+        check.is_critical() && !check.is_maintenance() && !check.is_ttl() && !check.has_run()
+    };
     if is_healthy(checks) {
         Health::Healthy
     } else if checks.iter().any(is_yet_to_run) && watched < LONGEST_WAIT {
@@ -147,11 +187,20 @@ mod tests {
     use super::{Health::*, *};
 
     fn check(kind: &str, status: &str, output: &str) -> [Check; 1] {
-        [Check { id: "c".into(), kind: kind.into(), status: status.into(), output: output.into(), ..Check::default() }]
+        [Check {
+            id: "c".into(),
+            kind: kind.into(),
+            status: status.into(),
+            output: output.into(),
+            ..Check::default()
+        }]
     }
 
     fn judge(checks: &[Check], settle_time: Option<u64>, watched: u64) -> Health {
-        let times = settle_time.map(|it| ("c".to_owned(), Duration::from_secs(it))).into_iter().collect();
+        let times = settle_time
+            .map(|it| ("c".to_owned(), Duration::from_secs(it)))
+            .into_iter()
+            .collect();
         after_restart(checks, &times, Duration::from_secs(watched))
     }
 
@@ -163,43 +212,87 @@ mod tests {
 
     #[test]
     fn neither_status_counts_until_the_check_has_had_its_time() {
-        for (status, in_the_end) in [("critical", Removable), ("passing", Healthy), ("warning", Healthy)] {
-            assert_eq!(judge(&check("ttl", status, "saved"), Some(30), 30), Undecided);
-            assert_eq!(judge(&check("ttl", status, "saved"), Some(30), 31), in_the_end);
+        for (status, in_the_end) in [
+            ("critical", Removable),
+            ("passing", Healthy),
+            ("warning", Healthy),
+        ] {
+            assert_eq!(
+                judge(&check("ttl", status, "saved"), Some(30), 30),
+                Undecided
+            );
+            assert_eq!(
+                judge(&check("ttl", status, "saved"), Some(30), 31),
+                in_the_end
+            );
         }
     }
 
     #[test]
     fn maintenance_is_no_evidence() {
         let [passing] = check("ttl", "passing", "");
-        let maintenance =
-            Check { id: "_service_maintenance:web".into(), ..check("maintenance", "critical", "")[0].clone() };
-        let alias = |name: &str| check("alias", "critical", &format!("Aliased check {name:?} failing: "))[0].clone();
+        let maintenance = Check {
+            id: "_service_maintenance:web".into(),
+            ..check("maintenance", "critical", "")[0].clone()
+        };
+        let alias = |name: &str| {
+            check(
+                "alias",
+                "critical",
+                &format!("Aliased check {name:?} failing: "),
+            )[0]
+            .clone()
+        };
         for (checks, expected) in [
             (vec![passing.clone(), maintenance.clone()], Healthy),
             (vec![maintenance.clone()], Removable),
-            (vec![check("ttl", "critical", "TTL expired")[0].clone(), maintenance], Removable),
+            (
+                vec![
+                    check("ttl", "critical", "TTL expired")[0].clone(),
+                    maintenance,
+                ],
+                Removable,
+            ),
             (vec![alias("Service Maintenance Mode")], Healthy),
             (vec![alias("Node Maintenance Mode")], Healthy),
             (vec![passing, alias("Service 'web' check")], Removable),
         ] {
-            assert_eq!(while_running(&checks, Duration::ZERO), expected, "{checks:?}");
+            assert_eq!(
+                while_running(&checks, Duration::ZERO),
+                expected,
+                "{checks:?}"
+            );
         }
     }
 
     #[test]
     fn a_probe_that_outlasts_its_interval_is_waited_for() {
         assert_eq!(judge(&check("http", "critical", ""), Some(1), 9), Undecided);
-        assert_eq!(judge(&check("http", "passing", "200 OK"), Some(1), 9), Healthy);
+        assert_eq!(
+            judge(&check("http", "passing", "200 OK"), Some(1), 9),
+            Healthy
+        );
     }
 
     #[test]
     fn a_check_of_unknown_interval_must_be_seen_to_run() {
         assert_eq!(judge(&check("tcp", "critical", ""), None, 599), Undecided);
         assert_eq!(judge(&check("tcp", "critical", ""), None, 600), Removable);
-        assert_eq!(judge(&check("tcp", "critical", "refused"), None, 0), Removable);
-        assert_eq!(judge(&check("ttl", "passing", "saved"), None, 599), Undecided);
-        assert_eq!(judge(&check("ttl", "critical", "TTL expired"), None, 0), Removable);
-        assert_eq!(while_running(&check("http", "critical", ""), Duration::ZERO), Undecided);
+        assert_eq!(
+            judge(&check("tcp", "critical", "refused"), None, 0),
+            Removable
+        );
+        assert_eq!(
+            judge(&check("ttl", "passing", "saved"), None, 599),
+            Undecided
+        );
+        assert_eq!(
+            judge(&check("ttl", "critical", "TTL expired"), None, 0),
+            Removable
+        );
+        assert_eq!(
+            while_running(&check("http", "critical", ""), Duration::ZERO),
+            Undecided
+        );
     }
 }

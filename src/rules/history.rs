@@ -33,11 +33,25 @@ pub fn record(state: State, since: Timestamp, site: &Site, instance: Option<&Ins
     }
 }
 
-pub fn present(earlier: Option<&History>, instance: &Instance, node: Option<&NodeName>, now: Timestamp) -> History {
-    let is_unchanged = |it: &&History| it.instance.as_ref().is_some_and(|known| known.describes(instance));
-    let since = earlier.filter(|it| it.state == State::Present).filter(is_unchanged).map_or(now, |it| it.since);
-    let tags =
-        earlier.filter(|it| it.instance.as_ref() == Some(instance)).map(|it| it.tags.clone()).unwrap_or_default();
+pub fn present(
+    earlier: Option<&History>,
+    instance: &Instance,
+    node: Option<&NodeName>,
+    now: Timestamp,
+) -> History {
+    let is_unchanged = |it: &&History| {
+        it.instance
+            .as_ref()
+            .is_some_and(|known| known.describes(instance))
+    };
+    let since = earlier
+        .filter(|it| it.state == State::Present)
+        .filter(is_unchanged)
+        .map_or(now, |it| it.since);
+    let tags = earlier
+        .filter(|it| it.instance.as_ref() == Some(instance))
+        .map(|it| it.tags.clone())
+        .unwrap_or_default();
     History {
         state: State::Present,
         since,
@@ -52,33 +66,52 @@ pub fn present(earlier: Option<&History>, instance: &Instance, node: Option<&Nod
 pub fn seen_again(key: &Key, earlier: Option<&History>) -> Option<History> {
     match earlier? {
         kept if !kept.is_removal() => Some(kept.clone()),
-        removal => (key.home == Home::ThisAgent).then(|| History { state: State::Vanished, ..removal.clone() }),
+        removal => (key.home == Home::ThisAgent).then(|| History {
+            state: State::Vanished,
+            ..removal.clone()
+        }),
     }
 }
 
 /// An agent that cannot sync leaves an old address or port in the catalog, so its own list knows better.
 pub fn as_last_listed(record: Option<&History>, entry: Instance) -> Instance {
-    let listed = record.filter(|it| it.state == State::Present).and_then(|it| it.instance.as_ref());
-    listed.filter(|it| it.is_same_service(&entry)).cloned().unwrap_or(entry)
+    let listed = record
+        .filter(|it| it.state == State::Present)
+        .and_then(|it| it.instance.as_ref());
+    listed
+        .filter(|it| it.is_same_service(&entry))
+        .cloned()
+        .unwrap_or(entry)
 }
 
 /// Whether a deregister now is a repeat of the one that made this record.
 pub fn is_recent_removal(s: &Situation, key: &Key, record: &History) -> bool {
-    let is_queued = record.state == State::RemovedFromCatalog && s.tables.pending.get(key).is_some();
+    let is_queued =
+        record.state == State::RemovedFromCatalog && s.tables.pending.get(key).is_some();
     record.is_removal() && (s.age(record.since) < REPEATS_FOR || is_queued)
 }
 
 /// Keeps each target's history in step with its stage. "Maybe removed" is on disk before a removal is sent.
 pub fn keep_history(s: &Situation, p: &mut Progress) -> Flow {
     let (mut changes, mut durability) = (Vec::new(), Durability::Later);
-    for target in p.targets.iter_mut().filter(|it| it.key.kind == Kind::Service && !s.is_registered_again(&it.key)) {
+    for target in p
+        .targets
+        .iter_mut()
+        .filter(|it| it.key.kind == Kind::Service && !s.is_registered_again(&it.key))
+    {
         let state = state_of(target);
         if std::mem::replace(&mut target.recorded, state) == state {
             continue;
         }
-        let since = p.repeats.filter(|_| target.follows.is_none()).unwrap_or(s.now);
+        let since = p
+            .repeats
+            .filter(|_| target.follows.is_none())
+            .unwrap_or(s.now);
         let new = state.map(|state| record(state, since, &target.site, Some(&target.instance)));
-        changes.push(Change::History(target.key.clone(), new.or_else(|| target.history_before.clone())));
+        changes.push(Change::History(
+            target.key.clone(),
+            new.or_else(|| target.history_before.clone()),
+        ));
         if !target.has_left() && target.stage != Stage::Stays {
             durability = Durability::Kill;
         }
@@ -88,32 +121,56 @@ pub fn keep_history(s: &Situation, p: &mut Progress) -> Flow {
 
 /// `None` leaves the history as it was before the repair.
 fn state_of(target: &Target) -> Option<State> {
-    let removed = State::Removed { links_done: target.follows.is_some() };
+    let removed = State::Removed {
+        links_done: target.follows.is_some(),
+    };
     match target.stage {
         _ if target.instance.is_consuls_own(Kind::Service) => None,
         Stage::Stays => None,
         _ if target.evidence == Evidence::Vanished => Some(State::Vanished),
         Stage::LeftAgent | Stage::Gone => Some(removed),
-        Stage::LeftCatalog | Stage::NotSeen if target.site.state == NodeState::Agentless => Some(removed),
+        Stage::LeftCatalog | Stage::NotSeen if target.site.state == NodeState::Agentless => {
+            Some(removed)
+        }
         Stage::LeftCatalog => Some(State::RemovedFromCatalog),
         Stage::NotSeen if target.site.agent.is_none() => Some(State::RemovedFromCatalog),
-        Stage::OnAgent | Stage::Failing | Stage::InCatalog | Stage::NotSeen => Some(State::MaybeRemoved),
+        Stage::OnAgent | Stage::Failing | Stage::InCatalog | Stage::NotSeen => {
+            Some(State::MaybeRemoved)
+        }
     }
 }
 
 /// Once a call has dealt with every link, a repeat of it has nothing to finish.
 pub fn links_are_done(s: &Situation, p: &Progress) -> Option<Change> {
-    let subject = p.removed_subject().filter(|_| s.intent.is_call() && !p.has_left_a_link)?;
-    let record = s.tables.history.get(&subject.key).filter(|it| matches!(it.state, State::Removed { .. }))?;
-    let done = History { state: State::Removed { links_done: true }, ..record.clone() };
+    let subject = p
+        .removed_subject()
+        .filter(|_| s.intent.is_call() && !p.has_left_a_link)?;
+    let record = s
+        .tables
+        .history
+        .get(&subject.key)
+        .filter(|it| matches!(it.state, State::Removed { .. }))?;
+    let done = History {
+        state: State::Removed { links_done: true },
+        ..record.clone()
+    };
     Some(Change::History(subject.key.clone(), Some(done)))
 }
 
 /// A queued removal that found its instance healthy or changed has seen it again.
 pub fn after_sparing(s: &Situation, p: &Progress) -> Option<Change> {
-    let (key, earlier) = (&s.intent.key, s.tables.history.get(&s.intent.key).filter(|it| it.is_removal())?);
-    let is_on_agent = [Reason::Changed, Reason::Healthy].iter().any(|it| p.report.skipped.contains(it));
-    (is_on_agent && p.targets.is_empty()).then(|| Change::History(key.clone(), seen_again(key, Some(earlier))))
+    let (key, earlier) = (
+        &s.intent.key,
+        s.tables
+            .history
+            .get(&s.intent.key)
+            .filter(|it| it.is_removal())?,
+    );
+    let is_on_agent = [Reason::Changed, Reason::Healthy]
+        .iter()
+        .any(|it| p.report.skipped.contains(it));
+    (is_on_agent && p.targets.is_empty())
+        .then(|| Change::History(key.clone(), seen_again(key, Some(earlier))))
 }
 
 /// What a list of this agent's services in one namespace changes. `is_contested` tells whether a
@@ -136,17 +193,25 @@ pub fn after_list(
                 && it.tags == *tags
         };
         if !earlier.is_some_and(is_known) && !is_contested(&key) {
-            let record = History { tags: tags.clone(), ..present(earlier, instance, standing.own_node.as_ref(), now) };
+            let record = History {
+                tags: tags.clone(),
+                ..present(earlier, instance, standing.own_node.as_ref(), now)
+            };
             changes.push(Change::History(key, Some(record)));
         }
     }
-    for (key, record) in
-        tables.history.in_scope(scope).filter(|(key, it)| it.state == State::Present && key.is_on_this_agent())
+    for (key, record) in tables
+        .history
+        .in_scope(scope)
+        .filter(|(key, it)| it.state == State::Present && key.is_on_this_agent())
     {
         let age = age(record.since, now);
         // A list that ACLs may have emptied proves nothing.
         let is_believed = standing.history_is_complete || age > RETENTION;
-        if is_believed && absence::is_settled(lists.sighting(&key.id), age, absence::SETTLES_IN) && !is_contested(key) {
+        if is_believed
+            && absence::is_settled(lists.sighting(&key.id), age, absence::SETTLES_IN)
+            && !is_contested(key)
+        {
             changes.push(vanished(key, record, now));
         }
     }
@@ -154,16 +219,27 @@ pub fn after_list(
 }
 
 pub fn vanished(key: &Key, record: &History, now: Timestamp) -> Change {
-    Change::History(key.clone(), Some(History { state: State::Vanished, since: now, ..record.clone() }))
+    Change::History(
+        key.clone(),
+        Some(History {
+            state: State::Vanished,
+            since: now,
+            ..record.clone()
+        }),
+    )
 }
 
 /// This node's history lasts 72 hours. Another node's only serves repeats.
 pub fn expired(tables: &Tables, now: Timestamp) -> impl Iterator<Item = Change> {
     let older_than = move |of_this_agent: bool, limit: Duration| {
-        tables.departed(of_this_agent).take_while(move |(since, _)| age(*since, now) >= limit).map(|(_, key)| key)
+        tables
+            .departed(of_this_agent)
+            .take_while(move |(since, _)| age(*since, now) >= limit)
+            .map(|(_, key)| key)
     };
     let old = older_than(true, RETENTION).chain(older_than(false, REPEATS_FOR));
-    old.filter(|key| tables.pending.get(key).is_none()).map(|key| Change::History(key.clone(), None))
+    old.filter(|key| tables.pending.get(key).is_none())
+        .map(|key| Change::History(key.clone(), None))
 }
 
 #[cfg(test)]
@@ -175,7 +251,12 @@ mod tests {
     fn what_the_watchers_lists_change() {
         for (facts, listed, seconds, expected) in [
             ("", "web", 0, "history web Some(Present)"),
-            ("here saw web removed", "web", 0, "history web Some(Present)"),
+            (
+                "here saw web removed",
+                "web",
+                0,
+                "history web Some(Present)",
+            ),
             ("here saw web present", "web", 0, ""),
             ("here saw busy removed", "busy", 0, ""),
             ("here saw web present", "", 4, ""),
@@ -183,10 +264,18 @@ mod tests {
             ("here saw web maybe-removed", "", 6, ""),
         ] {
             let (mut scene, mut lists) = (Scene::new(facts), Lists::default());
-            let listed: BTreeMap<Id, Row> =
-                listed.split_whitespace().map(instance).map(|it| (it.id.clone(), it.into())).collect();
-            (0..=seconds)
-                .for_each(|it| lists.add(listed.keys().cloned().collect(), |_| false, Duration::from_secs(it)));
+            let listed: BTreeMap<Id, Row> = listed
+                .split_whitespace()
+                .map(instance)
+                .map(|it| (it.id.clone(), it.into()))
+                .collect();
+            (0..=seconds).for_each(|it| {
+                lists.add(
+                    listed.keys().cloned().collect(),
+                    |_| false,
+                    Duration::from_secs(it),
+                )
+            });
             let is_contested = |key: &Key| key.id.as_str() == "busy";
             let changes = after_list(
                 &scene.tables,
@@ -195,7 +284,11 @@ mod tests {
                 is_contested,
                 Scene::now(),
             );
-            assert_eq!(scene.commit(changes).join(", "), expected, "{facts} {seconds}");
+            assert_eq!(
+                scene.commit(changes).join(", "),
+                expected,
+                "{facts} {seconds}"
+            );
         }
     }
 
@@ -203,7 +296,14 @@ mod tests {
     fn this_nodes_history_lasts_72_hours_and_anothers_ten_minutes() {
         for (minutes, expected) in [(8, 0), (10, 1), (71 * 60, 1), (72 * 60, 2)] {
             let scene = Scene::new("here saw a vanish, here saw b present, k8s saw c removed");
-            assert_eq!(expired(&scene.tables, Scene::now() + Duration::from_secs(minutes * 60)).count(), expected);
+            assert_eq!(
+                expired(
+                    &scene.tables,
+                    Scene::now() + Duration::from_secs(minutes * 60)
+                )
+                .count(),
+                expected
+            );
         }
     }
 }

@@ -46,7 +46,11 @@ pub enum Origin {
     /// The reaper has seen this of the instance for its whole time.
     Zombie { row: Row, sign: Sign },
     /// An instance in the plan of `sweep` or `purge`.
-    Command { planned: Row, reason: StaleReason, sign: Option<Sign> },
+    Command {
+        planned: Row,
+        reason: StaleReason,
+        sign: Option<Sign>,
+    },
 }
 
 /// Why `sweep` or `purge` lists an instance.
@@ -112,7 +116,14 @@ impl Site {
 
     /// A node whose agent is not asked.
     pub fn in_catalog(home: Home, node: NodeName, state: NodeState) -> Self {
-        Self { home, node: Some(node), node_id: String::new(), state, agent: None, is_own: false }
+        Self {
+            home,
+            node: Some(node),
+            node_id: String::new(),
+            state,
+            agent: None,
+            is_own: false,
+        }
     }
 
     pub fn of_member(member: &Member, standing: &Standing) -> Self {
@@ -120,13 +131,28 @@ impl Site {
         if node == standing.own_node {
             return Self::this_agent(node, node_id);
         }
-        let state = if member.is_alive() { NodeState::Live } else { NodeState::Dead };
+        let state = if member.is_alive() {
+            NodeState::Live
+        } else {
+            NodeState::Dead
+        };
         let agent = member.is_alive().then_some(Agent::Member(member.addr));
-        Self { home: Home::Node(member.name.clone()), node, node_id, state, agent, is_own: true }
+        Self {
+            home: Home::Node(member.name.clone()),
+            node,
+            node_id,
+            state,
+            agent,
+            is_own: true,
+        }
     }
 
     pub fn into_dead(self) -> Self {
-        Self { state: NodeState::Dead, agent: None, ..self }
+        Self {
+            state: NodeState::Dead,
+            agent: None,
+            ..self
+        }
     }
 }
 
@@ -137,6 +163,12 @@ impl Intent {
     }
 
     pub fn is_forwarded(&self) -> bool {
-        matches!(self.origin, Origin::AgentCall { is_forwarded: true, .. })
+        matches!(
+            self.origin,
+            Origin::AgentCall {
+                is_forwarded: true,
+                ..
+            }
+        )
     }
 }

@@ -4,7 +4,10 @@
 //! origin's list that answers. It then *carries that out*, by the same rules
 //! for every origin. Nothing here knows tokio, HTTP, a clock or the disk.
 
-#![expect(clippy::result_large_err, reason = "a step is no error, and a box would cost an allocation for each")]
+#![expect(
+    clippy::result_large_err,
+    reason = "a step is no error, and a box would cost an allocation for each"
+)]
 
 pub mod abandoned;
 pub mod absence;
@@ -127,8 +130,12 @@ const DELIVERY: &[Rule] = rules![
     delivery::deliver,
 ];
 
-const ORPHAN: &[Rule] =
-    rules![orphans::missing_side_stays_away, orphans::is_left_alone, orphans::is_healthy, orphans::follow];
+const ORPHAN: &[Rule] = rules![
+    orphans::missing_side_stays_away,
+    orphans::is_left_alone,
+    orphans::is_healthy,
+    orphans::follow
+];
 
 const ZOMBIE: &[Rule] = rules![
     reaping::sees_everything,
@@ -183,14 +190,18 @@ pub fn next(situation: &Situation, progress: &mut Progress) -> Step {
         false => locate(situation, progress)
             .and_then(|()| carry_out(situation, progress))
             .and_then(|()| {
-                copies::remove_all(situation, progress, |s, p| carry_out(s, p).and_then(|()| ending::finish(s, p)))
+                copies::remove_all(situation, progress, |s, p| {
+                    carry_out(s, p).and_then(|()| ending::finish(s, p))
+                })
             })
             .and_then(|()| ending::finish(situation, progress)),
     };
     match outcome {
         Ok(()) => Step::Done,
         // Background work stays queued until an operator mends the cause. A call cannot.
-        Err(Step::Wait(Pause::Failed(error))) if situation.intent.is_call() && !error.is_transient() => {
+        Err(Step::Wait(Pause::Failed(error)))
+            if situation.intent.is_call() && !error.is_transient() =>
+        {
             progress.lookup_failed(&error);
             Step::Done
         }
@@ -224,11 +235,20 @@ fn locate(situation: &Situation, progress: &mut Progress) -> Flow {
 fn carry_out(situation: &Situation, progress: &mut Progress) -> Flow {
     let rules = match situation.intent.origin {
         Origin::Command { .. } => CARRY_OUT_COMMAND,
-        Origin::Zombie { sign: Sign::NotOnAgent | Sign::DeadNode, .. } => CARRY_OUT_ENTRY,
+        Origin::Zombie {
+            sign: Sign::NotOnAgent | Sign::DeadNode,
+            ..
+        } => CARRY_OUT_ENTRY,
         Origin::Zombie { .. } => CARRY_OUT_REAPING,
         _ => CARRY_OUT,
     };
-    let stages = |progress: &Progress| progress.targets.iter().map(|it| it.stage).collect::<Vec<_>>();
+    let stages = |progress: &Progress| {
+        progress
+            .targets
+            .iter()
+            .map(|it| it.stage)
+            .collect::<Vec<_>>()
+    };
     'again: loop {
         let (before, mut waiting) = (stages(progress), Ok(()));
         for rule in in_force(rules) {

@@ -29,12 +29,21 @@ pub fn note(s: &Situation, p: &mut Progress, site: &Site, look: Look) -> Vec<Cha
     p.history_before = match &look {
         // Seeing an instance again resets its history.
         Look::Found { instance, .. } if site.agent.is_some() && key.home == Home::ThisAgent => {
-            Some(history::present(earlier, instance, site.node.as_ref(), s.now))
+            Some(history::present(
+                earlier,
+                instance,
+                site.node.as_ref(),
+                s.now,
+            ))
         }
         Look::Found { .. } => history::seen_again(key, earlier),
         _ => earlier.cloned(),
     };
-    p.repeats = p.history_before.as_ref().filter(|it| history::is_recent_removal(s, key, it)).map(|it| it.since);
+    p.repeats = p
+        .history_before
+        .as_ref()
+        .filter(|it| history::is_recent_removal(s, key, it))
+        .map(|it| it.since);
     let may_be_there = match &look {
         Look::Found { .. } => true,
         Look::Absent => earlier.is_some_and(|it| it.state == State::Present),
@@ -46,7 +55,10 @@ pub fn note(s: &Situation, p: &mut Progress, site: &Site, look: Look) -> Vec<Cha
     p.look = Some(look);
     p.has_noted_call = may_be_there && key.kind == Kind::Service;
     let maybe = record(State::MaybeRemoved, s.now, site, last_seen(s, p).as_ref());
-    p.has_noted_call.then(|| Change::History(key.clone(), Some(maybe))).into_iter().collect()
+    p.has_noted_call
+        .then(|| Change::History(key.clone(), Some(maybe)))
+        .into_iter()
+        .collect()
 }
 
 /// Takes the note back if the call is known to have removed nothing.
@@ -56,10 +68,19 @@ pub fn undo_note(s: &Situation, p: &mut Progress) -> Flow {
         Some(Err(error)) => error.may_have_arrived(),
         None => true,
     };
-    if may_have_removed || !std::mem::take(&mut p.has_noted_call) || s.is_registered_again(&s.intent.key) {
+    if may_have_removed
+        || !std::mem::take(&mut p.has_noted_call)
+        || s.is_registered_again(&s.intent.key)
+    {
         return Ok(());
     }
-    commit(vec![Change::History(s.intent.key.clone(), p.history_before.clone())], Durability::Later)
+    commit(
+        vec![Change::History(
+            s.intent.key.clone(),
+            p.history_before.clone(),
+        )],
+        Durability::Later,
+    )
 }
 
 /// The instance as the look found it, or else the best memory of one that was not known to have gone.
@@ -68,8 +89,17 @@ pub fn last_seen(s: &Situation, p: &Progress) -> Option<Instance> {
         return Some(instance.clone());
     }
     let may_be_there = |it: &&History| matches!(it.state, State::Present | State::MaybeRemoved);
-    let in_history = p.history_before.as_ref().filter(may_be_there).and_then(|it| it.instance.clone());
-    in_history.or_else(|| s.tables.ledger.get(&s.intent.key).map(|it| it.instance.clone()))
+    let in_history = p
+        .history_before
+        .as_ref()
+        .filter(may_be_there)
+        .and_then(|it| it.instance.clone());
+    in_history.or_else(|| {
+        s.tables
+            .ledger
+            .get(&s.intent.key)
+            .map(|it| it.instance.clone())
+    })
 }
 
 #[cfg(test)]
@@ -80,7 +110,11 @@ mod tests {
     #[test]
     fn a_call_whose_namespace_is_unknown_is_only_forwarded() {
         check(&[
-            ("the scope is unknown, here runs web p>web", "deregister web", "skipped=implicit-namespace"),
+            (
+                "the scope is unknown, here runs web p>web",
+                "deregister web",
+                "skipped=implicit-namespace",
+            ),
             (
                 "the scope is unknown, k8s lists web p>web",
                 "catalog-deregister web from k8s",
@@ -98,18 +132,38 @@ mod tests {
     fn what_a_call_leaves_in_the_history() {
         for (facts, expected) in [
             ("here runs web", Some(State::Removed { links_done: true })),
-            ("here runs web p>web, p is denied", Some(State::Removed { links_done: false })),
+            (
+                "here runs web p>web, p is denied",
+                Some(State::Removed { links_done: false }),
+            ),
             ("here runs web, web is denied", Some(State::Present)),
-            ("here runs web, here saw web removed, web is denied", Some(State::Present)),
-            ("here runs web, the reply is lost", Some(State::MaybeRemoved)),
-            ("here saw web present, the agent is away", Some(State::MaybeRemoved)),
+            (
+                "here runs web, here saw web removed, web is denied",
+                Some(State::Present),
+            ),
+            (
+                "here runs web, the reply is lost",
+                Some(State::MaybeRemoved),
+            ),
+            (
+                "here saw web present, the agent is away",
+                Some(State::MaybeRemoved),
+            ),
             ("here lists web", Some(State::RemovedFromCatalog)),
             ("here saw web present, acls are off", Some(State::Vanished)),
             ("k8s lists web, the agent is away", None),
         ] {
             let mut scene = Scene::new(facts);
             scene.run("deregister web");
-            assert_eq!(scene.tables.history.get(&key("here", "web")).map(|it| it.state), expected, "{facts}");
+            assert_eq!(
+                scene
+                    .tables
+                    .history
+                    .get(&key("here", "web"))
+                    .map(|it| it.state),
+                expected,
+                "{facts}"
+            );
         }
     }
 }

@@ -15,20 +15,49 @@ use crate::store::{Change, Lease, Tables};
 const MAX_OWNERS: usize = 8;
 
 /// How long the last lease of anyone but `caller` still runs.
-fn held_against(policy: &Policy, lease: &Lease, caller: Caller, now: Timestamp) -> Option<Duration> {
-    let others = lease.owners.iter().filter(|(owner, _)| Some(*owner) != caller.owner);
-    others.filter_map(|(_, renewed_at)| policy.owner_lease?.checked_sub(age(*renewed_at, now))).max()
+fn held_against(
+    policy: &Policy,
+    lease: &Lease,
+    caller: Caller,
+    now: Timestamp,
+) -> Option<Duration> {
+    let others = lease
+        .owners
+        .iter()
+        .filter(|(owner, _)| Some(*owner) != caller.owner);
+    others
+        .filter_map(|(_, renewed_at)| policy.owner_lease?.checked_sub(age(*renewed_at, now)))
+        .max()
 }
 
-pub fn take_lease(policy: &Policy, tables: &Tables, key: &Key, caller: Caller, now: Timestamp) -> Option<Change> {
+pub fn take_lease(
+    policy: &Policy,
+    tables: &Tables,
+    key: &Key,
+    caller: Caller,
+    now: Timestamp,
+) -> Option<Change> {
     let (owner, key) = (policy.owner_lease.and(caller.owner)?, key.folded());
-    let others = tables.leases.get(&key).into_iter().flat_map(|it| &it.owners).filter(|(other, _)| *other != owner);
-    let owners = [(owner, now)].into_iter().chain(others.copied()).take(MAX_OWNERS).collect();
+    let others = tables
+        .leases
+        .get(&key)
+        .into_iter()
+        .flat_map(|it| &it.owners)
+        .filter(|(other, _)| *other != owner);
+    let owners = [(owner, now)]
+        .into_iter()
+        .chain(others.copied())
+        .take(MAX_OWNERS)
+        .collect();
     Some(Change::Lease(key, Some(Lease { owners })))
 }
 
 pub fn lease_of_another(s: &Situation, key: &Key) -> Option<Duration> {
-    let lease = s.tables.leases.get(&key.folded()).filter(|_| key.kind == Kind::Service)?;
+    let lease = s
+        .tables
+        .leases
+        .get(&key.folded())
+        .filter(|_| key.kind == Kind::Service)?;
     held_against(s.policy, lease, s.intent.caller, s.now)
 }
 
@@ -41,7 +70,9 @@ pub fn leases_on_node(
 ) -> Option<Duration> {
     // A node spans namespaces.
     let is_on_node = |key: &Key| {
-        key.home == *home && key.scope.datacenter == scope.datacenter && key.scope.partition == scope.partition
+        key.home == *home
+            && key.scope.datacenter == scope.datacenter
+            && key.scope.partition == scope.partition
     };
     tables
         .leases
@@ -63,13 +94,24 @@ mod tests {
 
     #[test]
     fn only_another_callers_running_lease_protects() {
-        let another = Caller { owner: Some(Fingerprint([9; 16])), ..Caller::default() };
-        for (owner, seconds_ago, expected) in
-            [(another, 119, "Protected; skipped=owner-protected"), (another, 121, ""), (Scene::caller(), 0, "")]
-        {
+        let another = Caller {
+            owner: Some(Fingerprint([9; 16])),
+            ..Caller::default()
+        };
+        for (owner, seconds_ago, expected) in [
+            (another, 119, "Protected; skipped=owner-protected"),
+            (another, 121, ""),
+            (Scene::caller(), 0, ""),
+        ] {
             let mut scene = Scene::new("--protect-owners, k8s lists web");
             let then = Scene::now() - Duration::from_secs(seconds_ago);
-            scene.commit(Vec::from_iter(take_lease(&scene.policy, &scene.tables, &key("k8s", "WEB"), owner, then)));
+            scene.commit(Vec::from_iter(take_lease(
+                &scene.policy,
+                &scene.tables,
+                &key("k8s", "WEB"),
+                owner,
+                then,
+            )));
             assert_eq!(scene.run("catalog-deregister web from k8s"), expected);
         }
     }

@@ -72,7 +72,10 @@ pub enum Answer {
 
 #[derive(Clone, Debug)]
 pub enum Look {
-    Found { instance: Instance, nested_sidecar: Option<Instance> },
+    Found {
+        instance: Instance,
+        nested_sidecar: Option<Instance>,
+    },
     Absent,
     Failed(Error),
 }
@@ -131,7 +134,12 @@ pub enum Evidence {
 
 impl Target {
     pub fn new(s: &Situation, site: &Site, instance: &Instance, stage: Stage) -> Self {
-        let key = Key::new(&s.intent.key.scope, &site.home, s.intent.key.kind, &instance.id);
+        let key = Key::new(
+            &s.intent.key.scope,
+            &site.home,
+            s.intent.key.kind,
+            &instance.id,
+        );
         Self {
             history_before: s.tables.history.get(&key).cloned(),
             key,
@@ -194,7 +202,11 @@ impl Progress {
     /// Consul's own 200 is passed on as it came.
     pub fn acknowledge(&mut self, s: &Situation) {
         let is_accepted = s.facts.own_verdict() == Some(Verdict::Accepted);
-        self.answer = if is_accepted { Answer::Consuls } else { Answer::Gone };
+        self.answer = if is_accepted {
+            Answer::Consuls
+        } else {
+            Answer::Gone
+        };
     }
 
     pub fn already_removed(&mut self, s: &Situation) {

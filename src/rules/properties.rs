@@ -32,13 +32,29 @@ const TIES: &[&str] = &[
 const NAMES: &[&str] = &["web", "api", "consul"];
 
 fn instance() -> impl Strategy<Value = Instance> {
-    let destination = (select(IDS), select(NAMES)).prop_map(|(to, name)| Destination { id: id(to), name: name.into() });
-    (select(IDS), select(NAMES), 1..3_i64, option::of(destination))
-        .prop_map(|(own, name, port, destination)| Instance { port, destination, ..Instance::named(id(own), name) })
+    let destination = (select(IDS), select(NAMES)).prop_map(|(to, name)| Destination {
+        id: id(to),
+        name: name.into(),
+    });
+    (
+        select(IDS),
+        select(NAMES),
+        1..3_i64,
+        option::of(destination),
+    )
+        .prop_map(|(own, name, port, destination)| Instance {
+            port,
+            destination,
+            ..Instance::named(id(own), name)
+        })
 }
 
 fn on_node() -> impl Strategy<Value = Vec<Instance>> {
-    let by_id = |all: Vec<Instance>| all.into_iter().map(|it| (it.id.clone(), it)).collect::<BTreeMap<_, _>>();
+    let by_id = |all: Vec<Instance>| {
+        all.into_iter()
+            .map(|it| (it.id.clone(), it))
+            .collect::<BTreeMap<_, _>>()
+    };
     vec(instance(), 1..12).prop_map(move |all| by_id(all).into_values().collect())
 }
 
@@ -72,7 +88,11 @@ fn recorded() -> impl Strategy<Value = (Instance, Entry)> {
 }
 
 fn points_at(proxy: &Instance, service: &Instance) -> bool {
-    proxy.destination == Some(Destination { id: service.id.clone(), name: service.name.clone() })
+    proxy.destination
+        == Some(Destination {
+            id: service.id.clone(),
+            name: service.name.clone(),
+        })
 }
 
 proptest! {

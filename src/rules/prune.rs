@@ -32,10 +32,19 @@ pub fn is_suspect(
     if !(entry.at_agent && key.is_watched()) {
         return is_full_round && age(entry.registered_at, now) > QUIET;
     }
-    let present = tables.history.get(key).filter(|it| it.state == State::Present && standing.history_is_complete);
-    match present.and_then(|it| it.instance.as_ref()).is_some_and(|it| entry.instance.describes(it)) {
+    let present = tables
+        .history
+        .get(key)
+        .filter(|it| it.state == State::Present && standing.history_is_complete);
+    match present
+        .and_then(|it| it.instance.as_ref())
+        .is_some_and(|it| entry.instance.describes(it))
+    {
         true => entry.unconfirmed_since.is_some(),
-        false => age(entry.registered_at, now) > UNLISTED && (is_full_round || entry.unconfirmed_since.is_none()),
+        false => {
+            age(entry.registered_at, now) > UNLISTED
+                && (is_full_round || entry.unconfirmed_since.is_none())
+        }
     }
 }
 
@@ -50,21 +59,43 @@ pub fn after_lookup(
     }
     let unconfirmed_since = match exists(entry, presence, standing) {
         Some(true) => None,
-        None if entry.unconfirmed_since.is_none_or(|since| age(since, now) <= RETENTION) => {
+        None if entry
+            .unconfirmed_since
+            .is_none_or(|since| age(since, now) <= RETENTION) =>
+        {
             Some(entry.unconfirmed_since.unwrap_or(now))
         }
         _ => {
             // The watcher does this for what it can see.
             let is_unwatched = !(key.is_watched() && standing.history_is_complete);
-            let present = tables.history.get(key).filter(|it| is_unwatched && it.state == State::Present);
+            let present = tables
+                .history
+                .get(key)
+                .filter(|it| is_unwatched && it.state == State::Present);
             let vanished = present.map(|it| history::vanished(key, it, now));
-            return [Change::Ledger(key.clone(), None)].into_iter().chain(vanished).collect();
+            return [Change::Ledger(key.clone(), None)]
+                .into_iter()
+                .chain(vanished)
+                .collect();
         }
     };
-    vec![Change::Ledger(key.clone(), Some(Entry { unconfirmed_since, ..entry.clone() }))]
+    vec![Change::Ledger(
+        key.clone(),
+        Some(Entry {
+            unconfirmed_since,
+            ..entry.clone()
+        }),
+    )]
 }
 
-fn exists(entry: &Entry, Presence { in_catalog, on_agent }: Presence, standing: &Standing) -> Option<bool> {
+fn exists(
+    entry: &Entry,
+    Presence {
+        in_catalog,
+        on_agent,
+    }: Presence,
+    standing: &Standing,
+) -> Option<bool> {
     match on_agent {
         _ if !entry.at_agent => in_catalog,
         // A dead member restores what it had, whatever the catalog says.
@@ -87,14 +118,38 @@ mod tests {
             ("here", "", Some(true), Some(false), true),
             ("here", "", None, Some(false), true),
             ("here", "no fallback token", None, Some(false), false),
-            ("here", "web is queued on here", Some(false), Some(false), true),
+            (
+                "here",
+                "web is queued on here",
+                Some(false),
+                Some(false),
+                true,
+            ),
             ("dead", "", Some(false), None, true),
             ("k8s", "", Some(false), None, false),
         ] {
-            let (mut scene, key) = (Scene::new(&format!("caller registered web on {node}, {more}")), key(node, "web"));
-            let (entry, presence) = (scene.tables.ledger.get(&key).unwrap(), Presence { in_catalog, on_agent });
-            scene.commit(after_lookup((&scene.standing, &scene.tables), (&key, entry), presence, Scene::now()));
-            assert_eq!(scene.tables.ledger.get(&key).is_some(), stays, "{node} {more} {presence:?}");
+            let (mut scene, key) = (
+                Scene::new(&format!("caller registered web on {node}, {more}")),
+                key(node, "web"),
+            );
+            let (entry, presence) = (
+                scene.tables.ledger.get(&key).unwrap(),
+                Presence {
+                    in_catalog,
+                    on_agent,
+                },
+            );
+            scene.commit(after_lookup(
+                (&scene.standing, &scene.tables),
+                (&key, entry),
+                presence,
+                Scene::now(),
+            ));
+            assert_eq!(
+                scene.tables.ledger.get(&key).is_some(),
+                stays,
+                "{node} {more} {presence:?}"
+            );
         }
     }
 }

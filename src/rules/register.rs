@@ -53,19 +53,36 @@ impl Register {
 
     /// What its proxies name.
     pub fn destinations(&self) -> impl Iterator<Item = Key> {
-        self.items
-            .iter()
-            .filter_map(|it| Some(it.key.neighbour(&it.definition.as_ref()?.instance.destination.as_ref()?.id)))
+        self.items.iter().filter_map(|it| {
+            Some(
+                it.key
+                    .neighbour(&it.definition.as_ref()?.instance.destination.as_ref()?.id),
+            )
+        })
     }
 }
 
 /// A register whose namespace is unknown vouches for nothing, and cancels whatever it might be about.
 pub fn in_any_scope(tables: &Tables, items: &[Item]) -> Vec<Item> {
-    let scopes: BTreeSet<&Scope> = tables.pending.scopes().chain(tables.ledger.scopes()).collect();
-    let keys =
-        scopes.into_iter().flat_map(|scope| items.iter().map(|it| Key { scope: scope.clone(), ..it.key.clone() }));
-    let known = keys.filter(|key| tables.pending.get(key).is_some() || tables.ledger.get(key).is_some());
-    known.map(|key| Item { key, definition: None }).collect()
+    let scopes: BTreeSet<&Scope> = tables
+        .pending
+        .scopes()
+        .chain(tables.ledger.scopes())
+        .collect();
+    let keys = scopes.into_iter().flat_map(|scope| {
+        items.iter().map(|it| Key {
+            scope: scope.clone(),
+            ..it.key.clone()
+        })
+    });
+    let known =
+        keys.filter(|key| tables.pending.get(key).is_some() || tables.ledger.get(key).is_some());
+    known
+        .map(|key| Item {
+            key,
+            definition: None,
+        })
+        .collect()
 }
 
 /// Even an attempt that fails shows that the client wants the ID again. It
@@ -74,11 +91,23 @@ pub fn before(tables: &Tables, register: &Register) -> Vec<Change> {
     let is_own = |pending: &Pending| pending.is_asked_by(register.caller.token);
     let mut changes = Vec::new();
     for Item { key, .. } in &register.items {
-        changes.extend(tables.pending.get(key).filter(|it| is_own(it)).map(|_| Change::Pending(key.clone(), None)));
+        changes.extend(
+            tables
+                .pending
+                .get(key)
+                .filter(|it| is_own(it))
+                .map(|_| Change::Pending(key.clone(), None)),
+        );
         // It also keeps a queued proxy from taking this destination along.
         for (proxy, pending) in tables.pending.indexed_under(key) {
             if is_own(pending) && pending.work == Work::InstanceAndLinks {
-                changes.push(Change::Pending(proxy.clone(), Some(Pending { work: Work::Instance, ..pending.clone() })));
+                changes.push(Change::Pending(
+                    proxy.clone(),
+                    Some(Pending {
+                        work: Work::Instance,
+                        ..pending.clone()
+                    }),
+                ));
             }
         }
     }
@@ -93,12 +122,28 @@ pub fn after(
 ) -> Vec<Change> {
     let mut changes = Vec::new();
     for Item { key, definition } in register.items.iter().filter(|_| outcome != Outcome::Failed) {
-        changes.extend(tables.pending.get(key).map(|_| Change::Pending(key.clone(), None)));
+        changes.extend(
+            tables
+                .pending
+                .get(key)
+                .map(|_| Change::Pending(key.clone(), None)),
+        );
         let instance = definition.as_ref().map(|it| &it.instance);
         if key.kind == Kind::Service {
-            changes.extend(new_history(tables, standing, register, key, definition.as_ref(), now));
+            changes.extend(new_history(
+                tables,
+                standing,
+                register,
+                key,
+                definition.as_ref(),
+                now,
+            ));
             // Registering one side ends its old links. The watcher finds the ones that still hold.
-            changes.extend(links::end(tables, key).into_iter().filter(|_| register.at_agent));
+            changes.extend(
+                links::end(tables, key)
+                    .into_iter()
+                    .filter(|_| register.at_agent),
+            );
         }
         if outcome != Outcome::Accepted {
             continue;
@@ -106,8 +151,13 @@ pub fn after(
         let is_same = |known: &Instance| instance.is_some_and(|it| it.describes(known));
         let earlier = tables.ledger.get(key).filter(|it| is_same(&it.instance));
         // The ledger can outlast an instance that has left, and does not have one that came around the shim.
-        let present = tables.history.get(key).filter(|it| it.state == State::Present);
-        let seen_at = present.filter(|it| it.instance.as_ref().is_some_and(is_same)).map(|it| it.since);
+        let present = tables
+            .history
+            .get(key)
+            .filter(|it| it.state == State::Present);
+        let seen_at = present
+            .filter(|it| it.instance.as_ref().is_some_and(is_same))
+            .map(|it| it.since);
         let entry = definition.as_ref().map(|it| Entry {
             instance: it.instance.clone(),
             // With ACLs off Consul has judged no token, so the entry must vouch for none once they are on.
@@ -115,21 +165,40 @@ pub fn after(
             at_agent: register.at_agent,
             check_settle_times: it.check_settle_times.clone(),
             registered_at: now,
-            first_registered_at: seen_at.map(|at| earlier.and_then(|it| it.first_registered_at).unwrap_or(at)),
+            first_registered_at: seen_at
+                .map(|at| earlier.and_then(|it| it.first_registered_at).unwrap_or(at)),
             has_listened: earlier.is_some_and(|it| it.has_listened),
             unconfirmed_since: None,
         });
         changes.push(Change::Ledger(key.clone(), entry));
         if !register.at_agent && key.kind == Kind::Service {
-            changes.extend(owners::take_lease(policy, tables, key, register.caller, now));
+            changes.extend(owners::take_lease(
+                policy,
+                tables,
+                key,
+                register.caller,
+                now,
+            ));
         }
     }
-    if let [Item { definition: Some(parent), .. }, Item { key, definition: Some(sidecar) }] = &register.items[..]
+    if let [
+        Item {
+            definition: Some(parent),
+            ..
+        },
+        Item {
+            key,
+            definition: Some(sidecar),
+        },
+    ] = &register.items[..]
         && outcome == Outcome::Accepted
         && key.is_on_this_agent()
         && is_link(&sidecar.instance, &parent.instance)
     {
-        let link = Link { proxy: sidecar.instance.clone(), destination: parent.instance.clone() };
+        let link = Link {
+            proxy: sidecar.instance.clone(),
+            destination: parent.instance.clone(),
+        };
         changes.push(Change::Link(key.clone(), Some(link)));
     }
     changes
@@ -148,11 +217,15 @@ fn new_history(
     match (&key.home, definition.filter(|_| register.at_agent)) {
         (Home::Node(_), _) => earlier.map(|_| Change::History(key.clone(), None)),
         (Home::ThisAgent, Some(Definition { instance, tags, .. })) => {
-            let present =
-                History { tags: tags.clone(), ..history::present(None, instance, standing.own_node.as_ref(), now) };
+            let present = History {
+                tags: tags.clone(),
+                ..history::present(None, instance, standing.own_node.as_ref(), now)
+            };
             Some(Change::History(key.clone(), Some(present)))
         }
-        (Home::ThisAgent, None) => earlier.map(|_| Change::History(key.clone(), history::seen_again(key, earlier))),
+        (Home::ThisAgent, None) => {
+            earlier.map(|_| Change::History(key.clone(), history::seen_again(key, earlier)))
+        }
     }
 }
 
@@ -165,13 +238,43 @@ mod tests {
     fn what_a_register_of_web_changes() {
         let (own, stranger) = (Scene::caller(), Caller::default());
         for (facts, caller, is_readable, outcome, expected) in [
-            ("", own, true, Accepted, "history web Some(Present), ledger web true"),
+            (
+                "",
+                own,
+                true,
+                Accepted,
+                "history web Some(Present), ledger web true",
+            ),
             ("web is queued on here", own, true, Failed, "queue web None"),
             ("web is queued on here", stranger, true, Failed, ""),
-            ("web is queued on here", stranger, true, Unknown, "queue web None, history web Some(Present)"),
-            ("p>web is queued on here", own, true, Failed, "queue p Some(Instance)"),
-            ("p>web is watched", own, true, Accepted, "history web Some(Present), link p false, ledger web true"),
-            ("here saw web removed", own, false, Accepted, "history web Some(Vanished), ledger web false"),
+            (
+                "web is queued on here",
+                stranger,
+                true,
+                Unknown,
+                "queue web None, history web Some(Present)",
+            ),
+            (
+                "p>web is queued on here",
+                own,
+                true,
+                Failed,
+                "queue p Some(Instance)",
+            ),
+            (
+                "p>web is watched",
+                own,
+                true,
+                Accepted,
+                "history web Some(Present), link p false, ledger web true",
+            ),
+            (
+                "here saw web removed",
+                own,
+                false,
+                Accepted,
+                "history web Some(Vanished), ledger web false",
+            ),
         ] {
             let mut scene = Scene::new(facts);
             let definition = Definition {
@@ -180,8 +283,15 @@ mod tests {
                 token: caller.token,
                 check_settle_times: BTreeMap::new(),
             };
-            let item = Item { key: key("here", "web"), definition: is_readable.then_some(definition) };
-            let register = Register { caller, at_agent: true, items: vec![item] };
+            let item = Item {
+                key: key("here", "web"),
+                definition: is_readable.then_some(definition),
+            };
+            let register = Register {
+                caller,
+                at_agent: true,
+                items: vec![item],
+            };
             let mut said = scene.commit(before(&scene.tables, &register));
             said.extend(scene.commit(after(
                 (&scene.policy, &scene.standing, &scene.tables),

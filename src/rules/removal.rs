@@ -17,17 +17,32 @@ const CROWDED: usize = 200;
 /// After a wait, an agent that has the ID again has a new instance, whose links are needed.
 pub fn is_back(s: &Situation, p: &mut Progress) -> Flow {
     let has_left_agent = |it: &&mut Target| matches!(it.stage, Stage::LeftAgent | Stage::Gone);
-    let Some(subject) = p.targets.first_mut().filter(has_left_agent).filter(|it| it.seen_in != Some(s.facts.round))
+    let Some(subject) = p
+        .targets
+        .first_mut()
+        .filter(has_left_agent)
+        .filter(|it| it.seen_in != Some(s.facts.round))
     else {
         return Ok(());
     };
-    let Some(agent) = subject.site.agent.filter(|_| s.intent.is_call() && !s.policy.dry_run) else { return Ok(()) };
-    if s.on_agent(agent, subject.key.kind, &subject.key.id)?.is_none() {
+    let Some(agent) = subject
+        .site
+        .agent
+        .filter(|_| s.intent.is_call() && !s.policy.dry_run)
+    else {
+        return Ok(());
+    };
+    if s.on_agent(agent, subject.key.kind, &subject.key.id)?
+        .is_none()
+    {
         subject.seen_in = Some(s.facts.round);
         return Ok(());
     }
     subject.stage = Stage::Stays;
-    p.targets.iter_mut().filter(|it| !it.has_left()).for_each(|it| it.stage = Stage::Stays);
+    p.targets
+        .iter_mut()
+        .filter(|it| !it.has_left())
+        .for_each(|it| it.stage = Stage::Stays);
     p.skip(Reason::Changed);
     Ok(())
 }
@@ -35,7 +50,9 @@ pub fn is_back(s: &Situation, p: &mut Progress) -> Flow {
 pub fn remove_at_agent(s: &Situation, p: &mut Progress) -> Flow {
     for_each_target(p, |p, index| {
         let target = p.targets[index].clone();
-        let Some(agent) = target.site.agent else { return Ok(()) };
+        let Some(agent) = target.site.agent else {
+            return Ok(());
+        };
         let is_fresh = target.seen_in == Some(s.facts.round);
         match target.stage {
             Stage::OnAgent if is_fresh => send_to_agent(s, p, index, agent),
@@ -61,7 +78,11 @@ fn look_again(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Fl
         }
     };
     (p.targets[index].stage, p.targets[index].seen_in) = (stage, Some(s.facts.round));
-    if stage == Stage::OnAgent { send_to_agent(s, p, index, agent) } else { Ok(()) }
+    if stage == Stage::OnAgent {
+        send_to_agent(s, p, index, agent)
+    } else {
+        Ok(())
+    }
 }
 
 fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) -> Flow {
@@ -75,12 +96,21 @@ fn send_to_agent(s: &Situation, p: &mut Progress, index: usize, agent: Agent) ->
     }
     match send_for_caller(s, p, index, Place::Agent(agent))? {
         Sent::Accepted => {
-            (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftAgent, Evidence::Accepted);
+            (p.targets[index].stage, p.targets[index].evidence) =
+                (Stage::LeftAgent, Evidence::Accepted);
             if index == 0
-                && matches!(s.facts.own_verdict(), Some(Verdict::Unknown | Verdict::Accepted | Verdict::Unaddressable))
+                && matches!(
+                    s.facts.own_verdict(),
+                    Some(Verdict::Unknown | Verdict::Accepted | Verdict::Unaddressable)
+                )
             {
-                let is_addressed = p.targets[0].site.is_own && !matches!(s.intent.origin, Origin::CatalogCall);
-                p.did(if is_addressed { Action::Retried } else { Action::Routed });
+                let is_addressed =
+                    p.targets[0].site.is_own && !matches!(s.intent.origin, Origin::CatalogCall);
+                p.did(if is_addressed {
+                    Action::Retried
+                } else {
+                    Action::Routed
+                });
             }
             note_removed(p, index);
             Ok(())
@@ -104,7 +134,10 @@ fn missing_from_agent(s: &Situation, p: &mut Progress, index: usize) -> Flow {
         // It was there a moment ago, so this may well be a reload. The next attempt finds out.
         return Err(Step::Wait(Pause::Watching));
     }
-    let parent = p.targets.first().filter(|it| it.evidence == Evidence::Accepted && it.stage != Stage::LeftCatalog);
+    let parent = p
+        .targets
+        .first()
+        .filter(|it| it.evidence == Evidence::Accepted && it.stage != Stage::LeftCatalog);
     let is_nested = parent.is_some_and(|it| it.key.id.nested_sidecar() == p.targets[index].key.id);
     let target = &mut p.targets[index];
     (target.stage, target.seen_in) = (Stage::InCatalog, Some(s.facts.round));
@@ -121,14 +154,23 @@ fn missing_from_agent(s: &Situation, p: &mut Progress, index: usize) -> Flow {
 
 pub fn remove_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
     for_each_target(p, |p, index| {
-        let Target { stage, site, seen_in, .. } = &p.targets[index];
+        let Target {
+            stage,
+            site,
+            seen_in,
+            ..
+        } = &p.targets[index];
         let is_fresh = site.agent.is_none() || *seen_in == Some(s.facts.round);
         match (stage, site.node.clone()) {
             (Stage::InCatalog, Some(node)) if is_fresh => remove_entry(s, p, index, node),
             (Stage::LeftAgent, Some(node)) => clear_entry(s, p, index, node),
             (Stage::InCatalog | Stage::LeftAgent, None) => {
                 p.skip(Reason::OwnNodeUnknown);
-                p.targets[index].stage = if p.targets[index].has_left() { Stage::Gone } else { Stage::NotSeen };
+                p.targets[index].stage = if p.targets[index].has_left() {
+                    Stage::Gone
+                } else {
+                    Stage::NotSeen
+                };
                 Ok(())
             }
             _ => Ok(()),
@@ -140,12 +182,15 @@ pub fn remove_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
 fn remove_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -> Flow {
     let sent = match entry_of(s, p, index, &node)? {
         None => Sent::Unknown,
-        Some(entry) if is_its_entry(&p.targets[index], &entry) => send_for_caller(s, p, index, Place::Catalog(node))?,
+        Some(entry) if is_its_entry(&p.targets[index], &entry) => {
+            send_for_caller(s, p, index, Place::Catalog(node))?
+        }
         Some(_) => withhold(p, Reason::Changed),
     };
     match sent {
         Sent::Accepted => {
-            (p.targets[index].stage, p.targets[index].evidence) = (Stage::LeftCatalog, Evidence::Accepted);
+            (p.targets[index].stage, p.targets[index].evidence) =
+                (Stage::LeftCatalog, Evidence::Accepted);
             p.did(Action::Catalog);
             note_removed(p, index);
         }
@@ -157,14 +202,16 @@ fn remove_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -
 
 /// Where an agent has just answered 404, an entry with another address or port is only out of date.
 fn is_its_entry(target: &Target, entry: &Instance) -> bool {
-    target.instance.describes(entry) || target.site.agent.is_some() && target.instance.is_same_service(entry)
+    target.instance.describes(entry)
+        || target.site.agent.is_some() && target.instance.is_same_service(entry)
 }
 
 /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.
 fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) -> Flow {
     let target = p.targets[index].clone();
     // Another name is another service, to which the caller has shown no right.
-    let mut is_left_behind = entry_of(s, p, index, &node)?.is_some_and(|it| it.name == target.instance.name);
+    let mut is_left_behind =
+        entry_of(s, p, index, &node)?.is_some_and(|it| it.name == target.instance.name);
     if let Some(agent) = target.site.agent.filter(|_| is_left_behind) {
         s.lock(keys_of(&target))?;
         is_left_behind = match s.on_agent(agent, target.key.kind, &target.key.id) {
@@ -175,10 +222,14 @@ fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) ->
     }
     let mut stage = Stage::Gone;
     if is_left_behind && may_send(s, p, &target, &Place::Catalog(node.clone()))? {
-        let send_with = |credential| send(s, &target.key, &Place::Catalog(node.clone()), credential);
+        let send_with =
+            |credential| send(s, &target.key, &Place::Catalog(node.clone()), credential);
         let may_lend = (s.intent.is_call() || target.evidence == Evidence::Accepted)
             && authority::may_use_fallback_token(s.standing).is_ok();
-        let sent = match may_lend.then(|| send_with(Credential::Fallback)).transpose()? {
+        let sent = match may_lend
+            .then(|| send_with(Credential::Fallback))
+            .transpose()?
+        {
             None | Some(Sent::Refused(_)) => send_with(Credential::Callers)?,
             Some(sent) => sent,
         };
@@ -204,9 +255,15 @@ fn clear_entry(s: &Situation, p: &mut Progress, index: usize, node: NodeName) ->
 
 /// What shows whether a lone instance has left the catalog.
 pub fn catalog_query(s: &Situation, p: &Progress, target: &Target, node: &NodeName) -> Query {
-    let is_lone = p.targets.len() == 1 && target.stage != Stage::InCatalog && target.instance.destination.is_none();
+    let is_lone = p.targets.len() == 1
+        && target.stage != Stage::InCatalog
+        && target.instance.destination.is_none();
     // Background work comes in crowds, which share one scan.
-    match is_lone && s.intent.is_call() && target.key.is_watched() && s.standing.services_on_agent > CROWDED {
+    match is_lone
+        && s.intent.is_call()
+        && target.key.is_watched()
+        && s.standing.services_on_agent > CROWDED
+    {
         true => Query::IsClear(node.clone(), target.instance.clone()),
         false => Query::Entries(node.clone(), target.instance.family_id().clone()),
     }
@@ -214,11 +271,18 @@ pub fn catalog_query(s: &Situation, p: &Progress, target: &Target, node: &NodeNa
 
 /// Whether the cheap reads of a crowded node have shown that nothing is left.
 pub fn is_clear(s: &Situation, p: &Progress, target: &Target, node: &NodeName) -> Flow<bool> {
-    let query @ Query::IsClear(..) = catalog_query(s, p, target, node) else { return Ok(false) };
+    let query @ Query::IsClear(..) = catalog_query(s, p, target, node) else {
+        return Ok(false);
+    };
     Ok(s.try_read::<bool>(query)?.is_ok_and(|it| *it.value))
 }
 
-fn entry_of(s: &Situation, p: &mut Progress, index: usize, node: &NodeName) -> Flow<Option<Instance>> {
+fn entry_of(
+    s: &Situation,
+    p: &mut Progress,
+    index: usize,
+    node: &NodeName,
+) -> Flow<Option<Instance>> {
     let Target { key, instance, .. } = &p.targets[index];
     if key.kind == Kind::Check {
         return s.entry(node, key.kind, &key.id);
@@ -250,7 +314,8 @@ fn stays(s: &Situation, p: &mut Progress, index: usize, sent: Sent) -> Flow {
         }
         // The catalog has done what the caller asked of it.
         Sent::Refused(error)
-            if matches!(s.intent.origin, Origin::CatalogCall) && s.facts.own_verdict() == Some(Verdict::Accepted) =>
+            if matches!(s.intent.origin, Origin::CatalogCall)
+                && s.facts.own_verdict() == Some(Verdict::Accepted) =>
         {
             p.skip(Reason::LiveNode);
             p.report.error = Some(error.to_string());
@@ -259,14 +324,18 @@ fn stays(s: &Situation, p: &mut Progress, index: usize, sent: Sent) -> Flow {
         _ => {}
     }
     let target = &mut p.targets[index];
-    (target.stage, target.history_before) =
-        (Stage::Stays, history::seen_again(&target.key, target.history_before.as_ref()));
+    (target.stage, target.history_before) = (
+        Stage::Stays,
+        history::seen_again(&target.key, target.history_before.as_ref()),
+    );
     Ok(())
 }
 
 fn note_removed(p: &mut Progress, index: usize) {
     let target = &p.targets[index];
-    p.report.actions.extend(target.follows.as_ref().map(|_| Action::Linked));
+    p.report
+        .actions
+        .extend(target.follows.as_ref().map(|_| Action::Linked));
     if !p.report.removed.contains(&target.key) {
         p.report.removed.push(target.key.clone());
     }
@@ -302,8 +371,16 @@ mod tests {
                 "deregister web",
                 "remove web from here; catalog",
             ),
-            ("here has web, here lists web=other, the agent cannot sync", "deregister web", ""),
-            ("here runs web, the agent cannot sync, web is registered meanwhile", "deregister web", "skipped=changed"),
+            (
+                "here has web, here lists web=other, the agent cannot sync",
+                "deregister web",
+                "",
+            ),
+            (
+                "here runs web, the agent cannot sync, web is registered meanwhile",
+                "deregister web",
+                "skipped=changed",
+            ),
             ("here lists consul", "deregister consul", "skipped=reserved"),
         ]);
     }

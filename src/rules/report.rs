@@ -67,9 +67,9 @@ impl Reason {
             Self::LiveNode if matches!(origin, Origin::CatalogCall) && policy.route_catalog => {
                 Some("the node's agent restores the instance; deregister it there")
             }
-            Self::LiveNode if matches!(origin, Origin::CatalogCall) => {
-                Some("the node's agent restores the instance; deregister it there, or set --route-catalog")
-            }
+            Self::LiveNode if matches!(origin, Origin::CatalogCall) => Some(
+                "the node's agent restores the instance; deregister it there, or set --route-catalog",
+            ),
             Self::FallbackTokenFile => Some("set --fallback-token-file"),
             Self::FallbackTrust => Some("--fallback-trust any would allow it"),
             Self::FallbackService => Some("add the service's name to --fallback-service"),
@@ -78,7 +78,9 @@ impl Reason {
             ),
             Self::NameNotId => Some("deregister it by its ID"),
             Self::QueueFull => Some("raise --max-pending"),
-            Self::FallbackTokenRefused | Self::OwnNodeUnknown | Self::SeveralAgents => Some("run consul-shim doctor"),
+            Self::FallbackTokenRefused | Self::OwnNodeUnknown | Self::SeveralAgents => {
+                Some("run consul-shim doctor")
+            }
             _ => None,
         }
     }
@@ -104,15 +106,23 @@ impl Report {
         self.actions.extend(other.actions);
         self.skipped.extend(other.skipped);
         let is_new = |key: &Key| !self.removed.contains(key);
-        self.removed.extend(Vec::from_iter(other.removed.into_iter().filter(is_new)));
+        self.removed
+            .extend(Vec::from_iter(other.removed.into_iter().filter(is_new)));
         self.error = other.error.or(self.error.take());
     }
 
     /// The value of `X-Consul-Shim`, which names no node or instance. Empty for no header.
     pub fn summary(&self) -> String {
         let is_simulated = self.skipped.contains(&Reason::DryRun);
-        let actions = self.actions.iter().filter(|_| !is_simulated).map(|it| <&str>::from(it).to_owned());
-        let skipped = self.skipped.iter().map(|it| format!("skipped={}", <&str>::from(it)));
+        let actions = self
+            .actions
+            .iter()
+            .filter(|_| !is_simulated)
+            .map(|it| <&str>::from(it).to_owned());
+        let skipped = self
+            .skipped
+            .iter()
+            .map(|it| format!("skipped={}", <&str>::from(it)));
         actions.chain(skipped).collect::<Vec<_>>().join(", ")
     }
 
@@ -138,7 +148,10 @@ mod tests {
     #[test]
     fn the_manual_explains_every_reason() {
         for word in Reason::iter().map(<&str>::from) {
-            assert!(include_str!("../../docs/repairs.md").contains(&format!("| `{word}` |")), "{word}");
+            assert!(
+                include_str!("../../docs/repairs.md").contains(&format!("| `{word}` |")),
+                "{word}"
+            );
         }
     }
 }

@@ -33,7 +33,12 @@ pub fn has_own_authority(s: &Situation) -> bool {
 }
 
 /// `entry` is what the catalog has for the node.
-pub fn ask_owner<'a>(s: &Situation<'a>, site: &Site, agent: Agent, entry: Option<&Instance>) -> Flow<AtOwner<'a>> {
+pub fn ask_owner<'a>(
+    s: &Situation<'a>,
+    site: &Site,
+    agent: Agent,
+    entry: Option<&Instance>,
+) -> Flow<AtOwner<'a>> {
     // This goes first, as any reply shows whether the agent has restarted since it last said who it is.
     let found = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
     // Several agents can share an address. A token that may not ask settles for the instance matching.
@@ -41,12 +46,16 @@ pub fn ask_owner<'a>(s: &Situation<'a>, site: &Site, agent: Agent, entry: Option
         Err(error) if error.is_withheld() => Ok(None),
         identity => identity.map(|it| Some(site.node.as_ref() == Some(&it.value.node))),
     };
-    Ok(match is_owner.and_then(|is_owner| Ok((is_owner, found?.value))) {
-        Ok((Some(true) | None, Some(row))) if Some(&row.instance) == entry => AtOwner::Has(&row.instance),
-        Ok((Some(true), Some(row))) if entry.is_none() => AtOwner::Has(&row.instance),
-        Ok((Some(true), Some(_))) => AtOwner::Changed,
-        Ok((Some(true), None)) => AtOwner::Lacks,
-        Ok(_) => AtOwner::WrongAgent,
-        Err(error) => AtOwner::Failed(error),
-    })
+    Ok(
+        match is_owner.and_then(|is_owner| Ok((is_owner, found?.value))) {
+            Ok((Some(true) | None, Some(row))) if Some(&row.instance) == entry => {
+                AtOwner::Has(&row.instance)
+            }
+            Ok((Some(true), Some(row))) if entry.is_none() => AtOwner::Has(&row.instance),
+            Ok((Some(true), Some(_))) => AtOwner::Changed,
+            Ok((Some(true), None)) => AtOwner::Lacks,
+            Ok(_) => AtOwner::WrongAgent,
+            Err(error) => AtOwner::Failed(error),
+        },
+    )
 }

@@ -30,11 +30,21 @@ pub fn send_for_caller(s: &Situation, p: &mut Progress, index: usize, place: Pla
     let refusal = match s.facts.own_verdict() {
         Some(Verdict::DeadToken) => None,
         _ => match send(s, &target.key, &place, Credential::Callers)? {
-            Sent::Refused(error) if s.intent.is_call() && error.verdict() == Some(Verdict::DeadToken) => Some(error),
+            Sent::Refused(error)
+                if s.intent.is_call() && error.verdict() == Some(Verdict::DeadToken) =>
+            {
+                Some(error)
+            }
             sent => return Ok(sent),
         },
     };
-    let refused = || Sent::Refused(refusal.clone().unwrap_or(Error::Unusable("the token is dead".to_owned())));
+    let refused = || {
+        Sent::Refused(
+            refusal
+                .clone()
+                .unwrap_or(Error::Unusable("the token is dead".to_owned())),
+        )
+    };
     if let Err(reason) = authority::may_rescue(s, &target) {
         p.skip(reason);
         return Ok(refused());
@@ -67,10 +77,17 @@ pub fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place)
         return Ok(false);
     }
     s.lock(keys_of(target))?;
-    let follows = target.follows.as_ref().filter(|_| !target.has_left()).map(|it| &it.id);
+    let follows = target
+        .follows
+        .as_ref()
+        .filter(|_| !target.has_left())
+        .map(|it| &it.id);
     // An ID that has since been registered on this node is no longer sought on another.
-    let has_gained_tie = target.follows.is_none() && !target.has_left() && s.is_registered_again(&s.intent.key);
-    let is_superseded = has_gained_tie || s.is_registered_again(&target.key) || s.is_linked_again(&target.key, follows);
+    let has_gained_tie =
+        target.follows.is_none() && !target.has_left() && s.is_registered_again(&s.intent.key);
+    let is_superseded = has_gained_tie
+        || s.is_registered_again(&target.key)
+        || s.is_linked_again(&target.key, follows);
     match &s.intent.origin {
         // A register cancels what it should by itself, so the next attempt sees what is left.
         Origin::Queue { pending, .. }
@@ -80,7 +97,9 @@ pub fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place)
         {
             return Err(Step::Wait(Pause::Watching));
         }
-        Origin::Orphan { link, .. } if target.stage == Stage::OnAgent && !links::is_watched(s, link) => {
+        Origin::Orphan { link, .. }
+            if target.stage == Stage::OnAgent && !links::is_watched(s, link) =>
+        {
             return Ok(false);
         }
         _ if is_superseded => {
@@ -89,7 +108,8 @@ pub fn may_send(s: &Situation, p: &mut Progress, target: &Target, place: &Place)
         }
         _ => {}
     }
-    let lease = owners::lease_of_another(s, &target.key).filter(|_| matches!(place, Place::Catalog(_)));
+    let lease =
+        owners::lease_of_another(s, &target.key).filter(|_| matches!(place, Place::Catalog(_)));
     if let Some(remaining) = lease {
         p.skip(Reason::OwnerProtected);
         if target.follows.is_none() && !target.has_left() {
@@ -105,13 +125,22 @@ pub fn keys_of(target: &Target) -> Vec<Key> {
         return vec![target.key.clone()];
     }
     let family = (target.key.kind == Kind::Service).then(|| target.instance.family_id());
-    let related = family.into_iter().chain(target.follows.as_ref().map(|it| &it.id));
-    related.map(|id| target.key.neighbour(id)).chain([target.key.clone()]).collect()
+    let related = family
+        .into_iter()
+        .chain(target.follows.as_ref().map(|it| &it.id));
+    related
+        .map(|id| target.key.neighbour(id))
+        .chain([target.key.clone()])
+        .collect()
 }
 
 pub fn send(s: &Situation, key: &Key, place: &Place, credential: Credential) -> Flow<Sent> {
-    let removal =
-        Removal { key: key.clone(), place: place.clone(), credential, if_unchanged: reaping::entry_as_seen(s) };
+    let removal = Removal {
+        key: key.clone(),
+        place: place.clone(),
+        credential,
+        if_unchanged: reaping::entry_as_seen(s),
+    };
     match s.facts.sent.get(&removal) {
         None => Err(Step::Send(removal)),
         Some(Ok(())) => Ok(Sent::Accepted),

@@ -55,7 +55,10 @@ impl<'a> Situation<'a> {
             Some(Fact::Filtered(value)) => (value, true),
         };
         let mismatch = || failed(&Error::Unusable(format!("it does not answer {query:?}")));
-        Ok(Ok(Known { value: T::from_value(value).ok_or_else(mismatch)?, is_filtered }))
+        Ok(Ok(Known {
+            value: T::from_value(value).ok_or_else(mismatch)?,
+            is_filtered,
+        }))
     }
 
     pub fn read_list<T: FromValue>(&self, query: Query) -> Flow<Known<'a, T>> {
@@ -68,11 +71,19 @@ impl<'a> Situation<'a> {
 
     /// Reads the first, and starts the others beside it.
     pub fn read_together(&self, first: Query, others: impl IntoIterator<Item = Query>) -> Flow {
-        if self.facts.read.contains_key(&first) { Ok(()) } else { Err(Step::Read(first, others.into_iter().collect())) }
+        if self.facts.read.contains_key(&first) {
+            Ok(())
+        } else {
+            Err(Step::Read(first, others.into_iter().collect()))
+        }
     }
 
     pub fn lock(&self, keys: Vec<Key>) -> Flow {
-        if keys.iter().all(|key| self.locks.holds(key)) { Ok(()) } else { Err(Step::Lock(keys)) }
+        if keys.iter().all(|key| self.locks.holds(key)) {
+            Ok(())
+        } else {
+            Err(Step::Lock(keys))
+        }
     }
 
     /// If so, the ID is a new instance's, which is none of this repair's business.
@@ -82,7 +93,9 @@ impl<'a> Situation<'a> {
 
     /// Whether a link is needed after all: what it follows is back, or it has gained another proxy.
     pub fn is_linked_again(&self, key: &Key, follows: Option<&Id>) -> bool {
-        follows.is_some_and(|leader| self.is_registered_again(&key.neighbour(leader)) || self.locks.saw_new_proxy(key))
+        follows.is_some_and(|leader| {
+            self.is_registered_again(&key.neighbour(leader)) || self.locks.saw_new_proxy(key)
+        })
     }
 
     pub fn age(&self, then: Timestamp) -> Duration {
@@ -91,10 +104,13 @@ impl<'a> Situation<'a> {
 
     pub fn on_agent(&self, agent: Agent, kind: Kind, id: &Id) -> Flow<Option<&'a Instance>> {
         Ok(match kind {
-            Kind::Service => {
-                self.read::<Option<Row>>(Query::Service(agent, id.clone()))?.as_ref().map(|it| &it.instance)
-            }
-            Kind::Check => self.read::<Vec<Instance>>(Query::Check(agent, id.clone()))?.first(),
+            Kind::Service => self
+                .read::<Option<Row>>(Query::Service(agent, id.clone()))?
+                .as_ref()
+                .map(|it| &it.instance),
+            Kind::Check => self
+                .read::<Vec<Instance>>(Query::Check(agent, id.clone()))?
+                .first(),
         })
     }
 
@@ -103,16 +119,26 @@ impl<'a> Situation<'a> {
     }
 
     pub fn entries(&self, node: &NodeName, family: &Id) -> Flow<Entries> {
-        let Known { value: nodes, is_filtered } =
-            self.read_list::<Vec<Node>>(Query::Entries(node.clone(), family.clone()))?;
+        let Known {
+            value: nodes,
+            is_filtered,
+        } = self.read_list::<Vec<Node>>(Query::Entries(node.clone(), family.clone()))?;
         let instances = nodes.iter().flat_map(Node::instances).collect();
-        Ok(Entries { instances, is_filtered, is_hidden: nodes.is_empty() && !self.standing.sees_all })
+        Ok(Entries {
+            instances,
+            is_filtered,
+            is_hidden: nodes.is_empty() && !self.standing.sees_all,
+        })
     }
 
     /// The catalog's entry for an ID of which nothing else is known.
     pub fn entry(&self, node: &NodeName, kind: Kind, id: &Id) -> Flow<Option<Instance>> {
         Ok(match kind {
-            Kind::Service => self.entries(node, id)?.instances.into_iter().find(|it| it.id == *id),
+            Kind::Service => self
+                .entries(node, id)?
+                .instances
+                .into_iter()
+                .find(|it| it.id == *id),
             Kind::Check => self
                 .read::<Vec<Check>>(Query::CheckEntry(node.clone(), id.clone()))?
                 .first()
@@ -127,18 +153,25 @@ impl<'a> Situation<'a> {
             Query::Entries(node.clone(), self.intent.key.id.clone()),
         );
         self.read_together(serf.clone(), [entries.clone()])?;
-        let (serf, listed) = (self.read::<Vec<Check>>(serf)?, self.read::<Vec<Node>>(entries)?.first());
+        let (serf, listed) = (
+            self.read::<Vec<Check>>(serf)?,
+            self.read::<Vec<Node>>(entries)?.first(),
+        );
         // The member list is large, and the catalog nearly always says enough.
         let needs_member = match NodeState::of(serf, None) {
             // An agent that has left has no node, and one that has just joined has no `serfHealth`.
             NodeState::Agentless => listed.is_none_or(Node::has_had_an_agent),
-            NodeState::Live if matches!(self.intent.origin, Origin::CatalogCall) => self.policy.route_catalog,
+            NodeState::Live if matches!(self.intent.origin, Origin::CatalogCall) => {
+                self.policy.route_catalog
+            }
             NodeState::Live => self.policy.route_to_owner || self.policy.route_copies,
             NodeState::Dead => false,
         };
         // The member list is this datacenter's and partition's only.
         let member = match needs_member && self.intent.key.scope.is_local() {
-            true => self.read::<Option<Member>>(Query::Member(node.clone()))?.as_ref(),
+            true => self
+                .read::<Option<Member>>(Query::Member(node.clone()))?
+                .as_ref(),
             false => None,
         };
         let state = NodeState::of(serf, member.map(Member::is_alive));
@@ -149,6 +182,11 @@ impl<'a> Situation<'a> {
                 ..Site::in_catalog(Home::Node(node.clone()), node.clone(), state)
             },
         };
-        Ok(Site { state, agent: site.agent.filter(|_| state == NodeState::Live), is_own: false, ..site })
+        Ok(Site {
+            state,
+            agent: site.agent.filter(|_| state == NodeState::Live),
+            is_own: false,
+            ..site
+        })
     }
 }

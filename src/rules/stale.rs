@@ -29,12 +29,20 @@ impl Selector {
     }
 
     pub fn takes_node(&self, node: &Node) -> bool {
-        (self.nodes.is_empty() || self.nodes.iter().any(|name| node.name == name.as_str().into()))
-            && self.node_meta.iter().all(|(key, value)| node.meta.get(key) == Some(value))
+        (self.nodes.is_empty()
+            || self
+                .nodes
+                .iter()
+                .any(|name| node.name == name.as_str().into()))
+            && self
+                .node_meta
+                .iter()
+                .all(|(key, value)| node.meta.get(key) == Some(value))
     }
 
     pub fn takes_row(&self, row: &Row) -> bool {
-        let any = |wanted: &[String], text: &str| wanted.is_empty() || wanted.iter().any(|it| it == text);
+        let any =
+            |wanted: &[String], text: &str| wanted.is_empty() || wanted.iter().any(|it| it == text);
         any(&self.services, &row.instance.name)
             && any(&self.ids, row.instance.id.as_str())
             && self.tags.iter().all(|tag| row.tags.contains(tag))
@@ -51,7 +59,11 @@ pub fn stale<'n>(
     counts: impl Fn(&Check) -> bool,
 ) -> Vec<(&'n Row, StaleReason)> {
     // The catalog keeps one entry for IDs that differ only in case.
-    let present: HashSet<Id> = node.services.iter().map(|row| row.instance.id.folded()).collect();
+    let present: HashSet<Id> = node
+        .services
+        .iter()
+        .map(|row| row.instance.id.folded())
+        .collect();
     let mut checks: HashMap<&str, Vec<&Check>> = HashMap::new();
     for check in &node.checks {
         checks.entry(&check.service_id).or_default().push(check);
@@ -60,12 +72,21 @@ pub fn stale<'n>(
     // Maintenance makes checks critical on purpose, a sidecar's alias check among them.
     let is_in_maintenance = |instance: &Instance| {
         let of_node = checks.get("").into_iter().flatten().copied();
-        of_node.chain(checks_of(&instance.id)).chain(checks_of(instance.family_id())).any(Check::is_maintenance)
+        of_node
+            .chain(checks_of(&instance.id))
+            .chain(checks_of(instance.family_id()))
+            .any(Check::is_maintenance)
     };
     let reason = |instance: &Instance| {
-        let orphaned = instance.destination.as_ref().is_some_and(|it| !present.contains(&it.id.folded()));
+        let orphaned = instance
+            .destination
+            .as_ref()
+            .is_some_and(|it| !present.contains(&it.id.folded()));
         // An agent takes a nested sidecar along with its parent.
-        let healthy = || is_healthy(checks_of(&instance.id)) || is_healthy(checks_of(&instance.id.nested_sidecar()));
+        let healthy = || {
+            is_healthy(checks_of(&instance.id))
+                || is_healthy(checks_of(&instance.id.nested_sidecar()))
+        };
         match state {
             _ if instance.is_consuls_own(Kind::Service) => None,
             NodeState::Dead => Some(StaleReason::DeadNode),
@@ -75,20 +96,32 @@ pub fn stale<'n>(
             NodeState::Live if healthy() => None,
             NodeState::Live if orphaned => Some(StaleReason::OrphanedProxy),
             NodeState::Live if is_in_maintenance(instance) => None,
-            NodeState::Live => {
-                checks_of(&instance.id).any(|it| it.reports_failure() && counts(it)).then_some(StaleReason::Critical)
-            }
+            NodeState::Live => checks_of(&instance.id)
+                .any(|it| it.reports_failure() && counts(it))
+                .then_some(StaleReason::Critical),
         }
     };
-    node.services.iter().filter_map(|row| Some((row, reason(&row.instance)?))).collect()
+    node.services
+        .iter()
+        .filter_map(|row| Some((row, reason(&row.instance)?)))
+        .collect()
 }
 
 /// Why the dead members are more likely cut off, if they are. One that left said so itself, and is no sign of that.
-pub fn partition(members: &Members, is_dead_in_catalog: impl Fn(&NodeName) -> bool) -> Option<String> {
+pub fn partition(
+    members: &Members,
+    is_dead_in_catalog: impl Fn(&NodeName) -> bool,
+) -> Option<String> {
     let members = || members.iter().filter(|it| !it.has_left());
-    let (dead, all) =
-        (members().filter(|it| !it.is_alive() || is_dead_in_catalog(&it.name)).count(), members().count());
-    (dead * 2 > all).then(|| format!("{dead} of {all} members look dead, which is more likely a network partition"))
+    let (dead, all) = (
+        members()
+            .filter(|it| !it.is_alive() || is_dead_in_catalog(&it.name))
+            .count(),
+        members().count(),
+    );
+    (dead * 2 > all).then(|| {
+        format!("{dead} of {all} members look dead, which is more likely a network partition")
+    })
 }
 
 /// The selected entries of one node, and the links that go with them.
@@ -98,16 +131,31 @@ pub fn selected<'n>(
     partial_view: bool,
     mode: FanOut,
 ) -> Vec<(&'n Row, StaleReason)> {
-    let (chosen, rest): (Vec<&Row>, Vec<&Row>) = node.services.iter().partition(|row| selector.takes_row(row));
+    let (chosen, rest): (Vec<&Row>, Vec<&Row>) = node
+        .services
+        .iter()
+        .partition(|row| selector.takes_row(row));
     let mut families: HashMap<&Id, Vec<Instance>> = HashMap::new();
     for row in &rest {
-        families.entry(row.instance.family_id()).or_default().push(row.instance.clone());
+        families
+            .entry(row.instance.family_id())
+            .or_default()
+            .push(row.instance.clone());
     }
     let followers = |row: &&Row| {
-        let family = families.get(row.instance.family_id()).map_or(&[][..], Vec::as_slice);
+        let family = families
+            .get(row.instance.family_id())
+            .map_or(&[][..], Vec::as_slice);
         fan_out(&row.instance, family, partial_view, mode).take
     };
     let linked: HashSet<Id> = chosen.iter().flat_map(followers).map(|it| it.id).collect();
-    let linked = rest.iter().filter(|row| linked.contains(&row.instance.id)).map(|row| (*row, StaleReason::Linked));
-    chosen.iter().map(|row| (*row, StaleReason::Selected)).chain(linked).collect()
+    let linked = rest
+        .iter()
+        .filter(|row| linked.contains(&row.instance.id))
+        .map(|row| (*row, StaleReason::Linked));
+    chosen
+        .iter()
+        .map(|row| (*row, StaleReason::Selected))
+        .chain(linked)
+        .collect()
 }

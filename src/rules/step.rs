@@ -44,5 +44,9 @@ pub fn stuck(cause: impl Into<String>) -> Step {
 }
 
 pub fn commit(changes: Vec<Change>, durability: Durability) -> Flow {
-    if changes.is_empty() { Ok(()) } else { Err(Step::Commit(changes, durability)) }
+    if changes.is_empty() {
+        Ok(())
+    } else {
+        Err(Step::Commit(changes, durability))
+    }
 }

@@ -34,7 +34,10 @@ pub struct Registered {
 impl Registered {
     /// A register that changes nothing does not show in the catalog.
     pub fn in_catalog(row: &Row) -> Self {
-        Self { first: row.create_index.into(), last: row.modify_index.into() }
+        Self {
+            first: row.create_index.into(),
+            last: row.modify_index.into(),
+        }
     }
 }
 
@@ -49,28 +52,44 @@ pub struct Seen<'a> {
 /// All of a node's instances but Consul's own.
 pub fn seen<'a>(rows: impl IntoIterator<Item = &'a Row>, checks: &'a [Check]) -> Vec<Seen<'a>> {
     let mut by_service: HashMap<&str, Vec<&Check>> = HashMap::new();
-    checks.iter().for_each(|check| by_service.entry(&check.service_id).or_default().push(check));
-    let resting: HashSet<&str> = checks.iter().filter(|it| it.is_maintenance()).map(|it| &*it.service_id).collect();
+    checks
+        .iter()
+        .for_each(|check| by_service.entry(&check.service_id).or_default().push(check));
+    let resting: HashSet<&str> = checks
+        .iter()
+        .filter(|it| it.is_maintenance())
+        .map(|it| &*it.service_id)
+        .collect();
     let with_checks = |row: &'a Row| {
         let (id, family) = (row.instance.id.as_str(), row.instance.family_id().as_str());
         let checks = by_service.remove(id).unwrap_or_default();
         let is_resting = ["", id, family].iter().any(|it| resting.contains(it));
-        Seen { row, is_in_maintenance: is_resting || checks.iter().any(|it| it.mirrors_maintenance()), checks }
+        Seen {
+            row,
+            is_in_maintenance: is_resting || checks.iter().any(|it| it.mirrors_maintenance()),
+            checks,
+        }
     };
-    rows.into_iter().filter(|it| !it.instance.is_consuls_own(Kind::Service)).map(with_checks).collect()
+    rows.into_iter()
+        .filter(|it| !it.instance.is_consuls_own(Kind::Service))
+        .map(with_checks)
+        .collect()
 }
 
 impl<'a> Seen<'a> {
     /// Whether a closed TCP port would count against it. A check that only warns has had an answer.
     pub fn is_worth_probing(&self) -> bool {
-        let is_udp = self.row.tags.iter().any(|it| it == "udp") || self.checks.iter().any(|it| it.kind == "udp");
+        let is_udp = self.row.tags.iter().any(|it| it == "udp")
+            || self.checks.iter().any(|it| it.kind == "udp");
         !is_udp && !self.is_in_maintenance && self.checks.iter().all(|it| it.is_critical())
     }
 
     /// Unless a check has run and failed, it must have listened before, which spares UDP and
     /// firewalled services.
     pub fn is_not_listening(&self, probe: Probe, has_listened: bool) -> bool {
-        self.is_worth_probing() && probe <= Probe::Silent && (has_listened || self.has_failed_check())
+        self.is_worth_probing()
+            && probe <= Probe::Silent
+            && (has_listened || self.has_failed_check())
     }
 
     /// For `sweep`, which has one look. An app behind a sidecar often listens on loopback alone.
@@ -86,19 +105,28 @@ impl<'a> Seen<'a> {
     pub fn endpoint(&self, node_address: &str, is_on_this_host: bool) -> Option<Endpoint> {
         let (host, port) = self.socket(node_address)?;
         let is_nodes_address = self.row.instance.address.is_empty();
-        Some(Endpoint { host: host.to_owned(), port, is_on_this_host, is_nodes_address })
+        Some(Endpoint {
+            host: host.to_owned(),
+            port,
+            is_on_this_host,
+            is_nodes_address,
+        })
     }
 
     /// Whether it may go in favour of a newer one. That must not cost the service its only instance that takes traffic.
     pub fn gives_way_to(&self, newer: &Self) -> bool {
-        let reports_itself = |it: &&Check| it.is_ttl() && (!it.is_critical() || it.reports_failure() && !it.has_run());
+        let reports_itself = |it: &&Check| {
+            it.is_ttl() && (!it.is_critical() || it.reports_failure() && !it.has_run())
+        };
         let has_owner = self.is_in_maintenance || self.checks.iter().any(reports_itself);
         !has_owner && (newer.keeps_taking_traffic() || !self.takes_traffic())
     }
 
     /// An owner that fails its own TTL is alive, so that is none.
     fn has_failed_check(&self) -> bool {
-        self.checks.iter().any(|it| it.is_active() && it.is_critical() && it.has_run())
+        self.checks
+            .iter()
+            .any(|it| it.is_active() && it.is_critical() && it.has_run())
     }
 
     /// A TTL may pass only because it was registered so, by a process that then failed to start.
@@ -112,15 +140,32 @@ impl<'a> Seen<'a> {
 
     fn socket<'s>(&'s self, node_address: &'s str) -> Option<(&'s str, u16)> {
         let (address, port) = (self.row.instance.address.as_str(), self.row.instance.port);
-        Some((if address.is_empty() { node_address } else { address }, port.try_into().ok().filter(|it| *it != 0)?))
+        Some((
+            if address.is_empty() {
+                node_address
+            } else {
+                address
+            },
+            port.try_into().ok().filter(|it| *it != 0)?,
+        ))
     }
 
     /// What an instance has in common with the one that replaces it, besides its address and port.
     fn likeness(&self) -> (&'a str, &'a str, Option<&'a str>, Vec<&'a String>) {
-        let Row { instance, kind, tags, .. } = self.row;
+        let Row {
+            instance,
+            kind,
+            tags,
+            ..
+        } = self.row;
         let mut tags: Vec<&String> = tags.iter().collect();
         tags.sort();
-        (&instance.name, kind, instance.destination.as_ref().map(|it| it.name.as_str()), tags)
+        (
+            &instance.name,
+            kind,
+            instance.destination.as_ref().map(|it| it.name.as_str()),
+            tags,
+        )
     }
 }
 
@@ -132,39 +177,65 @@ pub fn overlaps<'a>(
 ) -> BTreeMap<&'a Id, Sign> {
     let mut by_socket: HashMap<(&str, u16), Vec<&Seen>> = HashMap::new();
     for seen in all {
-        seen.socket(node_address).into_iter().for_each(|socket| by_socket.entry(socket).or_default().push(seen));
+        seen.socket(node_address)
+            .into_iter()
+            .for_each(|socket| by_socket.entry(socket).or_default().push(seen));
     }
     let mut signs = BTreeMap::new();
     for sharers in by_socket.into_values().filter(|it| it.len() > 1) {
-        let mut sharers: Vec<_> = sharers.into_iter().filter_map(|it| Some((it, registered(it.row)?))).collect();
+        let mut sharers: Vec<_> = sharers
+            .into_iter()
+            .filter_map(|it| Some((it, registered(it.row)?)))
+            .collect();
         sharers.sort_by_key(|(_, it)| std::cmp::Reverse(it.first));
         signs.extend(on_one_socket(&sharers));
     }
     // Replicas in networks of their own all register the same port, and differ only in their sidecars.
-    for id in with_live_proxies(all.iter().filter(|it| !signs.contains_key(&it.row.instance.id))) {
+    for id in with_live_proxies(
+        all.iter()
+            .filter(|it| !signs.contains_key(&it.row.instance.id)),
+    ) {
         signs.remove(id);
     }
     signs
 }
 
 /// The destinations of those proxies among these that have no failed check of their own.
-pub fn with_live_proxies<'s, 'a: 's>(all: impl IntoIterator<Item = &'s Seen<'a>>) -> HashSet<&'a Id> {
+pub fn with_live_proxies<'s, 'a: 's>(
+    all: impl IntoIterator<Item = &'s Seen<'a>>,
+) -> HashSet<&'a Id> {
     let live = all.into_iter().filter(|it| !it.has_failed_check());
-    live.filter_map(|it| Some(&it.row.instance.destination.as_ref()?.id)).collect()
+    live.filter_map(|it| Some(&it.row.instance.destination.as_ref()?.id))
+        .collect()
 }
 
 /// `sharers` come newest first. One that was registered again after a newer one came has an owner.
 fn on_one_socket<'a>(sharers: &[(&Seen<'a>, Registered)]) -> Vec<(&'a Id, Sign)> {
-    let (mut signs, mut newest_alike) = (Vec::new(), HashMap::<_, [Option<&(&Seen, Registered)>; 2]>::new());
+    let (mut signs, mut newest_alike) = (
+        Vec::new(),
+        HashMap::<_, [Option<&(&Seen, Registered)>; 2]>::new(),
+    );
     let name = |sharer: &(&Seen<'a>, Registered)| &sharer.0.row.instance.name;
-    let newest_of_two_names = [sharers.first(), sharers.iter().find(|it| name(it) != name(&sharers[0]))];
+    let newest_of_two_names = [
+        sharers.first(),
+        sharers.iter().find(|it| name(it) != name(&sharers[0])),
+    ];
     for sharer @ (seen, registered) in sharers {
         // The newest of all, and the newest that keeps taking traffic.
-        let newest = newest_alike.entry(seen.likeness()).or_insert([Some(sharer), None]);
+        let newest = newest_alike
+            .entry(seen.likeness())
+            .or_insert([Some(sharer), None]);
         newest[1] = newest[1].or(seen.keeps_taking_traffic().then_some(sharer));
-        let heir = newest.iter().flatten().find(|(it, when)| when.first > registered.last && seen.gives_way_to(it));
-        let stranger = newest_of_two_names.iter().flatten().find(|it| name(it) != name(sharer));
-        let stranger = stranger.filter(|(_, when)| when.first > registered.first && !seen.is_in_maintenance);
+        let heir = newest
+            .iter()
+            .flatten()
+            .find(|(it, when)| when.first > registered.last && seen.gives_way_to(it));
+        let stranger = newest_of_two_names
+            .iter()
+            .flatten()
+            .find(|it| name(it) != name(sharer));
+        let stranger =
+            stranger.filter(|(_, when)| when.first > registered.first && !seen.is_in_maintenance);
         let sign = heir.map(|(it, _)| Sign::Replaced(it.row.clone()));
         let sign = sign.or_else(|| stranger.map(|(it, _)| Sign::SharedPort(it.row.clone())));
         signs.extend(sign.map(|sign| (&seen.row.instance.id, sign)));
@@ -183,7 +254,10 @@ mod tests {
         let (mut rows, mut checks) = (Vec::new(), Vec::new());
         for (place, words) in (0..).zip(text.split(", ")) {
             let mut words = words.split(' ');
-            let mut row = Row::from(Instance { port: 80, ..instance(words.next().unwrap()) });
+            let mut row = Row::from(Instance {
+                port: 80,
+                ..instance(words.next().unwrap())
+            });
             (row.create_index, row.modify_index) = (place, place);
             for word in words {
                 let check = |id: &str, kind: &str, status: &str, output: &str| Check {
@@ -200,10 +274,14 @@ mod tests {
                     Some(("tag", tag)) => row.tags.push(tag.into()),
                     Some(("kind", kind)) => row.kind = kind.into(),
                     Some((kind, "new")) => checks.push(check(kind, kind, "critical", "")),
-                    Some((kind, "expired")) => checks.push(check(kind, kind, "critical", "TTL expired")),
+                    Some((kind, "expired")) => {
+                        checks.push(check(kind, kind, "critical", "TTL expired"))
+                    }
                     Some((kind, status)) => checks.push(check(kind, kind, status, "ran")),
                     None if word == "again" => row.modify_index = 99,
-                    None => checks.push(check("_service_maintenance", "maintenance", "critical", "")),
+                    None => {
+                        checks.push(check("_service_maintenance", "maintenance", "critical", ""))
+                    }
                 }
             }
             rows.push(row);
@@ -215,7 +293,10 @@ mod tests {
     fn an_instance_is_replaced_only_by_its_like_and_only_if_it_shows_no_owner() {
         for (text, expected) in [
             ("a=web, b=web, c=web", "a replaced c, b replaced c"),
-            ("a=web tag:x tag:y, b=web tag:y tag:x at:10.0.0.1", "a replaced b"),
+            (
+                "a=web tag:x tag:y, b=web tag:y tag:x at:10.0.0.1",
+                "a replaced b",
+            ),
             ("a=web tag:x, b=web tag:y", ""),
             ("a=web, b=web kind:mesh-gateway", ""),
             ("a=web, b=web port:81", ""),
@@ -227,13 +308,25 @@ mod tests {
             ("a=web maintenance, b=web", ""),
             ("a=web, b=web maintenance", ""),
             ("a=web tcp:passing, b=web tcp:new", ""),
-            ("a=web tcp:passing, b=web tcp:passing, c=web tcp:new", "a replaced b"),
+            (
+                "a=web tcp:passing, b=web tcp:passing, c=web tcp:new",
+                "a replaced b",
+            ),
             ("a=web, b=api", "a shared-port b"),
             ("a=web, b=api, c=web", "a replaced c, b shared-port c"),
-            ("a=web, p>a port:1 tcp:passing, b=web, q>b port:2 tcp:passing", ""),
-            ("a=web, p>a port:1 tcp:critical, b=web, q>b port:2 tcp:passing", "a replaced b"),
+            (
+                "a=web, p>a port:1 tcp:passing, b=web, q>b port:2 tcp:passing",
+                "",
+            ),
+            (
+                "a=web, p>a port:1 tcp:critical, b=web, q>b port:2 tcp:passing",
+                "a replaced b",
+            ),
             ("a=web, p>a port:1, b=web, q>b port:2", ""),
-            ("a=web, p>a port:1 tcp:passing alias:critical, b=web, q>b port:2", ""),
+            (
+                "a=web, p>a port:1 tcp:passing alias:critical, b=web, q>b port:2",
+                "",
+            ),
             ("a=web tcp:passing, b=web ttl:passing", ""),
             ("a=web ttl:critical, b=web", ""),
             ("consul, b=web", ""),
@@ -241,11 +334,22 @@ mod tests {
             let (rows, checks) = node(text);
             let registered = |row: &Row| Some(Registered::in_catalog(row));
             let describe = |(id, sign): (&Id, Sign)| {
-                let (Sign::Replaced(other) | Sign::SharedPort(other)) = &sign else { unreachable!() };
-                format!("{} {} {}", id.as_str(), <&str>::from(Suspicion::from(&sign)), other.instance.id.as_str())
+                let (Sign::Replaced(other) | Sign::SharedPort(other)) = &sign else {
+                    unreachable!()
+                };
+                format!(
+                    "{} {} {}",
+                    id.as_str(),
+                    <&str>::from(Suspicion::from(&sign)),
+                    other.instance.id.as_str()
+                )
             };
             let signs = overlaps(&seen(&rows, &checks), "10.0.0.1", registered);
-            assert_eq!(Vec::from_iter(signs.into_iter().map(describe)).join(", "), expected, "{text}");
+            assert_eq!(
+                Vec::from_iter(signs.into_iter().map(describe)).join(", "),
+                expected,
+                "{text}"
+            );
         }
     }
 
@@ -268,7 +372,11 @@ mod tests {
             let (rows, checks) = node(text);
             let first = &seen(&rows, &checks)[0];
             assert_eq!(
-                [first.is_worth_probing(), first.is_not_listening(Probe::Refused, false), first.is_critical()],
+                [
+                    first.is_worth_probing(),
+                    first.is_not_listening(Probe::Refused, false),
+                    first.is_critical()
+                ],
                 expected,
                 "{text}"
             );

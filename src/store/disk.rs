@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use redb::backends::InMemoryBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableHandle,
+};
 
 use super::log::{self, LOG_FILE};
 use super::migrate;
@@ -73,20 +75,37 @@ impl Disk {
     /// Locks the directory, and creates it and the state file if need be.
     /// Nothing is written to the files that were there unless all of them can be read.
     pub fn open(dir: &Path, limits: Limits) -> Result<(Self, Found), OpenError> {
-        let [lock_path, path, log_path] = [LOCK_FILE, STATE_FILE, LOG_FILE].map(|name| dir.join(name));
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(unusable(dir))?;
+        let [lock_path, path, log_path] =
+            [LOCK_FILE, STATE_FILE, LOG_FILE].map(|name| dir.join(name));
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir)
+            .map_err(unusable(dir))?;
         let lock = private_file(&lock_path).map_err(unusable(&lock_path))?;
         try_lock(&lock, dir)?;
         if !path.try_exists().map_err(unusable(&path))? {
             create(dir, &path).map_err(unusable(dir))?;
         }
         let found = read(&path, limits)?;
-        OpenOptions::new().write(true).open(&path).map_err(unusable(&path))?;
+        OpenOptions::new()
+            .write(true)
+            .open(&path)
+            .map_err(unusable(&path))?;
         let log = private_file(&log_path).map_err(unusable(&log_path))?;
         if found.uncommitted.is_empty() {
             log.set_len(0).map_err(unusable(&log_path))?;
         }
-        Ok((Self { path, database: None, log, commit: found.commit, _lock: lock }, found))
+        Ok((
+            Self {
+                path,
+                database: None,
+                log,
+                commit: found.commit,
+                _lock: lock,
+            },
+            found,
+        ))
     }
 
     /// Makes writes outlive the process. They still have to be part of the next commit.
@@ -97,7 +116,9 @@ impl Disk {
     pub fn commit(&mut self, writes: &[Write]) -> Result<(), redb::Error> {
         let database = match self.database.take() {
             Some(database) => database,
-            None => Database::builder().set_cache_size(CACHE_BYTES).open(&self.path)?,
+            None => Database::builder()
+                .set_cache_size(CACHE_BYTES)
+                .open(&self.path)?,
         };
         commit(&database, self.commit + 1, &[], writes)?;
         (self.database, self.commit) = (Some(database), self.commit + 1);
@@ -109,7 +130,9 @@ impl Disk {
 pub(super) fn find_unlocked(dir: &Path) -> Result<Option<PathBuf>, OpenError> {
     match File::open(dir.join(LOCK_FILE)) {
         Ok(lock) => try_lock(&lock, dir)?,
-        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return Err(unusable(dir)(cause)),
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+            return Err(unusable(dir)(cause));
+        }
         Err(_) => {}
     }
     Ok(Some(dir.join(STATE_FILE)).filter(|path| path.exists()))
@@ -119,35 +142,61 @@ pub(super) fn find_unlocked(dir: &Path) -> Result<Option<PathBuf>, OpenError> {
 /// write to it, and a file that is refused must stay exactly as it was.
 pub(super) fn read(path: &Path, limits: Limits) -> Result<Found, OpenError> {
     let bytes = fs::read(path).map_err(unusable(path))?;
-    let corrupt = |cause: String| OpenError::Corrupt { path: path.into(), cause };
+    let corrupt = |cause: String| OpenError::Corrupt {
+        path: path.into(),
+        cause,
+    };
     if bytes.is_empty() {
         return Err(corrupt("it is empty".to_owned()));
     }
     let copy = std::panic::catch_unwind(move || read_copy(bytes));
-    let (version, mut contents) =
-        copy.map_err(|_| corrupt("it cannot be parsed".to_owned()))?.map_err(|error| corrupt(error.to_string()))?;
-    let commit = contents.get(META).and_then(|meta| number(meta.get(COMMIT)?)).unwrap_or(0);
+    let (version, mut contents) = copy
+        .map_err(|_| corrupt("it cannot be parsed".to_owned()))?
+        .map_err(|error| corrupt(error.to_string()))?;
+    let commit = contents
+        .get(META)
+        .and_then(|meta| number(meta.get(COMMIT)?))
+        .unwrap_or(0);
     let uncommitted = match version {
         Some(FORMAT_VERSION) => read_log(&path.with_file_name(LOG_FILE), commit)?,
-        Some(1) => migrate::from_format_1(contents.clone()).map_err(|error| corrupt(unreadable(&error)))?,
-        Some(found) if found > FORMAT_VERSION => return Err(OpenError::Newer { path: path.into(), found }),
+        Some(1) => {
+            migrate::from_format_1(contents.clone()).map_err(|error| corrupt(unreadable(&error)))?
+        }
+        Some(found) if found > FORMAT_VERSION => {
+            return Err(OpenError::Newer {
+                path: path.into(),
+                found,
+            });
+        }
         _ => return Err(corrupt("it has no format version".to_owned())),
     };
     write::apply(&mut contents, &uncommitted);
-    let hash_key = contents.get(META).and_then(|meta| meta.get(HASH_KEY)?.as_slice().try_into().ok());
+    let hash_key = contents
+        .get(META)
+        .and_then(|meta| meta.get(HASH_KEY)?.as_slice().try_into().ok());
     let hash_key = hash_key.ok_or_else(|| corrupt("it has no hash key".to_owned()))?;
-    let tables = Tables::load(&mut contents, limits).map_err(|error| corrupt(unreadable(&error)))?;
-    Ok(Found { tables, hash_key, uncommitted, commit })
+    let tables =
+        Tables::load(&mut contents, limits).map_err(|error| corrupt(unreadable(&error)))?;
+    Ok(Found {
+        tables,
+        hash_key,
+        uncommitted,
+        commit,
+    })
 }
 
 /// The log's records are read by themselves first, so that a bad one is not blamed on the state file.
 fn read_log(path: &Path, commit: u64) -> Result<Vec<Write>, OpenError> {
-    let damaged = |cause: String| OpenError::DamagedLog { path: path.into(), cause };
+    let damaged = |cause: String| OpenError::DamagedLog {
+        path: path.into(),
+        cause,
+    };
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         bytes => bytes.map_err(unusable(path))?,
     };
-    let writes = log::parse(&bytes, commit).map_err(|line| damaged(format!("line {line} is unreadable")))?;
+    let writes =
+        log::parse(&bytes, commit).map_err(|line| damaged(format!("line {line} is unreadable")))?;
     let mut logged = Contents::new();
     write::apply(&mut logged, &writes);
     Tables::load(&mut logged, Limits::default()).map_err(|error| damaged(unreadable(&error)))?;
@@ -160,7 +209,10 @@ fn unreadable(error: &serde_json::Error) -> String {
 }
 
 fn unusable(path: &Path) -> impl FnOnce(io::Error) -> OpenError {
-    |cause| OpenError::Io { path: path.into(), cause }
+    |cause| OpenError::Io {
+        path: path.into(),
+        cause,
+    }
 }
 
 pub(super) fn new_hash_key() -> io::Result<HashKey> {
@@ -175,17 +227,25 @@ fn number<T: FromStr>(row: &[u8]) -> Option<T> {
 
 fn read_copy(bytes: Vec<u8>) -> Result<(Option<u32>, Contents), redb::Error> {
     let copy = InMemoryBackend::new();
-    let filled = copy.set_len(bytes.len() as u64).and_then(|()| copy.write(0, &bytes));
+    let filled = copy
+        .set_len(bytes.len() as u64)
+        .and_then(|()| copy.write(0, &bytes));
     filled.map_err(|error| io::Error::other(error.to_string()))?;
     drop(bytes);
     let mut builder = Database::builder();
-    let database = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create_with_backend(copy)?;
+    let database = builder
+        .set_cache_size(CACHE_BYTES)
+        .set_check_integrity_on_open(true)
+        .create_with_backend(copy)?;
     let transaction = database.begin_read()?;
     let meta = transaction.open_table(definition(META))?;
     let version = meta.get(FORMAT)?.and_then(|it| number(it.value()));
     let mut contents = Contents::new();
     // A newer format's tables may be of other types.
-    for table in transaction.list_tables()?.filter(|_| version <= Some(FORMAT_VERSION)) {
+    for table in transaction
+        .list_tables()?
+        .filter(|_| version <= Some(FORMAT_VERSION))
+    {
         let rows = contents.entry(table.name().to_owned()).or_default();
         for row in transaction.open_table(definition(table.name()))?.iter()? {
             let (key, value) = row?;
@@ -209,10 +269,18 @@ fn create(dir: &Path, path: &Path) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-fn commit(database: &Database, number: u64, meta: &[(&[u8], &[u8])], writes: &[Write]) -> Result<(), redb::Error> {
+fn commit(
+    database: &Database,
+    number: u64,
+    meta: &[(&[u8], &[u8])],
+    writes: &[Write],
+) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
     let (format, number) = (FORMAT_VERSION.to_string(), number.to_string());
-    for (key, row) in [(FORMAT, format.as_bytes()), (COMMIT, number.as_bytes())].iter().chain(meta) {
+    for (key, row) in [(FORMAT, format.as_bytes()), (COMMIT, number.as_bytes())]
+        .iter()
+        .chain(meta)
+    {
         transaction.open_table(definition(META))?.insert(key, row)?;
     }
     // A stable sort keeps each row's writes in order.
@@ -231,12 +299,19 @@ fn commit(database: &Database, number: u64, meta: &[(&[u8], &[u8])], writes: &[W
 }
 
 fn private_file(path: &Path) -> io::Result<File> {
-    OpenOptions::new().create(true).append(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)
 }
 
 fn try_lock(file: &File, dir: &Path) -> Result<(), OpenError> {
     file.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => OpenError::Locked(dir.into()),
-        TryLockError::Error(cause) => OpenError::Io { path: dir.into(), cause },
+        TryLockError::Error(cause) => OpenError::Io {
+            path: dir.into(),
+            cause,
+        },
     })
 }

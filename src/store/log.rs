@@ -21,7 +21,10 @@ struct Line<'a> {
 }
 
 pub(super) fn append(mut file: &File, after_commit: u64, writes: &[Write]) -> io::Result<()> {
-    let mut line = serde_json::to_vec(&Line { after_commit, writes: writes.into() })?;
+    let mut line = serde_json::to_vec(&Line {
+        after_commit,
+        writes: writes.into(),
+    })?;
     line.push(b'\n');
     file.write_all(&line)
 }
@@ -32,7 +35,10 @@ pub(super) fn parse(log: &[u8], commit: u64) -> Result<Vec<Write>, usize> {
     // A kill cuts the last line short. A power cut can also leave zeros where the disk had not been written.
     let is_whole = |line: &&[u8]| line.ends_with(b"\n") && !line.contains(&0);
     let mut writes = Vec::new();
-    for (number, line) in (1_usize..).zip(log.split_inclusive(|byte| *byte == b'\n').take_while(is_whole)) {
+    for (number, line) in (1_usize..).zip(
+        log.split_inclusive(|byte| *byte == b'\n')
+            .take_while(is_whole),
+    ) {
         let line: Line<'_> = serde_json::from_slice(line).map_err(|_| number)?;
         if line.after_commit == commit {
             writes.extend(line.writes.into_owned());

@@ -9,7 +9,11 @@ use super::write::{Contents, Write};
 use crate::model::{Home, Key, Kind};
 
 /// A migration must lose nothing, whatever the limits are now.
-const UNLIMITED: Limits = Limits { ledger: usize::MAX, pending: usize::MAX, recent: usize::MAX };
+const UNLIMITED: Limits = Limits {
+    ledger: usize::MAX,
+    pending: usize::MAX,
+    recent: usize::MAX,
+};
 const RECENT: &str = "recent";
 
 #[derive(Deserialize)]
@@ -24,7 +28,12 @@ struct Recent {
 pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Write>> {
     let mut tables = Tables::load(&mut contents, UNLIMITED)?;
     let own_name = tables.last_agent.as_ref().map(|it| it.node.clone());
-    let own_homes: Vec<Home> = own_name.iter().cloned().chain(["".into()]).map(Home::Node).collect();
+    let own_homes: Vec<Home> = own_name
+        .iter()
+        .cloned()
+        .chain(["".into()])
+        .map(Home::Node)
+        .collect();
     let node_of = |key: &Key| match &key.home {
         Home::Node(name) if !own_homes.contains(&key.home) => Some(name.clone()),
         _ => own_name.clone(),
@@ -48,7 +57,11 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
     let mut writes = Vec::new();
     for (row_key, row) in contents.remove(RECENT).unwrap_or_default() {
         let (key, recent): (Key, Recent) = serde_json::from_slice(&row)?;
-        let state = if recent.at_agent { State::Removed { links_done: true } } else { State::MaybeRemoved };
+        let state = if recent.at_agent {
+            State::Removed { links_done: true }
+        } else {
+            State::MaybeRemoved
+        };
         let instance = tables.ledger.get(&key).map(|it| it.instance.clone());
         let removal = History {
             state,
@@ -59,11 +72,20 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
             entitled: Vec::new(),
         };
         changes.push(Change::History(key, Some(removal)));
-        writes.push(Write { table: RECENT.into(), key: String::from_utf8_lossy(&row_key).into(), row: None });
+        writes.push(Write {
+            table: RECENT.into(),
+            key: String::from_utf8_lossy(&row_key).into(),
+            row: None,
+        });
     }
-    changes.into_iter().for_each(|change| drop(tables.apply(change)));
+    changes
+        .into_iter()
+        .for_each(|change| drop(tables.apply(change)));
     for home in &own_homes {
-        tables.moves(home, &Home::ThisAgent).into_iter().for_each(|change| drop(tables.apply(change)));
+        tables
+            .moves(home, &Home::ThisAgent)
+            .into_iter()
+            .for_each(|change| drop(tables.apply(change)));
     }
     for encode in tables.take_changes() {
         writes.extend(encode()?);

@@ -28,7 +28,9 @@ use tokio::time::timeout;
 
 use disk::Disk;
 pub use disk::OpenError;
-pub use records::{Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, Sender, State, Work};
+pub use records::{
+    Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, Sender, State, Work,
+};
 pub use table::{Full, Record, Table};
 pub use tables::{Change, Limits, Tables};
 use write::{HashKey, Write};
@@ -73,7 +75,10 @@ impl Store {
         writer.commit(&*store);
         let thread = std::thread::Builder::new().name("store".to_owned());
         let started = thread.spawn(move || writer.run(&*shared, &requests));
-        let started = started.map_err(|cause| OpenError::Io { path: dir.into(), cause })?;
+        let started = started.map_err(|cause| OpenError::Io {
+            path: dir.into(),
+            cause,
+        })?;
         running.get_or_init(|| started.thread().clone());
         Ok(store)
     }
@@ -87,7 +92,9 @@ impl Store {
 
     /// Reads a state directory without creating or changing anything. `None` if it holds no state.
     pub fn inspect(dir: &Path) -> Result<Option<Self>, OpenError> {
-        let Some(path) = disk::find_unlocked(dir)? else { return Ok(None) };
+        let Some(path) = disk::find_unlocked(dir)? else {
+            return Ok(None);
+        };
         let found = disk::read(&path, Limits::default())?;
         Ok(Some(Self::new(found.tables, found.hash_key, None)))
     }
@@ -99,7 +106,13 @@ impl Store {
 
     fn new(tables: Tables, hash_key: HashKey, submit: Option<Submit>) -> Self {
         let hash_key = SecretBox::new(Box::new(hash_key));
-        Self { tables: Mutex::new(tables), hash_key, failure: Mutex::default(), is_lagging: false.into(), submit }
+        Self {
+            tables: Mutex::new(tables),
+            hash_key,
+            failure: Mutex::default(),
+            is_lagging: false.into(),
+            submit,
+        }
     }
 
     /// If not, nothing outlives the process.
@@ -116,7 +129,9 @@ impl Store {
     pub fn fingerprint(&self, parts: &[&[u8]]) -> Fingerprint {
         let mut hasher = blake3::Hasher::new_keyed(self.hash_key.expose_secret());
         for part in parts {
-            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+            hasher
+                .update(&(part.len() as u64).to_le_bytes())
+                .update(part);
         }
         let mut hash = [0; 16];
         hasher.finalize_xof().fill(&mut hash);
@@ -139,7 +154,9 @@ impl Store {
                 self.is_lagging.fetch_or(answer.is_err(), Relaxed);
                 answer == Ok(true)
             }
-            Durability::PowerLoss => timeout(COMMIT_TIMEOUT, self.ask(durability, false)).await == Ok(true),
+            Durability::PowerLoss => {
+                timeout(COMMIT_TIMEOUT, self.ask(durability, false)).await == Ok(true)
+            }
         }
     }
 
@@ -150,7 +167,11 @@ impl Store {
 
     async fn ask(&self, durability: Durability, is_last: bool) -> bool {
         let (answer, answered) = oneshot::channel();
-        let request = Request { durability, is_last, answer };
+        let request = Request {
+            durability,
+            is_last,
+            answer,
+        };
         self.submit.as_ref().is_some_and(|submit| submit(request)) && answered.await == Ok(true)
     }
 }
@@ -170,7 +191,10 @@ impl Source for Store {
         let before = std::mem::replace(&mut *self.failure.lock(), failure.clone());
         match (before, failure) {
             (None, Some(cause)) => {
-                tracing::error!(cause, "the state directory is not taking writes; nothing can be queued")
+                tracing::error!(
+                    cause,
+                    "the state directory is not taking writes; nothing can be queued"
+                )
             }
             (Some(_), None) => tracing::info!("the state directory is taking writes again"),
             _ => {}

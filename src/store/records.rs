@@ -19,7 +19,10 @@ pub struct Fingerprint(pub [u8; 16]);
 impl Fingerprint {
     /// Enough to tell tokens apart at a glance.
     pub fn short(self) -> String {
-        self.0[..4].iter().map(|byte| format!("{byte:02x}")).collect()
+        self.0[..4]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
     }
 }
 

@@ -32,7 +32,14 @@ impl SimulatedDisk {
                 let writes = shared.take_writes().unwrap();
                 if let Some(request) = &request {
                     on_request();
-                    sleep(Duration::from_millis(if request.durability == Durability::Kill { 1 } else { 5 })).await;
+                    sleep(Duration::from_millis(
+                        if request.durability == Durability::Kill {
+                            1
+                        } else {
+                            5
+                        },
+                    ))
+                    .await;
                 }
                 write::apply(&mut disk.0.lock(), &writes);
                 request.map(|it| it.answer.send(true));

@@ -37,7 +37,13 @@ pub(super) type Unencoded = Box<dyn FnOnce() -> serde_json::Result<Vec<Write>> +
 
 impl<V: Record> Table<V> {
     pub(super) fn new(name: &'static str) -> Self {
-        Self { name, limit: usize::MAX, rows: BTreeMap::new(), index: BTreeSet::new(), changed: BTreeMap::new() }
+        Self {
+            name,
+            limit: usize::MAX,
+            rows: BTreeMap::new(),
+            index: BTreeSet::new(),
+            changed: BTreeMap::new(),
+        }
     }
 
     /// Lowering it loses nothing that is recorded.
@@ -63,12 +69,20 @@ impl<V: Record> Table<V> {
 
     /// The records that follow this key, or all of them. A long scan goes on from here after a pause.
     pub fn after(&self, key: Option<&Key>) -> impl Iterator<Item = (&Key, &V)> + use<'_, V> {
-        self.rows.range((key.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+        self.rows.range((
+            key.map_or(Bound::Unbounded, Bound::Excluded),
+            Bound::Unbounded,
+        ))
     }
 
-    pub fn in_scope<'t>(&'t self, scope: &Scope) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+    pub fn in_scope<'t>(
+        &'t self,
+        scope: &Scope,
+    ) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
         let scope = scope.clone();
-        self.rows.range(Key::first_in(&scope)..).take_while(move |(key, _)| key.scope == scope)
+        self.rows
+            .range(Key::first_in(&scope)..)
+            .take_while(move |(key, _)| key.scope == scope)
     }
 
     /// Each scope that has a record, found without a scan.
@@ -76,20 +90,34 @@ impl<V: Record> Table<V> {
         let after = |scope: &&Scope| {
             let next = format!("{}\0", scope.namespace.as_deref().unwrap_or_default());
             let next = Scope::of_namespace(&next).over(Scope::clone(scope));
-            self.rows.range(Key::first_in(&next)..).next().map(|(key, _)| &key.scope)
+            self.rows
+                .range(Key::first_in(&next)..)
+                .next()
+                .map(|(key, _)| &key.scope)
         };
         std::iter::successors(self.rows.keys().next().map(|it| &it.scope), after)
     }
 
     /// The records with this key's ID, on any node.
-    pub fn on_any_node<'t>(&'t self, key: &Key) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+    pub fn on_any_node<'t>(
+        &'t self,
+        key: &Key,
+    ) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
         let first = key.on(&Home::ThisAgent);
-        self.rows.range(first.clone()..).take_while(move |(other, _)| other.on(&Home::ThisAgent) == first)
+        self.rows
+            .range(first.clone()..)
+            .take_while(move |(other, _)| other.on(&Home::ThisAgent) == first)
     }
 
-    pub fn indexed_under<'t>(&'t self, key: &Key) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
+    pub fn indexed_under<'t>(
+        &'t self,
+        key: &Key,
+    ) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
         let key = key.clone();
-        let found = self.index.range((key.clone(), None)..).take_while(move |(other, _)| *other == key);
+        let found = self
+            .index
+            .range((key.clone(), None)..)
+            .take_while(move |(other, _)| *other == key);
         found.filter_map(|(_, own)| self.rows.get_key_value(own.as_ref()?))
     }
 
@@ -101,7 +129,10 @@ impl<V: Record> Table<V> {
         if !self.has_room_for(&key) {
             return Err(Full(self.name));
         }
-        let is_on_disk = self.changed.remove(&key).unwrap_or_else(|| self.rows.contains_key(&key));
+        let is_on_disk = self
+            .changed
+            .remove(&key)
+            .unwrap_or_else(|| self.rows.contains_key(&key));
         if is_on_disk || value.is_some() {
             self.changed.insert(key.clone(), is_on_disk);
         }
@@ -120,7 +151,9 @@ impl<V: Record> Table<V> {
 
     pub(super) fn take_changes(&mut self) -> Unencoded {
         let changed = std::mem::take(&mut self.changed).into_keys();
-        let changed: Vec<(Option<V>, Key)> = changed.map(|key| (self.rows.get(&key).cloned(), key)).collect();
+        let changed: Vec<(Option<V>, Key)> = changed
+            .map(|key| (self.rows.get(&key).cloned(), key))
+            .collect();
         let table = self.name;
         let encode = move |(value, key): (Option<V>, Key)| {
             // Equal keys must be equal bytes, and node names ignore case.
@@ -131,18 +164,30 @@ impl<V: Record> Table<V> {
             Ok(Write {
                 table: table.into(),
                 key: serde_json::to_string(&folded)?,
-                row: value.map(|value| serde_json::to_string(&(key, value))).transpose()?,
+                row: value
+                    .map(|value| serde_json::to_string(&(key, value)))
+                    .transpose()?,
             })
         };
         Box::new(move || changed.into_iter().map(encode).collect())
     }
 
     fn replace(&mut self, key: Key, value: Option<V>) {
-        for other in self.rows.remove(&key).iter().flat_map(|old| old.index_keys(&key)) {
+        for other in self
+            .rows
+            .remove(&key)
+            .iter()
+            .flat_map(|old| old.index_keys(&key))
+        {
             self.index.remove(&(other, Some(key.clone())));
         }
         if let Some(value) = value {
-            self.index.extend(value.index_keys(&key).into_iter().map(|other| (other, Some(key.clone()))));
+            self.index.extend(
+                value
+                    .index_keys(&key)
+                    .into_iter()
+                    .map(|other| (other, Some(key.clone()))),
+            );
             self.rows.insert(key, value);
         }
     }
@@ -189,18 +234,37 @@ mod tests {
     #[test]
     fn the_same_id_is_found_on_any_node() {
         let mut table = Table::new("t");
-        let keys = [Key::watched(&id("web")), key("z", "web"), key("a", "web2"), key("a", "WEB")];
-        (0..).zip(keys).for_each(|(value, key)| table.set(key, Some(value)).unwrap());
+        let keys = [
+            Key::watched(&id("web")),
+            key("z", "web"),
+            key("a", "web2"),
+            key("a", "WEB"),
+        ];
+        (0..)
+            .zip(keys)
+            .for_each(|(value, key)| table.set(key, Some(value)).unwrap());
         assert_eq!(values(table.on_any_node(&key("m", "web"))), [0, 1]);
     }
 
     #[test]
     fn records_are_found_by_scope() {
-        let in_partition = Scope { partition: Some("p".into()), ..Scope::default() };
-        let scopes = [Scope::default(), Scope::of_namespace("a"), Scope::of_namespace("ab"), in_partition];
+        let in_partition = Scope {
+            partition: Some("p".into()),
+            ..Scope::default()
+        };
+        let scopes = [
+            Scope::default(),
+            Scope::of_namespace("a"),
+            Scope::of_namespace("ab"),
+            in_partition,
+        ];
         let mut table = Table::new("t");
         for (value, scope) in (0..).zip(&scopes) {
-            ["\0", "web"].iter().for_each(|it| table.set(Key::on_this_agent(scope, &id(it)), Some(value)).unwrap());
+            ["\0", "web"].iter().for_each(|it| {
+                table
+                    .set(Key::on_this_agent(scope, &id(it)), Some(value))
+                    .unwrap()
+            });
         }
         assert!(table.scopes().eq(&scopes));
         assert_eq!(values(table.in_scope(&scopes[1])), [1, 1]);
@@ -209,10 +273,19 @@ mod tests {
     #[test]
     fn the_index_follows_every_change() {
         let mut table = Table::new("t");
-        for (name, value) in [("a", Some(1)), ("b", Some(1)), ("c", Some(1)), ("a", Some(2)), ("b", None)] {
+        for (name, value) in [
+            ("a", Some(1)),
+            ("b", Some(1)),
+            ("c", Some(1)),
+            ("a", Some(2)),
+            ("b", None),
+        ] {
             table.set(key("n", name), value).unwrap();
         }
-        let found: Vec<&Key> = table.indexed_under(&key("n", "1")).map(|(key, _)| key).collect();
+        let found: Vec<&Key> = table
+            .indexed_under(&key("n", "1"))
+            .map(|(key, _)| key)
+            .collect();
         assert_eq!((found, table.index.len()), (vec![&key("n", "c")], 2));
     }
 }

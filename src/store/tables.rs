@@ -51,15 +51,35 @@ pub struct Tables {
 
 impl Record for Entry {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
-        let checks = self.check_settle_times.keys().filter(|_| own.kind == Kind::Service);
-        let checks = checks.filter_map(|check| Some(Key { kind: Kind::Check, id: Id::new(check)?, ..own.clone() }));
-        checks.chain(self.instance.destination.iter().map(|it| own.neighbour(&it.id))).collect()
+        let checks = self
+            .check_settle_times
+            .keys()
+            .filter(|_| own.kind == Kind::Service);
+        let checks = checks.filter_map(|check| {
+            Some(Key {
+                kind: Kind::Check,
+                id: Id::new(check)?,
+                ..own.clone()
+            })
+        });
+        checks
+            .chain(
+                self.instance
+                    .destination
+                    .iter()
+                    .map(|it| own.neighbour(&it.id)),
+            )
+            .collect()
     }
 }
 
 impl Record for Pending {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
-        self.instance.iter().flat_map(|it| &it.destination).map(|it| own.neighbour(&it.id)).collect()
+        self.instance
+            .iter()
+            .flat_map(|it| &it.destination)
+            .map(|it| own.neighbour(&it.id))
+            .collect()
     }
 }
 
@@ -72,9 +92,15 @@ impl Record for Link {
 impl Record for History {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
         let may_be_there = matches!(self.state, State::Present | State::MaybeRemoved);
-        let Some(instance) = self.instance.as_ref().filter(|_| may_be_there) else { return Vec::new() };
-        let ids = Id::new(&instance.name).into_iter().chain([instance.family_id().clone()]);
-        ids.filter(|id| *id != own.id).map(|id| own.neighbour(&id)).collect()
+        let Some(instance) = self.instance.as_ref().filter(|_| may_be_there) else {
+            return Vec::new();
+        };
+        let ids = Id::new(&instance.name)
+            .into_iter()
+            .chain([instance.family_id().clone()]);
+        ids.filter(|id| *id != own.id)
+            .map(|id| own.neighbour(&id))
+            .collect()
     }
 }
 
@@ -103,24 +129,41 @@ impl Tables {
         self.pending.set_limit(limits.pending);
         self.links.set_limit(limits.ledger);
         self.leases.set_limit(limits.ledger);
-        self.history.set_limit(limits.ledger.saturating_add(limits.recent.saturating_mul(2)));
+        self.history.set_limit(
+            limits
+                .ledger
+                .saturating_add(limits.recent.saturating_mul(2)),
+        );
         self.max_departed = limits.recent;
     }
 
     pub(super) fn load(contents: &mut Contents, limits: Limits) -> serde_json::Result<Self> {
         let mut tables = Self::new(limits);
-        let last_agent = contents.get(META).and_then(|meta| meta.get(LAST_AGENT.as_bytes()));
-        tables.last_agent = last_agent.map(|row| serde_json::from_slice(row)).transpose()?;
+        let last_agent = contents
+            .get(META)
+            .and_then(|meta| meta.get(LAST_AGENT.as_bytes()));
+        tables.last_agent = last_agent
+            .map(|row| serde_json::from_slice(row))
+            .transpose()?;
         let mut rows = |name: &str| contents.remove(name).unwrap_or_default().into_values();
         tables.ledger.load(rows("ledger"))?;
         tables.pending.load(rows("pending"))?;
         tables.links.load(rows("links"))?;
         tables.leases.load(rows("leases"))?;
         tables.history.load(rows("history"))?;
-        for (key, record) in tables.history.iter().filter(|(_, it)| it.state != State::Present) {
-            tables.departed[usize::from(key.home == Home::ThisAgent)].insert((record.since, key.clone()));
+        for (key, record) in tables
+            .history
+            .iter()
+            .filter(|(_, it)| it.state != State::Present)
+        {
+            tables.departed[usize::from(key.home == Home::ThisAgent)]
+                .insert((record.since, key.clone()));
         }
-        tables.pending_by_age = tables.pending.iter().map(|(key, it)| (it.recorded_at, key.clone())).collect();
+        tables.pending_by_age = tables
+            .pending
+            .iter()
+            .map(|(key, it)| (it.recorded_at, key.clone()))
+            .collect();
         Ok(tables)
     }
 
@@ -152,13 +195,31 @@ impl Tables {
 
     /// The changes that move this datacenter's records from one node to another, whose own records stand.
     pub fn moves(&self, from: &Home, to: &Home) -> Vec<Change> {
-        self.rekeyed(&|key| if key.home == *from && key.scope.is_local() { key.on(to) } else { key.clone() })
+        self.rekeyed(&|key| {
+            if key.home == *from && key.scope.is_local() {
+                key.on(to)
+            } else {
+                key.clone()
+            }
+        })
     }
 
     /// The scopes of each table in turn, found without a scan.
     pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
-        let Self { ledger, pending, links, leases, history, .. } = self;
-        ledger.scopes().chain(pending.scopes()).chain(links.scopes()).chain(leases.scopes()).chain(history.scopes())
+        let Self {
+            ledger,
+            pending,
+            links,
+            leases,
+            history,
+            ..
+        } = self;
+        ledger
+            .scopes()
+            .chain(pending.scopes())
+            .chain(links.scopes())
+            .chain(leases.scopes())
+            .chain(history.scopes())
     }
 
     /// The changes that give each record its new key, unless that has one already.
@@ -168,7 +229,10 @@ impl Tables {
             new_key: &dyn Fn(&Key) -> Key,
             set: fn(Key, Option<V>) -> Change,
         ) -> Vec<Change> {
-            let rows = table.iter().map(|(key, value)| (key, new_key(key), value)).filter(|(old, new, _)| *old != new);
+            let rows = table
+                .iter()
+                .map(|(key, value)| (key, new_key(key), value))
+                .filter(|(old, new, _)| *old != new);
             let moved = |(old, new, value): (&Key, Key, &V)| {
                 let kept = table.get(&new).unwrap_or(value).clone();
                 [set(old.clone(), None), set(new, Some(kept))]
@@ -189,7 +253,11 @@ impl Tables {
         let agent = std::mem::take(&mut self.last_agent_changed).then(|| self.last_agent.clone());
         let encode_agent = |agent: Option<LastAgent>| {
             let row = agent.as_ref().map(serde_json::to_string).transpose()?;
-            Ok(Write { table: META.into(), key: LAST_AGENT.to_owned(), row })
+            Ok(Write {
+                table: META.into(),
+                key: LAST_AGENT.to_owned(),
+                row,
+            })
         };
         [
             self.ledger.take_changes(),
@@ -203,7 +271,10 @@ impl Tables {
 
     fn set_pending(&mut self, key: Key, pending: Option<Pending>) -> Result<(), Full> {
         let place = |pending: &Pending| (pending.recorded_at, key.clone());
-        let (before, after) = (self.pending.get(&key).map(place), pending.as_ref().map(place));
+        let (before, after) = (
+            self.pending.get(&key).map(place),
+            pending.as_ref().map(place),
+        );
         self.pending.set(key, pending)?;
         before.map(|place| self.pending_by_age.remove(&place));
         self.pending_by_age.extend(after);
@@ -211,8 +282,13 @@ impl Tables {
     }
 
     fn set_history(&mut self, key: Key, record: Option<History>) -> Result<(), Full> {
-        let place = |record: &History| (record.state != State::Present).then(|| (record.since, key.clone()));
-        let (before, after) = (self.history.get(&key).and_then(place), record.as_ref().and_then(place));
+        let place = |record: &History| {
+            (record.state != State::Present).then(|| (record.since, key.clone()))
+        };
+        let (before, after) = (
+            self.history.get(&key).and_then(place),
+            record.as_ref().and_then(place),
+        );
         let departed = &mut self.departed[usize::from(key.home == Home::ThisAgent)];
         let mut outcome = Ok(());
         if let (None, Some(_)) = (&before, &after)

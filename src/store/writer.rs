@@ -48,7 +48,12 @@ pub(super) struct Writer {
 impl Writer {
     /// `uncommitted` is what the tables have, and the state file lacks.
     pub fn new(disk: Disk, uncommitted: Vec<Write>) -> Self {
-        Self { disk, batch: uncommitted, is_failing: false, commit_at: Instant::now() }
+        Self {
+            disk,
+            batch: uncommitted,
+            is_failing: false,
+            commit_at: Instant::now(),
+        }
     }
 
     /// Whoever sends a request unparks this thread. The channel would wake it while holding
@@ -62,12 +67,19 @@ impl Writer {
                 park_timeout(left);
                 continue;
             }
-            let needs_commit = waiting.is_empty() || waiting.iter().any(|it| it.durability == Durability::PowerLoss);
+            let needs_commit = waiting.is_empty()
+                || waiting
+                    .iter()
+                    .any(|it| it.durability == Durability::PowerLoss);
             let is_logged = !needs_commit && !self.is_failing && self.append(store).is_ok();
             let is_written = is_logged || self.commit(store);
             let is_last = waiting.iter().any(|it| it.is_last);
             // A caller that stopped waiting needs no answer.
-            let answer = || waiting.into_iter().for_each(|it| _ = it.answer.send(is_written));
+            let answer = || {
+                waiting
+                    .into_iter()
+                    .for_each(|it| _ = it.answer.send(is_written))
+            };
             if is_last {
                 drop(self);
                 return answer();
@@ -90,20 +102,31 @@ impl Writer {
 
     pub fn commit(&mut self, store: &impl Source) -> bool {
         // A batch that failed is retried as it is, while later changes wait in the tables.
-        let retried = if self.is_failing { self.commit_batch() } else { Ok(()) };
+        let retried = if self.is_failing {
+            self.commit_batch()
+        } else {
+            Ok(())
+        };
         let outcome = retried.and_then(|()| {
             self.batch.extend(store.take_writes()?);
             self.commit_batch()
         });
         self.is_failing = outcome.is_err();
-        self.commit_at = Instant::now() + if self.is_failing { RETRY_EVERY } else { COMMIT_EVERY };
+        self.commit_at = Instant::now()
+            + if self.is_failing {
+                RETRY_EVERY
+            } else {
+                COMMIT_EVERY
+            };
         store.set_failure(outcome.err());
         !self.is_failing
     }
 
     fn commit_batch(&mut self) -> Result<(), String> {
         if !self.batch.is_empty() {
-            self.disk.commit(&self.batch).map_err(|error| error.to_string())?;
+            self.disk
+                .commit(&self.batch)
+                .map_err(|error| error.to_string())?;
             self.batch = Vec::new();
         }
         Ok(())

@@ -75,12 +75,23 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(metrics: Arc<Metrics>) -> Self {
-        Self { metrics, recent: Mutex::default(), refused_targets: Mutex::default(), warned_at: Mutex::default() }
+        Self {
+            metrics,
+            recent: Mutex::default(),
+            refused_targets: Mutex::default(),
+            warned_at: Mutex::default(),
+        }
     }
 
     pub fn record(&self, repair: Repair) {
-        self.metrics.count_repair(repair.kind, repair.counted_as, repair.seconds);
-        repair.skipped.iter().filter(|_| repair.dropped).take(1).for_each(|it| self.metrics.count_dropped_removal(it));
+        self.metrics
+            .count_repair(repair.kind, repair.counted_as, repair.seconds);
+        repair
+            .skipped
+            .iter()
+            .filter(|_| repair.dropped)
+            .take(1)
+            .for_each(|it| self.metrics.count_dropped_removal(it));
         let named = !repair.ids_with_that_name.is_empty();
         let (caller, is_dry_run) = (repair.caller.as_deref(), repair.outcome == "dry-run");
         // Text fields are logged as strings, which escapes what callers put in them.
@@ -97,15 +108,19 @@ impl Journal {
                     namespace = repair.namespace.as_deref(),
                     actions = repair.actions.join(","),
                     skipped = repair.skipped.join(","),
-                    removed =
-                        (!is_dry_run || !repair.removed.is_empty()).then_some(tracing::field::debug(&repair.removed)),
-                    would_remove = is_dry_run.then_some(tracing::field::debug(&repair.would_remove)),
-                    ids_with_that_name = named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
-                    copies_left_on =
-                        (!repair.copies_left_on.is_empty()).then_some(tracing::field::debug(&repair.copies_left_on)),
+                    removed = (!is_dry_run || !repair.removed.is_empty())
+                        .then_some(tracing::field::debug(&repair.removed)),
+                    would_remove =
+                        is_dry_run.then_some(tracing::field::debug(&repair.would_remove)),
+                    ids_with_that_name =
+                        named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
+                    copies_left_on = (!repair.copies_left_on.is_empty())
+                        .then_some(tracing::field::debug(&repair.copies_left_on)),
                     remedy = repair.remedy,
                     error = repair.error,
-                    caller = caller.and_then(|it| it.address).map(tracing::field::display),
+                    caller = caller
+                        .and_then(|it| it.address)
+                        .map(tracing::field::display),
                     certificate = caller.and_then(|it| it.certificate.as_deref()),
                     user_agent = caller.and_then(|it| it.user_agent.as_deref()),
                     token_fingerprint = caller.and_then(|it| it.token.as_deref()),
@@ -116,8 +131,13 @@ impl Journal {
         }
         match repair.outcome {
             "unneeded" => return log!(debug, "nothing to repair"),
-            _ if repair.skipped.contains(&"expired") => log!(warn, "a pending removal expired undelivered"),
-            _ if repair.dropped => log!(warn, "a pending removal was dropped, although its caller had got 200"),
+            _ if repair.skipped.contains(&"expired") => {
+                log!(warn, "a pending removal expired undelivered")
+            }
+            _ if repair.dropped => log!(
+                warn,
+                "a pending removal was dropped, although its caller had got 200"
+            ),
             "partial" => log!(warn, "repair"),
             _ => log!(info, "repair"),
         }
@@ -141,7 +161,10 @@ impl Journal {
     pub fn departure_was_lost(&self, cause: &std::io::Error) {
         self.metrics.count_lost_history_entry();
         if self.may_warn_of("history") {
-            tracing::warn!(cause = cause.to_string(), "an instance has left, and could not be added to the history");
+            tracing::warn!(
+                cause = cause.to_string(),
+                "an instance has left, and could not be added to the history"
+            );
         }
     }
 
@@ -159,11 +182,21 @@ impl Journal {
         let target: String = target.chars().take(TARGET_CHARACTERS).collect();
         if self.may_warn_of(reason) {
             let caller = caller.map(tracing::field::display);
-            tracing::warn!(forward_to = target, reason, caller, "a request for another host was refused");
+            tracing::warn!(
+                forward_to = target,
+                reason,
+                caller,
+                "a request for another host was refused"
+            );
         }
         let mut refused = self.refused_targets.lock();
         refused.retain(|it| it.target != target);
-        refused.push_front(RefusedTarget { at: Timestamp::now(), target, reason: reason.to_owned(), caller });
+        refused.push_front(RefusedTarget {
+            at: Timestamp::now(),
+            target,
+            reason: reason.to_owned(),
+            caller,
+        });
         refused.truncate(TARGETS_KEPT);
     }
 
@@ -174,7 +207,9 @@ impl Journal {
 
     fn may_warn_of(&self, subject: &'static str) -> bool {
         let mut warned_at = self.warned_at.lock();
-        let is_due = warned_at.get(subject).is_none_or(|at| at.elapsed() > WARN_EVERY);
+        let is_due = warned_at
+            .get(subject)
+            .is_none_or(|at| at.elapsed() > WARN_EVERY);
         warned_at.extend(is_due.then(|| (subject, Instant::now())));
         is_due
     }

@@ -28,20 +28,30 @@ pub struct Logs {
 
 impl Logs {
     pub fn start(format: LogFormat, level: Level) -> Self {
-        let writer = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).thread_name("log");
+        let writer = NonBlockingBuilder::default()
+            .buffered_lines_limit(BUFFERED_LINES)
+            .thread_name("log");
         let (writer, guard) = writer.finish(std::io::stderr());
         let (layer, output) = reload::Layer::new(output_to(writer.clone(), format, level));
         Registry::default().with(layer).init();
-        Self { writer, output, _guard: guard }
+        Self {
+            writer,
+            output,
+            _guard: guard,
+        }
     }
 
     pub fn change(&self, format: LogFormat, level: Level) {
-        let _the_subscriber_is_global = self.output.reload(output_to(self.writer.clone(), format, level));
+        let _the_subscriber_is_global =
+            self.output
+                .reload(output_to(self.writer.clone(), format, level));
     }
 }
 
 fn output_to(writer: NonBlocking, format: LogFormat, level: Level) -> Output {
-    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(writer)
+        .with_target(false);
     let level = LevelFilter::from_level(level);
     match format {
         LogFormat::Text => lines.and_then(level).boxed(),

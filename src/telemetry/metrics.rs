@@ -16,7 +16,9 @@ const ROUTES: [&str; 4] = ["pass", "register", "deregister", "shim"];
 const CODES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 const UPSTREAM_CAUSES: [&str; 5] = ["connect", "tls", "broken", "timeout", "limit"];
 const REPAIR_KINDS: [&str; 6] = ["service", "check", "catalog", "replay", "orphan", "zombie"];
-const REPAIR_OUTCOMES: [&str; 6] = ["repaired", "queued", "partial", "skipped", "unneeded", "dry-run"];
+const REPAIR_OUTCOMES: [&str; 6] = [
+    "repaired", "queued", "partial", "skipped", "unneeded", "dry-run",
+];
 const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
 const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
 const RELOADED: [&str; 4] = ["settings", "tls", "upstream-tls", "fallback-token"];
@@ -105,21 +107,54 @@ impl Metrics {
         let mut registry = Registry::with_prefix("consul_shim");
         let r = &mut registry;
         let requests: Labelled<2, Counter> = add(r, "requests", "Requests answered");
-        let repair_seconds: Labelled<1, Histogram> = Family::new_with_constructor(|| Histogram::new(REPAIR_BUCKETS));
-        r.register("repair_duration_seconds", "Time from the start of a repair to its end", repair_seconds.clone());
-        let build_info: Labelled<1, Gauge> = add(r, "build_info", "Always 1, with the version as a label");
-        build_info.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+        let repair_seconds: Labelled<1, Histogram> =
+            Family::new_with_constructor(|| Histogram::new(REPAIR_BUCKETS));
+        r.register(
+            "repair_duration_seconds",
+            "Time from the start of a repair to its end",
+            repair_seconds.clone(),
+        );
+        let build_info: Labelled<1, Gauge> =
+            add(r, "build_info", "Always 1, with the version as a label");
+        build_info
+            .get_or_create(&[("version", env!("CARGO_PKG_VERSION"))])
+            .set(1);
         let metrics = Self {
-            requests: ROUTES
-                .map(|route| CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))),
-            relayed_requests: add(r, "relayed_requests", "Requests passed on as the bytes that came"),
-            upstream_errors: add(r, "upstream_errors", "Callers' requests that got no reply from an agent"),
-            refused_connections: add(r, "refused_connections", "Connections refused at the connection limit"),
+            requests: ROUTES.map(|route| {
+                CODES.map(|code| requests.get_or_create_owned(&[("route", route), ("code", code)]))
+            }),
+            relayed_requests: add(
+                r,
+                "relayed_requests",
+                "Requests passed on as the bytes that came",
+            ),
+            upstream_errors: add(
+                r,
+                "upstream_errors",
+                "Callers' requests that got no reply from an agent",
+            ),
+            refused_connections: add(
+                r,
+                "refused_connections",
+                "Connections refused at the connection limit",
+            ),
             repairs: add(r, "repairs", "Deregisters and background removals"),
             repair_seconds,
-            dropped_removals: add(r, "dropped_removals", "Pending removals given up after their caller got 200"),
-            overflows: add(r, "store_overflows", "Times that a table of the store was full"),
-            reloads: add(r, "reloads", "Reloads of the settings, certificates and the fallback token"),
+            dropped_removals: add(
+                r,
+                "dropped_removals",
+                "Pending removals given up after their caller got 200",
+            ),
+            overflows: add(
+                r,
+                "store_overflows",
+                "Times that a table of the store was full",
+            ),
+            reloads: add(
+                r,
+                "reloads",
+                "Reloads of the settings, certificates and the fallback token",
+            ),
             client_connections: add(r, "client_connections", "Open client connections"),
             upstream_connections: add(r, "upstream_connections", "Connections to the upstream"),
             busiest_address: add(
@@ -127,24 +162,68 @@ impl Metrics {
                 "upstream_connections_from_one_address",
                 "The most that are busy from one source address",
             ),
-            upstream_limit: add(r, "upstream_connection_limit", "Connections that the upstream is taken to allow"),
+            upstream_limit: add(
+                r,
+                "upstream_connection_limit",
+                "Connections that the upstream is taken to allow",
+            ),
             pending: add(r, "pending_removals", "Recorded removals not yet delivered"),
-            stuck: add(r, "stuck_removals", "Pending removals whose last attempt failed"),
-            oldest_pending: add(r, "oldest_pending_removal_age_seconds", "Age of the oldest pending removal"),
+            stuck: add(
+                r,
+                "stuck_removals",
+                "Pending removals whose last attempt failed",
+            ),
+            oldest_pending: add(
+                r,
+                "oldest_pending_removal_age_seconds",
+                "Age of the oldest pending removal",
+            ),
             waiting_repairs: add(
                 r,
                 "waiting_repairs",
                 "Calls and repairs that wait for their turn, or for a shared read",
             ),
-            own_calls: add(r, "own_calls", "Calls to Consul that the shim made on its own account"),
-            suspects: add(r, "suspect_instances", "Instances that look like zombies, whether or not they are reaped"),
-            brake: add(r, "reap_brake", "Whether reaping is held, because too much looks dead at once"),
+            own_calls: add(
+                r,
+                "own_calls",
+                "Calls to Consul that the shim made on its own account",
+            ),
+            suspects: add(
+                r,
+                "suspect_instances",
+                "Instances that look like zombies, whether or not they are reaped",
+            ),
+            brake: add(
+                r,
+                "reap_brake",
+                "Whether reaping is held, because too much looks dead at once",
+            ),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
-            store_ok: add(r, "store_ok", "Whether the state directory is taking writes"),
-            settings_ok: add(r, "settings_ok", "Whether the settings can be used, as opposed to the last that worked"),
-            needs_restart: add(r, "needs_restart", "Whether a reload has left settings that only a restart applies"),
-            blocked_endpoints: add(r, "blocked_endpoints", "Endpoints that the shim uses and the agent blocks"),
-            lost_history_entries: add(r, "lost_history_entries", "Departures that could not be written to the history"),
+            store_ok: add(
+                r,
+                "store_ok",
+                "Whether the state directory is taking writes",
+            ),
+            settings_ok: add(
+                r,
+                "settings_ok",
+                "Whether the settings can be used, as opposed to the last that worked",
+            ),
+            needs_restart: add(
+                r,
+                "needs_restart",
+                "Whether a reload has left settings that only a restart applies",
+            ),
+            blocked_endpoints: add(
+                r,
+                "blocked_endpoints",
+                "Endpoints that the shim uses and the agent blocks",
+            ),
+            lost_history_entries: add(
+                r,
+                "lost_history_entries",
+                "Departures that could not be written to the history",
+            ),
             token_ok: add(
                 r,
                 "fallback_token_ok",
@@ -165,19 +244,29 @@ impl Metrics {
     /// Prometheus's `increase` misses the event that creates a series.
     fn start_at_zero(&self) {
         for cause in UPSTREAM_CAUSES {
-            self.upstream_errors.get_or_create_owned(&[("cause", cause)]);
+            self.upstream_errors
+                .get_or_create_owned(&[("cause", cause)]);
         }
         for reason in DROP_REASONS {
-            self.dropped_removals.get_or_create_owned(&[("reason", reason)]);
+            self.dropped_removals
+                .get_or_create_owned(&[("reason", reason)]);
         }
         for table in TABLES {
             self.overflows.get_or_create_owned(&[("table", table)]);
         }
-        for (kind, outcome) in REPAIR_KINDS.iter().flat_map(|kind| REPAIR_OUTCOMES.map(|outcome| (*kind, outcome))) {
-            self.repairs.get_or_create_owned(&[("kind", kind), ("outcome", outcome)]);
+        for (kind, outcome) in REPAIR_KINDS
+            .iter()
+            .flat_map(|kind| REPAIR_OUTCOMES.map(|outcome| (*kind, outcome)))
+        {
+            self.repairs
+                .get_or_create_owned(&[("kind", kind), ("outcome", outcome)]);
         }
-        for (what, outcome) in RELOADED.iter().flat_map(|what| [(*what, "ok"), (*what, "failed")]) {
-            self.reloads.get_or_create_owned(&[("what", what), ("outcome", outcome)]);
+        for (what, outcome) in RELOADED
+            .iter()
+            .flat_map(|what| [(*what, "ok"), (*what, "failed")])
+        {
+            self.reloads
+                .get_or_create_owned(&[("what", what), ("outcome", outcome)]);
         }
     }
 
@@ -191,7 +280,9 @@ impl Metrics {
     }
 
     pub fn count_upstream_error(&self, cause: &'static str) {
-        self.upstream_errors.get_or_create(&[("cause", cause)]).inc();
+        self.upstream_errors
+            .get_or_create(&[("cause", cause)])
+            .inc();
     }
 
     pub fn count_refused_connection(&self) {
@@ -200,16 +291,24 @@ impl Metrics {
 
     pub fn count_reload(&self, what: &'static str, succeeded: bool) {
         let outcome = if succeeded { "ok" } else { "failed" };
-        self.reloads.get_or_create(&[("what", what), ("outcome", outcome)]).inc();
+        self.reloads
+            .get_or_create(&[("what", what), ("outcome", outcome)])
+            .inc();
     }
 
     pub(super) fn count_repair(&self, kind: &'static str, outcome: &'static str, seconds: f64) {
-        self.repairs.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
-        self.repair_seconds.get_or_create(&[("kind", kind)]).observe(seconds);
+        self.repairs
+            .get_or_create(&[("kind", kind), ("outcome", outcome)])
+            .inc();
+        self.repair_seconds
+            .get_or_create(&[("kind", kind)])
+            .observe(seconds);
     }
 
     pub(super) fn count_dropped_removal(&self, reason: &'static str) {
-        self.dropped_removals.get_or_create(&[("reason", reason)]).inc();
+        self.dropped_removals
+            .get_or_create(&[("reason", reason)])
+            .inc();
     }
 
     pub(super) fn count_lost_history_entry(&self) {
@@ -223,14 +322,26 @@ impl Metrics {
     pub fn render(&self, levels: &Levels) -> String {
         let set = |gauge: &Gauge, level: usize| gauge.set(level.try_into().unwrap_or(i64::MAX));
         set(&self.client_connections, levels.client_connections);
-        for (state, level) in [("busy", levels.upstream_busy), ("idle", levels.upstream_idle)] {
-            set(&self.upstream_connections.get_or_create(&[("state", state)]), level);
+        for (state, level) in [
+            ("busy", levels.upstream_busy),
+            ("idle", levels.upstream_idle),
+        ] {
+            set(
+                &self.upstream_connections.get_or_create(&[("state", state)]),
+                level,
+            );
         }
         set(&self.busiest_address, levels.busiest_address);
         set(&self.upstream_limit, levels.upstream_limit);
         set(&self.pending, levels.pending);
         set(&self.stuck, levels.stuck);
-        set(&self.oldest_pending, levels.oldest_pending_seconds.try_into().unwrap_or(usize::MAX));
+        set(
+            &self.oldest_pending,
+            levels
+                .oldest_pending_seconds
+                .try_into()
+                .unwrap_or(usize::MAX),
+        );
         set(&self.waiting_repairs, levels.waiting_repairs);
         for (kind, total) in &levels.own_calls {
             let counter = self.own_calls.get_or_create(&[("kind", *kind)]);
@@ -247,11 +358,14 @@ impl Metrics {
         set(&self.needs_restart, levels.needs_restart.into());
         set(&self.blocked_endpoints, levels.blocked_endpoints);
         set(&self.dry_run, levels.is_dry_run.into());
-        for (gauge, level) in
-            [(&self.token_ok, levels.is_token_ok.map(i64::from)), (&self.token_expiry, levels.token_expires_at)]
-        {
+        for (gauge, level) in [
+            (&self.token_ok, levels.is_token_ok.map(i64::from)),
+            (&self.token_expiry, levels.token_expires_at),
+        ] {
             gauge.clear();
-            level.into_iter().for_each(|level| _ = gauge.get_or_create(&[]).set(level));
+            level
+                .into_iter()
+                .for_each(|level| _ = gauge.get_or_create(&[]).set(level));
         }
         let mut text = String::new();
         let _infallible = encode(&mut text, &self.registry);
@@ -261,8 +375,12 @@ impl Metrics {
 
 /// Prometheus's older format differs from OpenMetrics in giving a counter's whole name in its description.
 pub fn as_plain_text(open_metrics: &str) -> String {
-    let types = open_metrics.lines().filter_map(|line| line.strip_prefix("# TYPE "));
+    let types = open_metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE "));
     let counters = types.filter_map(|it| it.strip_suffix(" counter"));
     let text = open_metrics.trim_end_matches("# EOF\n").to_owned();
-    counters.fold(text, |text, name| text.replace(&format!(" {name} "), &format!(" {name}_total ")))
+    counters.fold(text, |text, name| {
+        text.replace(&format!(" {name} "), &format!(" {name}_total "))
+    })
 }

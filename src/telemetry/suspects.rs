@@ -36,7 +36,9 @@ pub struct Findings {
 impl Findings {
     /// `None` if the shim could not look.
     pub fn count(&self, reason: &str) -> Option<usize> {
-        self.unknown.is_none().then(|| self.rows.iter().filter(|it| it.reason == reason).count())
+        self.unknown
+            .is_none()
+            .then(|| self.rows.iter().filter(|it| it.reason == reason).count())
     }
 }
 
@@ -49,7 +51,9 @@ impl Suspects {
         let earlier = std::mem::replace(&mut self.0.lock()[area as usize], findings.clone());
         match (&earlier.brake, &findings.brake) {
             (None, Some(cause)) => tracing::warn!(cause, "the brake holds, so nothing is reaped"),
-            (Some(_), None) if findings.unknown.is_none() => tracing::info!("the brake is released"),
+            (Some(_), None) if findings.unknown.is_none() => {
+                tracing::info!("the brake is released")
+            }
             _ => {}
         }
         if let (None, Some(cause), true) = (&earlier.unknown, &findings.unknown, is_reaping) {

@@ -38,7 +38,11 @@ pub async fn start(engine: &Arc<Engine>, mut monitor: Monitor, tasks: &TaskTrack
     let _or_later = timeout(FIRST_LOOK, first_look).await;
     let mut loops = JoinSet::new();
     loops.spawn(monitor.run());
-    loops.spawn(reaper::run(engine.clone(), watcher.latest_list(), tasks.clone()));
+    loops.spawn(reaper::run(
+        engine.clone(),
+        watcher.latest_list(),
+        tasks.clone(),
+    ));
     loops.spawn(watcher.run(tasks.clone()));
     loops.spawn(prune::run(engine.clone()));
     loops.spawn(replay::run(engine.clone(), tasks.clone()));

@@ -33,7 +33,13 @@ pub struct Monitor {
 impl Monitor {
     pub fn new(engine: Arc<Engine>, on_limit: OnLimit) -> Self {
         let token_changes = engine.cluster.watch_fallback_token();
-        Self { engine, on_limit, token_changes, pause: LOOK_WHILE_AWAY, complaint: None }
+        Self {
+            engine,
+            on_limit,
+            token_changes,
+            pause: LOOK_WHILE_AWAY,
+            complaint: None,
+        }
     }
 
     pub(super) async fn run(mut self) {
@@ -57,19 +63,34 @@ impl Monitor {
         let complaint = match identity {
             Ok(identity) => {
                 self.pause = LOOK_EVERY;
-                identity.connection_limit.into_iter().for_each(&self.on_limit);
+                identity
+                    .connection_limit
+                    .into_iter()
+                    .for_each(&self.on_limit);
                 let about_token = self.examine_access(identity.acls).await;
-                self.engine.cluster.several_agents().map(|it| it.to_string()).or(about_token)
+                self.engine
+                    .cluster
+                    .several_agents()
+                    .map(|it| it.to_string())
+                    .or(about_token)
             }
             Err(error) if error.is_withheld() => {
                 let has_token = self.engine.cluster.fallback_token().is_some();
-                self.pause = if has_token || !error.is_denial() { LOOK_EVERY } else { LOOK_WHILE_REFUSED };
+                self.pause = if has_token || !error.is_denial() {
+                    LOOK_EVERY
+                } else {
+                    LOOK_WHILE_REFUSED
+                };
                 let agent = self.engine.cluster.agent.clone().within(TIMEOUT);
-                let acls = error.is_denial() || !agent.acls_are_off().await.is_ok_and(|are_off| are_off);
+                let acls =
+                    error.is_denial() || !agent.acls_are_off().await.is_ok_and(|are_off| are_off);
                 self.engine.note_acls(acls);
-                let about_name =
-                    format!("{error}, so the shim cannot learn its node's name until the agent has a check");
-                self.examine_access(acls).await.or((!error.is_denial()).then_some(about_name))
+                let about_name = format!(
+                    "{error}, so the shim cannot learn its node's name until the agent has a check"
+                );
+                self.examine_access(acls)
+                    .await
+                    .or((!error.is_denial()).then_some(about_name))
             }
             Err(error) => {
                 self.pause = LOOK_WHILE_AWAY;
@@ -79,7 +100,9 @@ impl Monitor {
         match &complaint {
             _ if complaint == self.complaint => {}
             Some(complaint) => tracing::warn!("{complaint}"),
-            None => tracing::info!("the agent is answering, and the shim has the access that it needs"),
+            None => {
+                tracing::info!("the agent is answering, and the shim has the access that it needs")
+            }
         }
         self.complaint = complaint;
     }
@@ -88,20 +111,36 @@ impl Monitor {
         if acls_are_on {
             return self.examine_token().await;
         }
-        self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok: true, expires_at: None });
+        self.engine.cluster.set_fallback_token_health(TokenHealth {
+            is_ok: true,
+            expires_at: None,
+        });
         None
     }
 
     /// What is wrong with the fallback token, if anything.
     async fn examine_token(&mut self) -> Option<String> {
         let token = self.engine.cluster.fallback_token();
-        let client = self.engine.cluster.agent.with_token(token.clone()).within(TIMEOUT);
-        let grants = client.grants(self.engine.cluster.own_node().unwrap_or_default().as_str()).await;
+        let client = self
+            .engine
+            .cluster
+            .agent
+            .with_token(token.clone())
+            .within(TIMEOUT);
+        let grants = client
+            .grants(self.engine.cluster.own_node().unwrap_or_default().as_str())
+            .await;
         if !grants.as_ref().is_err_and(|error| error.is_transient()) {
-            self.engine.cluster.set_fallback_grants(grants.as_ref().ok().copied());
+            self.engine
+                .cluster
+                .set_fallback_grants(grants.as_ref().ok().copied());
         }
         // An agent goes on trusting a deleted token for a while, and this asks the leader.
-        let expiry = if token.is_some() && grants.is_ok() { client.token_expiry().await } else { Ok(None) };
+        let expiry = if token.is_some() && grants.is_ok() {
+            client.token_expiry().await
+        } else {
+            Ok(None)
+        };
         let grants = if let Err(error) = &expiry
             && error.is_denial()
         {
@@ -109,9 +148,18 @@ impl Monitor {
         } else {
             grants
         };
-        if token.is_none() || !grants.as_ref().err().or(expiry.as_ref().err()).is_some_and(|it| it.is_transient()) {
+        if token.is_none()
+            || !grants
+                .as_ref()
+                .err()
+                .or(expiry.as_ref().err())
+                .is_some_and(|it| it.is_transient())
+        {
             let is_ok = token.is_some() && grants.as_ref().is_ok_and(|it| it.lacking().is_empty());
-            self.engine.cluster.set_fallback_token_health(TokenHealth { is_ok, expires_at: expiry.ok().flatten() });
+            self.engine.cluster.set_fallback_token_health(TokenHealth {
+                is_ok,
+                expires_at: expiry.ok().flatten(),
+            });
         }
         let problem = match grants {
             _ if token.is_none() => {

@@ -24,24 +24,51 @@ pub(super) struct Namespaces {
 
 impl Namespaces {
     pub async fn besides_the_default(&mut self, engine: &Engine) -> Vec<Scope> {
-        let Some(node) = engine.cluster.own_node().filter(|_| engine.cluster.is_enterprise()) else {
+        let Some(node) = engine
+            .cluster
+            .own_node()
+            .filter(|_| engine.cluster.is_enterprise())
+        else {
             return Vec::new();
         };
         if self.read_at.is_none_or(|at| at.elapsed() >= READ_EVERY) {
             self.read_at = Some(Instant::now());
-            let catalog = engine.cluster.agent.with_token(engine.cluster.fallback_token()).within(TIMEOUT);
+            let catalog = engine
+                .cluster
+                .agent
+                .with_token(engine.cluster.fallback_token())
+                .within(TIMEOUT);
             if let Ok(listing) = catalog.node_in_every_namespace(&node).await {
-                let rows = listing.items.iter().flat_map(|it| &it.services).filter(|it| !it.namespace.is_empty());
-                self.in_catalog = rows.map(|it| Scope::of_namespace(&it.namespace).simplified(None)).collect();
+                let rows = listing
+                    .items
+                    .iter()
+                    .flat_map(|it| &it.services)
+                    .filter(|it| !it.namespace.is_empty());
+                self.in_catalog = rows
+                    .map(|it| Scope::of_namespace(&it.namespace).simplified(None))
+                    .collect();
             }
         }
         let mut all = self.in_catalog.clone();
         engine.read(|tables| {
             let has_instances = |scope: &&Scope| {
-                tables.history.in_scope(scope).any(|(key, it)| key.is_on_this_agent() && it.state == State::Present)
+                tables
+                    .history
+                    .in_scope(scope)
+                    .any(|(key, it)| key.is_on_this_agent() && it.state == State::Present)
             };
-            all.extend(tables.history.scopes().filter(has_instances).chain(tables.links.scopes()).cloned());
+            all.extend(
+                tables
+                    .history
+                    .scopes()
+                    .filter(has_instances)
+                    .chain(tables.links.scopes())
+                    .cloned(),
+            );
         });
-        all.into_iter().filter(|it| it.is_local() && it.namespace.is_some()).take(MAX_NAMESPACES).collect()
+        all.into_iter()
+            .filter(|it| it.is_local() && it.namespace.is_some())
+            .take(MAX_NAMESPACES)
+            .collect()
     }
 }

@@ -69,7 +69,9 @@ async fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, Home
     let mut by_node = BTreeMap::<_, Suspects>::new();
     let note_if_suspect = |tables: &Tables, key: &Key, entry: &Entry| {
         if prune::is_suspect((&standing, tables), (key, entry), is_full_round, now) {
-            let suspects = by_node.entry((key.scope.clone(), key.home.clone())).or_default();
+            let suspects = by_node
+                .entry((key.scope.clone(), key.home.clone()))
+                .or_default();
             suspects.entries.push((key.clone(), entry.registered_at));
             suspects.has_any_at_agent |= entry.at_agent;
         }
@@ -88,9 +90,15 @@ async fn scan<V: Record>(
     let mut last_visited = None;
     loop {
         engine.update(|tables| {
-            let slice: Vec<(&Key, &V)> = table(tables).after(last_visited.as_ref()).take(SLICE).collect();
+            let slice: Vec<(&Key, &V)> = table(tables)
+                .after(last_visited.as_ref())
+                .take(SLICE)
+                .collect();
             last_visited = slice.get(SLICE - 1).map(|(key, _)| Key::clone(key));
-            slice.into_iter().filter_map(|(key, record)| visit(tables, key, record)).collect()
+            slice
+                .into_iter()
+                .filter_map(|(key, record)| visit(tables, key, record))
+                .collect()
         });
         if last_visited.is_none() {
             return;
@@ -101,17 +109,28 @@ async fn scan<V: Record>(
 
 async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspects) {
     let (cluster, cursor) = (&engine.cluster, engine.cursor());
-    let reader = |agent: Client| agent.with_any_token(cluster.fallback_token()).in_scope(scope);
-    let mut agent = if suspects.has_any_at_agent { agent_of(engine, home).await.map(reader) } else { None };
+    let reader = |agent: Client| {
+        agent
+            .with_any_token(cluster.fallback_token())
+            .in_scope(scope)
+    };
+    let mut agent = if suspects.has_any_at_agent {
+        agent_of(engine, home).await.map(reader)
+    } else {
+        None
+    };
     let catalog = read_catalog(engine, &reader(cluster.agent.clone()), home).await;
     for (key, registered_at) in suspects.entries {
         consume_budget().await;
         // One that has been registered again since the scan is no suspect any more.
         let entry = engine.read(|tables| tables.ledger.get(&key).cloned());
-        let Some(entry) = entry.filter(|it| it.registered_at == registered_at) else { continue };
-        let in_catalog = catalog
-            .as_ref()
-            .map(|it| it.get(&(key.kind, key.id.clone())).is_some_and(|it| entry.instance.describes(it)));
+        let Some(entry) = entry.filter(|it| it.registered_at == registered_at) else {
+            continue;
+        };
+        let in_catalog = catalog.as_ref().map(|it| {
+            it.get(&(key.kind, key.id.clone()))
+                .is_some_and(|it| entry.instance.describes(it))
+        });
         let on_agent = match agent.as_ref().filter(|_| entry.at_agent) {
             None => None,
             Some(_) if in_catalog == Some(true) => Some(true),
@@ -122,8 +141,16 @@ async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspe
             }
         };
         if !cursor.saw_activity(&key) {
-            let (standing, presence) = (engine.standing(), Presence { in_catalog, on_agent });
-            engine.update(|tables| prune::after_lookup((&standing, tables), (&key, &entry), presence, engine.now()));
+            let (standing, presence) = (
+                engine.standing(),
+                Presence {
+                    in_catalog,
+                    on_agent,
+                },
+            );
+            engine.update(|tables| {
+                prune::after_lookup((&standing, tables), (&key, &entry), presence, engine.now())
+            });
         }
     }
 }
@@ -131,25 +158,58 @@ async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspe
 /// `None` for one that is dead, and for an upstream that is several.
 async fn agent_of(engine: &Engine, home: &Home) -> Option<Client> {
     let site = match home {
-        Home::ThisAgent => engine.cluster.several_agents().is_none().then(|| engine.own_site())?,
-        Home::Node(name) => Site::of_member(engine.cluster.members().await.ok()?.named(name)?, &engine.standing()),
+        Home::ThisAgent => engine
+            .cluster
+            .several_agents()
+            .is_none()
+            .then(|| engine.own_site())?,
+        Home::Node(name) => Site::of_member(
+            engine.cluster.members().await.ok()?.named(name)?,
+            &engine.standing(),
+        ),
     };
     Some(engine.client(site.agent?))
 }
 
 /// A node's services and checks, or `None` unless they are known to be all of them.
-async fn read_catalog(engine: &Engine, catalog: &Client, home: &Home) -> Option<HashMap<(Kind, Id), Instance>> {
-    let node = engine.cluster.name_of(home).filter(|_| engine.cluster.sees_all())?;
-    let listing = catalog.catalog_node(&node, None).await.ok().filter(|it| !it.partial)?;
+async fn read_catalog(
+    engine: &Engine,
+    catalog: &Client,
+    home: &Home,
+) -> Option<HashMap<(Kind, Id), Instance>> {
+    let node = engine
+        .cluster
+        .name_of(home)
+        .filter(|_| engine.cluster.sees_all())?;
+    let listing = catalog
+        .catalog_node(&node, None)
+        .await
+        .ok()
+        .filter(|it| !it.partial)?;
     let checks = catalog.catalog_checks(&node, None).await.ok()?;
-    let services = listing.items.iter().flat_map(|node| node.instances()).map(|it| (Kind::Service, it));
-    let checks = checks.iter().filter_map(Check::as_instance).map(|it| (Kind::Check, it));
-    Some(services.chain(checks).map(|(kind, it)| ((kind, it.id.clone()), it)).collect())
+    let services = listing
+        .items
+        .iter()
+        .flat_map(|node| node.instances())
+        .map(|it| (Kind::Service, it));
+    let checks = checks
+        .iter()
+        .filter_map(Check::as_instance)
+        .map(|it| (Kind::Check, it));
+    Some(
+        services
+            .chain(checks)
+            .map(|(kind, it)| ((kind, it.id.clone()), it))
+            .collect(),
+    )
 }
 
 async fn is_on_agent(agent: &Client, key: &Key, instance: &Instance) -> Result<bool, Error> {
     Ok(match key.kind {
         Kind::Check => agent.agent_check(&key.id).await?.is_some(),
-        Kind::Service => agent.agent_service(&key.id).await?.is_some_and(|it| instance.describes(&it.instance)),
+        Kind::Service => agent
+            .agent_service(&key.id)
+            .await?
+            .is_some_and(|it| instance.describes(&it.instance)),
     })
 }

@@ -41,7 +41,10 @@ pub struct PendingRemoval {
 pub fn pending_removals(engine: &Engine) -> Vec<PendingRemoval> {
     let queued: Vec<(Timestamp, Key, Option<String>)> = engine.read(|tables| {
         let name_of = |key: &Key| Some(tables.pending.get(key)?.instance.as_ref()?.name.clone());
-        tables.pending_by_age().map(|(at, key)| (*at, key.clone(), name_of(key))).collect()
+        tables
+            .pending_by_age()
+            .map(|(at, key)| (*at, key.clone(), name_of(key)))
+            .collect()
     });
     let describe = |(recorded_at, key, service): (Timestamp, Key, Option<String>)| {
         let (state, error) = match engine.queue.status(&key) {
@@ -49,8 +52,18 @@ pub fn pending_removals(engine: &Engine) -> Vec<PendingRemoval> {
             Status::Watching => ("watching", None),
             Status::Stuck(error) => ("stuck", Some(error)),
         };
-        let (node, id) = (engine.name_of(&key.home).to_string(), key.id.as_str().to_owned());
-        PendingRemoval { node, id, service, recorded_at, state: state.to_owned(), error }
+        let (node, id) = (
+            engine.name_of(&key.home).to_string(),
+            key.id.as_str().to_owned(),
+        );
+        PendingRemoval {
+            node,
+            id,
+            service,
+            recorded_at,
+            state: state.to_owned(),
+            error,
+        }
     };
     queued.into_iter().map(describe).collect()
 }
@@ -58,7 +71,10 @@ pub fn pending_removals(engine: &Engine) -> Vec<PendingRemoval> {
 /// A dry run keeps the queue, and tries nothing in it.
 pub(super) async fn run(engine: Arc<Engine>, tasks: TaskTracker) {
     let policy = engine.policy.clone();
-    let replay = Arc::new(Replay { engine, last_members: Mutex::default() });
+    let replay = Arc::new(Replay {
+        engine,
+        last_members: Mutex::default(),
+    });
     loop {
         policy.wait_until(|it| !it.dry_run).await;
         tokio::select! {
@@ -82,24 +98,45 @@ impl Replay {
                 }
             }
             let is_expired = |(at, _): &&(Timestamp, Key)| age(*at, engine.now()) > RETENTION;
-            let expired: Vec<_> = engine.read(|it| it.pending_by_age().take_while(is_expired).cloned().collect());
-            expired.iter().for_each(|(_, key)| queue.push(key, Duration::ZERO, false));
+            let expired: Vec<_> = engine.read(|it| {
+                it.pending_by_age()
+                    .take_while(is_expired)
+                    .cloned()
+                    .collect()
+            });
+            expired
+                .iter()
+                .for_each(|(_, key)| queue.push(key, Duration::ZERO, false));
         }
     }
 
     async fn site_of(&self, home: &Home) -> Result<Site, Error> {
-        let Home::Node(name) = home else { return Ok(self.engine.own_site()) };
+        let Home::Node(name) = home else {
+            return Ok(self.engine.own_site());
+        };
         let members = match self.engine.cluster.members().await {
             Ok(members) => self.last_members.lock().insert(members).clone(),
             Err(error) => self.last_members.lock().clone().ok_or(error)?,
         };
         let Some(member) = members.named(name) else {
-            return Ok(Site::in_catalog(home.clone(), name.clone(), NodeState::Dead));
+            return Ok(Site::in_catalog(
+                home.clone(),
+                name.clone(),
+                NodeState::Dead,
+            ));
         };
-        if !member.is_alive() && members.at(&member.addr.to_string()).iter().all(|it| !it.is_alive()) {
+        if !member.is_alive()
+            && members
+                .at(&member.addr.to_string())
+                .iter()
+                .all(|it| !it.is_alive())
+        {
             self.engine.note_away(Agent::Member(member.addr));
         }
-        Ok(Site { home: home.clone(), ..Site::of_member(member, &self.engine.standing()) })
+        Ok(Site {
+            home: home.clone(),
+            ..Site::of_member(member, &self.engine.standing())
+        })
     }
 }
 
@@ -115,14 +152,40 @@ impl Attempts for Replay {
     async fn attempt(&self, key: &Key, saw_return: bool) -> Ending {
         let site = match self.site_of(&key.home).await {
             Ok(site) => site,
-            Err(error) => return Ending::Wait(Pause::Stuck(format!("the members cannot be read: {error}"))),
+            Err(error) => {
+                return Ending::Wait(Pause::Stuck(format!("the members cannot be read: {error}")));
+            }
         };
         let queued = || self.engine.read(|tables| tables.pending.get(key).cloned());
-        let Some(pending) = queued() else { return Ending::Done };
-        let (caller, since) = (Caller { token: pending.token, ..Caller::default() }, pending.recorded_at);
-        let site = Site { is_own: !pending.node_was_chosen, ..site };
-        let (sender, origin) = (pending.sender.clone(), Origin::Queue { pending, saw_return });
-        let intent = Intent { key: key.clone(), site, origin, caller, sender, since };
+        let Some(pending) = queued() else {
+            return Ending::Done;
+        };
+        let (caller, since) = (
+            Caller {
+                token: pending.token,
+                ..Caller::default()
+            },
+            pending.recorded_at,
+        );
+        let site = Site {
+            is_own: !pending.node_was_chosen,
+            ..site
+        };
+        let (sender, origin) = (
+            pending.sender.clone(),
+            Origin::Queue {
+                pending,
+                saw_return,
+            },
+        );
+        let intent = Intent {
+            key: key.clone(),
+            site,
+            origin,
+            caller,
+            sender,
+            since,
+        };
         match self.engine.attempt(intent).await {
             // It has been queued anew meanwhile.
             Ending::Done if queued().is_some() => Ending::Wait(Pause::Watching),

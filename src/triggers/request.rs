@@ -37,32 +37,75 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
     let mut sites = sites_of(engine, &call).await.into_iter();
     let site = sites.next().unwrap_or_else(|| engine.own_site());
     let gone_before = call.is_abandoned.then_some(engine.started_at);
-    let caller = Caller { gone_before, ..engine.caller(call.token.as_ref(), &call.origin) };
+    let caller = Caller {
+        gone_before,
+        ..engine.caller(call.token.as_ref(), &call.origin)
+    };
     let (key, named, origin, is_scope_unknown) = match &call.route {
         Route::Deregister(kind, id) => {
-            let (scope, is_unknown) = scope_of(engine, &call, &Scope::default(), Endpoints::Agent).await;
-            let origin = Origin::AgentCall { is_forwarded: call.forwarded_to.is_some(), also_dead: sites.collect() };
-            (Key::new(&scope, &site.home, *kind, id), site.clone(), origin, is_unknown)
+            let (scope, is_unknown) =
+                scope_of(engine, &call, &Scope::default(), Endpoints::Agent).await;
+            let origin = Origin::AgentCall {
+                is_forwarded: call.forwarded_to.is_some(),
+                also_dead: sites.collect(),
+            };
+            (
+                Key::new(&scope, &site.home, *kind, id),
+                site.clone(),
+                origin,
+                is_unknown,
+            )
         }
         Route::DeregisterInCatalog => {
-            match CatalogDeregistration::read(call.request.body()).filter(|_| site.agent.is_some()) {
-                Some(CatalogDeregistration { scope, node, subject: Some((kind, id)) }) => {
-                    let (scope, is_unknown) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
-                    let (home, is_own) =
-                        (home_of(engine, &scope, &node), scope.is_local() && site.node.as_ref() == Some(&node));
-                    let named = Site { is_own, ..Site::in_catalog(home, node, NodeState::Live) };
-                    (Key::new(&scope, &named.home, kind, &id), named, Origin::CatalogCall, is_unknown)
+            match CatalogDeregistration::read(call.request.body()).filter(|_| site.agent.is_some())
+            {
+                Some(CatalogDeregistration {
+                    scope,
+                    node,
+                    subject: Some((kind, id)),
+                }) => {
+                    let (scope, is_unknown) =
+                        scope_of(engine, &call, &scope, Endpoints::Catalog).await;
+                    let (home, is_own) = (
+                        home_of(engine, &scope, &node),
+                        scope.is_local() && site.node.as_ref() == Some(&node),
+                    );
+                    let named = Site {
+                        is_own,
+                        ..Site::in_catalog(home, node, NodeState::Live)
+                    };
+                    (
+                        Key::new(&scope, &named.home, kind, &id),
+                        named,
+                        Origin::CatalogCall,
+                        is_unknown,
+                    )
                 }
-                whole_node => return answer(responder, remove_node(engine, &site, whole_node, call, caller).await),
+                whole_node => {
+                    return answer(
+                        responder,
+                        remove_node(engine, &site, whole_node, call, caller).await,
+                    );
+                }
             }
         }
-        _ => return answer(responder, register(engine, &site, sites.collect(), call, caller).await.into()),
+        _ => {
+            return answer(
+                responder,
+                register(engine, &site, sites.collect(), call, caller)
+                    .await
+                    .into(),
+            );
+        }
     };
     let intent = Intent {
         key,
         site: named,
         origin,
-        caller: Caller { is_scope_unknown, ..caller },
+        caller: Caller {
+            is_scope_unknown,
+            ..caller
+        },
         sender: sender_of(&call, caller),
         since: engine.now(),
     };
@@ -71,7 +114,10 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
 }
 
 fn sender_of(call: &Call, caller: Caller) -> Option<Arc<Sender>> {
-    Some(Arc::new(Sender { token: caller.token.map(Fingerprint::short), ..call.sender.clone() }))
+    Some(Arc::new(Sender {
+        token: caller.token.map(Fingerprint::short),
+        ..call.sender.clone()
+    }))
 }
 
 fn answer(responder: Responder, outcome: Outcome) {
@@ -82,24 +128,38 @@ fn answer(responder: Responder, outcome: Outcome) {
 /// The members that a call is addressed to. There are none for the upstream.
 async fn sites_of(engine: &Engine, call: &Call) -> Vec<Site> {
     let members = call.forwarded_to.as_deref().unwrap_or_default();
-    let is_deregister = matches!(call.route, Route::Deregister(..) | Route::DeregisterInCatalog);
+    let is_deregister = matches!(
+        call.route,
+        Route::Deregister(..) | Route::DeregisterInCatalog
+    );
     if members.is_empty() && is_deregister && !engine.cluster.is_identified() {
         // Without a name, what needs one is skipped and says so.
         let _ = engine.identify(call.token.as_ref(), LOOK_TIMEOUT / 2).await;
     }
-    members.iter().map(|it| Site::of_member(it, &engine.standing())).collect()
+    members
+        .iter()
+        .map(|it| Site::of_member(it, &engine.standing()))
+        .collect()
 }
 
 /// Where a call applies, and whether a part of that is unknown.
 async fn scope_of(engine: &Engine, call: &Call, in_body: &Scope, at: Endpoints) -> (Scope, bool) {
-    match engine.cluster.scope_of(call.scope.clone().under(in_body), call.token.as_ref(), at).await {
+    match engine
+        .cluster
+        .scope_of(call.scope.clone().under(in_body), call.token.as_ref(), at)
+        .await
+    {
         Ok(scope) => (scope, false),
         Err(UnknownScope(stated)) => (stated, true),
     }
 }
 
 fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> Home {
-    if scope.is_local() { engine.cluster.home_of(node) } else { Home::Node(node.clone()) }
+    if scope.is_local() {
+        engine.cluster.home_of(node)
+    } else {
+        Home::Node(node.clone())
+    }
 }
 
 /// A body that the shim cannot read is Consul's to judge.
@@ -111,18 +171,22 @@ async fn remove_node(
     caller: Caller,
 ) -> Outcome {
     if call.is_abandoned {
-        tracing::warn!("a node's deregister whose caller had gone was dropped, as the node may have newer instances");
+        tracing::warn!(
+            "a node's deregister whose caller had gone was dropped, as the node may have newer instances"
+        );
         return Answer::TooLate.into();
     }
-    let departure = body
-        .as_ref()
-        .map(|it| Departure { caller: sender_of(&call, caller), ..Departure::unverified(engine.now(), &it.node) });
+    let departure = body.as_ref().map(|it| Departure {
+        caller: sender_of(&call, caller),
+        ..Departure::unverified(engine.now(), &it.node)
+    });
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
         let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
         let home = home_of(engine, &scope, &node);
         let policy = engine.policy.get();
-        let lease =
-            engine.read(|tables| owners::leases_on_node((&policy, tables), (&scope, &home), caller, engine.now()));
+        let lease = engine.read(|tables| {
+            owners::leases_on_node((&policy, tables), (&scope, &home), caller, engine.now())
+        });
         if let Some(remaining) = lease {
             let (node, dry_run) = (node.as_str(), policy.dry_run);
             tracing::info!(
@@ -131,9 +195,17 @@ async fn remove_node(
                 "owner protection refuses to remove a node that has another caller's instances"
             );
             if !dry_run {
-                let consul = engine.cluster.agent.with_token(call.token).in_scope(&scope).within(LOOK_TIMEOUT);
+                let consul = engine
+                    .cluster
+                    .agent
+                    .with_token(call.token)
+                    .in_scope(&scope)
+                    .within(LOOK_TIMEOUT);
                 let may_learn_why = engine.cluster.acls_are_off()
-                    || consul.authorize(&[(Resource::Node, node, Access::Read)]).await.is_ok_and(|it| it == [true]);
+                    || consul
+                        .authorize(&[(Resource::Node, node, Access::Read)])
+                        .await
+                        .is_ok_and(|it| it == [true]);
                 return match may_learn_why {
                     true => Outcome::skipped(Answer::Protected(remaining), Reason::OwnerProtected),
                     false => Answer::Denied.into(),
@@ -150,9 +222,19 @@ async fn remove_node(
     answer.into()
 }
 
-async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call, caller: Caller) -> Answer {
+async fn register(
+    engine: &Engine,
+    site: &Site,
+    also_dead: Vec<Site>,
+    call: Call,
+    caller: Caller,
+) -> Answer {
     let body = Registration::read(&call.route, call.request.body());
-    let at = if call.route.registers_at_agent().is_some() { Endpoints::Agent } else { Endpoints::Catalog };
+    let at = if call.route.registers_at_agent().is_some() {
+        Endpoints::Agent
+    } else {
+        Endpoints::Catalog
+    };
     let in_body = body.as_ref().map(|it| it.scope.clone()).unwrap_or_default();
     let (scope, is_scope_unknown) = scope_of(engine, &call, &in_body, at).await;
     let node = body.as_ref().and_then(|it| it.node.as_ref());
@@ -163,28 +245,54 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
     };
     let mut items = Vec::new();
     for new in body.iter().flat_map(|it| &it.services) {
-        let (token, check_settle_times) =
-            (engine.fingerprint(new.token.as_ref()).or(caller.token), new.check_settle_times.clone());
+        let (token, check_settle_times) = (
+            engine.fingerprint(new.token.as_ref()).or(caller.token),
+            new.check_settle_times.clone(),
+        );
         items.push(item(
             Kind::Service,
             &new.instance.id,
-            Some(Definition { instance: new.instance.clone(), tags: new.tags.clone(), token, check_settle_times }),
+            Some(Definition {
+                instance: new.instance.clone(),
+                tags: new.tags.clone(),
+                token,
+                check_settle_times,
+            }),
         ));
     }
-    items.extend(body.iter().flat_map(|it| &it.checks).map(|new| item(Kind::Check, &new.id, None)));
+    items.extend(
+        body.iter()
+            .flat_map(|it| &it.checks)
+            .map(|new| item(Kind::Check, &new.id, None)),
+    );
     if let (None, Some(kind)) = (&body, call.route.registers_at_agent()) {
-        items.extend(write::possible_ids(call.request.body()).iter().map(|id| item(kind, id, None)));
+        items.extend(
+            write::possible_ids(call.request.body())
+                .iter()
+                .map(|id| item(kind, id, None)),
+        );
     }
-    let on_others =
-        also_dead.iter().flat_map(|site| items.iter().map(|it| Item { key: it.key.on(&site.home), definition: None }));
+    let on_others = also_dead.iter().flat_map(|site| {
+        items.iter().map(|it| Item {
+            key: it.key.on(&site.home),
+            definition: None,
+        })
+    });
     items.extend(on_others.collect::<Vec<_>>());
 
     if is_scope_unknown {
         items = engine.read(|tables| register::in_any_scope(tables, &items));
     }
 
-    let register = Register { caller, at_agent: at == Endpoints::Agent, items };
-    let checks = body.filter(|_| !is_scope_unknown).map(|it| it.checks).unwrap_or_default();
+    let register = Register {
+        caller,
+        at_agent: at == Endpoints::Agent,
+        items,
+    };
+    let checks = body
+        .filter(|_| !is_scope_unknown)
+        .map(|it| it.checks)
+        .unwrap_or_default();
     let token = call.token.clone();
     let name_checks = async move |mut register: Register| {
         for new in &checks {
@@ -199,12 +307,25 @@ async fn register(engine: &Engine, site: &Site, also_dead: Vec<Site>, call: Call
                     .into_iter()
                     .collect(),
             });
-            let item = register.items.iter_mut().find(|it| it.key.kind == Kind::Check && it.key.id == new.id);
-            item.into_iter().zip([definition]).for_each(|(item, definition)| item.definition = definition);
+            let item = register
+                .items
+                .iter_mut()
+                .find(|it| it.key.kind == Kind::Check && it.key.id == new.id);
+            item.into_iter()
+                .zip([definition])
+                .for_each(|(item, definition)| item.definition = definition);
         }
         register
     };
-    engine.register(site, (call.request, call.token), call.sender.address.into(), register, name_checks).await
+    engine
+        .register(
+            site,
+            (call.request, call.token),
+            call.sender.address.into(),
+            register,
+            name_checks,
+        )
+        .await
 }
 
 /// The name that ACLs judge a check by: its service's, or none for a node's check.
@@ -215,18 +336,35 @@ async fn service_name_of(
     check: &NewCheck,
     token: Option<&Token>,
 ) -> Option<String> {
-    let Some(service_id) = &check.service_id else { return Some(String::new()) };
+    let Some(service_id) = &check.service_id else {
+        return Some(String::new());
+    };
     let service = register.items.first()?.key.neighbour(service_id);
     if !register.at_agent {
         // The ledger is exact for a catalog register, whose service came in the same call or an earlier one.
-        let in_call = register.items.iter().find(|it| it.key == service).and_then(|it| it.definition.as_ref());
-        let entry = engine.read(|it| it.ledger.get(&service).filter(|it| it.token == register.caller.token).cloned());
-        return in_call.map(|it| it.instance.name.clone()).or(entry.map(|it| it.instance.name));
+        let in_call = register
+            .items
+            .iter()
+            .find(|it| it.key == service)
+            .and_then(|it| it.definition.as_ref());
+        let entry = engine.read(|it| {
+            it.ledger
+                .get(&service)
+                .filter(|it| it.token == register.caller.token)
+                .cloned()
+        });
+        return in_call
+            .map(|it| it.instance.name.clone())
+            .or(entry.map(|it| it.instance.name));
     }
     if token.is_none() {
         // Nothing will be vouched for, and the entry only keeps the check's interval.
         return Some(String::new());
     }
-    let reader = engine.client(site.agent?).with_token(token.cloned()).in_scope(&service.scope).within(LOOK_TIMEOUT);
+    let reader = engine
+        .client(site.agent?)
+        .with_token(token.cloned())
+        .in_scope(&service.scope)
+        .within(LOOK_TIMEOUT);
     Some(reader.agent_check(&check.id).await.ok()??.name)
 }

@@ -46,7 +46,11 @@ struct Orphans {
 
 impl Watcher {
     pub fn new(engine: Arc<Engine>) -> Self {
-        let orphans = Arc::new(Orphans { engine, queue: Queue::default(), overdue: Mutex::default() });
+        let orphans = Arc::new(Orphans {
+            engine,
+            queue: Queue::default(),
+            overdue: Mutex::default(),
+        });
         Self {
             latest: watch::Sender::default(),
             orphans,
@@ -67,7 +71,8 @@ impl Watcher {
                 let pause = (took * 50).clamp(PAUSE.start, PAUSE.end);
                 let least = (took * 10).clamp(LEAST_PAUSE, pause);
                 sleep(least).await;
-                let _either = timeout(pause - least, self.orphans.engine.links_changed.notified()).await;
+                let _either =
+                    timeout(pause - least, self.orphans.engine.links_changed.notified()).await;
                 let began = Instant::now();
                 self.look().await;
                 took = began.elapsed();
@@ -77,30 +82,60 @@ impl Watcher {
     }
 
     pub async fn look(&mut self) {
-        let Orphans { engine, queue, overdue } = &*self.orphans;
+        let Orphans {
+            engine,
+            queue,
+            overdue,
+        } = &*self.orphans;
         let listed = match engine.cluster.several_agents() {
-            None => engine.list_upstream(&Scope::default()).await.ok().map(Arc::new),
+            None => engine
+                .list_upstream(&Scope::default())
+                .await
+                .ok()
+                .map(Arc::new),
             Some(_) => None,
         };
-        let mut broken = listed.as_ref().map(|it| self.find_broken(&Scope::default(), it)).unwrap_or_default();
-        let others = if listed.is_some() { self.namespaces.besides_the_default(engine).await } else { Vec::new() };
+        let mut broken = listed
+            .as_ref()
+            .map(|it| self.find_broken(&Scope::default(), it))
+            .unwrap_or_default();
+        let others = if listed.is_some() {
+            self.namespaces.besides_the_default(engine).await
+        } else {
+            Vec::new()
+        };
         for scope in others {
-            broken.extend(engine.list_upstream(&scope).await.iter().flat_map(|it| self.find_broken(&scope, it)));
+            broken.extend(
+                engine
+                    .list_upstream(&scope)
+                    .await
+                    .iter()
+                    .flat_map(|it| self.find_broken(&scope, it)),
+            );
         }
         self.latest.send_replace(listed);
         self.broken_since.retain(|key, _| broken.contains_key(key));
         // A destination waits until the grace of every one of its proxies is over.
         let mut in_grace = BTreeSet::<Key>::new();
         for (key, (link, _)) in &broken {
-            let (since, _) = self.broken_since.entry(key.clone()).or_insert_with(|| (Instant::now(), engine.now()));
+            let (since, _) = self
+                .broken_since
+                .entry(key.clone())
+                .or_insert_with(|| (Instant::now(), engine.now()));
             in_grace.extend(
-                (since.elapsed() < engine.policy.get().orphan_grace).then(|| key.neighbour(&link.destination.id)),
+                (since.elapsed() < engine.policy.get().orphan_grace)
+                    .then(|| key.neighbour(&link.destination.id)),
             );
         }
         broken.retain(|key, (link, _)| !in_grace.contains(&key.neighbour(&link.destination.id)));
         let mut overdue = overdue.lock();
-        overdue.keys().filter(|key| !broken.contains_key(key)).for_each(|key| queue.remove(key));
-        broken.keys().for_each(|key| queue.push(key, Duration::ZERO, false));
+        overdue
+            .keys()
+            .filter(|key| !broken.contains_key(key))
+            .for_each(|key| queue.remove(key));
+        broken
+            .keys()
+            .for_each(|key| queue.push(key, Duration::ZERO, false));
         let with_time = |(key, (link, missing)): (Key, (Link, Instance))| {
             let (_, since) = *self.broken_since.get(&key)?;
             Some((key, (link, missing, since)))
@@ -110,12 +145,19 @@ impl Watcher {
 
     fn find_broken(&self, scope: &Scope, listed: &Listed) -> BTreeMap<Key, (Link, Instance)> {
         let engine = &self.orphans.engine;
-        let (standing, is_contested) = (engine.standing_in(scope), |key: &Key| listed.cursor.saw_activity(key));
-        let standing = Standing { history_is_complete: standing.sees_all && !listed.is_filtered, ..standing };
+        let (standing, is_contested) = (engine.standing_in(scope), |key: &Key| {
+            listed.cursor.saw_activity(key)
+        });
+        let standing = Standing {
+            history_is_complete: standing.sees_all && !listed.is_filtered,
+            ..standing
+        };
         let mut broken = BTreeMap::new();
         engine.with_upstreams_lists(scope, |lists| {
             let seen = (scope, &listed.rows, lists);
-            engine.update(|tables| history::after_list(tables, &standing, seen, is_contested, engine.now()));
+            engine.update(|tables| {
+                history::after_list(tables, &standing, seen, is_contested, engine.now())
+            });
             if engine.policy.get().fan_out != FanOut::Off {
                 engine.update(|tables| {
                     let links = orphans::after_list(tables, &standing, seen, is_contested);
@@ -139,10 +181,28 @@ impl Attempts for Orphans {
 
     async fn attempt(&self, key: &Key, _: bool) -> Ending {
         let overdue = self.overdue.lock().get(key).cloned();
-        let is_watched = |(link, ..): &(Link, _, _)| self.engine.read(|tables| tables.links.get(key) == Some(link));
-        let Some((link, missing, since)) = overdue.filter(is_watched) else { return Ending::Done };
-        let key = key.neighbour(if missing == link.proxy { &link.destination.id } else { &link.proxy.id });
+        let is_watched = |(link, ..): &(Link, _, _)| {
+            self.engine
+                .read(|tables| tables.links.get(key) == Some(link))
+        };
+        let Some((link, missing, since)) = overdue.filter(is_watched) else {
+            return Ending::Done;
+        };
+        let key = key.neighbour(if missing == link.proxy {
+            &link.destination.id
+        } else {
+            &link.proxy.id
+        });
         let (site, origin) = (self.engine.own_site(), Origin::Orphan { link, missing });
-        self.engine.attempt(Intent { key, site, origin, caller: Caller::default(), sender: None, since }).await
+        self.engine
+            .attempt(Intent {
+                key,
+                site,
+                origin,
+                caller: Caller::default(),
+                sender: None,
+                since,
+            })
+            .await
     }
 }

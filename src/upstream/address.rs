@@ -19,7 +19,11 @@ pub enum Address {
 impl Address {
     /// Another agent, reached the way this one is.
     pub fn peer(&self, socket: SocketAddr) -> Self {
-        Self::Tcp { host: socket.ip().to_string(), port: socket.port(), tls: self.is_tls() }
+        Self::Tcp {
+            host: socket.ip().to_string(),
+            port: socket.port(),
+            tls: self.is_tls(),
+        }
     }
 
     pub fn is_tls(&self) -> bool {
@@ -29,7 +33,9 @@ impl Address {
     /// Going by its text alone.
     pub fn is_on_this_host(&self) -> bool {
         match self {
-            Self::Tcp { host, .. } => host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()),
+            Self::Tcp { host, .. } => {
+                host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback())
+            }
             Self::Unix(_) => true,
         }
     }
@@ -48,7 +54,10 @@ impl Address {
     /// The value for a `Host` header, which like Go's has no port if that is the scheme's own.
     pub(super) fn host_header(&self) -> String {
         let authority = self.authority();
-        authority.strip_suffix(if self.is_tls() { ":443" } else { ":80" }).unwrap_or(&authority).to_owned()
+        authority
+            .strip_suffix(if self.is_tls() { ":443" } else { ":80" })
+            .unwrap_or(&authority)
+            .to_owned()
     }
 
     pub fn authority(&self) -> String {
@@ -66,7 +75,9 @@ impl Address {
             rest => rest.strip_prefix(':')?.parse().ok()?,
         };
         let host = match authority.host().strip_prefix('[') {
-            Some(bracketed) => bracketed.strip_suffix(']').filter(|it| it.parse::<Ipv6Addr>().is_ok())?,
+            Some(bracketed) => bracketed
+                .strip_suffix(']')
+                .filter(|it| it.parse::<Ipv6Addr>().is_ok())?,
             None => authority.host(),
         };
         (!host.is_empty() && port != 0 && !authority.as_str().contains('@')).then(|| Self::Tcp {
@@ -89,7 +100,10 @@ impl FromStr for Address {
             "https" => (true, 443),
             _ => return Err(EXPECTED),
         };
-        let authority = without_needless_brackets(rest).trim_end_matches('/').parse().map_err(|_| EXPECTED)?;
+        let authority = without_needless_brackets(rest)
+            .trim_end_matches('/')
+            .parse()
+            .map_err(|_| EXPECTED)?;
         Self::from_authority(&authority, tls, default_port).ok_or(EXPECTED)
     }
 }
@@ -132,7 +146,17 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused() {
-        for text in ["", "ftp://a", "http://a/v1", "a:99999", "a:0", "a:x", "[a]:1", "http://u:p@a", "unix://"] {
+        for text in [
+            "",
+            "ftp://a",
+            "http://a/v1",
+            "a:99999",
+            "a:0",
+            "a:x",
+            "[a]:1",
+            "http://u:p@a",
+            "unix://",
+        ] {
             assert_eq!(text.parse::<Address>(), Err(EXPECTED), "{text}");
         }
     }

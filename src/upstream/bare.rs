@@ -42,7 +42,10 @@ impl ReplyBuffer {
                 self.0 = SPARE.take();
                 self.0.reserve_exact(MAX_BUFFER);
             }
-            debug_assert!(!self.is_full(), "a read with no room would pass for the end of the stream");
+            debug_assert!(
+                !self.is_full(),
+                "a read with no room would pass for the end of the stream"
+            );
             // Its user may have made it grow, which must not raise the limit.
             let room = MAX_BUFFER - self.0.len();
             let read = pin!(stream.read_buf(&mut (&mut self.0).limit(room))).poll(cx);
@@ -138,7 +141,9 @@ async fn write(stream: &mut Box<dyn Io>, request: &[u8], is_pooled: bool) -> boo
         true => Poll::Ready(None),
         false => Pin::new(&mut *stream).poll_write(cx, request).map(Some),
     });
-    let Some(first) = first.await else { return false };
+    let Some(first) = first.await else {
+        return false;
+    };
     // After a failed write, reading finds either the agent's refusal or the broken connection.
     if let Ok(written) = first
         && stream.write_all(&request[written..]).await.is_ok()
@@ -155,7 +160,9 @@ async fn read_until<T>(
 ) -> io::Result<T> {
     while !buffer.is_full() {
         if buffer.fill(stream).await? == 0 {
-            return Err(io::Error::other("connection closed before message completed"));
+            return Err(io::Error::other(
+                "connection closed before message completed",
+            ));
         }
         if let Some(head) = read_head(buffer)? {
             return Ok(head);
@@ -172,7 +179,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_buffer_that_has_grown_reads_no_more_than_before() {
-        let (mut buffer, mut endless) = (ReplyBuffer::default(), Box::new(join(repeat(0), sink())) as Box<dyn Io>);
+        let (mut buffer, mut endless) = (
+            ReplyBuffer::default(),
+            Box::new(join(repeat(0), sink())) as Box<dyn Io>,
+        );
         for _ in 0..2 {
             assert_eq!(buffer.fill(&mut endless).await.unwrap(), MAX_BUFFER);
             buffer.push(0);

@@ -30,7 +30,10 @@ impl Body for RequestBody {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         match self.get_mut() {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
@@ -62,11 +65,18 @@ pub struct Upload {
 
 impl Upload {
     pub fn new(body: Incoming, stall_timeout: Duration) -> Self {
-        Self { already_read: Bytes::new(), rest: body, stall: Stall::new(stall_timeout) }
+        Self {
+            already_read: Bytes::new(),
+            rest: body,
+            stall: Stall::new(stall_timeout),
+        }
     }
 
     pub fn resume(self, already_read: Bytes) -> Self {
-        Self { already_read, ..self }
+        Self {
+            already_read,
+            ..self
+        }
     }
 }
 
@@ -74,12 +84,22 @@ impl Body for Upload {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        let Self { already_read, rest, stall, .. } = self.get_mut();
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let Self {
+            already_read,
+            rest,
+            stall,
+            ..
+        } = self.get_mut();
         if !already_read.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(already_read)))));
         }
-        let frame = Pin::new(rest).poll_frame(cx).map_err(|_| BodyError::Malformed);
+        let frame = Pin::new(rest)
+            .poll_frame(cx)
+            .map_err(|_| BodyError::Malformed);
         stall.guard(cx, frame, || Some(Err(BodyError::Stalled)))
     }
 
@@ -107,14 +127,21 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Self { body, hold } = self.get_mut();
         let mut next = |cx: &mut Context<'_>| Pin::new(&mut *body).poll_frame(cx);
         // A small body has arrived with its head, and needs no more driving.
         match (next(cx), hold) {
-            (Poll::Pending, Hold::Connection(Lease { connection: Some(Connection::Hyper(connection)), .. })) => {
-                connection.poll_with(cx, next)
-            }
+            (
+                Poll::Pending,
+                Hold::Connection(Lease {
+                    connection: Some(Connection::Hyper(connection)),
+                    ..
+                }),
+            ) => connection.poll_with(cx, next),
             (frame, _) => frame,
         }
     }

@@ -24,7 +24,11 @@ impl CallerPools {
         if !upstream.address().is_on_ipv4_loopback() {
             return Ok(None);
         }
-        let pools = Self { upstream: upstream.clone(), addresses: RandomState::new(), pools: Mutex::default() };
+        let pools = Self {
+            upstream: upstream.clone(),
+            addresses: RandomState::new(),
+            pools: Mutex::default(),
+        };
         UdpSocket::bind((pools.source_for(Holder::shim(Class::Read)), 0))?;
         Ok(Some(pools))
     }
@@ -42,7 +46,9 @@ impl CallerPools {
         if pools.len() == pools.capacity() {
             pools.retain(|_, pool| Arc::strong_count(pool) > 1 || pool.usage() != (0, 0));
         }
-        let pool = self.upstream.leaving_from(self.source_for(holder), holder.class);
+        let pool = self
+            .upstream
+            .leaving_from(self.source_for(holder), holder.class);
         pools.insert(holder, pool.clone());
         Some(pool)
     }

@@ -23,8 +23,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Consul's own default for a handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A parked query sends nothing, so only keep-alive notices a peer that vanished.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(5));
 
 const HTTP2: &[u8] = b"h2";
 
@@ -51,31 +52,64 @@ impl Connector {
     }
 
     /// `None` if the agent chooses HTTP/1.
-    pub(super) async fn connect_for_http2(&self, address: &Address) -> Result<Option<Box<dyn Io>>, Error> {
-        let (stream, is_http2) = self.connect_offering(address, &[HTTP2, b"http/1.1"]).await?;
+    pub(super) async fn connect_for_http2(
+        &self,
+        address: &Address,
+    ) -> Result<Option<Box<dyn Io>>, Error> {
+        let (stream, is_http2) = self
+            .connect_offering(address, &[HTTP2, b"http/1.1"])
+            .await?;
         Ok(is_http2.then_some(stream))
     }
 
     /// Also says whether the agent has chosen HTTP/2.
-    async fn connect_offering(&self, address: &Address, protocols: &[&[u8]]) -> Result<(Box<dyn Io>, bool), Error> {
+    async fn connect_offering(
+        &self,
+        address: &Address,
+        protocols: &[&[u8]],
+    ) -> Result<(Box<dyn Io>, bool), Error> {
         let stream = within(CONNECT_TIMEOUT, dial(address, self.source)).await;
-        let stream = stream.map_err(|cause| Error::Connect { address: address.clone(), cause: cause.into() })?;
-        let Address::Tcp { host, tls: true, .. } = address else {
+        let stream = stream.map_err(|cause| Error::Connect {
+            address: address.clone(),
+            cause: cause.into(),
+        })?;
+        let Address::Tcp {
+            host, tls: true, ..
+        } = address
+        else {
             return Ok((stream, false));
         };
         let secured = within(HANDSHAKE_TIMEOUT, self.secure(host, stream, protocols)).await;
-        secured.map_err(|cause| Error::Tls { address: address.clone(), cause: cause.into() })
+        secured.map_err(|cause| Error::Tls {
+            address: address.clone(),
+            cause: cause.into(),
+        })
     }
 
-    async fn secure(&self, host: &str, stream: Box<dyn Io>, protocols: &[&[u8]]) -> io::Result<(Box<dyn Io>, bool)> {
-        let tls = self.tls.get().ok_or_else(|| io::Error::other("TLS is not configured"))?;
+    async fn secure(
+        &self,
+        host: &str,
+        stream: Box<dyn Io>,
+        protocols: &[&[u8]],
+    ) -> io::Result<(Box<dyn Io>, bool)> {
+        let tls = self
+            .tls
+            .get()
+            .ok_or_else(|| io::Error::other("TLS is not configured"))?;
         let name = match tls.server_name {
             Some(name) => name,
             None => ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
         };
         let protocols = protocols.iter().map(|it| it.to_vec()).collect();
-        let handshake = async move { TlsConnector::from(tls.config).with_alpn(protocols).connect(name, stream).await };
-        let requester = self.source.map_or(Requester::Shim, |source| Requester::Address(source.into()));
+        let handshake = async move {
+            TlsConnector::from(tls.config)
+                .with_alpn(protocols)
+                .connect(name, stream)
+                .await
+        };
+        let requester = self
+            .source
+            .map_or(Requester::Shim, |source| Requester::Address(source.into()));
         let stream = off_the_worker(requester, handshake).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
         Ok((Box::new(stream), is_http2))
@@ -85,7 +119,9 @@ impl Connector {
 async fn dial(address: &Address, source: Option<Ipv4Addr>) -> io::Result<Box<dyn Io>> {
     let stream = match (address, source) {
         (Address::Unix(path), _) => return Ok(Box::new(UnixStream::connect(path).await?)),
-        (Address::Tcp { host, port, .. }, None) => TcpStream::connect((host.as_str(), *port)).await?,
+        (Address::Tcp { host, port, .. }, None) => {
+            TcpStream::connect((host.as_str(), *port)).await?
+        }
         (Address::Tcp { host, port, .. }, Some(source)) => dial_from(source, host, *port).await?,
     };
     tune_socket(&stream)?;
@@ -94,8 +130,12 @@ async fn dial(address: &Address, source: Option<Ipv4Addr>) -> io::Result<Box<dyn
 
 /// `localhost` may also be `::1`, which has no other loopback address to leave from.
 async fn dial_from(source: Ipv4Addr, host: &str, port: u16) -> io::Result<TcpStream> {
-    let (ipv4, ipv6): (Vec<_>, Vec<_>) = lookup_host((host, port)).await?.partition(|it| it.is_ipv4());
-    let Some(target) = ipv4.first() else { return TcpStream::connect(&ipv6[..]).await };
+    let (ipv4, ipv6): (Vec<_>, Vec<_>) = lookup_host((host, port))
+        .await?
+        .partition(|it| it.is_ipv4());
+    let Some(target) = ipv4.first() else {
+        return TcpStream::connect(&ipv6[..]).await;
+    };
     let socket = TcpSocket::new_v4()?;
     socket.bind((source, 0).into())?;
     match socket.connect(*target).await {

@@ -57,7 +57,12 @@ impl Connection {
 
 /// This makes no system call unless the socket has had an event.
 pub(super) fn is_open_and_silent(stream: &mut Box<dyn Io>) -> bool {
-    Pin::new(stream).poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0])).is_pending()
+    Pin::new(stream)
+        .poll_read(
+            &mut Context::from_waker(Waker::noop()),
+            &mut ReadBuf::new(&mut [0]),
+        )
+        .is_pending()
 }
 
 pub(super) struct HyperConnection {
@@ -69,8 +74,11 @@ pub(super) struct HyperConnection {
 impl HyperConnection {
     async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
         // `send` is cheaper than `writev`, which passes through the kernel's file layer.
-        let (sender, driver) =
-            http1::Builder::new().writev(false).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
+        let (sender, driver) = http1::Builder::new()
+            .writev(false)
+            .max_buf_size(MAX_BUFFER)
+            .handshake(TokioIo::new(stream))
+            .await?;
         let driver = Some(driver);
         Ok(Box::new(Self { sender, driver }))
     }
@@ -88,7 +96,11 @@ impl HyperConnection {
 
     /// Moves bytes, then polls something that only this connection can make
     /// ready. That needs no waker, which would only wake this task again.
-    pub fn poll_with<T>(&mut self, cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+    pub fn poll_with<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
         self.drive(cx);
         let outcome = poll(&mut Context::from_waker(Waker::noop()));
         if outcome.is_pending() && self.driver.is_none() {

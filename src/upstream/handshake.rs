@@ -24,7 +24,10 @@ pub async fn off_the_worker<T: Send + 'static>(
     let mut handshake = Box::pin(handshake);
     let socket_is_ready = Arc::new(Wakeup(Notify::new()));
     loop {
-        let turn = CORE.take(requester, 1, PATIENCE).await.ok_or(io::ErrorKind::TimedOut)?;
+        let turn = CORE
+            .take(requester, 1, PATIENCE)
+            .await
+            .ok_or(io::ErrorKind::TimedOut)?;
         let waker = Waker::from(socket_is_ready.clone());
         let step = spawn_blocking(move || {
             let progress = handshake.as_mut().poll(&mut Context::from_waker(&waker));
@@ -58,7 +61,9 @@ mod tests {
         let (finish_step, step_may_finish) = mpsc::channel();
         let (send, received) = tokio::sync::oneshot::channel();
         let handshake = async move {
-            step_may_finish.recv_timeout(PATIENCE).map_err(io::Error::other)?;
+            step_may_finish
+                .recv_timeout(PATIENCE)
+                .map_err(io::Error::other)?;
             received.await.map_err(io::Error::other)
         };
         let worker = async {
@@ -66,7 +71,8 @@ mod tests {
             tokio::time::sleep(Duration::from_millis(20)).await;
             send.send(7).unwrap();
         };
-        let (outcome, ()) = tokio::join!(biased; off_the_worker(Requester::Shim, handshake), worker);
+        let (outcome, ()) =
+            tokio::join!(biased; off_the_worker(Requester::Shim, handshake), worker);
         assert_eq!(outcome.unwrap(), 7);
     }
 }

@@ -30,9 +30,15 @@ pub use slots::{Class, Holder};
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot connect to {address}: {cause}")]
-    Connect { address: Address, cause: Arc<io::Error> },
+    Connect {
+        address: Address,
+        cause: Arc<io::Error>,
+    },
     #[error("TLS handshake with {address} failed: {cause}")]
-    Tls { address: Address, cause: Arc<io::Error> },
+    Tls {
+        address: Address,
+        cause: Arc<io::Error>,
+    },
     #[error("the connection to {address} broke: {cause}")]
     Broken {
         address: Address,
@@ -40,7 +46,9 @@ pub enum Error {
         /// It had never carried a reply.
         was_new: bool,
     },
-    #[error("all the connections that this caller's requests of this kind may hold to {address} are in use")]
+    #[error(
+        "all the connections that this caller's requests of this kind may hold to {address} are in use"
+    )]
     Full { address: Address },
     #[error(transparent)]
     Body(BodyError),
@@ -61,6 +69,10 @@ impl Error {
             }
             root = cause;
         }
-        Self::Broken { address: address.clone(), cause: root.to_string(), was_new }
+        Self::Broken {
+            address: address.clone(),
+            cause: root.to_string(),
+            was_new,
+        }
     }
 }

@@ -63,7 +63,8 @@ struct State {
 impl State {
     fn drop_closed_connections(&mut self) {
         let before = self.idle.len();
-        self.idle.retain_mut(|(connection, _)| connection.is_reusable());
+        self.idle
+            .retain_mut(|(connection, _)| connection.is_reusable());
         self.epoch.0 += u64::from(self.idle.len() < before);
     }
 }
@@ -80,12 +81,19 @@ impl Pool {
         Self::with_shared_limit(address, connector, Arc::new(limit.into()))
     }
 
-    fn with_shared_limit(address: Address, connector: Connector, limit: Arc<AtomicUsize>) -> Arc<Self> {
+    fn with_shared_limit(
+        address: Address,
+        connector: Connector,
+        limit: Arc<AtomicUsize>,
+    ) -> Arc<Self> {
         let host = HeaderValue::try_from(address.host_header());
         let pool = Arc::new(Self {
             host: host.unwrap_or(HeaderValue::from_static("localhost")),
             address,
-            state: Mutex::new(State { slots: Slots::new(connector.source.is_some()), ..State::default() }),
+            state: Mutex::new(State {
+                slots: Slots::new(connector.source.is_some()),
+                ..State::default()
+            }),
             connector,
             streams: Streams::default(),
             limit,
@@ -104,8 +112,15 @@ impl Pool {
     /// A pool for one caller's requests of one class. Blocking queries have no limit, since the agent is
     /// the judge of that. Other requests can wait for a connection, which is better than being refused.
     pub(super) fn leaving_from(&self, source: Ipv4Addr, class: Class) -> Arc<Self> {
-        let limit = if class == Class::Parked { Arc::new(usize::MAX.into()) } else { self.limit.clone() };
-        let connector = Connector { source: Some(source), ..self.connector.clone() };
+        let limit = if class == Class::Parked {
+            Arc::new(usize::MAX.into())
+        } else {
+            self.limit.clone()
+        };
+        let connector = Connector {
+            source: Some(source),
+            ..self.connector.clone()
+        };
         Self::with_shared_limit(self.address.clone(), connector, limit)
     }
 
@@ -145,7 +160,11 @@ impl Pool {
     /// The same, after a look at the connection that the next request would use.
     pub fn fresh_epoch(&self) -> Epoch {
         let mut state = self.state.lock();
-        if state.idle.last_mut().is_some_and(|(connection, _)| !connection.is_reusable()) {
+        if state
+            .idle
+            .last_mut()
+            .is_some_and(|(connection, _)| !connection.is_reusable())
+        {
             state.drop_closed_connections();
         }
         state.epoch
@@ -162,13 +181,17 @@ impl Pool {
         request.headers_mut().insert(HOST, self.host.clone());
         // The rare paths are boxed, so that they do not swell every request.
         let is_parked = holder.class == Class::Parked;
-        if let Some(query) = (is_parked && self.address.is_tls()).then(|| Resend::of(&request)).flatten()
+        if let Some(query) = (is_parked && self.address.is_tls())
+            .then(|| Resend::of(&request))
+            .flatten()
             && let Some(response) = Box::pin(self.streams.send(self, &query)).await?
         {
             return Ok(response);
         }
         let mut lease = self.lease(holder).await?;
-        let unwanted = lease.connection.take_if(|_| request.extensions().get::<NewConnection>().is_some());
+        let unwanted = lease
+            .connection
+            .take_if(|_| request.extensions().get::<NewConnection>().is_some());
         let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
         loop {
             let reused = lease.connection.is_some();
@@ -177,19 +200,23 @@ impl Pool {
                 None => Connection::Bare(Box::pin(self.open(was_connected)).await?),
             };
             let connection = connection.into_hyper().await;
-            let mut connection = connection.map_err(|error| Error::during_exchange(&self.address, &error, !reused))?;
+            let mut connection = connection
+                .map_err(|error| Error::during_exchange(&self.address, &error, !reused))?;
             let resend = reused.then(|| Resend::of(&request)).flatten();
             match connection.exchange(request).await {
                 Ok(response) => {
                     lease.connection = Some(Connection::Hyper(connection));
-                    return Ok(response.map(|body| ResponseBody { body, hold: Hold::Connection(lease) }));
+                    return Ok(response.map(|body| ResponseBody {
+                        body,
+                        hold: Hold::Connection(lease),
+                    }));
                 }
                 Err(mut failure) => {
                     self.note_broken_connection();
                     let unsent = failure.take_message().filter(|_| reused);
-                    request = unsent
-                        .or_else(|| resend?.to_request())
-                        .ok_or_else(|| Error::during_exchange(&self.address, failure.error(), !reused))?;
+                    request = unsent.or_else(|| resend?.to_request()).ok_or_else(|| {
+                        Error::during_exchange(&self.address, failure.error(), !reused)
+                    })?;
                 }
             }
         }
@@ -204,9 +231,13 @@ impl Pool {
             // Only a connection that has stayed open shows that this is still the same process.
             let mut state = self.state.lock();
             state.drop_closed_connections();
-            state.epoch.0 += u64::from(!was_connected && state.idle.is_empty() && state.slots.busy == 1);
+            state.epoch.0 +=
+                u64::from(!was_connected && state.idle.is_empty() && state.slots.busy == 1);
         }
-        self.connector.connect(&self.address).await.inspect_err(|_| self.note_broken_connection())
+        self.connector
+            .connect(&self.address)
+            .await
+            .inspect_err(|_| self.note_broken_connection())
     }
 
     pub(super) async fn lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
@@ -218,18 +249,31 @@ impl Pool {
 
     fn try_lease(self: &Arc<Self>, holder: Holder) -> Option<Lease> {
         let mut state = self.state.lock();
-        let may_reuse = holder.class != Class::Parked || !self.is_shared() || state.idle.len() > KEPT_FROM_PARKED;
-        state.slots.take(holder, Limit(self.limit())).then(|| Lease {
-            pool: self.clone(),
-            holder,
-            connection: state.idle.pop_if(|_| may_reuse).map(|(connection, _)| connection),
-        })
+        let may_reuse = holder.class != Class::Parked
+            || !self.is_shared()
+            || state.idle.len() > KEPT_FROM_PARKED;
+        state
+            .slots
+            .take(holder, Limit(self.limit()))
+            .then(|| Lease {
+                pool: self.clone(),
+                holder,
+                connection: state
+                    .idle
+                    .pop_if(|_| may_reuse)
+                    .map(|(connection, _)| connection),
+            })
     }
 
     async fn wait_for_lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
         let waiting = async {
             let _first_in_line = self.lines.of(holder).acquire_owned().await;
-            while self.state.lock().slots.may_free_up(holder, Limit(self.limit())) {
+            while self
+                .state
+                .lock()
+                .slots
+                .may_free_up(holder, Limit(self.limit()))
+            {
                 let freed = self.slot_was_freed.notified();
                 if let Some(lease) = self.try_lease(holder) {
                     return Some(lease);
@@ -239,8 +283,12 @@ impl Pool {
             None
         };
         let freed_so_far = || self.state.lock().slots.freed_for(holder.class);
-        let lease = while_line_moves(waiting, SLOT_WAIT, freed_so_far).await.flatten();
-        lease.ok_or_else(|| Error::Full { address: self.address.clone() })
+        let lease = while_line_moves(waiting, SLOT_WAIT, freed_so_far)
+            .await
+            .flatten();
+        lease.ok_or_else(|| Error::Full {
+            address: self.address.clone(),
+        })
     }
 }
 
@@ -265,7 +313,11 @@ async fn close_idle(pool: Weak<Pool>) {
         let mut newer = state.idle.len();
         state.idle.retain(|(_, since)| {
             newer -= 1;
-            let limit = if newer < IDLE_KEPT { IDLE_TIMEOUT } else { SURPLUS_IDLE_TIMEOUT };
+            let limit = if newer < IDLE_KEPT {
+                IDLE_TIMEOUT
+            } else {
+                SURPLUS_IDLE_TIMEOUT
+            };
             since.elapsed() < limit
         });
     }

@@ -17,7 +17,11 @@ pub struct Pools {
 
 impl Pools {
     pub fn new(upstream: Arc<Pool>, agent_port: u16) -> Self {
-        Self { upstream, agent_port: agent_port.into(), members: DashMap::new() }
+        Self {
+            upstream,
+            agent_port: agent_port.into(),
+            members: DashMap::new(),
+        }
     }
 
     pub fn agent_port(&self) -> u16 {
@@ -33,8 +37,13 @@ impl Pools {
         if let Some(pool) = self.members.get(&ip) {
             return pool.clone();
         }
-        self.members.retain(|_, pool| Arc::strong_count(pool) > 1 || pool.usage() != (0, 0));
-        let pool = self.upstream.sibling(self.upstream.address().peer(SocketAddr::new(ip, self.agent_port())));
+        self.members
+            .retain(|_, pool| Arc::strong_count(pool) > 1 || pool.usage() != (0, 0));
+        let pool = self.upstream.sibling(
+            self.upstream
+                .address()
+                .peer(SocketAddr::new(ip, self.agent_port())),
+        );
         self.members.insert(ip, pool.clone());
         pool
     }

@@ -48,7 +48,10 @@ mod tests {
 
     fn request(method: &str, body: &'static str) -> Request<RequestBody> {
         let head = Request::builder().method(method).uri("/v1/kv/a%2Fb?raw");
-        let head = head.header("a", "1").header("a", "").header("b", &b"\xff: x"[..]);
+        let head = head
+            .header("a", "1")
+            .header("a", "")
+            .header("b", &b"\xff: x"[..]);
         head.body(RequestBody::Whole(body.into())).unwrap()
     }
 

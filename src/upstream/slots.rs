@@ -27,7 +27,10 @@ pub struct Holder {
 
 impl Holder {
     pub fn shim(class: Class) -> Self {
-        Self { class, requester: Requester::Shim }
+        Self {
+            class,
+            requester: Requester::Shim,
+        }
     }
 }
 
@@ -50,7 +53,11 @@ impl Class {
 
     /// The share that has one limit together with parked queries, as far as this class is concerned.
     fn beside_parked(self) -> Share {
-        if self == Self::Repair { Share::Repair } else { Share::Ordinary }
+        if self == Self::Repair {
+            Share::Repair
+        } else {
+            Share::Ordinary
+        }
     }
 }
 
@@ -82,12 +89,19 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn new(has_one_holder: bool) -> Self {
-        Self { has_one_holder, ..Self::default() }
+        Self {
+            has_one_holder,
+            ..Self::default()
+        }
     }
 
     pub fn take(&mut self, holder: Holder, limit: Limit) -> bool {
-        let with_parked = self.held[Share::Parked as usize] + self.held[holder.class.beside_parked() as usize];
-        let free = limit.less(2).saturating_sub(with_parked).min(limit.less(1).saturating_sub(self.busy));
+        let with_parked =
+            self.held[Share::Parked as usize] + self.held[holder.class.beside_parked() as usize];
+        let free = limit
+            .less(2)
+            .saturating_sub(with_parked)
+            .min(limit.less(1).saturating_sub(self.busy));
         let may_take = match holder.class.share() {
             _ if self.has_one_holder => self.busy < limit.less(1),
             // Its caller decides how long it is held, so no caller may hold more than it leaves to the others.
@@ -124,7 +138,9 @@ impl Slots {
     /// When they have their share, one more step is open to the callers that have few.
     pub fn may_free_up(&self, holder: Holder, limit: Limit) -> bool {
         let parked = self.held[Share::Parked as usize];
-        holder.class != Class::Parked || parked < limit.less(4) || parked + self.held_by(holder) < limit.less(3)
+        holder.class != Class::Parked
+            || parked < limit.less(4)
+            || parked + self.held_by(holder) < limit.less(3)
     }
 
     fn held_by(&self, holder: Holder) -> usize {
@@ -138,16 +154,31 @@ mod tests {
     use super::*;
 
     /// How many connections each caller gets for its class, one after the other.
-    fn fill<const N: usize>(slots: &mut Slots, limit: usize, wanted: [(u8, Class); N]) -> [usize; N] {
+    fn fill<const N: usize>(
+        slots: &mut Slots,
+        limit: usize,
+        wanted: [(u8, Class); N],
+    ) -> [usize; N] {
         wanted.map(|(caller, class)| {
-            let holder = Holder { class, requester: Requester::Address([127, 0, 0, caller].into()) };
-            (0..limit).filter(|_| slots.take(holder, Limit(limit))).count()
+            let holder = Holder {
+                class,
+                requester: Requester::Address([127, 0, 0, caller].into()),
+            };
+            (0..limit)
+                .filter(|_| slots.take(holder, Limit(limit)))
+                .count()
         })
     }
 
     #[test]
     fn each_class_leaves_room_for_the_next() {
-        let in_turn = |limit: usize| fill(&mut Slots::default(), limit, [(1, Parked), (1, Read), (1, Repair)]);
+        let in_turn = |limit: usize| {
+            fill(
+                &mut Slots::default(),
+                limit,
+                [(1, Parked), (1, Read), (1, Repair)],
+            )
+        };
         assert_eq!(in_turn(200), [160, 10, 20]);
         assert_eq!(in_turn(10), [6, 1, 2]);
         assert_eq!(in_turn(10_000), [9744, 64, 128]);
@@ -156,7 +187,10 @@ mod tests {
     #[test]
     fn each_caller_leaves_room_for_the_next() {
         let greedy = [(1, Read), (1, Upload), (1, Write), (2, Read), (3, Read)];
-        assert_eq!(fill(&mut Slots::default(), 200, greedy), [90, 45, 23, 11, 6]);
+        assert_eq!(
+            fill(&mut Slots::default(), 200, greedy),
+            [90, 45, 23, 11, 6]
+        );
         let watchers = [(1, Parked), (2, Parked), (3, Parked), (4, Write)];
         assert_eq!(fill(&mut Slots::default(), 200, watchers), [160, 5, 3, 6]);
         assert_eq!(fill(&mut Slots::new(true), 200, [(1, Read)]), [190]);
@@ -165,9 +199,15 @@ mod tests {
     #[test]
     fn a_storm_of_repairs_leaves_room_for_ordinary_requests() {
         let mut slots = Slots::default();
-        assert_eq!(fill(&mut slots, 200, [(1, Parked), (1, Repair), (1, Read)]), [160, 20, 5]);
+        assert_eq!(
+            fill(&mut slots, 200, [(1, Parked), (1, Repair), (1, Read)]),
+            [160, 20, 5]
+        );
         // The watcher's regular calls must not keep a hopeless wait going.
-        slots.give_back(Holder { class: Repair, requester: Requester::Address([127, 0, 0, 1].into()) });
+        slots.give_back(Holder {
+            class: Repair,
+            requester: Requester::Address([127, 0, 0, 1].into()),
+        });
         assert_eq!([Read, Repair].map(|it| slots.freed_for(it)), [0, 1]);
     }
 }

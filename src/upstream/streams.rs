@@ -49,19 +49,28 @@ pub(super) struct Stream {
 impl Streams {
     /// Sends a GET with no body, and once more if its connection turns out to be dead.
     /// `None` if the agent does not offer HTTP/2.
-    pub async fn send(&self, pool: &Arc<Pool>, query: &Resend) -> Result<Option<Response<ResponseBody>>, Error> {
+    pub async fn send(
+        &self,
+        pool: &Arc<Pool>,
+        query: &Resend,
+    ) -> Result<Option<Response<ResponseBody>>, Error> {
         let mut may_try_again = true;
         loop {
-            let Some(mut stream) = self.take(pool).await? else { return Ok(None) };
-            let Some(request) = query.to_request().and_then(for_http2) else { return Ok(None) };
+            let Some(mut stream) = self.take(pool).await? else {
+                return Ok(None);
+            };
+            let Some(request) = query.to_request().and_then(for_http2) else {
+                return Ok(None);
+            };
             match stream.connection.sender.clone().send_request(request).await {
                 Ok(mut response) => {
                     stream.is_answered = true;
                     stream.connection.has_answered.store(true, Relaxed);
                     *response.version_mut() = Version::HTTP_11;
-                    return Ok(Some(
-                        response.map(|body| ResponseBody { body, hold: Hold::Stream { _stream: stream } }),
-                    ));
+                    return Ok(Some(response.map(|body| ResponseBody {
+                        body,
+                        hold: Hold::Stream { _stream: stream },
+                    })));
                 }
                 Err(error) => {
                     stream.connection.has_failed.store(true, Relaxed);
@@ -93,25 +102,41 @@ impl Streams {
             (None, _) => {}
         }
         let opened = Box::pin(open(pool)).await;
-        *last = (!matches!(opened, Ok(Some(_)))).then(|| (Instant::now(), opened.as_ref().err().cloned()));
-        let Some(connection) = opened? else { return Ok(None) };
+        *last = (!matches!(opened, Ok(Some(_))))
+            .then(|| (Instant::now(), opened.as_ref().err().cloned()));
+        let Some(connection) = opened? else {
+            return Ok(None);
+        };
         self.open.lock().push(connection.clone());
-        Ok(Some(Stream { connection, is_answered: false }))
+        Ok(Some(Stream {
+            connection,
+            is_answered: false,
+        }))
     }
 
     fn take_free(&self) -> Option<Stream> {
         let mut open = self.open.lock();
-        let is_spent = |it: &Arc<Connection>| Arc::strong_count(it) == 1 && it.taken.load(Relaxed) >= MAX_STREAMS;
+        let is_spent = |it: &Arc<Connection>| {
+            Arc::strong_count(it) == 1 && it.taken.load(Relaxed) >= MAX_STREAMS
+        };
         open.retain(|it| !it.sender.is_closed() && !it.has_failed.load(Relaxed) && !is_spent(it));
-        let connection = open.iter().find(|it| it.taken.load(Relaxed) < MAX_STREAMS)?.clone();
+        let connection = open
+            .iter()
+            .find(|it| it.taken.load(Relaxed) < MAX_STREAMS)?
+            .clone();
         connection.taken.fetch_add(1, Relaxed);
-        Some(Stream { connection, is_answered: false })
+        Some(Stream {
+            connection,
+            is_answered: false,
+        })
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.connection.taken.fetch_sub(usize::from(self.is_answered), Relaxed);
+        self.connection
+            .taken
+            .fetch_sub(usize::from(self.is_answered), Relaxed);
     }
 }
 
@@ -119,24 +144,40 @@ impl Drop for Stream {
 async fn open(pool: &Arc<Pool>) -> Result<Option<Arc<Connection>>, Error> {
     let mut lease = pool.lease(Holder::shim(Class::Parked)).await?;
     lease.connection = None;
-    let Some(stream) = pool.connector.connect_for_http2(pool.address()).await? else { return Ok(None) };
+    let Some(stream) = pool.connector.connect_for_http2(pool.address()).await? else {
+        return Ok(None);
+    };
     let mut builder = http2::Builder::new(TokioExecutor::new());
     // With room for every stream's window, a caller that stops reading holds up no other.
     builder
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32);
     let handshake = builder.handshake(TokioIo::new(stream)).await;
-    let (sender, driver) = handshake.map_err(|error| Error::during_exchange(pool.address(), &error, true))?;
+    let (sender, driver) =
+        handshake.map_err(|error| Error::during_exchange(pool.address(), &error, true))?;
     // It ends when its last sender and stream have gone. A failure reaches each stream's user.
     tokio::spawn(driver);
     let (has_answered, has_failed) = Default::default();
-    Ok(Some(Arc::new(Connection { sender, taken: 1.into(), has_answered, has_failed, _lease: lease.into() })))
+    Ok(Some(Arc::new(Connection {
+        sender,
+        taken: 1.into(),
+        has_answered,
+        has_failed,
+        _lease: lease.into(),
+    })))
 }
 
 /// HTTP/2 has the host in the target, and not in a header.
 fn for_http2(mut request: Request<RequestBody>) -> Option<Request<RequestBody>> {
-    let (host, target) = (request.headers_mut().remove(HOST)?, request.uri().path_and_query()?.clone());
-    *request.uri_mut() =
-        Uri::builder().scheme(Scheme::HTTPS).authority(host.as_bytes()).path_and_query(target).build().ok()?;
+    let (host, target) = (
+        request.headers_mut().remove(HOST)?,
+        request.uri().path_and_query()?.clone(),
+    );
+    *request.uri_mut() = Uri::builder()
+        .scheme(Scheme::HTTPS)
+        .authority(host.as_bytes())
+        .path_and_query(target)
+        .build()
+        .ok()?;
     Some(request)
 }

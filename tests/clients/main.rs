@@ -11,7 +11,8 @@ use std::process::Command;
 use support::*;
 
 fn installed(variable: &str) -> String {
-    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; use scripts/test-clients"))
+    std::env::var(variable)
+        .unwrap_or_else(|_| panic!("{variable} is not set; use scripts/test-clients"))
 }
 
 fn start_nomad(consul: &Consul, shim: &Shim, token: &Token) -> (Process, Api) {
@@ -39,13 +40,23 @@ fn start_nomad(consul: &Consul, shim: &Shim, token: &Token) -> (Process, Api) {
     });
     std::fs::write(consul.path("nomad.json"), config.to_string()).unwrap();
     let mut command = Command::new(installed("NOMAD_BIN"));
-    command.env_clear().env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin");
-    command.env("CONSUL_HTTP_ADDR", shim.address.to_string()).env("CONSUL_HTTP_TOKEN", &token.secret);
-    let process =
-        Process::spawn(command.arg("agent").arg("-config").arg(consul.path("nomad.json")), &consul.path("nomad.log"));
+    command
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin");
+    command
+        .env("CONSUL_HTTP_ADDR", shim.address.to_string())
+        .env("CONSUL_HTTP_TOKEN", &token.secret);
+    let process = Process::spawn(
+        command
+            .arg("agent")
+            .arg("-config")
+            .arg(consul.path("nomad.json")),
+        &consul.path("nomad.log"),
+    );
     let api = Api::at(SocketAddr::new(ip, 14646));
     eventually("Nomad's client is ready", || {
-        api.try_get("/v1/nodes").is_some_and(|it| it.json()[0]["Status"] == "ready")
+        api.try_get("/v1/nodes")
+            .is_some_and(|it| it.json()[0]["Status"] == "ready")
     });
     (process, api)
 }
@@ -57,17 +68,25 @@ fn nomad_registers_jobs_and_deregisters_them_with_their_links() {
     let token = consul.fallback_token();
     let (_process, nomad) = start_nomad(&consul, &shim, &token);
     for name in ["first", "second"] {
-        let task =
-            json!({ "Name": "sleep", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["90"] } });
+        let task = json!({ "Name": "sleep", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["90"] } });
         let group = json!({ "Name": name, "Tasks": [task], "Services": [{ "Name": name }] });
-        nomad.put("/v1/jobs", json!({ "Job": { "ID": name, "Datacenters": ["dc1"], "TaskGroups": [group] } })).ok();
+        nomad
+            .put(
+                "/v1/jobs",
+                json!({ "Job": { "ID": name, "Datacenters": ["dc1"], "TaskGroups": [group] } }),
+            )
+            .ok();
     }
-    eventually("both jobs are registered", || consul.rows("server").len() == 2);
+    eventually("both jobs are registered", || {
+        consul.rows("server").len() == 2
+    });
     let id_of = |name: &str| consul.services().into_iter().find(|id| id.contains(name));
     consul.register([proxy("gateway", &id_of("first").unwrap(), "first")]);
 
     nomad.send(&nomad.request("DELETE", "/v1/job/first")).ok();
-    eventually("the service goes, with its proxy", || consul.rows("server").len() == 1);
+    eventually("the service goes, with its proxy", || {
+        consul.rows("server").len() == 1
+    });
 
     nomad.send(&nomad.request("DELETE", "/v1/job/second")).ok();
     consul.comes_to_have([]);
@@ -80,10 +99,17 @@ fn py_consul_gets_all_three_repairs() {
     let shim = consul.shim("");
     let python = |token: &str, statements: &str| {
         let mut command = Command::new("python3");
-        command.env("PYTHONPATH", installed("PY_CONSUL")).env("NO_PROXY", "*");
-        command.env("CONSUL_HTTP_ADDR", shim.address.to_string()).env("CONSUL_HTTP_TOKEN", token);
-        run(command.args(["-c", &format!("import consul\nservice = consul.Consul().agent.service\n{statements}")]))
-            .exits(0)
+        command
+            .env("PYTHONPATH", installed("PY_CONSUL"))
+            .env("NO_PROXY", "*");
+        command
+            .env("CONSUL_HTTP_ADDR", shim.address.to_string())
+            .env("CONSUL_HTTP_TOKEN", token);
+        run(command.args([
+            "-c",
+            &format!("import consul\nservice = consul.Consul().agent.service\n{statements}"),
+        ]))
+        .exits(0)
     };
     let token = consul.token_for("web");
     python(
@@ -92,7 +118,10 @@ fn py_consul_gets_all_three_repairs() {
     );
     consul.has(["cluster/node1", "cluster/node1-sidecar-proxy"]);
     consul.revoke(&token);
-    python(&token.secret, "assert service.deregister('cluster/node1-sidecar-proxy')");
+    python(
+        &token.secret,
+        "assert service.deregister('cluster/node1-sidecar-proxy')",
+    );
     consul.has([]);
 
     consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
@@ -106,12 +135,17 @@ fn go_client_deregisters_with_a_token_that_has_been_rotated() {
     let (shim, token) = (consul.shim(""), consul.token_for("web"));
     let go = |address: SocketAddr, action: &str, id: &str| {
         let mut command = Command::new(installed("GO_CLIENT"));
-        command.env_clear().env("CONSUL_HTTP_ADDR", address.to_string()).env("CONSUL_HTTP_TOKEN", &token.secret);
+        command
+            .env_clear()
+            .env("CONSUL_HTTP_ADDR", address.to_string())
+            .env("CONSUL_HTTP_TOKEN", &token.secret);
         run(command.args([action, id]))
     };
     go(shim.address, "register", "web:a/b+1").exits(0);
     consul.revoke(&token);
-    go(consul.address, "deregister", "web:a/b+1-sidecar-proxy").exits(1).says("ACL not found");
+    go(consul.address, "deregister", "web:a/b+1-sidecar-proxy")
+        .exits(1)
+        .says("ACL not found");
     go(shim.address, "deregister", "web:a/b+1-sidecar-proxy").exits(0);
     consul.has([]);
 }
@@ -119,8 +153,16 @@ fn go_client_deregisters_with_a_token_that_has_been_rotated() {
 fn start_spring(consul: &Consul, agent: SocketAddr, token: &Token) -> (Process, String) {
     let (app, own) = (installed("SPRING_APP"), consul.net.unused_address());
     let mut command = Command::new("java");
-    command.args(["-cp", &format!("{app}:{app}/*"), "Web", "--spring.application.name=web"]);
-    command.args([format!("--server.address={}", own.ip()), format!("--server.port={}", own.port())]);
+    command.args([
+        "-cp",
+        &format!("{app}:{app}/*"),
+        "Web",
+        "--spring.application.name=web",
+    ]);
+    command.args([
+        format!("--server.address={}", own.ip()),
+        format!("--server.port={}", own.port()),
+    ]);
     for setting in [
         format!("host={}", agent.ip()),
         format!("port={}", agent.port()),
@@ -129,8 +171,13 @@ fn start_spring(consul: &Consul, agent: SocketAddr, token: &Token) -> (Process, 
     ] {
         command.arg(format!("--spring.cloud.consul.{setting}"));
     }
-    let (process, id) = (Process::spawn(&mut command, &consul.path("spring.log")), format!("web-{}", own.port()));
-    eventually("Spring has registered", || consul.rows("server").contains(&id));
+    let (process, id) = (
+        Process::spawn(&mut command, &consul.path("spring.log")),
+        format!("web-{}", own.port()),
+    );
+    eventually("Spring has registered", || {
+        consul.rows("server").contains(&id)
+    });
     (process, id)
 }
 
@@ -155,7 +202,9 @@ fn prometheus_accepts_the_metrics_as_plain_text_and_the_dashboards_queries() {
     let shim = consul.shim("");
     shim.token(ROOT).deregister("web");
     let check = |accept: &str| {
-        let metrics = shim.send(&shim.request("GET", "/_shim/metrics").with("Accept", accept)).ok();
+        let metrics = shim
+            .send(&shim.request("GET", "/_shim/metrics").with("Accept", accept))
+            .ok();
         std::fs::write(shim.path("metrics"), metrics.body).unwrap();
         run(Command::new("promtool")
             .args(["check", "metrics"])
@@ -166,10 +215,25 @@ fn prometheus_accepts_the_metrics_as_plain_text_and_the_dashboards_queries() {
 
     let dashboard = include_str!("../../config/dashboard.json").replace("$__rate_interval", "5m");
     let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].take();
-    let queries = panels.as_array().unwrap().iter().filter_map(|it| it["targets"].as_array()).flatten();
-    let rules =
-        Vec::from_iter(queries.zip(0..).map(|(it, n)| json!({ "record": format!("q{n}"), "expr": it["expr"] })));
-    std::fs::write(shim.path("rules"), json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string())
-        .unwrap();
-    run(Command::new("promtool").args(["check", "rules"]).arg(shim.path("rules"))).exits(0).says("21 rules found");
+    let queries = panels
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(|it| it["targets"].as_array())
+        .flatten();
+    let rules = Vec::from_iter(
+        queries
+            .zip(0..)
+            .map(|(it, n)| json!({ "record": format!("q{n}"), "expr": it["expr"] })),
+    );
+    std::fs::write(
+        shim.path("rules"),
+        json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string(),
+    )
+    .unwrap();
+    run(Command::new("promtool")
+        .args(["check", "rules"])
+        .arg(shim.path("rules")))
+    .exits(0)
+    .says("21 rules found");
 }

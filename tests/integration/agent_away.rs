@@ -6,18 +6,32 @@ use crate::support::*;
 fn the_removal_is_delivered_when_the_agent_is_back() {
     for mut consul in [Consul::start(), Consul::with_acls()] {
         let mut shim = consul.shim("");
-        let token = if consul.has_acls() { consul.token_for("").secret } else { String::new() };
+        let token = if consul.has_acls() {
+            consul.token_for("").secret
+        } else {
+            String::new()
+        };
         let registrator = shim.token(&token);
-        registrator.register(pair("web").into_iter().chain([service("alone", "web"), service("wanted", "web")]));
+        registrator.register(
+            pair("web")
+                .into_iter()
+                .chain([service("alone", "web"), service("wanted", "web")]),
+        );
         shim.saves("wanted");
         consul.server.kill();
         assert!(consul.try_send(&consul.deregistration("alone")).is_err());
 
-        registrator.deregister("web").is(502).says("cannot connect").did("queued");
+        registrator
+            .deregister("web")
+            .is(502)
+            .says("cannot connect")
+            .did("queued");
         // It knows its agent's name, and the ledger, from the state directory alone.
         shim.crash_and_restart();
         registrator.deregister("wanted").is(502).did("queued");
-        registrator.put("/v1/agent/service/register", service("wanted", "web")).is(502);
+        registrator
+            .put("/v1/agent/service/register", service("wanted", "web"))
+            .is(502);
         shim.crash_and_restart();
         assert_eq!(shim.metric("pending_removals"), 1.0);
 
@@ -40,7 +54,9 @@ fn nothing_is_queued_or_cancelled_without_proof_of_the_right() {
         caller.deregister("kept").is(502).did("skipped=no-proof");
     }
     owner.deregister("doomed").is(502).did("queued");
-    stranger.put("/v1/agent/service/register", service("doomed", "web")).is(502);
+    stranger
+        .put("/v1/agent/service/register", service("doomed", "web"))
+        .is(502);
     consul.server.start();
     consul.comes_to_have(["kept"]);
 }
@@ -58,7 +74,10 @@ fn a_row_is_cleared_later_if_the_servers_were_down() {
         true => Reaction::Answer(Message::response(500, "No cluster leader")),
         false => it.pass(),
     });
-    shim.token(ROOT).deregister("web").ok().did("queued, partial");
+    shim.token(ROOT)
+        .deregister("web")
+        .ok()
+        .did("queued, partial");
     shim.kill();
     consul.server.kill();
 
@@ -89,7 +108,8 @@ fn a_destination_that_its_client_tried_to_register_again_outlives_its_proxy() {
     shim.register(pair("web"));
     consul.server.kill();
     shim.deregister("web-proxy").is(502).did("queued");
-    shim.put("/v1/agent/service/register", service("web", "web")).is(502);
+    shim.put("/v1/agent/service/register", service("web", "web"))
+        .is(502);
     consul.server.start();
     shim.reaches("pending_removals", 0);
     consul.comes_to_have(["web"]);
@@ -123,7 +143,13 @@ fn a_queued_removal_outlasts_a_long_wait_behind_other_calls() {
     shim.deregister("web").is(502).did("queued");
 
     // Each of these locks `web` for longer than anything waits for a lock.
-    double.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { Reaction::Reset });
+    double.script(|it| {
+        if it.is("PUT", "/v1/agent/service/register") {
+            Reaction::Stall
+        } else {
+            Reaction::Reset
+        }
+    });
     let done = std::sync::atomic::AtomicBool::new(false);
     std::thread::scope(|scope| {
         for _ in 0..4 {
@@ -133,8 +159,16 @@ fn a_queued_removal_outlasts_a_long_wait_behind_other_calls() {
                 }
             });
         }
-        eventually("a register has the lock", || !double.seen("/register").is_empty());
-        double.script(|it| if it.is("PUT", "/v1/agent/service/register") { Reaction::Stall } else { it.pass() });
+        eventually("a register has the lock", || {
+            !double.seen("/register").is_empty()
+        });
+        double.script(|it| {
+            if it.is("PUT", "/v1/agent/service/register") {
+                Reaction::Stall
+            } else {
+                it.pass()
+            }
+        });
         std::thread::sleep(secs(8));
         done.store(true, std::sync::atomic::Ordering::Relaxed);
     });

@@ -43,10 +43,15 @@ struct Both {
 
 /// What the shim can tell of a JSON reply, with empty values and order left out.
 fn essence(value: &Value) -> Value {
-    let is_empty = |it: &Value| [json!(null), json!(""), json!(0), json!([]), json!({})].contains(it);
+    let is_empty =
+        |it: &Value| [json!(null), json!(""), json!(0), json!([]), json!({})].contains(it);
     match value {
         Value::Array(items) => {
-            let mut items: Vec<Value> = items.iter().filter(|it| it["ID"] != "consul").map(essence).collect();
+            let mut items: Vec<Value> = items
+                .iter()
+                .filter(|it| it["ID"] != "consul")
+                .map(essence)
+                .collect();
             items.sort_by_key(Value::to_string);
             json!(items)
         }
@@ -55,9 +60,15 @@ fn essence(value: &Value) -> Value {
                 "ID" => value["Node"].is_null(),
                 "Port" => value["Addr"].is_null(),
                 "Name" => value["CheckID"].is_null(),
-                _ => FIELDS.contains(&name) || name.starts_with(|it: char| it.is_lowercase() || it == '_'),
+                _ => {
+                    FIELDS.contains(&name)
+                        || name.starts_with(|it: char| it.is_lowercase() || it == '_')
+                }
             };
-            let kept = fields.iter().filter(|(name, _)| is_read(name)).map(|(name, it)| (name.clone(), essence(it)));
+            let kept = fields
+                .iter()
+                .filter(|(name, _)| is_read(name))
+                .map(|(name, it)| (name.clone(), essence(it)));
             Value::Object(kept.filter(|(_, it)| !is_empty(it)).collect())
         }
         other => other.clone(),
@@ -67,51 +78,100 @@ fn essence(value: &Value) -> Value {
 fn meaning(status: u16, is_filtered: bool, body: &[u8]) -> String {
     let text = String::from_utf8_lossy(body);
     let said = match serde_json::from_slice::<Value>(body) {
-        Ok(json) => Some(essence(&json)).filter(|it| !it.is_null()).unwrap_or(json!({})).to_string(),
-        Err(_) => {
-            text.trim_start_matches("rpc error making call: ").split([' ', ':']).take(2).collect::<Vec<_>>().join(" ")
-        }
+        Ok(json) => Some(essence(&json))
+            .filter(|it| !it.is_null())
+            .unwrap_or(json!({}))
+            .to_string(),
+        Err(_) => text
+            .trim_start_matches("rpc error making call: ")
+            .split([' ', ':'])
+            .take(2)
+            .collect::<Vec<_>>()
+            .join(" "),
     };
-    format!("{status} {said}{}", if is_filtered { " (filtered)" } else { "" })
+    format!(
+        "{status} {said}{}",
+        if is_filtered { " (filtered)" } else { "" }
+    )
 }
 
 fn filtered(path: &str, filter: &str) -> String {
-    format!("{path}?consistent&filter={}", utf8_percent_encode(filter, NON_ALPHANUMERIC))
+    format!(
+        "{path}?consistent&filter={}",
+        utf8_percent_encode(filter, NON_ALPHANUMERIC)
+    )
 }
 
 impl Both {
     fn new(consul: Consul) -> Self {
         let model = Cluster::new(Consul::minor_version(), consul.has_acls(), &NODES[..2]);
-        let mut both = Self { worker: consul.join("worker", 2), consul, model, tokens: Vec::new() };
+        let mut both = Self {
+            worker: consul.join("worker", 2),
+            consul,
+            model,
+            tokens: Vec::new(),
+        };
         let everything = r#"agent_prefix "" { policy = "read" } node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#;
         both.issue(
             "syncer",
             everything,
-            Rights { service_prefix: Some("".into()), writes_nodes: true, reads_all: true, ..Rights::default() },
+            Rights {
+                service_prefix: Some("".into()),
+                writes_nodes: true,
+                reads_all: true,
+                ..Rights::default()
+            },
         );
-        let fallback =
-            Rights { service_prefix: Some("".into()), writes_nodes: false, reads_all: true, ..Rights::default() };
-        both.issue("fallback", include_str!("../../config/fallback-policy.hcl"), fallback);
+        let fallback = Rights {
+            service_prefix: Some("".into()),
+            writes_nodes: false,
+            reads_all: true,
+            ..Rights::default()
+        };
+        both.issue(
+            "fallback",
+            include_str!("../../config/fallback-policy.hcl"),
+            fallback,
+        );
         for name in ["web", "api"] {
             let rules = format!(r#"service_prefix "{name}" {{ policy = "write" }}"#);
-            both.issue(name, &rules, Rights { service_prefix: Some(name.into()), ..Rights::default() });
+            both.issue(
+                name,
+                &rules,
+                Rights {
+                    service_prefix: Some(name.into()),
+                    ..Rights::default()
+                },
+            );
         }
         both
     }
 
     fn issue(&mut self, name: &str, rules: &str, rights: Rights) {
-        let Some(tokens) = &mut self.model.tokens else { return };
+        let Some(tokens) = &mut self.model.tokens else {
+            return;
+        };
         tokens.insert(name.into(), rights);
-        self.tokens.push((name.into(), self.consul.issue(self.consul.policy(rules))));
+        self.tokens
+            .push((name.into(), self.consul.issue(self.consul.policy(rules))));
     }
 
     fn revoke(&mut self, name: &str) {
-        self.tokens.iter().filter(|(it, _)| it == name).for_each(|(_, token)| self.consul.revoke(token));
+        self.tokens
+            .iter()
+            .filter(|(it, _)| it == name)
+            .for_each(|(_, token)| self.consul.revoke(token));
         self.model.tokens.as_mut().map(|tokens| tokens.remove(name));
     }
 
     /// The real reply, and the model's.
-    fn send(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) -> (String, String) {
+    fn send(
+        &mut self,
+        agent: usize,
+        token: &str,
+        path: &str,
+        body: Option<Value>,
+    ) -> (String, String) {
         let method = if body.is_none() {
             "GET"
         } else if path.ends_with("authorize") {
@@ -119,26 +179,51 @@ impl Both {
         } else {
             "PUT"
         };
-        let body = body.filter(|it| !it.is_null()).map(|it| it.to_string()).unwrap_or_default();
-        let (mut api, mut request) = ([&self.consul.server, &self.worker][agent].anonymous(), http::Request::builder());
+        let body = body
+            .filter(|it| !it.is_null())
+            .map(|it| it.to_string())
+            .unwrap_or_default();
+        let (mut api, mut request) = (
+            [&self.consul.server, &self.worker][agent].anonymous(),
+            http::Request::builder(),
+        );
         if !token.is_empty() {
-            api = api.token(self.tokens.iter().find(|(name, _)| name == token).map_or(token, |(_, it)| &it.secret));
+            api = api.token(
+                self.tokens
+                    .iter()
+                    .find(|(name, _)| name == token)
+                    .map_or(token, |(_, it)| &it.secret),
+            );
             request = request.header("x-consul-token", token);
         }
         let real = api.send(&api.request(method, path).with_body(body.clone()));
-        let modelled =
-            self.model.handle(agent, &request.method(method).uri(path).body(body.into()).unwrap(), false).ok().unwrap();
+        let modelled = self
+            .model
+            .handle(
+                agent,
+                &request.method(method).uri(path).body(body.into()).unwrap(),
+                false,
+            )
+            .ok()
+            .unwrap();
         let flag = "x-consul-results-filtered-by-acls";
         (
             meaning(real.status(), real.header(flag).is_some(), &real.body),
-            meaning(modelled.status().as_u16(), modelled.headers().contains_key(flag), modelled.body()),
+            meaning(
+                modelled.status().as_u16(),
+                modelled.headers().contains_key(flag),
+                modelled.body(),
+            ),
         )
     }
 
     #[track_caller]
     fn agree(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) {
         let (real, modelled) = self.send(agent, token, path, body.clone());
-        assert_eq!(real, modelled, "{token:?} {path} {body:?} at agent {agent}: real, and then the model");
+        assert_eq!(
+            real, modelled,
+            "{token:?} {path} {body:?} at agent {agent}: real, and then the model"
+        );
     }
 
     /// Lets the model's time pass, and waits for the real catalog and member list to match it.
@@ -149,11 +234,19 @@ impl Both {
         let mut differences = Vec::new();
         let started = std::time::Instant::now();
         eventually_within(secs(200), "the cluster settles", || {
-            differences =
-                paths.map(|path| self.send(0, "syncer", path, None)).into_iter().filter(|(a, b)| a != b).collect();
+            differences = paths
+                .map(|path| self.send(0, "syncer", path, None))
+                .into_iter()
+                .filter(|(a, b)| a != b)
+                .collect();
             differences.is_empty() || started.elapsed() > secs(seconds) + PATIENCE
         });
-        assert!(differences.is_empty(), "real, and then the model:\n{}\n{}", differences[0].0, differences[0].1);
+        assert!(
+            differences.is_empty(),
+            "real, and then the model:\n{}\n{}",
+            differences[0].0,
+            differences[0].1
+        );
     }
 
     fn register(&mut self, agent: usize, token: &str, service: Value) {
@@ -163,27 +256,57 @@ impl Both {
     /// The two number their entries differently, so each gets a wrong index, then its own, and then that again.
     fn remove_with_check_and_set(&mut self, node: &str, id: &str) {
         let real = self.consul.get(&format!("/v1/catalog/node/{node}")).json()["Services"][id]["ModifyIndex"].as_u64();
-        let modelled = self.model.entry(node, id).map(|it| it.service.modify_index());
+        let modelled = self
+            .model
+            .entry(node, id)
+            .map(|it| it.service.modify_index());
         assert_eq!(real.is_some(), modelled.is_some());
-        let Some(indexes) = real.zip(modelled).map(<[u64; 2]>::from) else { return };
+        let Some(indexes) = real.zip(modelled).map(<[u64; 2]>::from) else {
+            return;
+        };
         for (offset, status) in [(1, 409), (0, 200), (0, 409)] {
             let [real, modelled] = indexes.map(|index| {
                 let entry = json!({ "ID": id, "Service": "web", "ModifyIndex": index + offset });
-                json!([{ "Service": { "Verb": "delete-cas", "Node": node, "Service": entry } }]).to_string()
+                json!([{ "Service": { "Verb": "delete-cas", "Node": node, "Service": entry } }])
+                    .to_string()
             });
-            let request = http::Request::put("/v1/txn").header("x-consul-token", "fallback").body(modelled.into());
-            let modelled = self.model.handle(0, &request.unwrap(), false).ok().unwrap().status().as_u16();
-            assert_eq!([self.consul.put("/v1/txn", real).status(), modelled], [status; 2]);
+            let request = http::Request::put("/v1/txn")
+                .header("x-consul-token", "fallback")
+                .body(modelled.into());
+            let modelled = self
+                .model
+                .handle(0, &request.unwrap(), false)
+                .ok()
+                .unwrap()
+                .status()
+                .as_u16();
+            assert_eq!(
+                [self.consul.put("/v1/txn", real).status(), modelled],
+                [status; 2]
+            );
         }
     }
 
     fn call_at_random(&mut self, random: &mut fastrand::Rng) {
-        let (agent, id, node) = (random.usize(..2), random.choice(IDS).unwrap(), random.choice(NODES).unwrap());
-        let token = random.choice(["syncer", "syncer", "fallback", "web", "web", "api", "made-up", ""]).unwrap();
+        let (agent, id, node) = (
+            random.usize(..2),
+            random.choice(IDS).unwrap(),
+            random.choice(NODES).unwrap(),
+        );
+        let token = random
+            .choice([
+                "syncer", "syncer", "fallback", "web", "web", "api", "made-up", "",
+            ])
+            .unwrap();
         // Alone, or as a shared read asks.
-        let is = if random.bool() { format!(r#"=="{id}""#) } else { format!(r#" matches "(?s)^(?:{id}$|ap)""#) };
+        let is = if random.bool() {
+            format!(r#"=="{id}""#)
+        } else {
+            format!(r#" matches "(?s)^(?:{id}$|ap)""#)
+        };
         let proxies = format!(r#"Kind=="connect-proxy" and Proxy.DestinationServiceID{is}"#);
-        let nested = json!({ "Connect": { "SidecarService": { "Port": 9, "Check": { "TTL": "3600s" } } } });
+        let nested =
+            json!({ "Connect": { "SidecarService": { "Port": 9, "Check": { "TTL": "3600s" } } } });
         let body = match id {
             "web" if random.bool() => service(id, "web").and(nested),
             "web" | "web-2" => service(id, "web"),
@@ -193,34 +316,72 @@ impl Both {
         };
         let (path, body) = match random.u8(..16) {
             0..3 => ("/v1/agent/service/register".to_owned(), Some(body)),
-            3..5 => (format!("/v1/agent/service/deregister/{id}"), Some(json!(null))),
-            5 if token == "syncer" => {
-                ("/v1/catalog/register".to_owned(), Some(catalog_entry("k8s", service(id, "web"))))
-            }
-            5 | 6 => ("/v1/catalog/deregister".to_owned(), Some(json!({ "Node": "k8s", "ServiceID": id }))),
+            3..5 => (
+                format!("/v1/agent/service/deregister/{id}"),
+                Some(json!(null)),
+            ),
+            5 if token == "syncer" => (
+                "/v1/catalog/register".to_owned(),
+                Some(catalog_entry("k8s", service(id, "web"))),
+            ),
+            5 | 6 => (
+                "/v1/catalog/deregister".to_owned(),
+                Some(json!({ "Node": "k8s", "ServiceID": id })),
+            ),
             7 => (format!("/v1/agent/service/{id}"), None),
             8 => ("/v1/agent/services".to_owned(), None),
             9 => (
-                filtered("/v1/agent/services", &if random.bool() { proxies } else { format!("ID{is} or Service{is}") }),
-                None,
-            ),
-            10 => (filtered("/v1/agent/checks", &format!("ServiceID{is}")), None),
-            11 => (filtered(&format!("/v1/catalog/node-services/{node}"), &format!("{proxies} or ID{is}")), None),
-            12 => (
                 filtered(
-                    &format!("/v1/health/node/{node}"),
-                    &if random.bool() { format!("ServiceID{is}") } else { r#"CheckID=="serfHealth""#.into() },
+                    "/v1/agent/services",
+                    &if random.bool() {
+                        proxies
+                    } else {
+                        format!("ID{is} or Service{is}")
+                    },
                 ),
                 None,
             ),
-            13 => (filtered("/v1/internal/ui/nodes", &format!("Services.ID{is}")), None),
+            10 => (
+                filtered("/v1/agent/checks", &format!("ServiceID{is}")),
+                None,
+            ),
+            11 => (
+                filtered(
+                    &format!("/v1/catalog/node-services/{node}"),
+                    &format!("{proxies} or ID{is}"),
+                ),
+                None,
+            ),
+            12 => (
+                filtered(
+                    &format!("/v1/health/node/{node}"),
+                    &if random.bool() {
+                        format!("ServiceID{is}")
+                    } else {
+                        r#"CheckID=="serfHealth""#.into()
+                    },
+                ),
+                None,
+            ),
+            13 => (
+                filtered("/v1/internal/ui/nodes", &format!("Services.ID{is}")),
+                None,
+            ),
             14 => ("/v1/agent/members".to_owned(), None),
             _ if !self.consul.has_acls() => return,
             _ => {
                 let question = |(resource, access)| json!({ "Resource": resource, "Segment": "", "Access": access });
-                let questions =
-                    [("agent", "read"), ("node", "read"), ("service", "read"), ("service", "write")].map(question);
-                ("/v1/internal/acl/authorize".to_owned(), Some(json!(questions)))
+                let questions = [
+                    ("agent", "read"),
+                    ("node", "read"),
+                    ("service", "read"),
+                    ("service", "write"),
+                ]
+                .map(question);
+                (
+                    "/v1/internal/acl/authorize".to_owned(),
+                    Some(json!(questions)),
+                )
             }
         };
         self.agree(agent, token, &path, body);
@@ -248,30 +409,73 @@ fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
         );
     }
     both.revoke("web");
-    both.agree(1, "web", "/v1/agent/service/deregister/web", Some(json!(null)));
-    both.agree(1, "syncer", "/v1/agent/service/deregister/web", Some(json!(null)));
-    both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=true", Some(json!(null)));
+    both.agree(
+        1,
+        "web",
+        "/v1/agent/service/deregister/web",
+        Some(json!(null)),
+    );
+    both.agree(
+        1,
+        "syncer",
+        "/v1/agent/service/deregister/web",
+        Some(json!(null)),
+    );
+    both.agree(
+        1,
+        "syncer",
+        "/v1/agent/service/maintenance/web-3?enable=true",
+        Some(json!(null)),
+    );
     both.settle(0);
-    both.agree(1, "syncer", "/v1/agent/service/maintenance/web-3?enable=false", Some(json!(null)));
-    both.agree(0, "fallback", "/v1/catalog/deregister", Some(json!({ "Node": "worker", "ServiceID": "web" })));
+    both.agree(
+        1,
+        "syncer",
+        "/v1/agent/service/maintenance/web-3?enable=false",
+        Some(json!(null)),
+    );
+    both.agree(
+        0,
+        "fallback",
+        "/v1/catalog/deregister",
+        Some(json!({ "Node": "worker", "ServiceID": "web" })),
+    );
     // The model's clients all send heartbeats. Without one, a real agent saves no status for a restart.
     for id in ["web-2", "web-3"] {
         assert_eq!(
-            both.worker.anonymous().token(ROOT).put(&format!("/v1/agent/check/pass/service:{id}"), "").status(),
+            both.worker
+                .anonymous()
+                .token(ROOT)
+                .put(&format!("/v1/agent/check/pass/service:{id}"), "")
+                .status(),
             200
         );
     }
 
-    for (how, wipes) in [(Liveness::Crashed, false), (Liveness::Left, false), (Liveness::Crashed, true)] {
+    for (how, wipes) in [
+        (Liveness::Crashed, false),
+        (Liveness::Left, false),
+        (Liveness::Crashed, true),
+    ] {
         match how {
             Liveness::Left => both.consul.shut_down(&mut both.worker),
             _ => both.worker.kill(),
         }
         both.model.agents[1].stop(how, both.model.now);
         both.settle(3);
-        both.agree(0, "fallback", &filtered("/v1/health/state/critical", r#"CheckID=="serfHealth""#), None);
+        both.agree(
+            0,
+            "fallback",
+            &filtered("/v1/health/state/critical", r#"CheckID=="serfHealth""#),
+            None,
+        );
         both.remove_with_check_and_set("worker", "web-3");
-        both.agree(0, "fallback", "/v1/catalog/deregister", Some(json!({ "Node": "worker", "ServiceID": "web-2" })));
+        both.agree(
+            0,
+            "fallback",
+            "/v1/catalog/deregister",
+            Some(json!({ "Node": "worker", "ServiceID": "web-2" })),
+        );
         if wipes {
             both.worker.wipe();
             both.model.wipe(1);
@@ -287,13 +491,26 @@ fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
 fn checks_and_the_reaper_end_the_same_way() {
     let mut both = Both::new(Consul::start());
     let listener = std::net::TcpListener::bind(both.consul.net.unused_address()).unwrap();
-    let (up, down) = (listener.local_addr().unwrap(), both.consul.net.unused_address());
+    let (up, down) = (
+        listener.local_addr().unwrap(),
+        both.consul.net.unused_address(),
+    );
     both.model.agents[0].listening.insert(up.port().into());
     let probed = |at: std::net::SocketAddr| json!({ "Port": at.port(), "Check": { "TCP": at, "Interval": "1s" } });
     let reaped = probed(down).and(json!({ "Check": { "DeregisterCriticalServiceAfter": "1s" } }));
-    both.register(0, "", service("up", "web").and(probed(up)).and(json!({ "Connect": { "SidecarService": reaped } })));
+    both.register(
+        0,
+        "",
+        service("up", "web")
+            .and(probed(up))
+            .and(json!({ "Connect": { "SidecarService": reaped } })),
+    );
     both.register(0, "", service("down", "web").and(probed(down)));
-    both.register(0, "", service("silent", "web").and(ttl_check("1s", "passing")));
+    both.register(
+        0,
+        "",
+        service("silent", "web").and(ttl_check("1s", "passing")),
+    );
     both.settle(5);
     assert_eq!(both.consul.services().len(), 4);
     both.settle(90);
@@ -304,19 +521,43 @@ fn checks_and_the_reaper_end_the_same_way() {
 fn a_reload_shows_the_same_things_that_are_not_so() {
     let mut both = Both::new(Consul::with_acls());
     let ids: Vec<String> = (0..200).map(|n| format!("web-{n}")).collect();
-    ids.iter().for_each(|id| both.register(0, "web", service(id, "web").and(ttl_check("3600s", "passing"))));
+    ids.iter().for_each(|id| {
+        both.register(
+            0,
+            "web",
+            service(id, "web").and(ttl_check("3600s", "passing")),
+        )
+    });
     // A caller with no right, so that the agent's check of the call shows, and nothing is removed.
     let calls = [
         ("web", "/v1/agent/service/web-7".to_owned(), None),
-        ("api", "/v1/agent/service/deregister/web-7".to_owned(), Some(json!(null))),
-        ("web", filtered("/v1/agent/checks", r#"ServiceID=="web-7""#), None),
+        (
+            "api",
+            "/v1/agent/service/deregister/web-7".to_owned(),
+            Some(json!(null)),
+        ),
+        (
+            "web",
+            filtered("/v1/agent/checks", r#"ServiceID=="web-7""#),
+            None,
+        ),
     ];
     both.model.agents[0].reload(Duration::ZERO, secs(1), &mut fastrand::Rng::with_seed(1));
-    let (mut real, mut modelled) = (std::collections::BTreeSet::new(), std::collections::BTreeSet::new());
-    let (reloader, done) = (both.consul.token(ROOT), std::sync::atomic::AtomicBool::new(false));
+    let (mut real, mut modelled) = (
+        std::collections::BTreeSet::new(),
+        std::collections::BTreeSet::new(),
+    );
+    let (reloader, done) = (
+        both.consul.token(ROOT),
+        std::sync::atomic::AtomicBool::new(false),
+    );
     std::thread::scope(|scope| {
         let is_wanted = |_: &u32| !done.load(std::sync::atomic::Ordering::Relaxed);
-        scope.spawn(move || (0..2000).take_while(is_wanted).for_each(|_| drop(reloader.put("/v1/agent/reload", ""))));
+        scope.spawn(move || {
+            (0..2000)
+                .take_while(is_wanted)
+                .for_each(|_| drop(reloader.put("/v1/agent/reload", "")))
+        });
         for round in 0..3000 {
             both.model.now = Duration::from_millis(round % 100 * 10);
             for (token, path, body) in calls.clone() {

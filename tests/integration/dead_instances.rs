@@ -9,8 +9,14 @@ use crate::support::*;
 const WATCHED: Duration = secs(9);
 
 fn suspects(shim: &Shim) -> Vec<String> {
-    let line = |it: &Value| format!("{} {} {}", it["id"], it["reason"], it["spared"]).replace('"', "");
-    shim.status()["suspects"].as_array().unwrap().iter().map(line).collect()
+    let line =
+        |it: &Value| format!("{} {} {}", it["id"], it["reason"], it["spared"]).replace('"', "");
+    shim.status()["suspects"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(line)
+        .collect()
 }
 
 #[track_caller]
@@ -24,8 +30,12 @@ fn comes_to_suspect(shim: &Shim, expected: &[&str]) {
 
 /// The IDs that a load balancer would send traffic to.
 fn passing(consul: &Api, name: &str) -> Vec<String> {
-    let found = consul.get(&format!("/v1/health/service/{name}?passing")).ok().json();
-    let line = |it: &Value| format!("{}/{}", it["Node"]["Node"], it["Service"]["ID"]).replace('"', "");
+    let found = consul
+        .get(&format!("/v1/health/service/{name}?passing"))
+        .ok()
+        .json();
+    let line =
+        |it: &Value| format!("{}/{}", it["Node"]["Node"], it["Service"]["ID"]).replace('"', "");
     found.as_array().unwrap().iter().map(line).collect()
 }
 
@@ -35,20 +45,39 @@ fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     let consul = Consul::with_acls();
     let agents_token = consul.issue(consul.policy(r#"node_prefix "" { policy = "write" }"#));
     let agents = [consul.join("alone", 2), consul.join("shimmed", 3)];
-    let (shim, token, mut app) =
-        (consul.shim_for(agents[1].address, ""), consul.token_for("web"), App::start(&consul.net));
+    let (shim, token, mut app) = (
+        consul.shim_for(agents[1].address, ""),
+        consul.token_for("web"),
+        App::start(&consul.net),
+    );
     let reaped = json!({ "Check": { "DeregisterCriticalServiceAfter": "1m" } });
     for (agent, api) in agents.iter().zip([&*agents[0], &*shim]) {
-        agent.put("/v1/agent/token/agent", json!({ "Token": agents_token.secret })).ok();
-        api.token(&token).register([app.service("web", "web").and(app.tcp_check()).and(reaped.clone())]);
+        agent
+            .put(
+                "/v1/agent/token/agent",
+                json!({ "Token": agents_token.secret }),
+            )
+            .ok();
+        api.token(&token).register([app
+            .service("web", "web")
+            .and(app.tcp_check())
+            .and(reaped.clone())]);
     }
-    eventually("both pass", || passing(&consul, "web") == ["alone/web", "shimmed/web"]);
-    [token, agents_token].iter().for_each(|it| consul.revoke(it));
+    eventually("both pass", || {
+        passing(&consul, "web") == ["alone/web", "shimmed/web"]
+    });
+    [token, agents_token]
+        .iter()
+        .for_each(|it| consul.revoke(it));
     app.kill();
 
-    eventually_within(secs(180), "the agents reap it", || agents.iter().all(|it| it.services().is_empty()));
+    eventually_within(secs(180), "the agents reap it", || {
+        agents.iter().all(|it| it.services().is_empty())
+    });
     shim.reaches(r#"suspect_instances{reason="not-on-agent"}"#, 1);
-    eventually("only the fault remains", || passing(&consul, "web") == ["alone/web"]);
+    eventually("only the fault remains", || {
+        passing(&consul, "web") == ["alone/web"]
+    });
     shim.logs(r#"kind="zombie" reason="not-on-agent" outcome="repaired" node="shimmed" id="web""#);
 }
 
@@ -58,11 +87,14 @@ fn the_destination_of_a_sidecar_that_the_agent_reaps_goes() {
     let alone = consul.join("alone", 2);
     let shim = consul.shim("--orphan-grace 1s");
     let check = json!({ "Check": { "TTL": "1s", "DeregisterCriticalServiceAfter": "1m" } });
-    let pod = || [with_sidecar("web", "web").and(json!({ "Connect": { "SidecarService": check } }))];
+    let pod =
+        || [with_sidecar("web", "web").and(json!({ "Connect": { "SidecarService": check } }))];
     alone.register(pod());
     shim.token(consul.token_for("web")).register(pod());
 
-    eventually_within(secs(180), "the reaper runs", || alone.services() == ["web"] && consul.services().len() < 2);
+    eventually_within(secs(180), "the reaper runs", || {
+        alone.services() == ["web"] && consul.services().len() < 2
+    });
     consul.comes_to_have([]);
     alone.comes_to_have(["web"]);
     shim.logs(r#"kind="orphan" outcome="repaired""#);
@@ -72,18 +104,34 @@ fn the_destination_of_a_sidecar_that_the_agent_reaps_goes() {
 fn a_killed_app_goes_with_its_sidecar_and_whatever_may_be_alive_stays() {
     let consul = Consul::with_acls();
     let start = || App::start(&consul.net);
-    let [mut unchecked, mut checked, mut resting, mut excepted, mut filed, mut returning] = [(); 6].map(|()| start());
+    let [
+        mut unchecked,
+        mut checked,
+        mut resting,
+        mut excepted,
+        mut filed,
+        mut returning,
+    ] = [(); 6].map(|()| start());
     let [sick, hung, envoy] = [(); 3].map(|()| start());
     let udp = UdpSocket::bind(consul.net.unused_address()).unwrap();
     let (alone, mut shimmed) = (consul.join("alone", 2), consul.join("shimmed", 3));
-    let from_file = filed.service("filed", "app").and(filed.tcp_check()).and(json!({ "Token": ROOT }));
+    let from_file = filed
+        .service("filed", "app")
+        .and(filed.tcp_check())
+        .and(json!({ "Token": ROOT }));
     shimmed.reconfigure(json!({ "services": [from_file] }));
-    let shim = consul.shim_for(shimmed.address, "--reap-dead-after 10s --reap-except legacy-*");
-    let sidecar = json!({ "Address": envoy.address.ip(), "Port": envoy.address.port() }).and(envoy.tcp_check());
+    let shim = consul.shim_for(
+        shimmed.address,
+        "--reap-dead-after 10s --reap-except legacy-*",
+    );
+    let sidecar = json!({ "Address": envoy.address.ip(), "Port": envoy.address.port() })
+        .and(envoy.tcp_check());
     let closed = json!({ "Check": { "TCP": consul.net.unused_address(), "Interval": "1s" } });
     let datagrams = udp.local_addr().unwrap();
     let doomed = [
-        unchecked.service("unchecked", "web").and(json!({ "Connect": { "SidecarService": sidecar } })),
+        unchecked
+            .service("unchecked", "web")
+            .and(json!({ "Connect": { "SidecarService": sidecar } })),
         checked.service("checked", "web").and(checked.tcp_check()),
         proxy("checked-proxy", "checked", "web").and(ttl_check("1h", "passing")),
     ];
@@ -97,24 +145,63 @@ fn a_killed_app_goes_with_its_sidecar_and_whatever_may_be_alive_stays() {
         excepted.service("excepted", "legacy-app"),
         returning.service("returning", "app"),
     ]));
-    shimmed.put("/v1/agent/service/maintenance/resting?enable=true", "").ok();
-    eventually("they are probed", || [&hung, &excepted, &returning].iter().all(|it| it.said("received") > 0));
-    assert_eq!(hung.said("received"), hung.said("received 0"), "a probe sends nothing");
+    shimmed
+        .put("/v1/agent/service/maintenance/resting?enable=true", "")
+        .ok();
+    eventually("they are probed", || {
+        [&hung, &excepted, &returning]
+            .iter()
+            .all(|it| it.said("received") > 0)
+    });
+    assert_eq!(
+        hung.said("received"),
+        hung.said("received 0"),
+        "a probe sends nothing"
+    );
 
     let _backlog = hung.hang();
     returning.kill();
-    eventually("it is a suspect", || suspects(&shim).contains(&"returning not-listening null".to_owned()));
+    eventually("it is a suspect", || {
+        suspects(&shim).contains(&"returning not-listening null".to_owned())
+    });
     returning.restart();
-    [&mut unchecked, &mut checked, &mut resting, &mut excepted, &mut filed].into_iter().for_each(App::kill);
+    [
+        &mut unchecked,
+        &mut checked,
+        &mut resting,
+        &mut excepted,
+        &mut filed,
+    ]
+    .into_iter()
+    .for_each(App::kill);
 
-    let staying = ["excepted", "filed", "hung", "resting", "returning", "sick", "udp"];
+    let staying = [
+        "excepted",
+        "filed",
+        "hung",
+        "resting",
+        "returning",
+        "sick",
+        "udp",
+    ];
     shimmed.comes_to_have(staying);
     shim.logs(r#"id="checked" actions="linked" skipped="" removed=["checked", "checked-proxy"]"#);
-    let spared =
-        ["excepted not-listening excepted", "filed not-listening not-through-shim", "hung not-listening silent"];
-    comes_to_suspect(&shim, &[&spared[..], &["sick critical only-counted"]].concat());
+    let spared = [
+        "excepted not-listening excepted",
+        "filed not-listening not-through-shim",
+        "hung not-listening silent",
+    ];
+    comes_to_suspect(
+        &shim,
+        &[&spared[..], &["sick critical only-counted"]].concat(),
+    );
     stays(WATCHED, "the rest stay", || shimmed.services() == staying);
-    alone.has(["checked", "checked-proxy", "unchecked", "unchecked-sidecar-proxy"]);
+    alone.has([
+        "checked",
+        "checked-proxy",
+        "unchecked",
+        "unchecked-sidecar-proxy",
+    ]);
     assert_eq!(passing(&consul, "web"), ["alone/unchecked"]);
 }
 
@@ -123,8 +210,12 @@ fn an_app_that_listens_outlives_its_reaped_proxy() {
     let consul = Consul::start();
     let (app, mut envoy) = (App::start(&consul.net), App::start(&consul.net));
     let shim = consul.shim("--reap-dead-after 2s --orphan-grace 1s");
-    let at_envoy = json!({ "Address": envoy.address.ip(), "Port": envoy.address.port() }).and(envoy.tcp_check());
-    shim.register([app.service("web", "web"), proxy("proxy", "web", "web").and(at_envoy)]);
+    let at_envoy = json!({ "Address": envoy.address.ip(), "Port": envoy.address.port() })
+        .and(envoy.tcp_check());
+    shim.register([
+        app.service("web", "web"),
+        proxy("proxy", "web", "web").and(at_envoy),
+    ]);
     shim.saves("destination\":{\"id\":\"web\",\"name\":\"web\",\"address");
     envoy.kill();
     consul.comes_to_have(["web"]);
@@ -134,20 +225,26 @@ fn an_app_that_listens_outlives_its_reaped_proxy() {
 #[test]
 fn the_clock_starts_again_with_the_shim_the_agent_or_a_register() {
     let mut consul = Consul::start();
-    let (mut shim, mut app) = (consul.shim("--reap-dead-after 1h --orphan-grace 1s"), App::start(&consul.net));
+    let (mut shim, mut app) = (
+        consul.shim("--reap-dead-after 1h --orphan-grace 1s"),
+        App::start(&consul.net),
+    );
     shim.register([app.service("web", "web")]);
     shim.saves("has_listened");
     app.kill();
     let seconds = |shim: &Shim| shim.status()["suspects"][0]["seconds"].as_u64();
     type Restart<'a> = &'a dyn Fn(&mut Shim, &mut Consul);
-    let restarts: [Restart; 3] =
-        [&|shim, _| shim.crash_and_restart(), &|_, consul| consul.server.reconfigure(json!({})), &|shim, _| {
-            shim.register([app.service("web", "web")])
-        }];
+    let restarts: [Restart; 3] = [
+        &|shim, _| shim.crash_and_restart(),
+        &|_, consul| consul.server.reconfigure(json!({})),
+        &|shim, _| shim.register([app.service("web", "web")]),
+    ];
     for restart in restarts {
         eventually("its clock has run", || seconds(&shim) >= Some(6));
         restart(&mut shim, &mut consul);
-        eventually("it is a new suspect", || seconds(&shim).is_some_and(|it| it < 6));
+        eventually("it is a new suspect", || {
+            seconds(&shim).is_some_and(|it| it < 6)
+        });
     }
 }
 
@@ -159,24 +256,33 @@ fn of_the_ids_that_an_app_makes_at_each_start_only_the_newest_stays() {
     let heartbeat = ttl_check("1h", "passing");
     shim.register([
         app.service("other-name", "admin"),
-        app.service("other-tags", "web").and(json!({ "Tags": ["canary"] })),
+        app.service("other-tags", "web")
+            .and(json!({ "Tags": ["canary"] })),
         app.service("owned", "web").and(heartbeat),
     ]);
     for id in ["web-f3a1", "web-07bc", "web-9d52"] {
         app.restart();
-        [&*alone, &*shim].iter().for_each(|it| it.register([app.service(id, "web").and(app.tcp_check())]));
+        [&*alone, &*shim]
+            .iter()
+            .for_each(|it| it.register([app.service(id, "web").and(app.tcp_check())]));
     }
     let staying = ["other-name", "other-tags", "owned", "web-9d52"];
     consul.comes_to_have(staying);
     comes_to_suspect(&shim, &["other-name shared-port only-counted"]);
     stays(WATCHED, "the rest stay", || consul.services() == staying);
-    assert_eq!(passing(&consul, "web")[..3], ["alone/web-07bc", "alone/web-9d52", "alone/web-f3a1"]);
+    assert_eq!(
+        passing(&consul, "web")[..3],
+        ["alone/web-07bc", "alone/web-9d52", "alone/web-f3a1"]
+    );
 }
 
 #[test]
 fn a_crash_loop_is_one_death_to_the_brake() {
     let consul = Consul::start();
-    let (shim, app) = (consul.shim("--reap-replaced-after 2s"), App::start(&consul.net));
+    let (shim, app) = (
+        consul.shim("--reap-replaced-after 2s"),
+        App::start(&consul.net),
+    );
     shim.register((0..9).map(|n| app.service(&format!("web-{n}"), "web")));
     consul.comes_to_have(["web-8"]);
 }
@@ -184,12 +290,19 @@ fn a_crash_loop_is_one_death_to_the_brake() {
 #[test]
 fn what_a_removal_would_harm_stays_and_an_id_that_no_path_can_hold_gets_a_failing_check() {
     let consul = Consul::start();
-    let (shim, app) = (consul.shim("--reap-dead-after 1s --reap-except keep*"), App::start(&consul.net));
+    let (shim, app) = (
+        consul.shim("--reap-dead-after 1s --reap-except keep*"),
+        App::start(&consul.net),
+    );
     let closed = consul.net.unused_address();
     let dead = |id: &str| {
-        service(id, "web").and(json!({ "Address": closed.ip(), "Port": closed.port() })).and(expired_check())
+        service(id, "web")
+            .and(json!({ "Address": closed.ip(), "Port": closed.port() }))
+            .and(expired_check())
     };
-    let kept = proxy("kept", "web", "web").and(json!({ "Name": "keep-proxy" })).and(ttl_check("1h", "passing"));
+    let kept = proxy("kept", "web", "web")
+        .and(json!({ "Name": "keep-proxy" }))
+        .and(ttl_check("1h", "passing"));
     shim.register([
         dead("Twin"),
         app.service("twin", "api"),
@@ -197,19 +310,29 @@ fn what_a_removal_would_harm_stays_and_an_id_that_no_path_can_hold_gets_a_failin
         dead("web").and(json!({ "Tags": ["x"] })),
         kept,
     ]);
-    eventually("one goes", || consul.services() == ["Twin", "a//b", "kept", "twin"]);
+    eventually("one goes", || {
+        consul.services() == ["Twin", "a//b", "kept", "twin"]
+    });
     eventually("the other has its check", || {
-        consul.check_rows("server").iter().any(|it| it.starts_with("consul-shim-removal:"))
+        consul
+            .check_rows("server")
+            .iter()
+            .any(|it| it.starts_with("consul-shim-removal:"))
     });
     let is_the_one_suspect = |it: &Value| it[0]["spared"] == "shared-entry" && it[1].is_null();
-    eventually("it says why", || is_the_one_suspect(&shim.status()["suspects"]));
+    eventually("it says why", || {
+        is_the_one_suspect(&shim.status()["suspects"])
+    });
     stays(secs(4), "the rest stay", || consul.services().len() == 4);
 }
 
 #[test]
 fn an_id_that_is_registered_again_after_a_newer_one_has_an_owner() {
     let consul = Consul::start();
-    let (shim, app) = (consul.shim("--reap-replaced-after 2s"), App::start(&consul.net));
+    let (shim, app) = (
+        consul.shim("--reap-replaced-after 2s"),
+        App::start(&consul.net),
+    );
     shim.register(["abandoned", "older", "newer", "older"].map(|id| app.service(id, "web")));
     consul.comes_to_have(["newer", "older"]);
     stays(WATCHED, "both stay", || consul.services().len() == 2);
@@ -218,74 +341,131 @@ fn an_id_that_is_registered_again_after_a_newer_one_has_an_owner() {
 #[test]
 fn the_instances_of_a_dead_host_leave_the_catalog_and_an_agentless_nodes_stay() {
     let consul = Consul::with_acls();
-    let (other, mut host, app) = (consul.join("other", 2), consul.join("host", 3), App::start(&consul.net));
+    let (other, mut host, app) = (
+        consul.join("other", 2),
+        consul.join("host", 3),
+        App::start(&consul.net),
+    );
     host.register([with_sidecar("web", "web"), with_sidecar("db", "db")]);
     other.register([app.service("web", "web")]);
     let failing = json!({ "Check": { "Name": "probe", "Status": "critical" } });
-    consul.put("/v1/catalog/register", catalog_entry("external", service("web", "web")).and(failing)).ok();
+    consul
+        .put(
+            "/v1/catalog/register",
+            catalog_entry("external", service("web", "web")).and(failing),
+        )
+        .ok();
     consul.crash(&mut host);
-    stays(secs(3), "Consul keeps them", || consul.rows("host").len() == 4);
+    stays(secs(3), "Consul keeps them", || {
+        consul.rows("host").len() == 4
+    });
 
     let flags = "--reap-dead-nodes-after 2s --reap-except db";
     let shims = [consul.shim(flags), consul.shim_for(other.address, flags)];
-    eventually("they leave", || consul.rows("host") == ["db", "db-sidecar-proxy"]);
+    eventually("they leave", || {
+        consul.rows("host") == ["db", "db-sidecar-proxy"]
+    });
     for shim in &shims {
-        comes_to_suspect(shim, &["db dead-node excepted", "db-sidecar-proxy dead-node excepted"]);
+        comes_to_suspect(
+            shim,
+            &[
+                "db dead-node excepted",
+                "db-sidecar-proxy dead-node excepted",
+            ],
+        );
         let is_warning = |line: &str| line.contains("WARN") && !line.contains("is only 2s");
         assert!(!shim.log().lines().any(is_warning), "{}", shim.log());
     }
-    assert_eq!([consul.rows("external"), consul.rows("other")], [["web"], ["web"]]);
+    assert_eq!(
+        [consul.rows("external"), consul.rows("other")],
+        [["web"], ["web"]]
+    );
     host.start();
-    eventually("a host that was not dead for good restores them", || consul.rows("host").len() == 4);
+    eventually("a host that was not dead for good restores them", || {
+        consul.rows("host").len() == 4
+    });
 }
 
 #[test]
 fn no_node_is_reaped_during_a_partition() {
     let consul = Consul::start();
     let far_side = [consul.join("a", 2), consul.join("b", 3)];
-    far_side.iter().for_each(|it| it.register([service("web", "web")]));
+    far_side
+        .iter()
+        .for_each(|it| it.register([service("web", "web")]));
     let shim = consul.shim("--reap-dead-nodes-after 8s");
     far_side.iter().for_each(|it| it.signal(Signal::STOP));
     comes_to_suspect(&shim, &["web dead-node partition"; 2]);
     assert_eq!(shim.metric("reap_brake"), 1.0);
-    stays(secs(12), "they stay", || [consul.rows("a"), consul.rows("b")] == [["web"], ["web"]]);
+    stays(secs(12), "they stay", || {
+        [consul.rows("a"), consul.rows("b")] == [["web"], ["web"]]
+    });
     far_side[0].signal(Signal::CONT);
-    eventually("the one that is really dead leaves", || consul.rows("b").is_empty());
+    eventually("the one that is really dead leaves", || {
+        consul.rows("b").is_empty()
+    });
     assert_eq!(consul.rows("a"), ["web"]);
 }
 
 #[test]
 fn when_every_instance_looks_dead_at_once_the_brake_holds() {
     let consul = Consul::start();
-    let (shim, mut apps) = (consul.shim("--reap-dead-after 4s"), [(); 8].map(|()| App::start(&consul.net)));
-    shim.register(apps.iter().enumerate().map(|(n, app)| app.service(&format!("web-{n}"), "web")));
-    eventually("they are probed", || apps.iter().all(|it| it.said("received") > 0));
+    let (shim, mut apps) = (
+        consul.shim("--reap-dead-after 4s"),
+        [(); 8].map(|()| App::start(&consul.net)),
+    );
+    shim.register(
+        apps.iter()
+            .enumerate()
+            .map(|(n, app)| app.service(&format!("web-{n}"), "web")),
+    );
+    eventually("they are probed", || {
+        apps.iter().all(|it| it.said("received") > 0)
+    });
     apps.iter_mut().for_each(App::kill);
 
     shim.reaches("reap_brake", 1);
     shim.logs("the brake holds");
-    run(&mut shim.command("status")).exits(0).says("The brake holds: 8 of the agent's 8").says("stays: brake");
+    run(&mut shim.command("status"))
+        .exits(0)
+        .says("The brake holds: 8 of the agent's 8")
+        .says("stays: brake");
     stays(WATCHED, "they stay", || consul.services().len() == 8);
 
     apps[1..].iter_mut().for_each(App::restart);
     eventually("the one that did die goes", || consul.services().len() == 7);
-    assert_eq!((shim.metric("reap_brake"), consul.services()[0].as_str()), (0.0, "web-1"));
+    assert_eq!(
+        (shim.metric("reap_brake"), consul.services()[0].as_str()),
+        (0.0, "web-1")
+    );
 }
 
 #[test]
 fn with_reaping_off_suspects_are_counted_and_nothing_is_probed() {
     let consul = Consul::start();
-    let (mut host, app, _other) = (consul.join("host", 2), App::start(&consul.net), consul.join("other", 3));
+    let (mut host, app, _other) = (
+        consul.join("host", 2),
+        App::start(&consul.net),
+        consul.join("other", 3),
+    );
     host.register([service("task", "web")]);
     consul.crash(&mut host);
     let shim = consul.shim("--orphan-grace 1s");
-    shim.register([("admin", "admin"), ("old", "web"), ("new", "web")].map(|(id, name)| app.service(id, name)));
+    shim.register(
+        [("admin", "admin"), ("old", "web"), ("new", "web")]
+            .map(|(id, name)| app.service(id, name)),
+    );
     shim.register([service("sick", "api").and(expired_check())]);
     for reason in ["replaced", "shared-port", "critical", "dead-node"] {
         shim.reaches(&format!(r#"suspect_instances{{reason="{reason}"}}"#), 1);
     }
-    run(&mut shim.command("status")).exits(0).says("SUSPECT").says("stays: reaping-off");
-    stays(secs(5), "all stay", || consul.services().len() == 4 && consul.rows("host") == ["task"]);
+    run(&mut shim.command("status"))
+        .exits(0)
+        .says("SUSPECT")
+        .says("stays: reaping-off");
+    stays(secs(5), "all stay", || {
+        consul.services().len() == 4 && consul.rows("host") == ["task"]
+    });
     assert_eq!(app.said("received"), 0);
 }
 
@@ -294,7 +474,12 @@ fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
     let consul = Consul::with_acls();
     let shim = Shim::new(&consul.net, consul.address, "--reap-dead-after 1s").started();
     shim.logs("the shim cannot look for zombies");
-    eventually("no count is given", || !shim.get("/_shim/metrics").text().contains("suspect_instances{"));
+    eventually("no count is given", || {
+        !shim
+            .get("/_shim/metrics")
+            .text()
+            .contains("suspect_instances{")
+    });
     run(shim.command("status").env("CONSUL_HTTP_TOKEN", ROOT))
         .exits(0)
         .says("Not every suspect is known: no fallback token");
@@ -304,7 +489,10 @@ fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
 fn a_dry_run_says_what_it_would_reap() {
     let consul = Consul::start();
     consul.plant_rows([service("ghost", "db")]);
-    let (shim, app) = (consul.shim("--dry-run --reap-replaced-after 1s --orphan-grace 1s"), App::start(&consul.net));
+    let (shim, app) = (
+        consul.shim("--dry-run --reap-replaced-after 1s --orphan-grace 1s"),
+        App::start(&consul.net),
+    );
     shim.register(["old", "new"].map(|id| app.service(id, "web")));
     shim.logs(r#"reason="replaced" outcome="dry-run" node="server" id="old""#);
     shim.logs(r#"reason="not-on-agent" outcome="dry-run" node="server" id="ghost""#);

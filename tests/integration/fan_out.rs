@@ -12,7 +12,13 @@ on_every_version!(acls_off, acls_on:
 );
 
 fn a_destination_takes_its_proxies(stage: Stage) {
-    let family = || [with_sidecar("web-1", "web"), proxy("a", "web-1", "web"), proxy("b", "web-1", "web")];
+    let family = || {
+        [
+            with_sidecar("web-1", "web"),
+            proxy("a", "web-1", "web"),
+            proxy("b", "web-1", "web"),
+        ]
+    };
     stage.register(family());
     stage.alone().deregister("web-1").ok();
     stage.has(["a", "b"]);
@@ -36,7 +42,10 @@ fn the_last_proxy_takes_its_destination(stage: Stage) {
     stage.has(["web", "web-sidecar-proxy"]);
 
     // Nomad's order, in which any status but 200 would abort its sync.
-    caller.deregister("web-sidecar-proxy").ok().mentions("linked");
+    caller
+        .deregister("web-sidecar-proxy")
+        .ok()
+        .mentions("linked");
     stage.has([]);
     caller.deregister("web").ok().did("already-removed");
 }
@@ -74,10 +83,15 @@ fn the_setting_narrows_it() {
 
 #[test]
 fn services_from_config_files_are_linked_too() {
-    let consul =
-        Consul::with(json!({ "services": [{ "name": "web", "port": 80, "connect": { "sidecar_service": {} } }] }));
+    let consul = Consul::with(
+        json!({ "services": [{ "name": "web", "port": 80, "connect": { "sidecar_service": {} } }] }),
+    );
     consul.comes_to_have(["web", "web-sidecar-proxy"]);
-    consul.shim("").deregister("web-sidecar-proxy").ok().mentions("linked");
+    consul
+        .shim("")
+        .deregister("web-sidecar-proxy")
+        .ok()
+        .mentions("linked");
     consul.has([]);
 }
 
@@ -86,7 +100,10 @@ fn nothing_follows_a_refused_removal() {
     let consul = Consul::with_acls();
     consul.register(pair("web"));
     let shim = consul.shim("");
-    shim.token(consul.token_for("web-proxy")).deregister("web").is(403).did("");
+    shim.token(consul.token_for("web-proxy"))
+        .deregister("web")
+        .is(403)
+        .did("");
     shim.deregister("web").is(403).did("");
     consul.has(["web", "web-proxy"]);
 }
@@ -98,19 +115,32 @@ fn a_refused_link_is_ended_and_does_not_stop_the_others() {
     consul.register([proxy("foreign", "web", "web").and(json!({ "Name": "gateway" }))]);
     let shim = consul.shim("--orphan-grace 100ms");
     shim.saves("foreign");
-    shim.token(consul.token_for("web")).deregister("web").ok().did("linked, partial, skipped=link-refused");
-    stays(secs(5), "the watcher leaves it too", || consul.services() == ["foreign"]);
+    shim.token(consul.token_for("web"))
+        .deregister("web")
+        .ok()
+        .did("linked, partial, skipped=link-refused");
+    stays(secs(5), "the watcher leaves it too", || {
+        consul.services() == ["foreign"]
+    });
 }
 
 #[test]
 fn a_filtered_list_cannot_show_that_a_proxy_is_the_last() {
     let consul = Consul::start();
     let double = Double::to(&consul.net, consul.address);
-    double.script(|it| Reaction::Answer(it.forward().unwrap().with("X-Consul-Results-Filtered-By-ACLs", "true")));
+    double.script(|it| {
+        Reaction::Answer(
+            it.forward()
+                .unwrap()
+                .with("X-Consul-Results-Filtered-By-ACLs", "true"),
+        )
+    });
     consul.register(pair("web"));
     consul.register_in_catalog("k8s-sync", [service("synced", "api")]);
     let shim = consul.shim_for(double.address, "");
-    shim.deregister("web-proxy").ok().did("skipped=partial-view");
+    shim.deregister("web-proxy")
+        .ok()
+        .did("skipped=partial-view");
     shim.deregister("synced").did("skipped=partial-view");
     consul.has(["web"]);
     assert_eq!(consul.rows("k8s-sync"), ["synced"]);
@@ -121,9 +151,15 @@ fn two_proxies_removed_at_once_still_take_their_destination() {
     let consul = Consul::start();
     let shim = consul.shim("");
     for _ in 0..20 {
-        shim.register([service("web", "web"), proxy("a", "web", "web"), proxy("b", "web", "web")]);
+        shim.register([
+            service("web", "web"),
+            proxy("a", "web", "web"),
+            proxy("b", "web", "web"),
+        ]);
         thread::scope(|scope| {
-            ["a", "b"].map(|id| scope.spawn(|| shim.deregister(id).ok())).map(|it| it.join().unwrap())
+            ["a", "b"]
+                .map(|id| scope.spawn(|| shim.deregister(id).ok()))
+                .map(|it| it.join().unwrap())
         });
         consul.has([]);
     }
@@ -157,16 +193,36 @@ fn derived_calls_keep_the_namespace_and_stay_in_the_datacenter() {
     let double = Double::to(&consul.net, consul.address);
     // The community edition refuses any namespace, so the agent must not see it.
     double.script(|it| {
-        let first_line = it.request.first_line.replace("ns=", "x=").replace("partition=", "y=");
-        Exchange { request: Message { first_line, ..it.request.clone() }, agent: it.agent }.pass()
+        let first_line = it
+            .request
+            .first_line
+            .replace("ns=", "x=")
+            .replace("partition=", "y=");
+        Exchange {
+            request: Message {
+                first_line,
+                ..it.request.clone()
+            },
+            agent: it.agent,
+        }
+        .pass()
     });
     consul.register([pair("a"), pair("b")].concat());
     let shim = consul.shim_for(double.address, "");
 
-    shim.put("/v1/agent/service/deregister/a?dc=nowhere&ns=team&partition=p", "").ok().mentions("linked");
+    shim.put(
+        "/v1/agent/service/deregister/a?dc=nowhere&ns=team&partition=p",
+        "",
+    )
+    .ok()
+    .mentions("linked");
     assert_eq!(double.seen("dc=").len(), 1);
     for derived in ["deregister/a-proxy", "node-services"] {
-        assert!(double.seen(derived)[0].target().ends_with("partition=p&ns=team"));
+        assert!(
+            double.seen(derived)[0]
+                .target()
+                .ends_with("partition=p&ns=team")
+        );
     }
     double.forget();
     shim.deregister("b").ok().mentions("linked");

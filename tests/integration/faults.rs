@@ -23,17 +23,27 @@ enum Fault {
 }
 
 impl Fault {
-    const ALL: [Self; 6] =
-        [Self::ResetBefore, Self::ResetAfter, Self::Stall, Self::Truncate, Self::Status429, Self::Status500];
+    const ALL: [Self; 6] = [
+        Self::ResetBefore,
+        Self::ResetAfter,
+        Self::Stall,
+        Self::Truncate,
+        Self::Status429,
+        Self::Status500,
+    ];
 
     fn strike(self, exchange: &Exchange) -> Reaction {
-        let response =
-            matches!(self, Self::ResetAfter | Self::Truncate).then(|| exchange.forward().unwrap().to_bytes());
+        let response = matches!(self, Self::ResetAfter | Self::Truncate)
+            .then(|| exchange.forward().unwrap().to_bytes());
         match self {
             Self::ResetBefore | Self::ResetAfter => Reaction::Reset,
             Self::Stall => Reaction::Stall,
-            Self::Truncate => Reaction::Close(response.map(|it| it[..it.len() - 1].to_vec()).unwrap()),
-            Self::Status429 => Reaction::Answer(Message::response(429, "too many concurrent connections")),
+            Self::Truncate => {
+                Reaction::Close(response.map(|it| it[..it.len() - 1].to_vec()).unwrap())
+            }
+            Self::Status429 => {
+                Reaction::Answer(Message::response(429, "too many concurrent connections"))
+            }
             Self::Status500 => Reaction::Answer(Message::response(500, "No cluster leader")),
         }
     }
@@ -54,27 +64,48 @@ impl Case<'_> {
 
     /// A client whose token is deleted once it has done `first`.
     fn bereaved(&self, first: impl Fn(&Api)) -> Api {
-        let token = self.consul.issue(json!({ "Policies": [{ "Name": "global-management" }] }));
+        let token = self
+            .consul
+            .issue(json!({ "Policies": [{ "Name": "global-management" }] }));
         first(&self.shim.token(&token));
         self.consul.revoke(&token);
         self.shim.token(token)
     }
 
     fn is_gone(&self) -> bool {
-        let lists = ["agent/services", "agent/checks", "catalog/services", "health/state/any"];
-        lists.iter().all(|list| !self.consul.get(&format!("/v1/{list}")).ok().text().contains(self.id))
+        let lists = [
+            "agent/services",
+            "agent/checks",
+            "catalog/services",
+            "health/state/any",
+        ];
+        lists.iter().all(|list| {
+            !self
+                .consul
+                .get(&format!("/v1/{list}"))
+                .ok()
+                .text()
+                .contains(self.id)
+        })
     }
 }
 
 fn is_polling(request: &Message) -> bool {
     let target = request.target();
-    target == "/v1/agent/services" || target.ends_with("/server?consistent=") || target.contains("/acl/authorize")
+    target == "/v1/agent/services"
+        || target.ends_with("/server?consistent=")
+        || target.contains("/acl/authorize")
 }
 
 fn only_services_with(text: &str, exchange: &Exchange) -> Reaction {
-    let Some(response) = exchange.forward() else { return Reaction::Reset };
+    let Some(response) = exchange.forward() else {
+        return Reaction::Reset;
+    };
     let mut services = response.json();
-    services.as_object_mut().unwrap().retain(|id, _| id.contains(text));
+    services
+        .as_object_mut()
+        .unwrap()
+        .retain(|id, _| id.contains(text));
     Reaction::Answer(response.with_body(services.to_string()))
 }
 
@@ -86,7 +117,8 @@ fn ask_until_promised(shim: &Shim, request: &Message) -> Vec<Message> {
         let (asked_at, answer) = (Instant::now(), shim.send(request));
         let is_promise = answer.status() == 200 || answer.summary().contains("queued");
         // On a busy machine a repair can still be under way at the deadline, and has not failed.
-        let is_under_way = answer.summary().contains("partial") && asked_at.elapsed() >= REPLY_BUDGET;
+        let is_under_way =
+            answer.summary().contains("partial") && asked_at.elapsed() >= REPLY_BUDGET;
         failures += usize::from(!is_under_way);
         answers.push(answer);
         is_promise
@@ -95,7 +127,11 @@ fn ask_until_promised(shim: &Shim, request: &Message) -> Vec<Message> {
 }
 
 /// `arrange` returns the caller's request, or `None` if the repair begins by itself.
-fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) -> Option<Message> + Sync) {
+fn survives_every_fault(
+    consul: &Consul,
+    flags: &str,
+    arrange: impl Fn(&Case) -> Option<Message> + Sync,
+) {
     consul.register(pair("bystander"));
     consul.register_in_catalog("k8s-sync", pair("bystander"));
     let try_every_step = |fault: Fault| {
@@ -107,26 +143,44 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
             _ => it.pass(),
         };
         double.script(pass.clone());
-        let shim = consul.shim_for(double.address, &format!("--write-timeout 3s {flags}")).identified();
+        let shim = consul
+            .shim_for(double.address, &format!("--write-timeout 3s {flags}"))
+            .identified();
         for step in 0.. {
             let id = format!("{fault:?}at{step}x").to_lowercase();
-            let case = Case { consul, double: &double, shim: &shim, id: &id };
+            let case = Case {
+                consul,
+                double: &double,
+                shim: &shim,
+                id: &id,
+            };
             let request = arrange(&case);
             let countdown = Arc::new(AtomicIsize::new(step));
             let (armed, otherwise) = (countdown.clone(), pass.clone());
             double.forget();
-            double.script(move |it| match !is_polling(&it.request) && armed.fetch_sub(1, Relaxed) == 0 {
-                true => fault.strike(it),
-                false => otherwise(it),
+            double.script(move |it| {
+                match !is_polling(&it.request) && armed.fetch_sub(1, Relaxed) == 0 {
+                    true => fault.strike(it),
+                    false => otherwise(it),
+                }
             });
 
             let mut answers = Vec::new();
             if let Some(request) = request.map(|it| it.with(CALLER, "1")) {
                 answers = ask_until_promised(&shim, &request);
-                let sent = double.seen("").iter().filter(|it| it.header(CALLER).is_some()).count();
-                assert!(sent <= answers.len(), "{id}: the caller's request was sent twice");
+                let sent = double
+                    .seen("")
+                    .iter()
+                    .filter(|it| it.header(CALLER).is_some())
+                    .count();
+                assert!(
+                    sent <= answers.len(),
+                    "{id}: the caller's request was sent twice"
+                );
             }
-            eventually(&format!("{id} is gone after {answers:?}"), || case.is_gone());
+            eventually(&format!("{id} is gone after {answers:?}"), || {
+                case.is_gone()
+            });
             shim.reaches("pending_removals", 0);
             double.script(pass.clone());
             if countdown.load(Relaxed) >= 0 {
@@ -135,7 +189,9 @@ fn survives_every_fault(consul: &Consul, flags: &str, arrange: impl Fn(&Case) ->
         }
     };
     thread::scope(|scope| {
-        Fault::ALL.map(|fault| scope.spawn(move || try_every_step(fault))).map(|it| it.join().unwrap())
+        Fault::ALL
+            .map(|fault| scope.spawn(move || try_every_step(fault)))
+            .map(|it| it.join().unwrap())
     });
     consul.has(["bystander", "bystander-proxy"]);
     assert_eq!(consul.rows("k8s-sync"), ["bystander", "bystander-proxy"]);
@@ -147,7 +203,10 @@ const NO_WATCHER: &str = "--orphan-grace 1h";
 #[test]
 fn fan_out_from_a_destination() {
     survives_every_fault(&Consul::start(), NO_WATCHER, |case| {
-        case.caller().register([with_sidecar(case.id, case.id), proxy(&format!("{}2", case.id), case.id, case.id)]);
+        case.caller().register([
+            with_sidecar(case.id, case.id),
+            proxy(&format!("{}2", case.id), case.id, case.id),
+        ]);
         Some(case.caller().deregistration(case.id))
     });
 }
@@ -182,14 +241,21 @@ fn a_catalog_deregister() {
     survives_every_fault(&Consul::start(), NO_WATCHER, |case| {
         case.caller().register_in_catalog("k8s-sync", pair(case.id));
         let body = json!({ "Node": "k8s-sync", "ServiceID": case.id });
-        Some(case.caller().request("PUT", "/v1/catalog/deregister").with_body(body.to_string()))
+        Some(
+            case.caller()
+                .request("PUT", "/v1/catalog/deregister")
+                .with_body(body.to_string()),
+        )
     });
 }
 
 #[test]
 fn the_rescue() {
     survives_every_fault(&Consul::with_acls(), NO_WATCHER, |case| {
-        Some(case.bereaved(|it| it.register(pair(case.id))).deregistration(case.id))
+        Some(
+            case.bereaved(|it| it.register(pair(case.id)))
+                .deregistration(case.id),
+        )
     });
 }
 
@@ -246,9 +312,14 @@ fn a_queued_removal() {
 fn an_orphans_removal() {
     survives_every_fault(&Consul::start(), "--orphan-grace 1ms", |case| {
         // On a busy machine the agent can take longer than these shims' short write timeout.
-        let register = || case.caller().put("/v1/agent/service/register", with_sidecar(case.id, case.id));
+        let register = || {
+            case.caller()
+                .put("/v1/agent/service/register", with_sidecar(case.id, case.id))
+        };
         eventually("it is registered", || register().status() == 200);
-        case.consul.deregister(&format!("{}-sidecar-proxy", case.id)).ok();
+        case.consul
+            .deregister(&format!("{}-sidecar-proxy", case.id))
+            .ok();
         None
     });
 }
@@ -259,10 +330,20 @@ fn a_register_is_never_sent_twice() {
     let double = Double::to(&consul.net, consul.address);
     let shim = consul.shim_for(double.address, "--write-timeout 1s");
     for fault in Fault::ALL {
-        double.script(move |it| if it.is("PUT", "/") { fault.strike(it) } else { it.pass() });
+        double.script(move |it| {
+            if it.is("PUT", "/") {
+                fault.strike(it)
+            } else {
+                it.pass()
+            }
+        });
         shim.get("/v1/status/leader").ok();
         double.forget();
-        assert_ne!(shim.put("/v1/agent/service/register", service("web", "web")).status(), 200);
+        assert_ne!(
+            shim.put("/v1/agent/service/register", service("web", "web"))
+                .status(),
+            200
+        );
         assert_eq!(double.seen("PUT ").len(), 1, "{fault:?}");
     }
 }

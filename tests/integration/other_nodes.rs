@@ -14,15 +14,26 @@ fn a_live_nodes_instance_is_removed_only_with_route_to_owner(stage: Stage) {
     other.register([service("replica", "web")]);
     let token = stage.token_for("web");
     let plain = stage.shim("");
-    stage.leaves_to_consul(&plain.token(&token), "web").did("skipped=live-node");
+    stage
+        .leaves_to_consul(&plain.token(&token), "web")
+        .did("skipped=live-node");
     plain.logs("even if it is another replica with the same ID");
     worker.has(["replica", "web", "web-proxy"]);
 
     let shim = stage.shim("--route-to-owner");
-    shim.token(stage.reader_token()).deregister("web").is(403).says("Permission denied");
+    shim.token(stage.reader_token())
+        .deregister("web")
+        .is(403)
+        .says("Permission denied");
     shim.token("made-up").deregister("web").is(403);
-    shim.token(&token).deregister("replica").did("skipped=ambiguous");
-    shim.token(&token).deregister("web").ok().mentions("routed").mentions("linked");
+    shim.token(&token)
+        .deregister("replica")
+        .did("skipped=ambiguous");
+    shim.token(&token)
+        .deregister("web")
+        .ok()
+        .mentions("routed")
+        .mentions("linked");
     worker.has(["replica"]);
     other.has(["replica"]);
 }
@@ -35,9 +46,21 @@ fn a_dead_nodes_instance_is_removed_from_the_catalog(stage: Stage) {
     assert_eq!(stage.rows("worker").len(), 6);
 
     let (plain, routing) = (stage.shim(""), stage.shim("--route-to-owner"));
-    plain.token(ROOT).deregister("plain").ok().did("linked, catalog");
-    plain.token(ROOT).deregister_in_catalog("worker", "direct").ok().mentions("linked");
-    routing.token(ROOT).deregister("routed").ok().did("linked, catalog, queued");
+    plain
+        .token(ROOT)
+        .deregister("plain")
+        .ok()
+        .did("linked, catalog");
+    plain
+        .token(ROOT)
+        .deregister_in_catalog("worker", "direct")
+        .ok()
+        .mentions("linked");
+    routing
+        .token(ROOT)
+        .deregister("routed")
+        .ok()
+        .did("linked, catalog, queued");
     assert_eq!(stage.rows("worker"), NOTHING);
 
     // What was not recorded may be someone's replica.
@@ -52,8 +75,12 @@ fn a_removal_is_not_routed_to_another_agent_at_the_owners_address() {
     owner.register([service("web", "web")]);
     stranger.register([service("web", "web")]);
     let _misroute = Double::at((owner.address.ip(), HTTP_PORT + 1).into(), stranger.address);
-    let shim =
-        Shim::new(&consul.net, consul.address, &format!("--route-to-owner --agent-port {}", HTTP_PORT + 1)).started();
+    let shim = Shim::new(
+        &consul.net,
+        consul.address,
+        &format!("--route-to-owner --agent-port {}", HTTP_PORT + 1),
+    )
+    .started();
     shim.deregister("web").did("skipped=wrong-agent");
     stranger.has(["web"]);
 }
@@ -61,15 +88,31 @@ fn a_removal_is_not_routed_to_another_agent_at_the_owners_address() {
 #[test]
 fn a_catalog_deregister_is_repaired_in_its_bodys_datacenter() {
     let wan = json!({ "ports": { "serf_wan": 18302 } });
-    let (here, there) =
-        (Consul::with(wan.clone()), Consul::with(wan.and(json!({ "datacenter": "dc2", "primary_datacenter": "dc2" }))));
-    here.put(&format!("/v1/agent/join/{}:18302?wan=1", there.address.ip()), "").ok();
-    eventually("the datacenters are joined", || here.try_get("/v1/catalog/nodes?dc=dc2").is_some());
-    [&here, &there].iter().for_each(|it| it.register_in_catalog("k8s-sync", pair("web")));
+    let (here, there) = (
+        Consul::with(wan.clone()),
+        Consul::with(wan.and(json!({ "datacenter": "dc2", "primary_datacenter": "dc2" }))),
+    );
+    here.put(
+        &format!("/v1/agent/join/{}:18302?wan=1", there.address.ip()),
+        "",
+    )
+    .ok();
+    eventually("the datacenters are joined", || {
+        here.try_get("/v1/catalog/nodes?dc=dc2").is_some()
+    });
+    [&here, &there]
+        .iter()
+        .for_each(|it| it.register_in_catalog("k8s-sync", pair("web")));
 
     let body = json!({ "Datacenter": "dc2", "Node": "k8s-sync", "ServiceID": "web" });
-    here.shim("").put("/v1/catalog/deregister?dc=dc1", body).ok().mentions("linked");
-    assert_eq!((here.rows("k8s-sync").len(), there.rows("k8s-sync").len()), (2, 0));
+    here.shim("")
+        .put("/v1/catalog/deregister?dc=dc1", body)
+        .ok()
+        .mentions("linked");
+    assert_eq!(
+        (here.rows("k8s-sync").len(), there.rows("k8s-sync").len()),
+        (2, 0)
+    );
 }
 
 #[test]
@@ -104,7 +147,15 @@ fn an_id_that_was_registered_again_is_removed_again_when_its_dead_worker_returns
 fn a_routed_removal_takes_any_number_of_proxies() {
     let consul = Consul::start();
     let worker = consul.join("worker", 2);
-    worker.register([service("web", "web")].into_iter().chain(["a", "b", "c"].map(|id| proxy(id, "web", "web"))));
-    consul.shim("--route-to-owner").deregister("web").ok().did("linked, routed");
+    worker.register(
+        [service("web", "web")]
+            .into_iter()
+            .chain(["a", "b", "c"].map(|id| proxy(id, "web", "web"))),
+    );
+    consul
+        .shim("--route-to-owner")
+        .deregister("web")
+        .ok()
+        .did("linked, routed");
     worker.has([]);
 }

@@ -40,13 +40,26 @@ fn replies_equal_the_agents_own_across_the_api() {
             ("PUT", "agent/service/register"),
             ("PATCH", "status/leader"),
         ];
-        for (method, path) in reads.split_whitespace().map(|path| ("GET", path)).chain(others) {
-            for (token, encoding) in [(ROOT, "identity"), (ROOT, "gzip"), ("made-up", "gzip"), ("", "identity")] {
-                let request =
-                    shim.token(token).request(method, &format!("/v1/{path}")).with("Accept-Encoding", encoding);
+        for (method, path) in reads
+            .split_whitespace()
+            .map(|path| ("GET", path))
+            .chain(others)
+        {
+            for (token, encoding) in [
+                (ROOT, "identity"),
+                (ROOT, "gzip"),
+                ("made-up", "gzip"),
+                ("", "identity"),
+            ] {
+                let request = shim
+                    .token(token)
+                    .request(method, &format!("/v1/{path}"))
+                    .with("Accept-Encoding", encoding);
                 // Consul's own background writes can move an index between two calls.
                 let differences = (0..5).map(|_| (consul.send(&request), shim.send(&request)));
-                let differences: Vec<_> = differences.take_while(|(a, b)| a.essence() != b.essence()).collect();
+                let differences: Vec<_> = differences
+                    .take_while(|(a, b)| a.essence() != b.essence())
+                    .collect();
                 assert!(differences.len() < 5, "{request:?}\n{:#?}", differences[0]);
             }
         }
@@ -58,8 +71,15 @@ fn replies_equal_the_agents_own_across_the_api() {
 fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
     let net = Net::new();
     let origin = Double::origin(&net, |_| {
-        let response = Message::response(418, "body").with("Set-Cookie", "a").with("Set-Cookie", "b");
-        Reaction::Answer(response.with("Connection", "x-hop").with("X-Hop", "1").with("Keep-Alive", "timeout=5"))
+        let response = Message::response(418, "body")
+            .with("Set-Cookie", "a")
+            .with("Set-Cookie", "b");
+        Reaction::Answer(
+            response
+                .with("Connection", "x-hop")
+                .with("X-Hop", "1")
+                .with("Keep-Alive", "timeout=5"),
+        )
     });
     let shim = Shim::new(&net, origin.address, "").started();
     for (method, target) in [
@@ -68,17 +88,38 @@ fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
         ("PURGE", "/x;y"),
         ("PUT", "/v1/agent/service/register?replace-existing-checks"),
     ] {
-        let sent = Message::request(method, target).with("X-Twice", "2").with("X-Twice", "1").with("X-Empty", "");
-        let sent = sent.with("X-Forwarded-For", "a").with_body(&b"{\"Name\": \"\xff\", \"Later\":1} "[..]);
-        let hops = sent.clone().with("Connection", "X-Hop").with("X-Hop", "1").with("Proxy-Authorization", "x");
+        let sent = Message::request(method, target)
+            .with("X-Twice", "2")
+            .with("X-Twice", "1")
+            .with("X-Empty", "");
+        let sent = sent
+            .with("X-Forwarded-For", "a")
+            .with_body(&b"{\"Name\": \"\xff\", \"Later\":1} "[..]);
+        let hops = sent
+            .clone()
+            .with("Connection", "X-Hop")
+            .with("X-Hop", "1")
+            .with("Proxy-Authorization", "x");
         let response = shim.send(&hops.with("TE", "trailers"));
-        let expected = Message::response(418, "body").with("Set-Cookie", "a").with("Set-Cookie", "b");
-        assert_eq!([response.essence(), shim.send(&sent).essence()], [expected.essence(), expected.essence()]);
+        let expected = Message::response(418, "body")
+            .with("Set-Cookie", "a")
+            .with("Set-Cookie", "b");
+        assert_eq!(
+            [response.essence(), shim.send(&sent).essence()],
+            [expected.essence(), expected.essence()]
+        );
 
         let mut expected = sent.clone();
-        expected.headers.iter_mut().filter(|it| it.0 == "Host").for_each(|it| it.1 = origin.address.to_string());
+        expected
+            .headers
+            .iter_mut()
+            .filter(|it| it.0 == "Host")
+            .for_each(|it| it.1 = origin.address.to_string());
         let arrived = origin.seen(target);
-        assert_eq!(Vec::from_iter(arrived.iter().map(Message::essence)), [expected.essence(), expected.essence()]);
+        assert_eq!(
+            Vec::from_iter(arrived.iter().map(Message::essence)),
+            [expected.essence(), expected.essence()]
+        );
     }
     let mut chunked = Message::request("GET", "/chunked").with("Transfer-Encoding", "chunked");
     chunked.body = "2\r\nab\r\n1\r\nc\r\n0\r\n\r\n".into();
@@ -89,9 +130,14 @@ fn requests_arrive_as_they_were_sent_but_for_hop_by_hop_headers() {
 #[test]
 fn a_blocking_query_outlasts_every_timeout_and_ends_with_the_change() {
     let consul = Consul::start();
-    let shim = consul.shim("--header-timeout 1s --idle-timeout 1s --stall-timeout 1s --write-timeout 1s");
+    let shim =
+        consul.shim("--header-timeout 1s --idle-timeout 1s --stall-timeout 1s --write-timeout 1s");
     consul.put("/v1/kv/key", "old").ok();
-    let index = shim.get("/v1/kv/key").header("X-Consul-Index").unwrap().to_owned();
+    let index = shim
+        .get("/v1/kv/key")
+        .header("X-Consul-Index")
+        .unwrap()
+        .to_owned();
     thread::scope(|scope| {
         let query = scope.spawn(|| shim.get(&format!("/v1/kv/key?raw&index={index}&wait=5m")));
         stays(secs(3), "the query is held", || !query.is_finished());
@@ -117,11 +163,21 @@ fn a_snapshot_goes_both_ways() {
     let consul = Consul::start();
     let shim = consul.shim("");
     let noise: Vec<u8> = (0..400_000).map(|_| fastrand::u8(..)).collect();
-    (0..5).for_each(|n| drop(shim.send(&shim.request("PUT", &format!("/v1/kv/{n}")).with_body(noise.clone())).ok()));
+    (0..5).for_each(|n| {
+        drop(
+            shim.send(
+                &shim
+                    .request("PUT", &format!("/v1/kv/{n}"))
+                    .with_body(noise.clone()),
+            )
+            .ok(),
+        )
+    });
     let snapshot = shim.get("/v1/snapshot").ok().body;
     assert!(snapshot.len() > 1 << 20);
     shim.send(&shim.request("DELETE", "/v1/kv/?recurse")).ok();
-    shim.send(&shim.request("PUT", "/v1/snapshot").with_body(snapshot)).ok();
+    shim.send(&shim.request("PUT", "/v1/snapshot").with_body(snapshot))
+        .ok();
     assert!(shim.get("/v1/kv/4?raw").body == noise);
 }
 
@@ -129,11 +185,17 @@ fn a_snapshot_goes_both_ways() {
 fn large_bodies_pass_in_flat_memory() {
     const SIZE: usize = 128 << 20;
     let net = Net::new();
-    let origin =
-        Double::origin(&net, |it| Reaction::Answer(Message::response(200, "").with_body(it.request.body.clone())));
+    let origin = Double::origin(&net, |it| {
+        Reaction::Answer(Message::response(200, "").with_body(it.request.body.clone()))
+    });
     let shim = Shim::new(&net, origin.address, "").started();
     let before = shim.process().memory("VmHWM");
-    assert_eq!(shim.send(&shim.request("PUT", "/v1/snapshot").with_body(vec![7; SIZE])).body.len(), SIZE);
+    assert_eq!(
+        shim.send(&shim.request("PUT", "/v1/snapshot").with_body(vec![7; SIZE]))
+            .body
+            .len(),
+        SIZE
+    );
     assert!(shim.process().memory("VmHWM") - before < 8 * 1024);
 }
 
@@ -142,10 +204,16 @@ fn a_caller_that_hangs_up_frees_its_upstream_connection() {
     let consul = Consul::start();
     let shim = consul.shim("");
     let before = shim.process().descriptors();
-    let callers: Vec<_> = (0..50).map(|_| shim.begin("GET", "/v1/kv/none?index=99999&wait=10m")).collect();
-    eventually("the queries are parked", || shim.process().descriptors() >= before + 95);
+    let callers: Vec<_> = (0..50)
+        .map(|_| shim.begin("GET", "/v1/kv/none?index=99999&wait=10m"))
+        .collect();
+    eventually("the queries are parked", || {
+        shim.process().descriptors() >= before + 95
+    });
     drop(callers);
-    eventually("both sides are closed", || shim.process().descriptors() < before + 5);
+    eventually("both sides are closed", || {
+        shim.process().descriptors() < before + 5
+    });
 }
 
 #[test]
@@ -161,8 +229,17 @@ fn a_request_that_arrived_whole_is_carried_out_although_its_sender_has_closed() 
     for id in (0..10).map(|n| n.to_string()) {
         consul.register([service(&id, "web")]);
         drop(send(shim.deregistration(&id)));
-        send(shim.request("PUT", "/v1/kv/key").with_body(id.clone())).read().unwrap().ok();
-        assert_eq!(send(shim.request("GET", "/v1/kv/key?raw")).read().unwrap().text(), id);
+        send(shim.request("PUT", "/v1/kv/key").with_body(id.clone()))
+            .read()
+            .unwrap()
+            .ok();
+        assert_eq!(
+            send(shim.request("GET", "/v1/kv/key?raw"))
+                .read()
+                .unwrap()
+                .text(),
+            id
+        );
     }
     consul.comes_to_have([]);
 }
@@ -172,9 +249,10 @@ fn it_starts_and_stays_up_while_the_agent_is_down() {
     let mut consul = Consul::start();
     consul.server.kill();
     let shim = consul.shim("");
-    shim.get("/v1/status/leader")
-        .is(502)
-        .says(&format!("cannot connect to http://{}: Connection refused", consul.address));
+    shim.get("/v1/status/leader").is(502).says(&format!(
+        "cannot connect to http://{}: Connection refused",
+        consul.address
+    ));
     shim.get("/_shim/health").ok();
     shim.get("/_shim/ready").is(503).says("Connection refused");
 
@@ -210,8 +288,14 @@ fn only_a_read_is_sent_again_when_a_pooled_connection_breaks() {
     let shim = Shim::new(&net, origin.address, "").started();
     for (method, times) in [("PUT", 1), ("POST", 1), ("DELETE", 1), ("GET", 2)] {
         shim.get("/fills-the-pool").ok();
-        shim.send(&shim.request(method, "/breaks")).is(502).says("broke");
-        assert_eq!(origin.seen(&format!("{method} /breaks")).len(), times, "{method}");
+        shim.send(&shim.request(method, "/breaks"))
+            .is(502)
+            .says("broke");
+        assert_eq!(
+            origin.seen(&format!("{method} /breaks")).len(),
+            times,
+            "{method}"
+        );
     }
 }
 
@@ -225,13 +309,20 @@ fn the_consul_command_works_through_it() {
         .variable("CONSUL_SHIM_FALLBACK_TOKEN", consul.fallback_token().secret);
     let _shim = shim.started();
     let command = |token: &str, line: &str| {
-        run(consul_command().env("CONSUL_HTTP_ADDR", &address).env("CONSUL_HTTP_TOKEN", token).args(line.split(' ')))
-            .exits(0)
+        run(consul_command()
+            .env("CONSUL_HTTP_ADDR", &address)
+            .env("CONSUL_HTTP_TOKEN", token)
+            .args(line.split(' ')))
+        .exits(0)
     };
     command(ROOT, "members").says("server");
     command(ROOT, "kv put a/b c");
     assert_eq!(command(ROOT, "kv get a/b").stdout, "c\n");
-    command(ROOT, &format!("snapshot save {}", consul.path("snapshot").display())).says("Saved and verified");
+    command(
+        ROOT,
+        &format!("snapshot save {}", consul.path("snapshot").display()),
+    )
+    .says("Saved and verified");
 
     let token = consul.token_for("web");
     command(&token.secret, "services register -name=web -id=a/b:c+d");

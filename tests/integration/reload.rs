@@ -10,20 +10,33 @@ fn whatever_got_200_during_reloads_is_gone() {
     let consul = Consul::with_acls();
     let token = consul.token_for("web");
     let ids: Vec<String> = (0..500).map(|n| format!("web-{n}")).collect();
-    consul.token(&token).keep_alive().register(ids.iter().map(|id| service(id, "web")));
+    consul
+        .token(&token)
+        .keep_alive()
+        .register(ids.iter().map(|id| service(id, "web")));
     let shim = consul.shim("");
     let (caller, done) = (shim.token(&token), AtomicBool::new(false));
     let mut replies: Vec<(&String, Message)> = Vec::new();
     let mut called = 0;
-    let met_a_reload =
-        |replies: &[(&String, Message)]| replies.iter().filter(|(_, it)| it.summary().contains("catalog")).count();
+    let met_a_reload = |replies: &[(&String, Message)]| {
+        replies
+            .iter()
+            .filter(|(_, it)| it.summary().contains("catalog"))
+            .count()
+    };
     thread::scope(|scope| {
         scope.spawn(|| {
-            (0..5000).take_while(|_| !done.load(Relaxed)).for_each(|_| drop(consul.put("/v1/agent/reload", "")));
+            (0..5000)
+                .take_while(|_| !done.load(Relaxed))
+                .for_each(|_| drop(consul.put("/v1/agent/reload", "")));
         });
         for id in &ids[..150] {
             called += 1;
-            replies.extend(caller.try_send(&caller.deregistration(id)).map(|reply| (id, reply)));
+            replies.extend(
+                caller
+                    .try_send(&caller.deregistration(id))
+                    .map(|reply| (id, reply)),
+            );
             // The reloads keep a core busy, so they end once enough calls have met one.
             if met_a_reload(&replies) == 20 {
                 break;
@@ -33,7 +46,11 @@ fn whatever_got_200_during_reloads_is_gone() {
     });
     assert!(met_a_reload(&replies) > 0, "no call met a reload");
 
-    let acknowledged: Vec<&String> = replies.iter().filter(|(_, it)| it.status() == 200).map(|(id, _)| *id).collect();
+    let acknowledged: Vec<&String> = replies
+        .iter()
+        .filter(|(_, it)| it.status() == 200)
+        .map(|(id, _)| *id)
+        .collect();
     eventually("whatever got 200 is gone", || {
         let left = [consul.services(), consul.rows("server")].concat();
         acknowledged.iter().all(|id| !left.contains(id))
@@ -46,19 +63,26 @@ fn whatever_got_200_during_reloads_is_gone() {
 fn unloaded(ids: &'static [&'static str]) -> impl Fn(&Exchange) -> Reaction {
     move |exchange| {
         let path = exchange.request.target().split('?').next().unwrap();
-        let is_unloaded = |prefix: &str| path.strip_prefix(prefix).is_some_and(|id| ids.contains(&id));
+        let is_unloaded = |prefix: &str| {
+            path.strip_prefix(prefix)
+                .is_some_and(|id| ids.contains(&id))
+        };
         if ["service/", "service/deregister/", "check/deregister/"]
             .iter()
             .any(|it| is_unloaded(&format!("/v1/agent/{it}")))
         {
             return Reaction::Answer(Message::response(404, "Unknown service ID"));
         }
-        let Some(response) = exchange.forward() else { return Reaction::Reset };
+        let Some(response) = exchange.forward() else {
+            return Reaction::Reset;
+        };
         if !["/v1/agent/services", "/v1/agent/checks"].contains(&path) || response.status() != 200 {
             return Reaction::Answer(response);
         }
         let mut list = response.json();
-        list.as_object_mut().unwrap().retain(|id, _| !ids.contains(&id.as_str()));
+        list.as_object_mut()
+            .unwrap()
+            .retain(|id, _| !ids.contains(&id.as_str()));
         Reaction::Answer(response.with_body(list.to_string()))
     }
 }
@@ -67,9 +91,17 @@ fn unloaded(ids: &'static [&'static str]) -> impl Fn(&Exchange) -> Reaction {
 fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fallback_token() {
     let consul = Consul::with_acls();
     let double = Double::to(&consul.net, consul.address);
-    for shim in [consul.shim_for(double.address, ""), Shim::new(&consul.net, double.address, "").started()] {
+    for shim in [
+        consul.shim_for(double.address, ""),
+        Shim::new(&consul.net, double.address, "").started(),
+    ] {
         consul.register([pair("web"), pair("api")].concat());
-        consul.put("/v1/agent/check/register", json!({ "Name": "disk", "TTL": "1h" })).ok();
+        consul
+            .put(
+                "/v1/agent/check/register",
+                json!({ "Name": "disk", "TTL": "1h" }),
+            )
+            .ok();
         let caller = shim.token(ROOT);
         // Without a fallback token, each deregister gives the agent only a moment to say who it is.
         eventually("the shim knows its node", || {
@@ -82,7 +114,9 @@ fn an_unloaded_instance_link_or_check_goes_when_it_is_back_with_or_without_a_fal
         caller.put("/v1/agent/check/deregister/disk", "").ok();
         double.heal();
         consul.comes_to_have([]);
-        eventually("the check is gone", || consul.get("/v1/agent/checks").json() == json!({}));
+        eventually("the check is gone", || {
+            consul.get("/v1/agent/checks").json() == json!({})
+        });
     }
 }
 
@@ -95,9 +129,13 @@ fn a_queued_removal_is_not_dropped_on_one_404() {
     double.script(|_| Reaction::Reset);
     shim.deregister("web").is(502).did("queued");
     double.script(unloaded(&["web"]));
-    eventually("a delivery has met the reload", || shim.metric("stuck_removals") == 0.0);
+    eventually("a delivery has met the reload", || {
+        shim.metric("stuck_removals") == 0.0
+    });
     double.forget();
-    eventually("it has looked", || !double.seen("web").is_empty() || shim.metric("pending_removals") == 0.0);
+    eventually("it has looked", || {
+        !double.seen("web").is_empty() || shim.metric("pending_removals") == 0.0
+    });
     double.heal();
     consul.comes_to_have([]);
 }
@@ -107,11 +145,17 @@ fn a_proxy_is_not_taken_for_the_last_while_another_is_unloaded() {
     let consul = Consul::start();
     let double = Double::to(&consul.net, consul.address);
     let shim = consul.shim_for(double.address, "");
-    shim.register([service("web", "web"), proxy("a", "web", "web"), proxy("b", "web", "web")]);
+    shim.register([
+        service("web", "web"),
+        proxy("a", "web", "web"),
+        proxy("b", "web", "web"),
+    ]);
     double.script(unloaded(&["b"]));
     shim.deregister("a").ok();
     double.heal();
-    stays(secs(3), "the destination stays", || consul.services() == ["b", "web"]);
+    stays(secs(3), "the destination stays", || {
+        consul.services() == ["b", "web"]
+    });
 }
 
 #[test]
@@ -122,7 +166,9 @@ fn an_instance_whose_checks_are_unloaded_is_not_taken_for_one_without_checks() {
     shim.register([with_sidecar("web", "web").and(ttl_check("1h", "passing"))]);
     double.script(unloaded(&["service:web"]));
     consul.deregister("web-sidecar-proxy").ok();
-    eventually("the watcher has judged it", || !double.seen("/v1/agent/checks").is_empty());
+    eventually("the watcher has judged it", || {
+        !double.seen("/v1/agent/checks").is_empty()
+    });
     stays(secs(1), "it stays", || consul.services() == ["web"]);
     double.heal();
     shim.logs(r#"skipped="healthy""#);

@@ -31,7 +31,10 @@ fn sigterm_finishes_writes_ends_parked_queries_and_flushes_the_store() {
     shim.register([service("last-moment", "api")]);
 
     shim.process().signal(Signal::TERM);
-    assert_eq!(parked.read().unwrap().is(503).header("Retry-After"), Some("1"));
+    assert_eq!(
+        parked.read().unwrap().is(503).header("Retry-After"),
+        Some("1")
+    );
     eventually("it stops accepting", || shim.connect().is_err());
     gate.open();
     write.read().unwrap().ok().mentions("linked");
@@ -64,7 +67,8 @@ fn with_socket_activation_a_restart_refuses_no_connection() {
     let consul = Consul::start();
     let notifications = UnixDatagram::bind(consul.path("notify")).unwrap();
     notifications.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut shim = Shim::new(&consul.net, consul.address, "").variable("NOTIFY_SOCKET", consul.path("notify"));
+    let mut shim =
+        Shim::new(&consul.net, consul.address, "").variable("NOTIFY_SOCKET", consul.path("notify"));
     let socket = TcpListener::bind(shim.address).unwrap();
     let (caller, done) = (shim.anonymous(), AtomicBool::new(false));
     let notified = |state: &str| {
@@ -81,7 +85,9 @@ fn with_socket_activation_a_restart_refuses_no_connection() {
         for restarts_left in (0..4).rev() {
             shim.start_on(&socket);
             notified("READY=1");
-            eventually("it is serving", || shim.metric(r#"requests_total{route="pass",code="2xx"}"#) > 5.0);
+            eventually("it is serving", || {
+                shim.metric(r#"requests_total{route="pass",code="2xx"}"#) > 5.0
+            });
             if restarts_left > 0 {
                 shim.stop();
                 notified("STOPPING=1");
@@ -103,7 +109,10 @@ fn a_reply_at_shutdown_says_that_it_is_the_last() {
     shim.process().signal(Signal::TERM);
     eventually("it stops accepting", || shim.connect().is_err());
     gate.open();
-    assert_eq!(write.read().unwrap().ok().header("Connection"), Some("close"));
+    assert_eq!(
+        write.read().unwrap().ok().header("Connection"),
+        Some("close")
+    );
     assert!(write.gets_closed());
     shim.wait_for_exit();
 }

@@ -19,11 +19,21 @@ impl Stage {
 
     /// The agent without the shim, and with the management token.
     pub fn alone(&self) -> Api {
-        Api::at(self.newer.as_ref().map_or(self.consul.address, |double| double.address)).token(ROOT)
+        Api::at(
+            self.newer
+                .as_ref()
+                .map_or(self.consul.address, |double| double.address),
+        )
+        .token(ROOT)
     }
 
     pub fn shim(&self, flags: &str) -> Shim {
-        self.consul.shim_for(self.newer.as_ref().map_or(self.consul.address, |double| double.address), flags)
+        self.consul.shim_for(
+            self.newer
+                .as_ref()
+                .map_or(self.consul.address, |double| double.address),
+            flags,
+        )
     }
 
     /// Asserts that the shim gives the agent's own answer to this deregister.
@@ -31,7 +41,10 @@ impl Stage {
     pub fn leaves_to_consul(&self, caller: &Api, id: &str) -> Message {
         let request = caller.deregistration(id);
         let (proxied, direct) = (caller.send(&request), self.alone().send(&request));
-        assert_eq!((proxied.status(), proxied.text()), (direct.status(), direct.text()));
+        assert_eq!(
+            (proxied.status(), proxied.text()),
+            (direct.status(), direct.text())
+        );
         proxied
     }
 }

@@ -39,19 +39,25 @@ fn a_replica_on_a_paused_node_outlives_a_wipe_of_this_agent() {
     let consul = Consul::start();
     let (mut here, other) = (consul.join("here", 2), consul.join("other", 3));
     let shims = ["", "--route-to-owner"].map(|flags| consul.shim_for(here.address, flags));
-    shims.iter().for_each(|shim| shim.register([service("app-8080", "app")]));
+    shims
+        .iter()
+        .for_each(|shim| shim.register([service("app-8080", "app")]));
     other.register([service("app-8080", "app")]);
     consul.crash(&mut here);
     here.wipe();
     here.start();
     here.comes_to_have([]);
-    shims.iter().for_each(|shim| shim.reaches("ledger_entries", 0));
+    shims
+        .iter()
+        .for_each(|shim| shim.reaches("ledger_entries", 0));
 
     let routed = shims[1].deregister("app-8080");
     other.has(["app-8080"]);
     routed.did("skipped=was-here");
     other.signal(Signal::STOP);
-    eventually("it is marked failed", || consul.health_of("other").as_deref() == Some("critical"));
+    eventually("it is marked failed", || {
+        consul.health_of("other").as_deref() == Some("critical")
+    });
     shims[0].deregister("app-8080").did("skipped=was-here");
     assert_eq!(consul.rows("other"), ["app-8080"]);
 }
@@ -105,5 +111,8 @@ fn an_agent_that_is_back_under_another_name_has_its_old_nodes_entries_cleared() 
     shim.start();
     shim.deregister("web").ok().did("linked, catalog");
     shim.deregister("web").ok().did("already-removed");
-    assert_eq!([consul.rows("old"), consul.rows("external")].concat(), ["web"]);
+    assert_eq!(
+        [consul.rows("old"), consul.rows("external")].concat(),
+        ["web"]
+    );
 }

@@ -10,7 +10,14 @@ const WATCHED: std::time::Duration = secs(6);
 fn either_side_goes_after_the_other_unless_it_is_healthy_or_needed() {
     let consul = Consul::start();
     consul.register(
-        [pair("reaped-proxy"), pair("reaped-service"), pair("shared"), pair("healthy"), pair("sick")].concat(),
+        [
+            pair("reaped-proxy"),
+            pair("reaped-service"),
+            pair("shared"),
+            pair("healthy"),
+            pair("sick"),
+        ]
+        .concat(),
     );
     consul.register([
         service("healthy", "healthy").and(ttl_check("1h", "passing")),
@@ -20,7 +27,13 @@ fn either_side_goes_after_the_other_unless_it_is_healthy_or_needed() {
     ]);
     let shim = consul.shim(SHORT_GRACE);
     shim.saves("second");
-    for id in ["reaped-proxy-proxy", "reaped-service", "shared-proxy", "healthy-proxy", "sick-proxy"] {
+    for id in [
+        "reaped-proxy-proxy",
+        "reaped-service",
+        "shared-proxy",
+        "healthy-proxy",
+        "sick-proxy",
+    ] {
         consul.deregister(id).ok();
     }
     consul.comes_to_have(["healthy", "never-whole", "second", "shared"]);
@@ -44,10 +57,15 @@ fn a_link_that_breaks_while_the_shim_is_down_is_finished() {
 fn nothing_goes_within_the_grace_or_with_fan_out_off() {
     let consul = Consul::start();
     consul.register(pair("web"));
-    let (patient, _off) = (consul.shim("--orphan-grace 1h"), consul.shim("--orphan-grace 1ms --fan-out off"));
+    let (patient, _off) = (
+        consul.shim("--orphan-grace 1h"),
+        consul.shim("--orphan-grace 1ms --fan-out off"),
+    );
     patient.saves("web-proxy");
     consul.deregister("web-proxy").ok();
-    stays(WATCHED, "the destination stays", || consul.services() == ["web"]);
+    stays(WATCHED, "the destination stays", || {
+        consul.services() == ["web"]
+    });
 }
 
 #[test]
@@ -87,7 +105,9 @@ fn without_a_leader_nothing_is_removed() {
     shim.logs("a removal is stuck");
     assert_eq!(worker.services(), ["web"]);
     consul.server.start();
-    eventually("it goes once there is a leader", || worker.services().is_empty());
+    eventually("it goes once there is a leader", || {
+        worker.services().is_empty()
+    });
 }
 
 #[test]
@@ -104,7 +124,10 @@ fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
                 return Reaction::Answer(response);
             }
             let mut services = response.json();
-            services.as_object_mut().unwrap().retain(|id, _| !hidden.contains(&id.as_str()));
+            services
+                .as_object_mut()
+                .unwrap()
+                .retain(|id, _| !hidden.contains(&id.as_str()));
             Reaction::Answer(response.with_body(services.to_string()))
         });
         stays(WATCHED, "both stay", || consul.services().len() == 2);
@@ -122,10 +145,14 @@ fn maintenance_is_no_evidence_against_an_instance() {
     ]);
     let shim = consul.shim(SHORT_GRACE);
     shim.saves("web-sidecar-proxy");
-    consul.put("/v1/agent/service/maintenance/web?enable=true", "").ok();
+    consul
+        .put("/v1/agent/service/maintenance/web?enable=true", "")
+        .ok();
     for id in ["web", "mirror"] {
         consul.deregister(&format!("{id}-sidecar-proxy")).ok();
     }
-    eventually("both are judged", || shim.log().matches(r#"kind="orphan""#).count() == 2);
+    eventually("both are judged", || {
+        shim.log().matches(r#"kind="orphan""#).count() == 2
+    });
     consul.has(["mirror", "web"]);
 }

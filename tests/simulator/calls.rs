@@ -14,8 +14,16 @@ use super::network::CallNumber;
 use super::settings::Setting;
 use super::world::{AGENTS, Fault, World};
 
-const ACTIONS: [&str; 8] =
-    ["linked", "catalog", "fallback-token", "routed", "retried", "already-removed", "queued", "partial"];
+const ACTIONS: [&str; 8] = [
+    "linked",
+    "catalog",
+    "fallback-token",
+    "routed",
+    "retried",
+    "already-removed",
+    "queued",
+    "partial",
+];
 /// For the shim to act on what it has been told, or for a check's status to stop being news.
 pub const MOMENT: Duration = Duration::from_millis(500);
 
@@ -62,13 +70,18 @@ pub struct Call {
 }
 
 pub fn readable(request: &Request<Bytes>) -> String {
-    let target = percent_decode_str(&request.uri().to_string()).decode_utf8_lossy().into_owned();
+    let target = percent_decode_str(&request.uri().to_string())
+        .decode_utf8_lossy()
+        .into_owned();
     format!("{target} {}", String::from_utf8_lossy(request.body()))
 }
 
 /// The reaper's own looks have no filter, and no repair rests on them.
 fn is_for_a_repair(request: &Request<Bytes>) -> bool {
-    request.uri().query().is_some_and(|it| it.contains("filter="))
+    request
+        .uri()
+        .query()
+        .is_some_and(|it| it.contains("filter="))
 }
 
 pub fn token_of(request: &Request<Bytes>) -> Option<&str> {
@@ -81,25 +94,37 @@ impl Ledger {
     }
 
     pub fn note_delay(&mut self, request: &Request<Bytes>) {
-        self.call_of(request).into_iter().for_each(|call| call.was_delayed = true);
+        self.call_of(request)
+            .into_iter()
+            .for_each(|call| call.was_delayed = true);
     }
 
     fn call_of(&mut self, request: &Request<Bytes>) -> Option<&mut Call> {
-        self.calls.get_mut(request.extensions().get::<CallNumber>()?.0)
+        self.calls
+            .get_mut(request.extensions().get::<CallNumber>()?.0)
     }
 
     /// Whether the shim has had every chance to know of this instance.
     pub fn is_known(&self, local: &Local, now: Duration) -> bool {
         let serial = local.service.serial;
         self.registered_through_shim.contains_key(&serial)
-            || self.listed.get(&serial).is_some_and(|at| *at + MOMENT <= now)
+            || self
+                .listed
+                .get(&serial)
+                .is_some_and(|at| *at + MOMENT <= now)
     }
 
     /// The deregisters of `id`, by callers with the right, that did not end before `local` was registered through the shim.
     pub fn asks<'l>(&'l self, id: &'l str, local: &Local) -> impl Iterator<Item = &'l Call> {
-        let registered = self.registered_through_shim.get(&local.service.serial).copied();
-        let is_later =
-            move |call: &&Call| registered.zip(call.ended).is_none_or(|(registered, ended)| registered <= ended);
+        let registered = self
+            .registered_through_shim
+            .get(&local.service.serial)
+            .copied();
+        let is_later = move |call: &&Call| {
+            registered
+                .zip(call.ended)
+                .is_none_or(|(registered, ended)| registered <= ended)
+        };
         self.calls
             .iter()
             .filter(move |it| it.order.id == id && it.order.is_rightful && !it.order.is_register())
@@ -118,7 +143,8 @@ impl Call {
 
     /// An old agent says 200 of an unknown ID too, which is no claim of the shim's.
     pub fn is_acknowledged(&self) -> bool {
-        self.status == 200 && (!self.changed.is_empty() || ACTIONS[..7].iter().any(|it| self.says(it)))
+        self.status == 200
+            && (!self.changed.is_empty() || ACTIONS[..7].iter().any(|it| self.says(it)))
     }
 
     pub fn subject(&self) -> Option<&Local> {
@@ -127,8 +153,10 @@ impl Call {
 
     /// What fan-out must take along.
     pub fn links(&self) -> Vec<&Local> {
-        let (proxies, destination): (Vec<_>, Vec<_>) =
-            self.found.iter().partition(|it| it.service.destination.is_some());
+        let (proxies, destination): (Vec<_>, Vec<_>) = self
+            .found
+            .iter()
+            .partition(|it| it.service.destination.is_some());
         match self.subject() {
             Some(subject) if subject.service.destination.is_none() => proxies,
             Some(_) if proxies.len() == 1 => destination,
@@ -139,19 +167,49 @@ impl Call {
 
 impl World {
     pub fn begin_call(&mut self, order: &Order) -> usize {
-        let (began, kind) = (self.now(), if order.is_register() { "registers" } else { "deregisters" });
-        let Order { path, body, token, forwarded_to, .. } = order;
-        self.operation(kind, || format!("{path} {body} with {token:?} via {forwarded_to:?}"));
+        let (began, kind) = (
+            self.now(),
+            if order.is_register() {
+                "registers"
+            } else {
+                "deregisters"
+            },
+        );
+        let Order {
+            path,
+            body,
+            token,
+            forwarded_to,
+            ..
+        } = order;
+        self.operation(kind, || {
+            format!("{path} {body} with {token:?} via {forwarded_to:?}")
+        });
         let family = order.family.map(|it| &self.families[it]);
-        let found: Vec<Local> = family.into_iter().flat_map(|it| self.members_of(it)).cloned().collect();
+        let found: Vec<Local> = family
+            .into_iter()
+            .flat_map(|it| self.members_of(it))
+            .cloned()
+            .collect();
         let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
         let listed_id = family.and_then(|it| self.consul.catalog.get(it.node)?.id.clone());
-        let is_wiped = family.and_then(|it| self.consul.agent_named(it.node)).map(|it| it.node_id()) != listed_id;
-        let is_outdated =
-            |local: &&Local| entry_of(local).is_some_and(|it| is_wiped || it.service.port != local.service.port);
-        let outdated = found.iter().filter(is_outdated).map(|it| it.service.id.clone()).collect();
-        self.ledger.ever_registered.extend(found.iter().map(|it| it.service.id.clone()));
-        let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) = Default::default();
+        let is_wiped = family
+            .and_then(|it| self.consul.agent_named(it.node))
+            .map(|it| it.node_id())
+            != listed_id;
+        let is_outdated = |local: &&Local| {
+            entry_of(local).is_some_and(|it| is_wiped || it.service.port != local.service.port)
+        };
+        let outdated = found
+            .iter()
+            .filter(is_outdated)
+            .map(|it| it.service.id.clone())
+            .collect();
+        self.ledger
+            .ever_registered
+            .extend(found.iter().map(|it| it.service.id.clone()));
+        let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) =
+            Default::default();
         let order = order.clone();
         let call = Call {
             order,
@@ -177,23 +235,44 @@ impl World {
         let call = &mut self.ledger.calls[number];
         (call.ended, call.status, call.summary) = (Some(now), status, summary.to_owned());
         let call = &self.ledger.calls[number];
-        let counted = ACTIONS.into_iter().chain(["skipped=dry-run", "skipped=owner-protected"]);
-        counted.filter(|it| call.says(it)).for_each(|it| self.tally.add(it));
-        let (order, began, is_acknowledged) = (call.order.clone(), call.began, call.is_acknowledged());
+        let counted = ACTIONS
+            .into_iter()
+            .chain(["skipped=dry-run", "skipped=owner-protected"]);
+        counted
+            .filter(|it| call.says(it))
+            .for_each(|it| self.tally.add(it));
+        let (order, began, is_acknowledged) =
+            (call.order.clone(), call.began, call.is_acknowledged());
         // Promise 1. Beside Consul's own reply, the shim may pass on its refusal of a repair, or say that a repair worked.
-        let is_consuls =
-            call.consuls_reply.as_ref().map(|(status, body)| (*status, Some(body))) == Some((status, body));
-        let is_of_a_repair = status == 403 || is_acknowledged || status == 409 && self.may_be_leased(call);
+        let is_consuls = call
+            .consuls_reply
+            .as_ref()
+            .map(|(status, body)| (*status, Some(body)))
+            == Some((status, body));
+        let is_of_a_repair =
+            status == 403 || is_acknowledged || status == 409 && self.may_be_leased(call);
         let may_repair = !order.is_register() && !self.runs_with(Setting::DryRun);
-        let is_explained = is_consuls || may_repair && is_of_a_repair || matches!(status, 0 | 429 | 502);
+        let is_explained =
+            is_consuls || may_repair && is_of_a_repair || matches!(status, 0 | 429 | 502);
         let is_granted = !order.is_rightful
             && call.subject().is_some()
             && (call.says("queued") && !call.says("already-removed") || !call.changed.is_empty());
         if order.is_register() && status == 200 {
-            self.ledger.registered_through_shim.extend(call.changed.iter().map(|serial| (*serial, began)));
-            self.ledger.ties.extend(order.forwarded_to.is_none().then(|| order.id.clone()));
+            self.ledger
+                .registered_through_shim
+                .extend(call.changed.iter().map(|serial| (*serial, began)));
+            self.ledger
+                .ties
+                .extend(order.forwarded_to.is_none().then(|| order.id.clone()));
         }
-        self.note(|| format!("  {} for {} of {:.3}: {status} {summary}", order.path, order.id, began.as_secs_f64()));
+        self.note(|| {
+            format!(
+                "  {} for {} of {:.3}: {status} {summary}",
+                order.path,
+                order.id,
+                began.as_secs_f64()
+            )
+        });
         self.judge_freshness(number);
         if !is_explained || is_granted {
             self.break_promise(
@@ -201,7 +280,13 @@ impl World {
                 format!("{} got {status} {summary:?}, for no reason", order.path),
             );
         }
-        if !order.is_register() && self.one_in(if matches!(status, 0 | 429 | 502) { 2 } else { 6 }) {
+        if !order.is_register()
+            && self.one_in(if matches!(status, 0 | 429 | 502) {
+                2
+            } else {
+                6
+            })
+        {
             self.repeats.push(Repeat(order));
         }
     }
@@ -228,30 +313,59 @@ impl World {
             }
         } else if !self.consul.is_about_the_instances(request) {
             if request.method() == Method::PUT {
-                self.break_promise("app-", format!("{} is for another namespace", readable(request)));
+                self.break_promise(
+                    "app-",
+                    format!("{} is for another namespace", readable(request)),
+                );
             }
-        } else if let Some(id) = request.uri().path().strip_prefix("/v1/agent/service/deregister/") {
+        } else if let Some(id) = request
+            .uri()
+            .path()
+            .strip_prefix("/v1/agent/service/deregister/")
+        {
             let local = self.consul.agents[agent].services.get(id).cloned();
             self.judge_removal(AGENTS[agent], local, request);
-        } else if let Some(node) =
-            request.uri().path().strip_prefix("/v1/catalog/node-services/").filter(|_| is_for_a_repair(request))
+        } else if let Some(node) = request
+            .uri()
+            .path()
+            .strip_prefix("/v1/catalog/node-services/")
+            .filter(|_| is_for_a_repair(request))
         {
-            let target = percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy();
+            let target =
+                percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy();
             let filter = Filter::parse(target.split('&').find_map(|it| it.strip_prefix("filter=")));
-            let ids = self.families.iter().filter(|it| it.node == node).flat_map(Family::members);
-            let read = ids.filter(|id| filter.matches(|field| (field == "ID").then_some(id.as_str())));
+            let ids = self
+                .families
+                .iter()
+                .filter(|it| it.node == node)
+                .flat_map(Family::members);
+            let read =
+                ids.filter(|id| filter.matches(|field| (field == "ID").then_some(id.as_str())));
             let read = read.map(|id| ((node.to_owned(), id), self.consul.departures.len()));
             self.ledger.entries_read_after.extend(read);
         } else if request.uri().path() == "/v1/txn" {
             let operation = &serde_json::from_slice::<Value>(request.body()).unwrap()[0]["Service"];
-            self.judge_entry_removal(operation["Node"].as_str().unwrap(), operation["Service"]["ID"].as_str().unwrap());
+            self.judge_entry_removal(
+                operation["Node"].as_str().unwrap(),
+                operation["Service"]["ID"].as_str().unwrap(),
+            );
         } else if request.uri().path() == "/v1/catalog/deregister" {
             let body: Value = serde_json::from_slice(request.body()).unwrap();
-            let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
+            let (node, id) = (
+                body["Node"].as_str().unwrap(),
+                body["ServiceID"].as_str().unwrap(),
+            );
             // An entry whose agent no longer has the instance is nobody's.
-            let is_real =
-                |entry: &&Local| self.consul.instances(node).any(|it| it.service.serial == entry.service.serial);
-            self.judge_removal(node, self.consul.entry(node, id).filter(is_real).cloned(), request);
+            let is_real = |entry: &&Local| {
+                self.consul
+                    .instances(node)
+                    .any(|it| it.service.serial == entry.service.serial)
+            };
+            self.judge_removal(
+                node,
+                self.consul.entry(node, id).filter(is_real).cloned(),
+                request,
+            );
         }
     }
 
@@ -264,9 +378,18 @@ impl World {
         departures: usize,
     ) {
         let (status, now) = (response.status().as_u16(), self.consul.now);
-        if self.history.is_some() && (request.method() == Method::PUT || readable(request).contains("app-")) {
-            let (body, token) = (String::from_utf8_lossy(response.body()), token_of(request).unwrap_or_default());
-            let who = if request.extensions().get::<CallNumber>().is_some() { "for its caller" } else { "by itself" };
+        if self.history.is_some()
+            && (request.method() == Method::PUT || readable(request).contains("app-"))
+        {
+            let (body, token) = (
+                String::from_utf8_lossy(response.body()),
+                token_of(request).unwrap_or_default(),
+            );
+            let who = if request.extensions().get::<CallNumber>().is_some() {
+                "for its caller"
+            } else {
+                "by itself"
+            };
             self.note(|| {
                 format!(
                     "    {} {who}, {token:?}: {} {} -> {status} {body:.150}",
@@ -281,14 +404,21 @@ impl World {
             // A TTL comes back from a restart with its saved status.
             let is_believable = |it: &&Local| {
                 let is_up = agent.is_answering(it.service.port);
-                let has_reported =
-                    |check: &Check| check.kind == CheckKind::Tcp || now >= check.changed_at + check.period;
-                it.check.as_ref().is_some_and(|check| check.is_passing && (is_up || has_reported(check)))
+                let has_reported = |check: &Check| {
+                    check.kind == CheckKind::Tcp || now >= check.changed_at + check.period
+                };
+                it.check
+                    .as_ref()
+                    .is_some_and(|check| check.is_passing && (is_up || has_reported(check)))
             };
             let shown: BTreeMap<String, Value> = serde_json::from_slice(response.body()).unwrap();
-            let healthy =
-                shown.values().filter_map(|it| agent.services.get(it["ServiceID"].as_str()?)).filter(is_believable);
-            self.ledger.shown_healthy.extend(healthy.map(|it| (it.service.serial, now)));
+            let healthy = shown
+                .values()
+                .filter_map(|it| agent.services.get(it["ServiceID"].as_str()?))
+                .filter(is_believable);
+            self.ledger
+                .shown_healthy
+                .extend(healthy.map(|it| (it.service.serial, now)));
         }
         let is_whole_list = request.uri().path() == "/v1/agent/services"
             && !is_for_a_repair(request)
@@ -299,12 +429,18 @@ impl World {
             let is_added = |it: &&Local| {
                 let id = &it.service.id;
                 *id == call.order.id
-                    || id.strip_suffix("-sidecar-proxy") == Some(&call.order.id) && call.order.body.contains("Sidecar")
+                    || id.strip_suffix("-sidecar-proxy") == Some(&call.order.id)
+                        && call.order.body.contains("Sidecar")
             };
-            let added =
-                self.consul.instances(node).filter(is_added).filter(|_| call.order.is_register() && status == 200);
-            let removed =
-                self.consul.departures[departures..].iter().filter(|it| it.node == node).map(|it| it.service.serial);
+            let added = self
+                .consul
+                .instances(node)
+                .filter(is_added)
+                .filter(|_| call.order.is_register() && status == 200);
+            let removed = self.consul.departures[departures..]
+                .iter()
+                .filter(|it| it.node == node)
+                .map(|it| it.service.serial);
             call.served_after = self.consul.departures.len();
             call.changed = added.map(|it| it.service.serial).chain(removed).collect();
         } else if agent == 0 && status == 200 && is_whole_list && !self.network.is_flaky {
@@ -316,19 +452,22 @@ impl World {
                         && it.ended.is_none_or(|at| at + 6 * MOMENT > now)
                 })
             };
-            let shown = self.consul.agents[0]
-                .services
-                .values()
-                .filter(|it| it.is_loaded(now) && !self.ledger.listed.contains_key(&it.service.serial));
+            let shown = self.consul.agents[0].services.values().filter(|it| {
+                it.is_loaded(now) && !self.ledger.listed.contains_key(&it.service.serial)
+            });
             let shown: Vec<u64> = shown
                 .filter(|it| !is_busy(&it.service.id) && !self.has(Fault::Balancer))
                 .map(|it| it.service.serial)
                 .collect();
-            self.ledger.listed.extend(shown.into_iter().map(|serial| (serial, now)));
+            self.ledger
+                .listed
+                .extend(shown.into_iter().map(|serial| (serial, now)));
         }
     }
 
     pub fn members_of<'w>(&'w self, family: &'w Family) -> impl Iterator<Item = &'w Local> {
-        self.consul.instances(family.node).filter(|it| it.service.id.starts_with(&family.id))
+        self.consul
+            .instances(family.node)
+            .filter(|it| it.service.id.starts_with(&family.id))
     }
 }

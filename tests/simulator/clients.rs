@@ -75,12 +75,24 @@ impl Order {
 
 impl World {
     /// Clients give the namespace in every way that Consul takes, and from 1.22 several ports.
-    pub fn request_for(&mut self, Order { path, body, token, .. }: &Order) -> Request<Bytes> {
-        let mut request = token.iter().fold(Request::put(path), |it, token| it.header("x-consul-token", token));
+    pub fn request_for(
+        &mut self,
+        Order {
+            path, body, token, ..
+        }: &Order,
+    ) -> Request<Bytes> {
+        let mut request = token.iter().fold(Request::put(path), |it, token| {
+            it.header("x-consul-token", token)
+        });
         if self.setup.has_namespaces {
             // The shim cannot learn a token's namespace while Consul is out of reach, and then promises nothing.
-            let is_in_reach = [Fault::Network, Fault::Agents, Fault::Leader].iter().all(|it| !self.has(*it));
-            let is_implied = self.consul.rights_of(token.as_deref()).is_some_and(|it| it.is_of_namespace);
+            let is_in_reach = [Fault::Network, Fault::Agents, Fault::Leader]
+                .iter()
+                .all(|it| !self.has(*it));
+            let is_implied = self
+                .consul
+                .rights_of(token.as_deref())
+                .is_some_and(|it| it.is_of_namespace);
             request = match self.random.u8(..4) {
                 0 if is_implied && is_in_reach => request,
                 1 => request.header("x-consul-namespace", NAMESPACE),
@@ -94,8 +106,7 @@ impl World {
             && service["Proxy"].is_null()
             && let Some(port) = service.as_object_mut().unwrap().remove("Port")
         {
-            service["Ports"] =
-                json!([{ "Name": "admin", "Port": 1 }, { "Name": "main", "Port": port, "Default": true }]);
+            service["Ports"] = json!([{ "Name": "admin", "Port": 1 }, { "Name": "main", "Port": port, "Default": true }]);
             body = service.to_string();
         }
         request.body(body.into()).unwrap()
@@ -104,8 +115,16 @@ impl World {
     /// Sets up the families, and instances with the same IDs on other nodes.
     pub fn populate(&mut self) {
         (0..AGENTS.len()).for_each(|agent| self.settle_residents(agent));
-        self.put_directly("external", json!({ "ID": AMBIGUOUS_NAME, "Name": AMBIGUOUS_NAME }), "root");
-        self.put_directly("k8s", json!({ "ID": "resident", "Name": "resident" }), "root");
+        self.put_directly(
+            "external",
+            json!({ "ID": AMBIGUOUS_NAME, "Name": AMBIGUOUS_NAME }),
+            "root",
+        );
+        self.put_directly(
+            "k8s",
+            json!({ "ID": "resident", "Name": "resident" }),
+            "root",
+        );
         for number in 0..FAMILIES {
             let worker = AGENTS[self.random.usize(1..AGENTS.len())];
             let (client, node) = match self.random.u8(..10) {
@@ -114,12 +133,26 @@ impl World {
                 7..9 => (Client::Syncer, "k8s"),
                 _ => (Client::Script, worker),
             };
-            let (id, port, token) = (format!("app-{number:02}"), 1000 * (number as u64 + 1), self.tokens[0].clone());
-            let other = self.random.choice(["external", "w1", "w2"]).filter(|it| *it != node);
+            let (id, port, token) = (
+                format!("app-{number:02}"),
+                1000 * (number as u64 + 1),
+                self.tokens[0].clone(),
+            );
+            let other = self
+                .random
+                .choice(["external", "w1", "w2"])
+                .filter(|it| *it != node);
             if let (Client::App | Client::Mesos, Some(other)) = (client, other) {
                 self.put_directly(other, json!({ "ID": id, "Name": id, "Port": 9 }), "root");
             }
-            self.families.push(Family { id, node, client, is_resting: false, port, token });
+            self.families.push(Family {
+                id,
+                node,
+                client,
+                is_resting: false,
+                port,
+                token,
+            });
             if self.random.bool() {
                 self.register(number, false);
             }
@@ -127,10 +160,21 @@ impl World {
     }
 
     pub fn settle_residents(&mut self, agent: usize) {
-        if !self.consul.agents[agent].services.contains_key("resident-0") {
+        if !self.consul.agents[agent]
+            .services
+            .contains_key("resident-0")
+        {
             for number in 0..RESIDENTS {
-                let name = if agent == 0 { AMBIGUOUS_NAME } else { "resident" };
-                self.put_directly(AGENTS[agent], json!({ "ID": format!("resident-{number}"), "Name": name }), "root");
+                let name = if agent == 0 {
+                    AMBIGUOUS_NAME
+                } else {
+                    "resident"
+                };
+                self.put_directly(
+                    AGENTS[agent],
+                    json!({ "ID": format!("resident-{number}"), "Name": name }),
+                    "root",
+                );
             }
         }
     }
@@ -144,7 +188,11 @@ impl World {
     /// `None` if the client has gone around the shim, or has nothing to do.
     fn next_order(&mut self) -> Option<Order> {
         if !self.repeats.is_empty() && self.one_in(4) {
-            return Some(self.repeats.swap_remove(self.random.usize(..self.repeats.len())).0);
+            return Some(
+                self.repeats
+                    .swap_remove(self.random.usize(..self.repeats.len()))
+                    .0,
+            );
         }
         if self.has(Fault::Deaths) && !self.has(Fault::Balancer) && self.one_in(80) {
             return Some(self.restart_with_a_new_id());
@@ -152,17 +200,36 @@ impl World {
         let number = self.random.usize(..FAMILIES);
         let family = Some(self.families[number].clone()).filter(|it| !it.is_resting)?;
         let present: Vec<String> = self.present(&family).collect();
-        let Some(id) = self.random.choice(&present).filter(|_| !self.one_in(3)).cloned() else {
+        let Some(id) = self
+            .random
+            .choice(&present)
+            .filter(|_| !self.one_in(3))
+            .cloned()
+        else {
             return self.register(number, true);
         };
         match self.random.u8(..20) {
-            0 => Some(Order { family: None, is_rightful: false, ..self.deregistration(0, AMBIGUOUS_NAME) }),
+            0 => Some(Order {
+                family: None,
+                is_rightful: false,
+                ..self.deregistration(0, AMBIGUOUS_NAME)
+            }),
             1 | 2 if self.setup.has_acls => {
-                let token = self.random.choice([None, Some("made-up"), Some("weak")]).flatten().map(str::to_owned);
-                Some(Order { token, is_rightful: false, ..self.deregistration(number, &id) })
+                let token = self
+                    .random
+                    .choice([None, Some("made-up"), Some("weak")])
+                    .flatten()
+                    .map(str::to_owned);
+                Some(Order {
+                    token,
+                    is_rightful: false,
+                    ..self.deregistration(number, &id)
+                })
             }
             // It may have gone some other way, which its client does not know.
-            3..6 if self.ledger.has_had(&family.id) => Some(self.deregistration(number, &family.id)),
+            3..6 if self.ledger.has_had(&family.id) => {
+                Some(self.deregistration(number, &family.id))
+            }
             _ => {
                 self.families[number].is_resting = self.one_in(2);
                 // Otherwise another process has taken its port.
@@ -179,42 +246,65 @@ impl World {
         let number = self.random.usize(..FAMILIES);
         let family = self.families[number].clone();
         let present: Vec<String> = self.present(&family).collect();
-        let (Some(id), Some(agent)) = (self.random.choice(&present), AGENTS.iter().position(|it| *it == family.node))
-        else {
+        let (Some(id), Some(agent)) = (
+            self.random.choice(&present),
+            AGENTS.iter().position(|it| *it == family.node),
+        ) else {
             return;
         };
         self.families[number].is_resting |= self.random.bool();
         let (kind, path) = match self.random.u8(..4) {
             0 => {
                 self.operation("process deaths", || family.id.clone());
-                return self.listen(family.node, family.port + u64::from(*id != family.id), false);
+                return self.listen(
+                    family.node,
+                    family.port + u64::from(*id != family.id),
+                    false,
+                );
             }
-            1 => ("maintenance", format!("/v1/agent/service/maintenance/{}?enable=true", family.id)),
-            _ => ("calls around the shim", format!("/v1/agent/service/deregister/{id}")),
+            1 => (
+                "maintenance",
+                format!("/v1/agent/service/maintenance/{}?enable=true", family.id),
+            ),
+            _ => (
+                "calls around the shim",
+                format!("/v1/agent/service/deregister/{id}"),
+            ),
         };
         if kind == "maintenance" {
-            self.processes.resting_since.insert(family.id.clone(), self.consul.now);
+            self.processes
+                .resting_since
+                .insert(family.id.clone(), self.consul.now);
         }
         self.operation(kind, || path.clone());
         self.call_directly(agent, &path, String::new(), "root");
     }
 
     fn present<'w>(&'w self, family: &'w Family) -> impl Iterator<Item = String> + 'w {
-        self.consul.instances(family.node).map(|it| &it.service.id).filter(|it| it.starts_with(&family.id)).cloned()
+        self.consul
+            .instances(family.node)
+            .map(|it| &it.service.id)
+            .filter(|it| it.starts_with(&family.id))
+            .cloned()
     }
 
     fn deregistration(&mut self, number: usize, id: &str) -> Order {
         let family = &self.families[number];
-        let token =
-            if self.random.bool() { &family.token } else { &self.tokens[self.tokens.len() - self.random.usize(1..3)] };
+        let token = if self.random.bool() {
+            &family.token
+        } else {
+            &self.tokens[self.tokens.len() - self.random.usize(1..3)]
+        };
         let is_from_rival = self.runs_with(Setting::ProtectOwners) && self.random.bool();
         let (path, body) = match family.client {
-            Client::Syncer if id != AMBIGUOUS_NAME && self.random.bool() => {
-                ("/v1/catalog/deregister".to_owned(), json!({ "Node": family.node, "ServiceID": id }).to_string())
-            }
+            Client::Syncer if id != AMBIGUOUS_NAME && self.random.bool() => (
+                "/v1/catalog/deregister".to_owned(),
+                json!({ "Node": family.node, "ServiceID": id }).to_string(),
+            ),
             _ => (format!("/v1/agent/service/deregister/{id}"), String::new()),
         };
-        let forwarded_to = (family.client == Client::Mesos && id != AMBIGUOUS_NAME).then_some(family.node);
+        let forwarded_to =
+            (family.client == Client::Mesos && id != AMBIGUOUS_NAME).then_some(family.node);
         Order {
             family: Some(number),
             id: id.into(),
@@ -228,10 +318,19 @@ impl World {
     }
 
     fn register(&mut self, number: usize, may_use_shim: bool) -> Option<Order> {
-        let (token, moves) = (self.tokens[self.tokens.len() - self.random.usize(1..3)].clone(), self.one_in(6));
+        let (token, moves) = (
+            self.tokens[self.tokens.len() - self.random.usize(1..3)].clone(),
+            self.one_in(6),
+        );
         let family = &mut self.families[number];
         (family.token, family.port) = (token.clone(), family.port + if moves { 2 } else { 0 });
-        let Family { id, node, client, port, .. } = family.clone();
+        let Family {
+            id,
+            node,
+            client,
+            port,
+            ..
+        } = family.clone();
         let is_direct = !may_use_shim
             || client == Client::Script
             || client == Client::App && self.has(Fault::Balancer)
@@ -254,10 +353,14 @@ impl World {
                 body["Connect"] = json!({ "SidecarService": { "Port": port + 1, "Check": probe } });
             }
         }
-        [port, port + 1].into_iter().for_each(|port| self.listen(node, port, true));
+        [port, port + 1]
+            .into_iter()
+            .for_each(|port| self.listen(node, port, true));
         let id = body["ID"].as_str().unwrap().to_owned();
         if is_direct {
-            self.operation("calls around the shim", || format!("register on {node} {body}"));
+            self.operation("calls around the shim", || {
+                format!("register on {node} {body}")
+            });
             self.put_directly(node, body, &token);
             return None;
         }
@@ -281,19 +384,30 @@ impl World {
         }
         for agent in self.consul.agents.iter_mut().filter(|it| it.name == node) {
             agent.hung.remove(&port);
-            let _ = if is_up { agent.listening.insert(port) } else { agent.listening.remove(&port) };
+            let _ = if is_up {
+                agent.listening.insert(port)
+            } else {
+                agent.listening.remove(&port)
+            };
         }
     }
 
     fn put_directly(&mut self, node: &str, service: Value, token: &str) {
         let (path, body) = registration(node, service);
-        self.call_directly(AGENTS.iter().position(|it| *it == node).unwrap_or(2), path, body, token);
+        self.call_directly(
+            AGENTS.iter().position(|it| *it == node).unwrap_or(2),
+            path,
+            body,
+            token,
+        );
     }
 
     /// It has no effect on an agent that is away or reloading.
     fn call_directly(&mut self, agent: usize, path: &str, body: String, token: &str) {
         if self.consul.agents[agent].liveness == Liveness::Running {
-            let request = Request::put(path).header("x-consul-token", token).header("x-consul-namespace", NAMESPACE);
+            let request = Request::put(path)
+                .header("x-consul-token", token)
+                .header("x-consul-namespace", NAMESPACE);
             let request = request.body(body.into()).unwrap();
             let _or_blocked = self.consul.handle(agent, &request, false);
         }
@@ -305,5 +419,8 @@ fn registration(node: &str, mut service: Value) -> (&'static str, String) {
         return ("/v1/agent/service/register", service.to_string());
     }
     service["Service"] = service.as_object_mut().unwrap().remove("Name").unwrap();
-    ("/v1/catalog/register", json!({ "Node": node, "Service": service }).to_string())
+    (
+        "/v1/catalog/register",
+        json!({ "Node": node, "Service": service }).to_string(),
+    )
 }

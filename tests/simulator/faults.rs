@@ -11,8 +11,14 @@ const QUICKEST_RESTART: Duration = Duration::from_secs(1);
 
 impl World {
     pub fn strike(&mut self) {
-        let Some(fault) = self.random.choice(self.setup.faults.clone()) else { return };
-        let agent = if self.random.bool() { 0 } else { self.random.usize(1..AGENTS.len()) };
+        let Some(fault) = self.random.choice(self.setup.faults.clone()) else {
+            return;
+        };
+        let agent = if self.random.bool() {
+            0
+        } else {
+            self.random.usize(1..AGENTS.len())
+        };
         match fault {
             Fault::Network => self.network.is_flaky = !self.one_in(3),
             Fault::Reloads => self.reload(agent),
@@ -46,7 +52,10 @@ impl World {
     /// Brings the next full sync forward, to spare the wait for it.
     pub fn hasten_full_sync(&mut self) {
         self.note(|| "every agent does a full sync".to_owned());
-        self.consul.agents.iter_mut().for_each(|it| it.full_sync_at = Duration::ZERO);
+        self.consul
+            .agents
+            .iter_mut()
+            .for_each(|it| it.full_sync_at = Duration::ZERO);
     }
 
     fn elect(&mut self) {
@@ -61,10 +70,18 @@ impl World {
             return;
         }
         let is_slow = agent.services.len() >= MANY_SERVICES && self.one_in(8);
-        let (lasts, syncs) = (self.millis(if is_slow { 6000..15_000 } else { 100..2500 }), self.one_in(4));
+        let (lasts, syncs) = (
+            self.millis(if is_slow { 6000..15_000 } else { 100..2500 }),
+            self.one_in(4),
+        );
         self.consul.agents[index].reload(now, lasts, &mut self.random);
         self.consul.agents[index].syncs_while_reloading = syncs;
-        self.operation("reloads", || format!("{} for {lasts:?}, syncing meanwhile: {syncs}", AGENTS[index]));
+        self.operation("reloads", || {
+            format!(
+                "{} for {lasts:?}, syncing meanwhile: {syncs}",
+                AGENTS[index]
+            )
+        });
     }
 
     fn stop_or_resume(&mut self, index: usize) {
@@ -93,10 +110,14 @@ impl World {
 
     fn resume(&mut self, index: usize) {
         let agent = &self.consul.agents[index];
-        if agent.liveness != Liveness::Running && self.consul.now >= agent.stopped_at + QUICKEST_RESTART {
+        if agent.liveness != Liveness::Running
+            && self.consul.now >= agent.stopped_at + QUICKEST_RESTART
+        {
             self.operation("returns", || AGENTS[index].to_owned());
             self.consul.agents[index].resume(self.consul.now);
-            self.processes.returned_at.insert(AGENTS[index], self.consul.now);
+            self.processes
+                .returned_at
+                .insert(AGENTS[index], self.consul.now);
             self.settle_residents(index);
         }
     }

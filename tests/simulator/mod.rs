@@ -29,33 +29,70 @@ const USUAL_OPERATIONS: u64 = 15_000;
 const FAILURES_LISTED: usize = 20;
 
 fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|it| it.replace('_', "").parse().unwrap())
+    std::env::var(name)
+        .ok()
+        .map(|it| it.replace('_', "").parse().unwrap())
 }
 
 /// Runs a seed again, this time keeping its history.
 fn explain(seed: u64) -> String {
-    let world = run(seed, Variant { keeps_history: true, ..Variant::default() });
+    let world = run(
+        seed,
+        Variant {
+            keeps_history: true,
+            ..Variant::default()
+        },
+    );
     let broken = world.broken.as_ref().expect("a seed must replay exactly");
     let is_relevant = |line: &&String| {
         let is_about_an_instance = line.contains("app-") || line.contains("redis");
-        !is_about_an_instance || line.split("->").next().is_some_and(|it| it.contains(&broken.about))
+        !is_about_an_instance
+            || line
+                .split("->")
+                .next()
+                .is_some_and(|it| it.contains(&broken.about))
     };
-    let lines: Vec<&str> = world.history.iter().flatten().filter(is_relevant).map(String::as_str).collect();
-    let last = &lines[lines.len().saturating_sub(setting("SIM_LINES").unwrap_or(40) as usize)..];
-    format!("SIM_SEED={seed}: {}\n{:?}\n{}", broken.what, world.setup, last.join("\n"))
+    let lines: Vec<&str> = world
+        .history
+        .iter()
+        .flatten()
+        .filter(is_relevant)
+        .map(String::as_str)
+        .collect();
+    let last = &lines[lines
+        .len()
+        .saturating_sub(setting("SIM_LINES").unwrap_or(40) as usize)..];
+    format!(
+        "SIM_SEED={seed}: {}\n{:?}\n{}",
+        broken.what,
+        world.setup,
+        last.join("\n")
+    )
 }
 
 #[test]
 fn the_promises_hold() {
     let (first, operations) = match setting("SIM_SEED") {
         Some(seed) => (seed, 1),
-        None => (setting("SIM_FIRST_SEED").unwrap_or(0), setting("SIM_OPERATIONS").unwrap_or(USUAL_OPERATIONS)),
+        None => (
+            setting("SIM_FIRST_SEED").unwrap_or(0),
+            setting("SIM_OPERATIONS").unwrap_or(USUAL_OPERATIONS),
+        ),
     };
-    let (seeds, total, failed, started) =
-        (AtomicU64::new(first), Mutex::new(Tally::default()), Mutex::new(Vec::new()), Instant::now());
-    let threads = std::thread::available_parallelism().unwrap().get().min(operations as usize);
+    let (seeds, total, failed, started) = (
+        AtomicU64::new(first),
+        Mutex::new(Tally::default()),
+        Mutex::new(Vec::new()),
+        Instant::now(),
+    );
+    let threads = std::thread::available_parallelism()
+        .unwrap()
+        .get()
+        .min(operations as usize);
     let search = || {
-        while total.lock().unwrap().of("operations") < operations && failed.lock().unwrap().len() < FAILURES_LISTED {
+        while total.lock().unwrap().of("operations") < operations
+            && failed.lock().unwrap().len() < FAILURES_LISTED
+        {
             let seed = seeds.fetch_add(1, Relaxed);
             let world = run(seed, Variant::default());
             total.lock().unwrap().merge(&world.tally);
@@ -67,19 +104,49 @@ fn the_promises_hold() {
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(search))));
     let total = total.into_inner().unwrap();
-    println!("{} seeds in {:.0?} on {threads} threads: {total:#?}", seeds.into_inner() - first, started.elapsed());
+    println!(
+        "{} seeds in {:.0?} on {threads} threads: {total:#?}",
+        seeds.into_inner() - first,
+        started.elapsed()
+    );
     let failed = failed.into_inner().unwrap();
     assert!(failed.is_empty(), "{}", explain(failed[0]));
-    let repairs = ["linked", "catalog", "fallback-token", "routed", "already-removed", "queued", "partial"];
-    let faults =
-        ["shim kills", "reloads", "wipes", "pauses", "lost leaders", "lost replies", "late calls", "orphans removed"];
-    let reaped = ["dead instances reaped", "replaced instances reaped", "process hangs"];
+    let repairs = [
+        "linked",
+        "catalog",
+        "fallback-token",
+        "routed",
+        "already-removed",
+        "queued",
+        "partial",
+    ];
+    let faults = [
+        "shim kills",
+        "reloads",
+        "wipes",
+        "pauses",
+        "lost leaders",
+        "lost replies",
+        "late calls",
+        "orphans removed",
+    ];
+    let reaped = [
+        "dead instances reaped",
+        "replaced instances reaped",
+        "process hangs",
+    ];
     // A short run may have no burst that is large enough, and no node that stays dead for long enough.
-    let load = ["shared reads"]
+    let load = ["shared reads"].into_iter().chain(
+        ["full lanes", "entries of dead nodes reaped"]
+            .into_iter()
+            .filter(|_| operations >= 1_000_000),
+    );
+    for expected in repairs
         .into_iter()
-        .chain(["full lanes", "entries of dead nodes reaped"].into_iter().filter(|_| operations >= 1_000_000));
-    for expected in
-        repairs.into_iter().chain(faults).chain(reaped).chain(load).filter(|_| operations >= USUAL_OPERATIONS)
+        .chain(faults)
+        .chain(reaped)
+        .chain(load)
+        .filter(|_| operations >= USUAL_OPERATIONS)
     {
         assert!(total.of(expected) > 0, "no {expected}");
     }
@@ -89,7 +156,15 @@ fn the_promises_hold() {
 fn a_seed_replays_exactly() {
     for seed in 0..3 {
         let [first, second] = [(); 2].map(|()| {
-            let history = run(seed, Variant { keeps_history: true, ..Variant::default() }).history.unwrap();
+            let history = run(
+                seed,
+                Variant {
+                    keeps_history: true,
+                    ..Variant::default()
+                },
+            )
+            .history
+            .unwrap();
             // tracing can drop a line whose call site another test's thread reached first.
             Vec::from_iter(history.into_iter().filter(|line| !line.contains("log: ")))
         });
@@ -102,26 +177,73 @@ fn each_fault_is_found_again_when_its_rule_is_taken_out() {
     use {Fault::*, Flaw::*};
     // Each search starts at a seed that is known to lead to the fault soon.
     for (flaw, faults, first, symptom) in [
-        (Without("queueing::confirm_a_404"), &[Reloads][..], 0, "got 200, and is not gone"),
-        (Without("delivery::one_404_proves_nothing"), &[Reloads], 0, "and is not gone"),
-        (Without("ties::was_here"), &[Neglect, Agents], 4, "is the same ID on another node"),
+        (
+            Without("queueing::confirm_a_404"),
+            &[Reloads][..],
+            0,
+            "got 200, and is not gone",
+        ),
+        (
+            Without("delivery::one_404_proves_nothing"),
+            &[Reloads],
+            0,
+            "and is not gone",
+        ),
+        (
+            Without("ties::was_here"),
+            &[Neglect, Agents],
+            4,
+            "is the same ID on another node",
+        ),
         (Without("ties::name_not_id"), &[], 0, "was only named"),
-        (Without("ties::repeat"), &[Network, Kills], 85, "is a link of"),
-        (Without("delivery::caller_will_not_ask_again"), &[Agents], 0, "got 200, and is not gone"),
-        (Without("queueing::tell_agent_on_return"), &[Agents], 8, "and is not gone"),
+        (
+            Without("ties::repeat"),
+            &[Network, Kills],
+            85,
+            "is a link of",
+        ),
+        (
+            Without("delivery::caller_will_not_ask_again"),
+            &[Agents],
+            0,
+            "got 200, and is not gone",
+        ),
+        (
+            Without("queueing::tell_agent_on_return"),
+            &[Agents],
+            8,
+            "and is not gone",
+        ),
         (Without("orphans::is_healthy"), &[Neglect], 0, "is healthy"),
-        (Without("agent_call::several_agents"), &[Balancer], 2, "got 200, and is not gone"),
+        (
+            Without("agent_call::several_agents"),
+            &[Balancer],
+            2,
+            "got 200, and is not gone",
+        ),
         (SilenceIsDeath, &[Deaths], 4, "the shim removes"),
         (StaleReads, &[], 0, "on a read from before"),
         (TrustsAnyToken, &[], 0, "nobody with the right asked"),
     ] {
         let broken = |seed: u64, flaw: Option<Flaw>| {
-            run(seed, Variant { flaw, faults: Some(faults), ..Variant::default() }).broken
+            run(
+                seed,
+                Variant {
+                    flaw,
+                    faults: Some(faults),
+                    ..Variant::default()
+                },
+            )
+            .broken
         };
-        let found = (first..first + 200)
-            .find_map(|seed| Some((seed, broken(seed, Some(flaw))?.what)).filter(|(_, it)| it.contains(symptom)));
+        let found = (first..first + 200).find_map(|seed| {
+            Some((seed, broken(seed, Some(flaw))?.what)).filter(|(_, it)| it.contains(symptom))
+        });
         let (seed, what) = found.unwrap_or_else(|| panic!("{flaw:?} goes unnoticed"));
-        assert!(broken(seed, None).is_none(), "seed {seed} fails without {flaw:?} too");
+        assert!(
+            broken(seed, None).is_none(),
+            "seed {seed} fails without {flaw:?} too"
+        );
         println!("{flaw:?}, seed {seed}: {what}");
     }
 }
@@ -130,14 +252,35 @@ fn each_fault_is_found_again_when_its_rule_is_taken_out() {
 fn each_setting_is_put_to_work_and_a_shim_that_ignores_it_is_found_out() {
     for (setting, work, symptom) in [
         (Setting::DryRun, "skipped=dry-run", "a dry run sends"),
-        (Setting::ProtectOwners, "skipped=owner-protected", "during another caller's lease"),
+        (
+            Setting::ProtectOwners,
+            "skipped=owner-protected",
+            "during another caller's lease",
+        ),
     ] {
-        let play =
-            |seed, flaw| run(seed, Variant { flaw, faults: Some(&[]), setting: Some(setting), ..Variant::default() });
-        let shows_it =
-            |seed: &u64| play(*seed, Some(Flaw::IgnoresSetting)).broken.is_some_and(|it| it.what.contains(symptom));
-        let seed = (0..50).find(shows_it).unwrap_or_else(|| panic!("ignoring {setting:?} goes unnoticed"));
+        let play = |seed, flaw| {
+            run(
+                seed,
+                Variant {
+                    flaw,
+                    faults: Some(&[]),
+                    setting: Some(setting),
+                    ..Variant::default()
+                },
+            )
+        };
+        let shows_it = |seed: &u64| {
+            play(*seed, Some(Flaw::IgnoresSetting))
+                .broken
+                .is_some_and(|it| it.what.contains(symptom))
+        };
+        let seed = (0..50)
+            .find(shows_it)
+            .unwrap_or_else(|| panic!("ignoring {setting:?} goes unnoticed"));
         let world = play(seed, None);
-        assert!(world.broken.is_none() && world.tally.of(work) > 0, "{setting:?}, seed {seed}");
+        assert!(
+            world.broken.is_none() && world.tally.of(work) > 0,
+            "{setting:?}, seed {seed}"
+        );
     }
 }

@@ -54,7 +54,10 @@ impl Drop for Running {
     fn drop(&mut self) {
         let mut world = self.0.lock();
         let calls = world.network.running.entry(self.1).or_default();
-        calls.iter().position(|it| *it == self.2).map(|place| calls.swap_remove(place));
+        calls
+            .iter()
+            .position(|it| *it == self.2)
+            .map(|place| calls.swap_remove(place));
     }
 }
 
@@ -65,15 +68,36 @@ impl Network {
 }
 
 pub fn client(world: &Shared, ip: IpAddr, call_limit: Duration) -> Client {
-    let (world, address) = (world.clone(), Address::Tcp { host: ip.to_string(), port: 8500, tls: false });
+    let (world, address) = (
+        world.clone(),
+        Address::Tcp {
+            host: ip.to_string(),
+            port: 8500,
+            tls: false,
+        },
+    );
     let dialled = address.clone();
-    let transport = tower::service_fn(move |request| exchange(world.clone(), ip, dialled.clone(), request));
-    Client::new(address, Transport::new(transport), &CallOptions::within(call_limit))
+    let transport =
+        tower::service_fn(move |request| exchange(world.clone(), ip, dialled.clone(), request));
+    Client::new(
+        address,
+        Transport::new(transport),
+        &CallOptions::within(call_limit),
+    )
 }
 
-async fn exchange(world: Shared, ip: IpAddr, address: Address, request: Request<Bytes>) -> Result<Reply, Error> {
+async fn exchange(
+    world: Shared,
+    ip: IpAddr,
+    address: Address,
+    request: Request<Bytes>,
+) -> Result<Reply, Error> {
     let is_own = request.extensions().get::<CallNumber>().is_none();
-    let call = (request.method().clone(), request.uri().clone(), request.headers().get("x-consul-token").cloned());
+    let call = (
+        request.method().clone(),
+        request.uri().clone(),
+        request.headers().get("x-consul-token").cloned(),
+    );
     let _running = is_own.then(|| {
         world.lock().begin_own_call(ip, &call);
         Running(world.clone(), ip, call.clone())
@@ -83,13 +107,18 @@ async fn exchange(world: Shared, ip: IpAddr, address: Address, request: Request<
         (world.send(ip, request), world.millis(1..4))
     };
     sleep(delay).await;
-    let broken = upstream::Error::Broken { address: address.clone(), cause: "reset".to_owned(), was_new: false };
+    let broken = upstream::Error::Broken {
+        address: address.clone(),
+        cause: "reset".to_owned(),
+        was_new: false,
+    };
     let outcome = match sent {
         Outcome::Answer(response) => Ok(response),
         Outcome::Later(answered) => answered.await.map_err(|_| broken),
-        Outcome::Refused => {
-            Err(upstream::Error::Connect { address, cause: Arc::new(io::ErrorKind::ConnectionRefused.into()) })
-        }
+        Outcome::Refused => Err(upstream::Error::Connect {
+            address,
+            cause: Arc::new(io::ErrorKind::ConnectionRefused.into()),
+        }),
         Outcome::Reset => Err(broken),
         Outcome::Silence => std::future::pending().await,
     };
@@ -97,7 +126,13 @@ async fn exchange(world: Shared, ip: IpAddr, address: Address, request: Request<
         return std::future::pending().await;
     }
     // A restart ends an agent's connections, unless they are a balancer's.
-    let starts = world.lock().consul.agents.iter().find(|it| it.address == ip).map_or(0, |it| it.starts);
+    let starts = world
+        .lock()
+        .consul
+        .agents
+        .iter()
+        .find(|it| it.address == ip)
+        .map_or(0, |it| it.starts);
     let mut response = outcome?;
     response.extensions_mut().insert(Epoch(starts));
     Ok(Reply(response))
@@ -111,7 +146,13 @@ impl World {
         let is_twice = call.0 == Method::GET && calls.contains(call);
         calls.push(call.clone());
         let lane_of = |(method, target, _): &(Method, Uri, _)| Lane::of(method, target.path());
-        let (lane, running) = (lane_of(call), calls.iter().filter(|it| lane_of(it) == lane_of(call)).count());
+        let (lane, running) = (
+            lane_of(call),
+            calls
+                .iter()
+                .filter(|it| lane_of(it) == lane_of(call))
+                .count(),
+        );
         if running == lane.limit() {
             self.tally.add("full lanes");
         }
@@ -121,7 +162,10 @@ impl World {
         if is_twice || running > lane.limit() {
             self.break_promise(
                 "app-",
-                format!("{running} calls are running in {lane:?} at {ip}, with {} twice: {is_twice}", call.1),
+                format!(
+                    "{running} calls are running in {lane:?} at {ip}, with {} twice: {is_twice}",
+                    call.1
+                ),
             );
         }
     }
@@ -131,19 +175,41 @@ impl World {
             return Outcome::Silence;
         }
         let now = self.now();
-        let agent = self.consul.agents.iter().position(|it| it.address == ip).unwrap_or_else(|| self.random.usize(..2));
+        let agent = self
+            .consul
+            .agents
+            .iter()
+            .position(|it| it.address == ip)
+            .unwrap_or_else(|| self.random.usize(..2));
         // This is what a cache would do, or sharing a read that is already running.
-        let is_cached =
-            self.flaw == Some(Flaw::StaleReads) && request.uri().path().starts_with("/v1/catalog/node-services");
-        if let Some(earlier) = self.network.cache.get(&request.uri().to_string()).filter(|_| is_cached) {
+        let is_cached = self.flaw == Some(Flaw::StaleReads)
+            && request
+                .uri()
+                .path()
+                .starts_with("/v1/catalog/node-services");
+        if let Some(earlier) = self
+            .network
+            .cache
+            .get(&request.uri().to_string())
+            .filter(|_| is_cached)
+        {
             return Outcome::Answer(earlier.clone());
         }
         self.watch_call(agent, &request);
-        if let Some(response) = is_cached.then(|| self.serve(agent, &request, false)).flatten() {
-            self.network.cache.insert(request.uri().to_string(), response.clone());
+        if let Some(response) = is_cached
+            .then(|| self.serve(agent, &request, false))
+            .flatten()
+        {
+            self.network
+                .cache
+                .insert(request.uri().to_string(), response.clone());
             return Outcome::Answer(response);
         }
-        let fault = if self.network.is_flaky && self.one_in(12) { self.random.u8(..12) } else { u8::MAX };
+        let fault = if self.network.is_flaky && self.one_in(12) {
+            self.random.u8(..12)
+        } else {
+            u8::MAX
+        };
         let (kind, sent) = match (self.consul.agents[agent].liveness, fault) {
             (Liveness::Crashed | Liveness::Left, _) => return Outcome::Refused,
             (_, 0..3) => ("lost calls", Outcome::Reset),
@@ -153,27 +219,49 @@ impl World {
             }
             (_, 7..9) => {
                 let not_before = now + self.millis(100..7000);
-                ("late calls", self.deliver(agent, request.clone(), not_before))
+                (
+                    "late calls",
+                    self.deliver(agent, request.clone(), not_before),
+                )
             }
-            (_, 9..11) => {
-                ("overloads", Outcome::Answer(Response::builder().status(429).body("too many".into()).unwrap()))
-            }
+            (_, 9..11) => (
+                "overloads",
+                Outcome::Answer(
+                    Response::builder()
+                        .status(429)
+                        .body("too many".into())
+                        .unwrap(),
+                ),
+            ),
             (_, 11) => ("stalls", Outcome::Silence),
             _ => return self.deliver(agent, request, now),
         };
         self.tally.add(kind);
-        self.note(|| format!("  {kind}: {} {}", request.method(), super::calls::readable(&request)));
+        self.note(|| {
+            format!(
+                "  {kind}: {} {}",
+                request.method(),
+                super::calls::readable(&request)
+            )
+        });
         sent
     }
 
     fn deliver(&mut self, agent: usize, request: Request<Bytes>, not_before: Duration) -> Outcome {
-        let is_due = not_before <= self.consul.now && self.consul.agents[agent].liveness == Liveness::Running;
+        let is_due = not_before <= self.consul.now
+            && self.consul.agents[agent].liveness == Liveness::Running;
         if let Some(response) = is_due.then(|| self.serve(agent, &request, false)).flatten() {
             return Outcome::Answer(response);
         }
         self.ledger.note_delay(&request);
         let (answer, answered) = oneshot::channel();
-        self.network.held.push(Held { agent, request, not_before, is_checked: is_due, answer });
+        self.network.held.push(Held {
+            agent,
+            request,
+            not_before,
+            is_checked: is_due,
+            answer,
+        });
         Outcome::Later(answered)
     }
 
@@ -196,7 +284,12 @@ impl World {
     }
 
     /// `None` if it has to wait for a reload to end.
-    fn serve(&mut self, agent: usize, request: &Request<Bytes>, is_checked: bool) -> Option<Response<Bytes>> {
+    fn serve(
+        &mut self,
+        agent: usize,
+        request: &Request<Bytes>,
+        is_checked: bool,
+    ) -> Option<Response<Bytes>> {
         let departures = self.consul.departures.len();
         let response = self.consul.handle(agent, request, is_checked).ok()?;
         self.watch_reply(agent, request, &response, departures);

@@ -20,29 +20,56 @@ impl World {
     /// Sharing a read must not weaken promise 2: the catalog is read after the agent has let the instance go.
     pub fn judge_freshness(&mut self, number: usize) {
         let call = &self.ledger.calls[number];
-        let Some(Family { id, node, .. }) = call.order.family.map(|it| &self.families[it]) else { return };
+        let Some(Family { id, node, .. }) = call.order.family.map(|it| &self.families[it]) else {
+            return;
+        };
         // These words say that the 200 rests on something else, or that more is to come.
-        let is_qualified =
-            ["partial", "queued", "already-removed", "skipped"].iter().any(|it| call.summary.contains(it));
+        let is_qualified = ["partial", "queued", "already-removed", "skipped"]
+            .iter()
+            .any(|it| call.summary.contains(it));
         let is_verified = call.status == 200 && !is_qualified;
-        let is_at_agent = call.order.path.contains("/agent/service/deregister/") && !call.changed.is_empty();
-        let read_after = |id: &String| self.ledger.entries_read_after.get(&((*node).to_owned(), id.clone()));
-        let is_fresh = read_after(id).max(read_after(&call.order.id)).is_some_and(|it| *it >= call.served_after);
+        let is_at_agent =
+            call.order.path.contains("/agent/service/deregister/") && !call.changed.is_empty();
+        let read_after = |id: &String| {
+            self.ledger
+                .entries_read_after
+                .get(&((*node).to_owned(), id.clone()))
+        };
+        let is_fresh = read_after(id)
+            .max(read_after(&call.order.id))
+            .is_some_and(|it| *it >= call.served_after);
         if is_verified && is_at_agent && !is_fresh {
-            self.break_promise(&id.clone(), format!("{} got 200 on a read from before its removal", call.order.id));
+            self.break_promise(
+                &id.clone(),
+                format!(
+                    "{} got 200 on a read from before its removal",
+                    call.order.id
+                ),
+            );
         }
     }
 
     /// Promise 2.
     pub fn check_promises(&mut self, due: Due) {
-        let broken =
-            self.ledger.calls.iter().filter(|it| it.order.is_rightful && !it.order.is_register()).find_map(|call| {
+        let broken = self
+            .ledger
+            .calls
+            .iter()
+            .filter(|it| it.order.is_rightful && !it.order.is_register())
+            .find_map(|call| {
                 let family = &self.families[call.order.family?];
-                let links = self.links_left(family, call).filter(|_| due == Due::InTheEnd);
+                let links = self
+                    .links_left(family, call)
+                    .filter(|_| due == Due::InTheEnd);
                 let what = self.subject_left(family, call, due).or(links)?;
                 Some((
                     family.id.clone(),
-                    format!("{what}: {} of {:.3}, {:?}", call.order.path, call.began.as_secs_f64(), call.summary),
+                    format!(
+                        "{what}: {} of {:.3}, {:?}",
+                        call.order.path,
+                        call.began.as_secs_f64(),
+                        call.summary
+                    ),
                 ))
             });
         if let Some((about, what)) = broken.filter(|_| self.broken.is_none()) {
@@ -55,17 +82,29 @@ impl World {
 
     fn subject_left(&self, family: &Family, call: &Call, due: Due) -> Option<String> {
         let subject = call.subject()?;
-        let was_registered = self.ledger.registered_through_shim.contains_key(&subject.service.serial);
+        let was_registered = self
+            .ledger
+            .registered_through_shim
+            .contains_key(&subject.service.serial);
         // A removal is queued for the agent that the caller addressed.
-        let is_queued = call.says("queued") && was_registered && matches!(family.client, Client::App | Client::Mesos);
+        let is_queued = call.says("queued")
+            && was_registered
+            && matches!(family.client, Client::App | Client::Mesos);
         // An instance that was registered again around the shim cannot be told from its predecessor while it is out of sight.
-        let went_by_memory = call.says("already-removed") || call.says("queued") && !call.says("catalog");
-        let met_reload = family.client == Client::App && self.has(Fault::Reloads) && call.changed.is_empty();
-        let is_mistaken = (went_by_memory || met_reload) && !self.ledger.is_known(subject, call.began);
+        let went_by_memory =
+            call.says("already-removed") || call.says("queued") && !call.says("catalog");
+        let met_reload =
+            family.client == Client::App && self.has(Fault::Reloads) && call.changed.is_empty();
+        let is_mistaken =
+            (went_by_memory || met_reload) && !self.ledger.is_known(subject, call.began);
         let is_owed = call.is_acknowledged() && !is_mistaken || is_queued && due == Due::InTheEnd;
         let is_left = self.is_on_node(family, subject)
             || self.is_in_catalog(family, subject) && !call.summary.contains("skipped");
-        let got = if call.is_acknowledged() { "got 200" } else { "was queued" };
+        let got = if call.is_acknowledged() {
+            "got 200"
+        } else {
+            "was queued"
+        };
         (is_owed && is_left && !self.is_excused(family, call, subject))
             .then(|| format!("{} {got}, and is not gone", call.order.id))
     }
@@ -79,16 +118,22 @@ impl World {
                 && is_alive
                 && it.began > call.ended.unwrap_or_default()
                 && !matches!(it.status, 0 | 429 | 502)
-                && it.consuls_reply.as_ref().is_none_or(|(_, body)| !body.starts_with(b"No cluster"))
+                && it
+                    .consuls_reply
+                    .as_ref()
+                    .is_none_or(|(_, body)| !body.starts_with(b"No cluster"))
         };
-        let is_lost = matches!(call.status, 0 | 502) && !call.changed.is_empty() && !call.was_delayed;
+        let is_lost =
+            matches!(call.status, 0 | 502) && !call.changed.is_empty() && !call.was_delayed;
         let last = if is_lost {
             self.ledger.calls.iter().find(is_retry)?
         } else {
             Some(call).filter(|it| it.is_acknowledged())?
         };
-        let is_own_tie = last.says("skipped=was-here") && matches!(family.client, Client::App | Client::Mesos);
-        let is_clean = !last.says("partial") && last.summary.matches("skipped").count() == usize::from(is_own_tie);
+        let is_own_tie =
+            last.says("skipped=was-here") && matches!(family.client, Client::App | Client::Mesos);
+        let is_clean = !last.says("partial")
+            && last.summary.matches("skipped").count() == usize::from(is_own_tie);
         let is_known = |it: &Local| self.ledger.is_known(it, call.began);
         let is_first = !call.says("already-removed") && call.subject().is_some_and(is_known);
         let is_renewed = self.ledger.calls.iter().any(|it| {
@@ -96,30 +141,56 @@ impl World {
                 && it.order.is_register()
                 && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
         });
-        let departed = self.consul.departures[call.departures..].iter().filter(|it| it.node == family.node);
-        let mut since = self.members_of(family).map(|it| &it.service).chain(departed.map(|it| &it.service));
+        let departed = self.consul.departures[call.departures..]
+            .iter()
+            .filter(|it| it.node == family.node);
+        let mut since = self
+            .members_of(family)
+            .map(|it| &it.service)
+            .chain(departed.map(|it| &it.service));
         let has_newcomer = since.any(|it| {
-            it.id.starts_with(&family.id) && call.found.iter().all(|found| found.service.serial != it.serial)
+            it.id.starts_with(&family.id)
+                && call
+                    .found
+                    .iter()
+                    .all(|found| found.service.serial != it.serial)
         });
-        if !is_clean || !is_first || is_renewed || has_newcomer || self.is_excused(family, call, call.subject()?) {
+        if !is_clean
+            || !is_first
+            || is_renewed
+            || has_newcomer
+            || self.is_excused(family, call, call.subject()?)
+        {
             return None;
         }
         // With ACLs on, a link that is removed later needs proof of its own.
-        let is_provable =
-            |link: &Local| !call.says("queued") || !self.setup.has_acls || link.service.token == call.order.token;
-        let is_spared = |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();
-        let is_left = |link: &&Local| self.is_on_node(family, link) && !self.is_excused(family, call, link);
-        let link =
-            call.links().into_iter().filter(|it| is_known(it) && is_provable(it) && !is_spared(it)).find(is_left)?;
-        Some(format!("{} is a link of {}, and is not gone", link.service.id, call.order.id))
+        let is_provable = |link: &Local| {
+            !call.says("queued") || !self.setup.has_acls || link.service.token == call.order.token
+        };
+        let is_spared =
+            |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();
+        let is_left =
+            |link: &&Local| self.is_on_node(family, link) && !self.is_excused(family, call, link);
+        let link = call
+            .links()
+            .into_iter()
+            .filter(|it| is_known(it) && is_provable(it) && !is_spared(it))
+            .find(is_left)?;
+        Some(format!(
+            "{} is a link of {}, and is not gone",
+            link.service.id, call.order.id
+        ))
     }
 
     fn is_on_node(&self, family: &Family, local: &Local) -> bool {
-        self.members_of(family).any(|it| it.service.serial == local.service.serial)
+        self.members_of(family)
+            .any(|it| it.service.serial == local.service.serial)
     }
 
     fn is_in_catalog(&self, family: &Family, local: &Local) -> bool {
-        let is_replaced = self.members_of(family).any(|it| it.service.id == local.service.id);
+        let is_replaced = self
+            .members_of(family)
+            .any(|it| it.service.id == local.service.id);
         !is_replaced
             && self
                 .consul
@@ -132,30 +203,54 @@ impl World {
         let is_wanted_again = self.ledger.calls.iter().any(|it| {
             let names_it = it.order.id == local.service.id
                 || local.service.id.strip_suffix("-sidecar-proxy") == Some(&it.order.id);
-            it.order.is_register() && names_it && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
+            it.order.is_register()
+                && names_it
+                && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
         });
         let was_killed = self.ledger.killed_at.is_some_and(|at| at >= call.began);
-        let health_counts = !call.is_acknowledged() || was_killed || family.client == Client::Script;
+        let health_counts =
+            !call.is_acknowledged() || was_killed || family.client == Client::Script;
         // The agent would take a nested sidecar along, so its health counts too.
-        let speaks_for_it =
-            |it: &&Local| it.service.id == local.service.id || it.service.is_nested && local.service.id == family.id;
-        let was_shown_healthy =
-            |it: &Local| self.ledger.shown_healthy.get(&it.service.serial).is_some_and(|at| *at >= call.began);
-        let was_healthy = call.found.iter().chain(self.members_of(family)).filter(speaks_for_it).any(was_shown_healthy);
+        let speaks_for_it = |it: &&Local| {
+            it.service.id == local.service.id
+                || it.service.is_nested && local.service.id == family.id
+        };
+        let was_shown_healthy = |it: &Local| {
+            self.ledger
+                .shown_healthy
+                .get(&it.service.serial)
+                .is_some_and(|at| *at >= call.began)
+        };
+        let was_healthy = call
+            .found
+            .iter()
+            .chain(self.members_of(family))
+            .filter(speaks_for_it)
+            .any(was_shown_healthy);
         let may_be_a_replica = family.client == Client::Script && !self.setup.route_to_owner;
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
-        let is_just_wiped =
-            self.ledger.wiped_at.get(family.node).is_some_and(|at| call.began < *at + IDENTITY_READ_WITHIN);
+        let is_just_wiped = self
+            .ledger
+            .wiped_at
+            .get(family.node)
+            .is_some_and(|at| call.began < *at + IDENTITY_READ_WITHIN);
         // What only the caller's own token may remove stays if that is deleted, or the shim is killed, before a reload ends.
         let is_registrant = local.service.token == call.order.token
-            && self.ledger.registered_through_shim.contains_key(&local.service.serial);
+            && self
+                .ledger
+                .registered_through_shim
+                .contains_key(&local.service.serial);
         let is_proven = is_registrant
             || !self.setup.has_acls
-            || call.order.id == local.service.id && call.says("catalog") && !call.says("already-removed");
-        let has_lost_token = was_killed || self.consul.rights_of(call.order.token.as_deref()).is_none();
-        let was_unloaded = |it: &Local| it.service.serial == local.service.serial && it.unloaded.end > call.began;
-        let met_reload =
-            self.has(Fault::Reloads) && call.changed.is_empty() || self.members_of(family).any(was_unloaded);
+            || call.order.id == local.service.id
+                && call.says("catalog")
+                && !call.says("already-removed");
+        let has_lost_token =
+            was_killed || self.consul.rights_of(call.order.token.as_deref()).is_none();
+        let was_unloaded =
+            |it: &Local| it.service.serial == local.service.serial && it.unloaded.end > call.began;
+        let met_reload = self.has(Fault::Reloads) && call.changed.is_empty()
+            || self.members_of(family).any(was_unloaded);
         // The shim removed what the catalog showed, and finds another definition at the agent.
         let has_changed = call.outdated.contains(&local.service.id)
             && !self.ledger.is_known(local, call.began)
@@ -165,7 +260,8 @@ impl World {
             let is_later = it.was_delayed || it.ended.is_none_or(|at| at >= call.began);
             it.order.family == call.order.family && it.order.is_register() && is_later
         };
-        let has_lost_leader = !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
+        let has_lost_leader =
+            !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
         is_wanted_again
             || has_lost_leader
             || has_changed

@@ -12,7 +12,9 @@ impl World {
     /// Promises 3 and 4.
     pub fn judge_removal(&mut self, node: &str, local: Option<Local>, request: &Request<Bytes>) {
         let rights = self.consul.rights_of(token_of(request)).unwrap_or_default();
-        let Some(local) = local.filter(|it| rights.writes(&it.service.name)) else { return };
+        let Some(local) = local.filter(|it| rights.writes(&it.service.name)) else {
+            return;
+        };
         let id = &local.service.id;
         let verdict = match self.families.iter().find(|it| id.starts_with(&it.id)) {
             Some(family) if family.node == node => self.justify(family, &local),
@@ -21,10 +23,9 @@ impl World {
             }
             Some(_) => Err("is the same ID on another node"),
             None if id == AMBIGUOUS_NAME
-                && !self
-                    .consul
-                    .instances(AGENTS[0])
-                    .any(|it| self.ledger.is_known(it, self.consul.now) && it.service.name == *id) =>
+                && !self.consul.instances(AGENTS[0]).any(|it| {
+                    self.ledger.is_known(it, self.consul.now) && it.service.name == *id
+                }) =>
             {
                 Ok("removals of an ID that the shim could not tie to its node")
             }
@@ -32,17 +33,32 @@ impl World {
         };
         match verdict.or_else(|why| self.justify_reaping(node, &local).ok_or(why)) {
             Ok(why) => self.tally.add(why),
-            Err(why) => {
-                self.break_promise(&id[..id.len().min(6)], format!("the shim removes {id} on {node}, which {why}"))
-            }
+            Err(why) => self.break_promise(
+                &id[..id.len().min(6)],
+                format!("the shim removes {id} on {node}, which {why}"),
+            ),
         }
     }
 
     fn has_tie(&self, id: &str) -> bool {
-        let former = self.consul.departures.iter().filter(|it| it.node == AGENTS[0]).map(|it| &it.service);
-        let mut had = self.consul.instances(AGENTS[0]).map(|it| &it.service).chain(former).filter(|it| it.id == id);
-        let was_listed =
-            |serial: u64| self.ledger.listed.get(&serial).is_some_and(|at| *at + MOMENT <= self.consul.now);
+        let former = self
+            .consul
+            .departures
+            .iter()
+            .filter(|it| it.node == AGENTS[0])
+            .map(|it| &it.service);
+        let mut had = self
+            .consul
+            .instances(AGENTS[0])
+            .map(|it| &it.service)
+            .chain(former)
+            .filter(|it| it.id == id);
+        let was_listed = |serial: u64| {
+            self.ledger
+                .listed
+                .get(&serial)
+                .is_some_and(|at| *at + MOMENT <= self.consul.now)
+        };
         self.ledger.ties.contains(id) || had.any(|it| was_listed(it.serial))
     }
 
@@ -53,20 +69,42 @@ impl World {
         }
         let is_proxy = local.service.destination.is_some();
         let is_other_side = |id: &str| (id == family.id) == is_proxy;
-        let stays = |it: &&Local| is_other_side(&it.service.id) && ledger.is_known(it, now) && !ledger.is_asked_for(it);
+        let stays = |it: &&Local| {
+            is_other_side(&it.service.id) && ledger.is_known(it, now) && !ledger.is_asked_for(it)
+        };
         if self.members_of(family).any(|it| stays(&it)) {
-            let is_unasked = family.members().iter().all(|id| ledger.asks(id, local).next().is_none());
-            return Err(if is_unasked { "nobody with the right asked for" } else { "is still linked to something" });
+            let is_unasked = family
+                .members()
+                .iter()
+                .all(|id| ledger.asks(id, local).next().is_none());
+            return Err(if is_unasked {
+                "nobody with the right asked for"
+            } else {
+                "is still linked to something"
+            });
         }
-        if family.members().iter().filter(|id| is_other_side(id)).any(|id| ledger.asks(id, local).next().is_some()) {
+        if family
+            .members()
+            .iter()
+            .filter(|id| is_other_side(id))
+            .any(|id| ledger.asks(id, local).next().is_some())
+        {
             return Ok("links removed");
         }
         let has_lost = |id: &str| id.starts_with(&family.id) && is_other_side(id);
         let is_orphan = family.node == AGENTS[0]
-            && self.consul.departures.iter().any(|it| it.node == family.node && has_lost(&it.service.id));
+            && self
+                .consul
+                .departures
+                .iter()
+                .any(|it| it.node == family.node && has_lost(&it.service.id));
         match &local.check {
             _ if !is_orphan => Err("nobody with the right asked for"),
-            Some(check) if check.is_passing && check.changed_at + MOMENT <= now && !self.network.is_flaky => {
+            Some(check)
+                if check.is_passing
+                    && check.changed_at + MOMENT <= now
+                    && !self.network.is_flaky =>
+            {
                 Err("is healthy")
             }
             _ => Ok("orphans removed"),

@@ -51,13 +51,25 @@ struct Play {
 pub fn run(seed: u64, variant: Variant) -> World {
     // The jitter of the shim's backoff comes from this thread's generator.
     fastrand::seed(seed);
-    rules::TAKEN_OUT.set(if let Some(Flaw::Without(rule)) = variant.flaw { rule } else { "" });
+    rules::TAKEN_OUT.set(if let Some(Flaw::Without(rule)) = variant.flaw {
+        rule
+    } else {
+        ""
+    });
     let mut world = World::new(seed, variant);
     world.populate();
-    let (world, disk, mut play) = (Arc::new(Mutex::new(world)), SimulatedDisk::new(), Play::default());
+    let (world, disk, mut play) = (
+        Arc::new(Mutex::new(world)),
+        SimulatedDisk::new(),
+        Play::default(),
+    );
     let log = variant.keeps_history.then(|| add_log_to_history(&world));
     while play.round < ROUNDS && world.lock().broken.is_none() {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
         runtime.block_on(async {
             let killed = world.lock().start_shim();
             tokio::select! {
@@ -80,7 +92,9 @@ fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
     struct Log(Shared);
     impl io::Write for Log {
         fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-            self.0.lock().note(|| format!("    log: {}", String::from_utf8_lossy(line).trim()));
+            self.0
+                .lock()
+                .note(|| format!("    log: {}", String::from_utf8_lossy(line).trim()));
             Ok(line.len())
         }
 
@@ -89,20 +103,30 @@ fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
         }
     }
     let world = world.clone();
-    let log = tracing_subscriber::fmt().without_time().with_target(false).with_writer(move || Log(world.clone()));
+    let log = tracing_subscriber::fmt()
+        .without_time()
+        .with_target(false)
+        .with_writer(move || Log(world.clone()));
     tracing::subscriber::set_default(log.finish())
 }
 
 async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
     let (engine, tasks) = (boot(world, disk), TaskTracker::new());
-    let _loops = triggers::start(&engine, Monitor::new(engine.clone(), Box::new(drop)), &tasks).await;
+    let _loops = triggers::start(
+        &engine,
+        Monitor::new(engine.clone(), Box::new(drop)),
+        &tasks,
+    )
+    .await;
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let now = world.lock().now();
         let storm_ends_at = *play.storm_ends_at.get_or_insert(now + STORM);
         while world.lock().now() < storm_ends_at && world.lock().broken.is_none() {
             let pause = world.lock().storm(play);
             let orders = world.lock().next_orders();
-            orders.into_iter().for_each(|order| drop(tasks.spawn(call(world.clone(), engine.clone(), order))));
+            orders
+                .into_iter()
+                .for_each(|order| drop(tasks.spawn(call(world.clone(), engine.clone(), order))));
             sleep(pause).await;
         }
         calm(world, &engine, &tasks, play).await;
@@ -113,11 +137,32 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
 fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
     let (setup, flaw, now, reaping) = {
         let world = world.lock();
-        (world.setup.clone(), world.flaw, world.consul.now, world.reaping())
+        (
+            world.setup.clone(),
+            world.flaw,
+            world.consul.now,
+            world.reaping(),
+        )
     };
     let (for_disk, for_members) = (world.clone(), world.clone());
-    let store = disk.open(Limits { ledger: 999, pending: 999, recent: 999 }, move || _ = for_disk.lock().take_step());
-    let upstream = Ipv4Addr::new(127, 0, 0, if setup.faults.contains(&Fault::Balancer) { 99 } else { 1 });
+    let store = disk.open(
+        Limits {
+            ledger: 999,
+            pending: 999,
+            recent: 999,
+        },
+        move || _ = for_disk.lock().take_step(),
+    );
+    let upstream = Ipv4Addr::new(
+        127,
+        0,
+        0,
+        if setup.faults.contains(&Fault::Balancer) {
+            99
+        } else {
+            1
+        },
+    );
     let is_set = |setting| setup.setting == Some(setting) && flaw != Some(Flaw::IgnoresSetting);
     let cluster = Cluster::new(
         network::client(world, upstream.into(), WRITE_TIMEOUT),
@@ -132,7 +177,11 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         dry_run: is_set(Setting::DryRun),
         orphan_grace: ORPHAN_GRACE,
         reaping,
-        trust: if flaw == Some(Flaw::TrustsAnyToken) { Trust::Any } else { Trust::Registrant },
+        trust: if flaw == Some(Flaw::TrustsAnyToken) {
+            Trust::Any
+        } else {
+            Trust::Registrant
+        },
         ..Policy::default()
     };
     let clock = Clock::Virtual(Timestamp::constant(1_800_000_000, 0) + now, Instant::now());
@@ -163,7 +212,11 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
     };
     let (mut head, body) = world.lock().request_for(&order).into_parts();
     head.extensions.insert(CallNumber(number));
-    let (route, token, scope) = (Route::of(head.uri.path()).unwrap(), consul::token_of(&head), consul::scope_of(&head));
+    let (route, token, scope) = (
+        Route::of(head.uri.path()).unwrap(),
+        consul::token_of(&head),
+        consul::scope_of(&head),
+    );
     let call = Call {
         route,
         token,
@@ -183,7 +236,9 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
             Answer::Protected(_) => (409, None),
             _ => (502, None),
         };
-        world.lock().end_call(number, status, body, &outcome.summary);
+        world
+            .lock()
+            .end_call(number, status, body, &outcome.summary);
     };
     tokio::join!(biased; request::handle(&engine, call, responder), listen);
 }
@@ -193,8 +248,16 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
     let (began, mut reload_deadline) = {
         let mut world = world.lock();
         world.mend();
-        let last_reload = world.consul.agents.iter().map(|it| it.reload_ends_at).fold(world.consul.now, Duration::max);
-        (world.consul.now, (world.setup.faults == [Fault::Reloads]).then_some(last_reload + GONE_AFTER_RELOAD))
+        let last_reload = world
+            .consul
+            .agents
+            .iter()
+            .map(|it| it.reload_ends_at)
+            .fold(world.consul.now, Duration::max);
+        (
+            world.consul.now,
+            (world.setup.faults == [Fault::Reloads]).then_some(last_reload + GONE_AFTER_RELOAD),
+        )
     };
     for is_synced in [false, true] {
         let mut idle_since = world.lock().now();
@@ -209,8 +272,12 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
             // Behind a balancer, what was queued for the upstream before the shim found that out stays queued.
             let can_go = |key: &Key| key.home != Home::ThisAgent || !world.has(Fault::Balancer);
-            let queued = engine
-                .read(|it| it.pending.iter().find(|(key, _)| can_go(key)).map(|(key, it)| (key.clone(), it.clone())));
+            let queued = engine.read(|it| {
+                it.pending
+                    .iter()
+                    .find(|(key, _)| can_go(key))
+                    .map(|(key, it)| (key.clone(), it.clone()))
+            });
             // What a dry run pretends to reap stays a suspect, so its background work never ends.
             let is_working = match world.runs_with(Setting::DryRun) {
                 true => world.ledger.calls.iter().any(|it| it.ended.is_none()),
@@ -220,13 +287,18 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
                 idle_since = now;
             }
             if let Some((key, pending)) = queued.filter(|_| now > began + LONGEST_CALM) {
-                let what = format!("{key:?} is still queued, {:?}: {pending:?}", engine.queue.status(&key));
+                let what = format!(
+                    "{key:?} is still queued, {:?}: {pending:?}",
+                    engine.queue.status(&key)
+                );
                 world.break_promise(&key.id.as_str()[..6], what);
             }
             if now > began + 2 * LONGEST_CALM {
                 world.break_promise("app-", "the shim never comes to rest".to_owned());
             }
-            if world.broken.is_some() || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE * 2 } {
+            if world.broken.is_some()
+                || now >= idle_since + if is_synced { TICK } else { ORPHAN_GRACE * 2 }
+            {
                 break;
             }
         }
@@ -235,13 +307,19 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
     let mut world = world.lock();
     world.check_promises(Due::InTheEnd);
     world.repeats.clear();
-    world.families.iter_mut().for_each(|it| it.is_resting = false);
+    world
+        .families
+        .iter_mut()
+        .for_each(|it| it.is_resting = false);
 }
 
 impl World {
     fn start_shim(&mut self) -> Arc<tokio::sync::Notify> {
-        (self.epoch, self.is_shim_running, self.killed) =
-            (Some((self.consul.now, Instant::now())), true, Arc::default());
+        (self.epoch, self.is_shim_running, self.killed) = (
+            Some((self.consul.now, Instant::now())),
+            true,
+            Arc::default(),
+        );
         self.note(|| "the shim starts".to_owned());
         self.killed.clone()
     }
@@ -262,7 +340,11 @@ impl World {
         if self.one_in(8) {
             self.strike();
         }
-        if self.one_in(3) { self.millis(0..3) } else { self.millis(0..90) }
+        if self.one_in(3) {
+            self.millis(0..3)
+        } else {
+            self.millis(0..90)
+        }
     }
 
     fn pass_time_without_shim(&mut self, play: &mut Play) {

@@ -117,7 +117,10 @@ impl Tally {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+        other
+            .0
+            .iter()
+            .for_each(|(what, count)| *self.0.entry(what).or_default() += count);
     }
 }
 
@@ -142,14 +145,26 @@ impl World {
         ];
         let faults = match random.u8(..16) {
             0 | 1 => vec![Fault::Reloads],
-            2 => all.into_iter().filter(|_| random.bool()).chain([Fault::Balancer]).collect(),
+            2 => all
+                .into_iter()
+                .filter(|_| random.bool())
+                .chain([Fault::Balancer])
+                .collect(),
             _ => all.into_iter().filter(|_| random.bool()).collect(),
         };
         let faults = variant.faults.map_or(faults, <[_]>::to_vec);
-        let minor = if random.bool() { 7 } else { [16, 16, 22][seed as usize % 3] };
+        let minor = if random.bool() {
+            7
+        } else {
+            [16, 16, 22][seed as usize % 3]
+        };
         // The reaper goes by check output, and looks only at the default namespace.
         let is_reaping = faults.contains(&Fault::Deaths);
-        let setting = if variant.faults.is_some() { variant.setting } else { Setting::of_seed(seed) };
+        let setting = if variant.faults.is_some() {
+            variant.setting
+        } else {
+            Setting::of_seed(seed)
+        };
         let setup = Setup {
             minor,
             has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping,
@@ -182,11 +197,25 @@ impl World {
         };
         world.consul.namespace = world.setup.has_namespaces.then_some(NAMESPACE);
         world.consul.discards_check_output = world.setup.discards_check_output;
-        let rights =
-            |prefix: &str, reads_all| Rights { service_prefix: Some(prefix.into()), reads_all, ..Rights::default() };
-        let root = Rights { writes_nodes: true, ..rights("", true) };
-        let standing = [("root", root), (FALLBACK_TOKEN, rights("", true)), ("weak", rights("other", false))];
-        world.consul.tokens.iter_mut().for_each(|all| all.extend(standing.clone().map(|(name, it)| (name.into(), it))));
+        let rights = |prefix: &str, reads_all| Rights {
+            service_prefix: Some(prefix.into()),
+            reads_all,
+            ..Rights::default()
+        };
+        let root = Rights {
+            writes_nodes: true,
+            ..rights("", true)
+        };
+        let standing = [
+            ("root", root),
+            (FALLBACK_TOKEN, rights("", true)),
+            ("weak", rights("other", false)),
+        ];
+        world
+            .consul
+            .tokens
+            .iter_mut()
+            .for_each(|all| all.extend(standing.clone().map(|(name, it)| (name.into(), it))));
         (0..2).for_each(|_| world.issue_token());
         world
     }
@@ -199,7 +228,10 @@ impl World {
             reads_all: false,
             is_of_namespace: true,
         };
-        self.consul.tokens.iter_mut().for_each(|all| drop(all.insert(name.clone(), rights.clone())));
+        self.consul
+            .tokens
+            .iter_mut()
+            .for_each(|all| drop(all.insert(name.clone(), rights.clone())));
         self.tokens.push(name);
     }
 
@@ -225,7 +257,10 @@ impl World {
 
     pub fn note(&mut self, line: impl FnOnce() -> String) {
         let now = self.consul.now.as_secs_f64();
-        self.history.iter_mut().zip([line]).for_each(|(history, line)| history.push(format!("{now:8.3} {}", line())));
+        self.history
+            .iter_mut()
+            .zip([line])
+            .for_each(|(history, line)| history.push(format!("{now:8.3} {}", line())));
     }
 
     /// Counts a client's call, or something that happens to the cluster.
@@ -237,7 +272,10 @@ impl World {
 
     pub fn break_promise(&mut self, about: &str, what: String) {
         self.note(|| what.clone());
-        self.broken.get_or_insert(Broken { what, about: about.into() });
+        self.broken.get_or_insert(Broken {
+            what,
+            about: about.into(),
+        });
     }
 
     /// The shim is about to call Consul or the disk, or has just heard from Consul. False if it is dead by now.

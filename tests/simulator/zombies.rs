@@ -53,8 +53,15 @@ impl World {
     }
 
     pub fn strike_a_process(&mut self) {
-        let on_own_node = self.families.iter().filter(|it| it.node == AGENTS[0]).map(|it| it.port);
-        let ports: Vec<u64> = on_own_node.flat_map(|port| [port, port + 1]).chain([RESTARTER.1]).collect();
+        let on_own_node = self
+            .families
+            .iter()
+            .filter(|it| it.node == AGENTS[0])
+            .map(|it| it.port);
+        let ports: Vec<u64> = on_own_node
+            .flat_map(|port| [port, port + 1])
+            .chain([RESTARTER.1])
+            .collect();
         let port = self.random.choice(ports).unwrap();
         let (kind, listens, hangs) = match self.random.u8(..4) {
             0 => ("process returns", true, false),
@@ -70,10 +77,24 @@ impl World {
         let (name, port) = RESTARTER;
         self.processes.restarts += 1;
         self.listen(AGENTS[0], port, true);
-        let (id, token) = (format!("{name}-{}", self.processes.restarts), self.tokens.last().cloned());
-        let (path, body) =
-            ("/v1/agent/service/register".into(), json!({ "ID": id, "Name": name, "Port": port }).to_string());
-        Order { family: None, id, path, body, token, is_rightful: true, forwarded_to: None, is_from_rival: false }
+        let (id, token) = (
+            format!("{name}-{}", self.processes.restarts),
+            self.tokens.last().cloned(),
+        );
+        let (path, body) = (
+            "/v1/agent/service/register".into(),
+            json!({ "ID": id, "Name": name, "Port": port }).to_string(),
+        );
+        Order {
+            family: None,
+            id,
+            path,
+            body,
+            token,
+            is_rightful: true,
+            forwarded_to: None,
+            is_from_rival: false,
+        }
     }
 
     /// A process that hangs takes no more connections once its backlog is full.
@@ -81,7 +102,9 @@ impl World {
         self.tally.add("probes");
         let agent = &self.consul.agents[0];
         match (agent.listening.contains(&port), agent.hung.contains(&port)) {
-            (true, true) if self.flaw == Some(Flaw::SilenceIsDeath) => (Probe::Refused, Duration::ZERO),
+            (true, true) if self.flaw == Some(Flaw::SilenceIsDeath) => {
+                (Probe::Refused, Duration::ZERO)
+            }
             (true, true) => (Probe::Silent, Duration::from_secs(4)),
             (true, false) => (Probe::Accepted, self.millis(0..3)),
             (false, _) => (Probe::Refused, self.millis(0..3)),
@@ -92,26 +115,48 @@ impl World {
     /// round trips cannot be known, and those take up to a second before the shim looks again.
     pub fn justify_reaping(&mut self, node: &str, local: &Local) -> Option<&'static str> {
         let (service, agent, now) = (&local.service, &self.consul.agents[0], self.consul.now);
-        let slack = if self.has(Fault::Network) || self.has(Fault::Agents) { 4 * MOMENT } else { MOMENT };
+        let slack = if self.has(Fault::Network) || self.has(Fault::Agents) {
+            4 * MOMENT
+        } else {
+            MOMENT
+        };
         let is_news = |at: Option<&Duration>| at.is_some_and(|at| *at + slack > now);
         if !self.has(Fault::Deaths) || node != AGENTS[0] {
             return None;
         }
-        let is_orphaned =
-            |(id, _): &(String, String)| self.processes.reaped.contains(id) && !agent.services.contains_key(id);
+        let is_orphaned = |(id, _): &(String, String)| {
+            self.processes.reaped.contains(id) && !agent.services.contains_key(id)
+        };
         if service.destination.as_ref().is_some_and(is_orphaned) {
             return Some("proxies of reaped instances removed");
         }
-        let departed = self.consul.departures.iter().rev().take_while(|it| it.at + slack > now).map(|it| &it.service);
-        let mut others = agent.services.values().map(|it| &it.service).chain(departed).filter(|it| it.id != service.id);
+        let departed = self
+            .consul
+            .departures
+            .iter()
+            .rev()
+            .take_while(|it| it.at + slack > now)
+            .map(|it| &it.service);
+        let mut others = agent
+            .services
+            .values()
+            .map(|it| &it.service)
+            .chain(departed)
+            .filter(|it| it.id != service.id);
         let rests_since = self.processes.resting_since.get(&service.id);
         let verdict = match () {
-            () if service.port == 0 || local.is_in_maintenance && !is_news(rests_since) && slack == MOMENT => {
+            () if service.port == 0
+                || local.is_in_maintenance && !is_news(rests_since) && slack == MOMENT =>
+            {
                 return None;
             }
-            () if others.any(|it| (&it.name, it.port) == (&service.name, service.port)) => "replaced instances reaped",
+            () if others.any(|it| (&it.name, it.port) == (&service.name, service.port)) => {
+                "replaced instances reaped"
+            }
             () if !agent.listening.contains(&service.port) => "dead instances reaped",
-            () if is_news(self.processes.started_at.get(&service.port)) => "instances reaped just as they returned",
+            () if is_news(self.processes.started_at.get(&service.port)) => {
+                "instances reaped just as they returned"
+            }
             () => return None,
         };
         self.processes.reaped.insert(service.id.clone());
@@ -121,22 +166,35 @@ impl World {
     /// The reaper is removing a catalog entry by check-and-set.
     pub fn judge_entry_removal(&mut self, node: &str, id: &str) {
         let now = self.consul.now;
-        let is_real = |entry: &&Local| self.consul.instances(node).any(|it| it.service.serial == entry.service.serial);
+        let is_real = |entry: &&Local| {
+            self.consul
+                .instances(node)
+                .any(|it| it.service.serial == entry.service.serial)
+        };
         let real = self.consul.entry(node, id).filter(is_real);
         // The catalog is behind by as long as a reply or a leader takes.
-        let was_dead = self.processes.returned_at.get(node).is_some_and(|at| *at + REAP_AFTER > now);
-        let is_dead = self.consul.agent_named(node).is_some_and(|it| it.liveness != Liveness::Running) || was_dead;
+        let was_dead = self
+            .processes
+            .returned_at
+            .get(node)
+            .is_some_and(|at| *at + REAP_AFTER > now);
+        let is_dead = self
+            .consul
+            .agent_named(node)
+            .is_some_and(|it| it.liveness != Liveness::Running)
+            || was_dead;
         match real {
             None => self.tally.add("leftover entries reaped"),
             Some(_) if node != AGENTS[0] && is_dead && self.has(Fault::Deaths) => {
                 self.tally.add("entries of dead nodes reaped")
             }
-            Some(entry) if node == AGENTS[0] && !self.ledger.is_known(entry, now) => {
-                self.tally.add("entries reaped just as they were registered around the shim")
-            }
-            Some(_) => {
-                self.break_promise(&id[..id.len().min(6)], format!("the shim reaps the entry of {id} on {node}"))
-            }
+            Some(entry) if node == AGENTS[0] && !self.ledger.is_known(entry, now) => self
+                .tally
+                .add("entries reaped just as they were registered around the shim"),
+            Some(_) => self.break_promise(
+                &id[..id.len().min(6)],
+                format!("the shim reaps the entry of {id} on {node}"),
+            ),
         }
     }
 }

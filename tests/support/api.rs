@@ -25,40 +25,66 @@ pub struct Api {
 
 /// As the Go client does it, which leaves `/`, `:` and `+` raw.
 pub fn escape(id: &str) -> String {
-    const ESCAPED: &percent_encoding::AsciiSet =
-        &NON_ALPHANUMERIC.remove(b'/').remove(b':').remove(b'+').remove(b'-').remove(b'.').remove(b'_');
+    const ESCAPED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'/')
+        .remove(b':')
+        .remove(b'+')
+        .remove(b'-')
+        .remove(b'.')
+        .remove(b'_');
     utf8_percent_encode(id, ESCAPED).to_string()
 }
 
 impl Api {
     pub fn at(address: impl ToString) -> Self {
-        Self { address: address.to_string(), ..Self::default() }
+        Self {
+            address: address.to_string(),
+            ..Self::default()
+        }
     }
 
     pub fn token(&self, token: impl AsRef<str>) -> Self {
-        Self { token: Some(token.as_ref().into()), ..self.clone() }
+        Self {
+            token: Some(token.as_ref().into()),
+            ..self.clone()
+        }
     }
 
     pub fn anonymous(&self) -> Self {
-        Self { token: None, ..self.clone() }
+        Self {
+            token: None,
+            ..self.clone()
+        }
     }
 
     pub fn from(&self, source: IpAddr) -> Self {
-        Self { source: Some(source), ..self.clone() }
+        Self {
+            source: Some(source),
+            ..self.clone()
+        }
     }
 
     /// Uses this address as `HTTP_PROXY`, to reach `target`.
     pub fn proxying_to(&self, target: impl ToString) -> Self {
-        Self { origin: format!("http://{}", target.to_string()), ..self.clone() }
+        Self {
+            origin: format!("http://{}", target.to_string()),
+            ..self.clone()
+        }
     }
 
     pub fn tls(&self, config: ClientConfig) -> Self {
-        Self { tls: Some(Arc::new(config)), ..self.clone() }
+        Self {
+            tls: Some(Arc::new(config)),
+            ..self.clone()
+        }
     }
 
     /// Uses one connection for as long as it lasts, rather than one for each request.
     pub fn keep_alive(&self) -> Self {
-        Self { kept: Some(Arc::default()), ..self.clone() }
+        Self {
+            kept: Some(Arc::default()),
+            ..self.clone()
+        }
     }
 
     pub fn connect(&self) -> io::Result<Connection> {
@@ -79,7 +105,8 @@ impl Api {
         Ok(match &self.tls {
             None => Connection::over(stream),
             Some(config) => {
-                let session = ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
+                let session =
+                    ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
                 Connection::over(StreamOwned::new(session, stream))
             }
         })
@@ -87,11 +114,15 @@ impl Api {
 
     pub fn request(&self, method: &str, path: &str) -> Message {
         let request = Message::request(method, &format!("{}{path}", self.origin));
-        self.token.iter().fold(request, |request, token| request.with("X-Consul-Token", token))
+        self.token.iter().fold(request, |request, token| {
+            request.with("X-Consul-Token", token)
+        })
     }
 
     pub fn try_send(&self, request: &Message) -> io::Result<Message> {
-        let Some(kept) = &self.kept else { return self.connect()?.exchange(request) };
+        let Some(kept) = &self.kept else {
+            return self.connect()?.exchange(request);
+        };
         let mut kept = kept.lock().unwrap();
         let mut connection = kept.take().map_or_else(|| self.connect(), Ok)?;
         let response = connection.exchange(request)?;
@@ -108,7 +139,9 @@ impl Api {
     }
 
     pub fn try_get(&self, path: &str) -> Option<Message> {
-        self.try_send(&self.request("GET", path)).ok().filter(|it| it.status() == 200)
+        self.try_send(&self.request("GET", path))
+            .ok()
+            .filter(|it| it.status() == 200)
     }
 
     #[track_caller]
@@ -124,7 +157,9 @@ impl Api {
     /// Sends a request, and leaves the response to be read.
     pub fn begin(&self, method: &str, path: &str) -> Connection {
         let mut connection = self.connect().unwrap();
-        connection.write(self.request(method, path).to_bytes()).unwrap();
+        connection
+            .write(self.request(method, path).to_bytes())
+            .unwrap();
         connection
     }
 
@@ -136,7 +171,11 @@ impl Api {
     }
 
     pub fn deregistration(&self, id: &str) -> Message {
-        self.request("PUT", &format!("/v1/agent/service/deregister/{}", escape(id))).with_body("")
+        self.request(
+            "PUT",
+            &format!("/v1/agent/service/deregister/{}", escape(id)),
+        )
+        .with_body("")
     }
 
     #[track_caller]
@@ -147,25 +186,40 @@ impl Api {
     #[track_caller]
     pub fn register_in_catalog(&self, node: &str, services: impl IntoIterator<Item = Value>) {
         for service in services {
-            self.put("/v1/catalog/register", super::catalog_entry(node, service)).ok();
+            self.put("/v1/catalog/register", super::catalog_entry(node, service))
+                .ok();
         }
     }
 
     #[track_caller]
     pub fn deregister_in_catalog(&self, node: &str, id: &str) -> Message {
-        self.put("/v1/catalog/deregister", json!({ "Node": node, "ServiceID": id }))
+        self.put(
+            "/v1/catalog/deregister",
+            json!({ "Node": node, "ServiceID": id }),
+        )
     }
 
     /// The IDs that the agent has, sorted.
     #[track_caller]
     pub fn services(&self) -> Vec<String> {
-        self.get("/v1/agent/services").ok().json().as_object().unwrap().keys().cloned().collect()
+        self.get("/v1/agent/services")
+            .ok()
+            .json()
+            .as_object()
+            .unwrap()
+            .keys()
+            .cloned()
+            .collect()
     }
 
     /// The IDs that the catalog has on a node, sorted, without Consul's own.
     #[track_caller]
     pub fn rows(&self, node: &str) -> Vec<String> {
-        let mut ids = self.column(&format!("/v1/catalog/node-services/{}", escape(node)), "/Services", "ID");
+        let mut ids = self.column(
+            &format!("/v1/catalog/node-services/{}", escape(node)),
+            "/Services",
+            "ID",
+        );
         ids.retain(|id| id != "consul");
         ids
     }
@@ -183,7 +237,11 @@ impl Api {
     #[track_caller]
     fn column(&self, path: &str, list: &str, field: &str) -> Vec<String> {
         let reply = self.get(path).ok().json();
-        let items = reply.pointer(list).and_then(Value::as_array).into_iter().flatten();
+        let items = reply
+            .pointer(list)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
         let mut values: Vec<String> = items.map(|it| it[field].as_str().unwrap().into()).collect();
         values.sort();
         values

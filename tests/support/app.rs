@@ -19,7 +19,11 @@ pub struct App {
 
 impl App {
     pub fn start(net: &Net) -> Self {
-        let mut app = Self { address: net.unused_address(), process: None, dir: TempDir::new().unwrap() };
+        let mut app = Self {
+            address: net.unused_address(),
+            process: None,
+            dir: TempDir::new().unwrap(),
+        };
         app.restart();
         app
     }
@@ -31,7 +35,10 @@ impl App {
         command.args(["--ignored", "--exact", "support::app::serve", "--nocapture"]);
         command.env(ADDRESS_VARIABLE, self.address.to_string());
         let starts = self.said("listening");
-        self.process = Some(Process::spawn(&mut command, &self.dir.path().join("app.log")));
+        self.process = Some(Process::spawn(
+            &mut command,
+            &self.dir.path().join("app.log"),
+        ));
         eventually("the app listens", || self.said("listening") > starts);
     }
 
@@ -45,15 +52,26 @@ impl App {
         let process = self.process.as_ref().unwrap();
         process.signal(Signal::STOP);
         // A thread that still runs could take one more connection, and so leave room in the backlog.
-        let threads = || std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().flatten();
-        let states = || threads().map(|it| std::fs::read_to_string(it.path().join("status")).unwrap());
-        eventually("it has stopped", || states().all(|it| it.contains("T (stopped)")));
-        std::iter::from_fn(|| TcpStream::connect_timeout(&self.address, super::secs(1)).ok()).collect()
+        let threads = || {
+            std::fs::read_dir(format!("/proc/{}/task", process.id()))
+                .unwrap()
+                .flatten()
+        };
+        let states =
+            || threads().map(|it| std::fs::read_to_string(it.path().join("status")).unwrap());
+        eventually("it has stopped", || {
+            states().all(|it| it.contains("T (stopped)"))
+        });
+        std::iter::from_fn(|| TcpStream::connect_timeout(&self.address, super::secs(1)).ok())
+            .collect()
     }
 
     /// How many lines of its output have this text. It prints `received N` for each connection.
     pub fn said(&self, text: &str) -> usize {
-        std::fs::read_to_string(self.dir.path().join("app.log")).unwrap_or_default().matches(text).count()
+        std::fs::read_to_string(self.dir.path().join("app.log"))
+            .unwrap_or_default()
+            .matches(text)
+            .count()
     }
 
     /// Its registration, with no check.

@@ -22,7 +22,10 @@ pub fn proxy(id: &str, destination_id: &str, destination_name: &str) -> Value {
 
 /// A service and a separately registered proxy, `<name>-proxy`.
 pub fn pair(name: &str) -> [Value; 2] {
-    [service(name, name), proxy(&format!("{name}-proxy"), name, name)]
+    [
+        service(name, name),
+        proxy(&format!("{name}-proxy"), name, name),
+    ]
 }
 
 pub fn ttl_check(ttl: &str, status: &str) -> Value {
@@ -53,7 +56,9 @@ pub trait Merge {
 
 impl Merge for Value {
     fn and(mut self, more: Value) -> Value {
-        let (true, Value::Object(fields)) = (self.is_object(), &more) else { return more };
+        let (true, Value::Object(fields)) = (self.is_object(), &more) else {
+            return more;
+        };
         for (name, value) in fields {
             self[name] = self[name].take().and(value.clone());
         }

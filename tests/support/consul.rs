@@ -15,14 +15,23 @@ use super::{Api, HTTP_PORT, Merge, Net, PATIENCE, Process, Signal, Value, eventu
 
 /// The management token, where ACLs are on.
 pub const ROOT: &str = "root-secret";
-pub const READS_ALL: &str = r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#;
+pub const READS_ALL: &str =
+    r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#;
 const GOSSIP_PORT: u16 = 18301;
 
-static MINOR_VERSION: LazyLock<u32> =
-    LazyLock::new(|| run(consul_command().arg("version")).stdout.split('.').nth(1).unwrap().parse().unwrap());
+static MINOR_VERSION: LazyLock<u32> = LazyLock::new(|| {
+    run(consul_command().arg("version"))
+        .stdout
+        .split('.')
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap()
+});
 
 pub fn consul_command() -> Command {
-    let binary = std::env::var_os("CONSUL_BIN").expect("CONSUL_BIN is not set; use scripts/test, which finds Consul");
+    let binary = std::env::var_os("CONSUL_BIN")
+        .expect("CONSUL_BIN is not set; use scripts/test, which finds Consul");
     let mut command = Command::new(binary);
     command.env_clear().env("CHECKPOINT_DISABLE", "1");
     command
@@ -82,7 +91,11 @@ impl Consul {
 
     pub fn on(net: Net, shared: Value) -> Self {
         let config = json!({ "server": true, "bootstrap_expect": 1 }).and(shared.clone());
-        Self { server: Agent::launch(&net, "server", 1, config), net, shared }
+        Self {
+            server: Agent::launch(&net, "server", 1, config),
+            net,
+            shared,
+        }
     }
 
     /// Joins a client agent at `net.host(host)`.
@@ -93,7 +106,12 @@ impl Consul {
     /// With this configuration in place of the one that the cluster shares.
     pub fn join_with(&self, name: &str, host: u8, config: Value) -> Agent {
         let server = format!("{}:{GOSSIP_PORT}", self.net.host(1));
-        Agent::launch(&self.net, name, host, json!({ "retry_join": [server], "retry_interval": "1s" }).and(config))
+        Agent::launch(
+            &self.net,
+            name,
+            host,
+            json!({ "retry_join": [server], "retry_interval": "1s" }).and(config),
+        )
     }
 
     pub fn has_acls(&self) -> bool {
@@ -112,12 +130,17 @@ impl Consul {
     pub fn issue(&self, request: Value) -> Token {
         let token = self.put("/v1/acl/token", request).ok().json();
         let field = |name: &str| token[name].as_str().unwrap().to_owned();
-        Token { accessor: field("AccessorID"), secret: field("SecretID") }
+        Token {
+            accessor: field("AccessorID"),
+            secret: field("SecretID"),
+        }
     }
 
     /// A workload's token: it may write the services whose names start with `prefix`, and read nothing else.
     pub fn token_for(&self, prefix: &str) -> Token {
-        self.issue(self.policy(&format!(r#"service_prefix "{prefix}" {{ policy = "write" }}"#)))
+        self.issue(self.policy(&format!(
+            r#"service_prefix "{prefix}" {{ policy = "write" }}"#
+        )))
     }
 
     /// It may read every service and node, and write nothing.
@@ -130,24 +153,35 @@ impl Consul {
     }
 
     pub fn revoke(&self, token: &Token) {
-        self.send(&self.request("DELETE", &format!("/v1/acl/token/{}", token.accessor))).ok();
+        self.send(&self.request("DELETE", &format!("/v1/acl/token/{}", token.accessor)))
+            .ok();
     }
 
     /// The status of a node's `serfHealth` check.
     pub fn health_of(&self, node: &str) -> Option<String> {
         let checks = self.try_get(&format!("/v1/health/node/{node}"))?.json();
-        Some(checks.as_array()?.iter().find(|it| it["CheckID"] == "serfHealth")?["Status"].as_str()?.into())
+        Some(
+            checks
+                .as_array()?
+                .iter()
+                .find(|it| it["CheckID"] == "serfHealth")?["Status"]
+                .as_str()?
+                .into(),
+        )
     }
 
     /// Kills an agent, and waits for the cluster to notice.
     pub fn crash(&self, agent: &mut Agent) {
         agent.kill();
-        eventually("the node is dead", || self.health_of(&agent.name).as_deref() == Some("critical"));
+        eventually("the node is dead", || {
+            self.health_of(&agent.name).as_deref() == Some("critical")
+        });
     }
 
     /// Makes a client agent leave the cluster, as SIGTERM would. A 1.7 agent has been seen to ignore that signal.
     pub fn shut_down(&self, agent: &mut Agent) {
-        let _it_may_hang_up_first = agent.try_send(&agent.request("PUT", "/v1/agent/leave").with_body(""));
+        let _it_may_hang_up_first =
+            agent.try_send(&agent.request("PUT", "/v1/agent/leave").with_body(""));
         eventually("the node has left", || !self.nodes().contains(&agent.name));
         agent.kill();
     }
@@ -155,7 +189,10 @@ impl Consul {
 
 impl Agent {
     fn launch(net: &Net, name: &str, host: u8, extra: Value) -> Self {
-        let (dir, address) = (TempDir::new().unwrap(), SocketAddr::new(net.host(host), HTTP_PORT));
+        let (dir, address) = (
+            TempDir::new().unwrap(),
+            SocketAddr::new(net.host(host), HTTP_PORT),
+        );
         let mut config = json!({
             "node_name": name,
             "data_dir": dir.path().join("data"),
@@ -172,7 +209,11 @@ impl Agent {
         if *MINOR_VERSION >= 14 {
             config["ports"]["grpc_tls"] = json!(-1);
         }
-        let api = if extra.get("acl").is_some() { Api::at(address).token(ROOT) } else { Api::at(address) };
+        let api = if extra.get("acl").is_some() {
+            Api::at(address).token(ROOT)
+        } else {
+            Api::at(address)
+        };
         let mut agent = Self {
             process: None,
             name: name.into(),
@@ -190,15 +231,28 @@ impl Agent {
     pub fn start(&mut self) {
         self.spawn();
         let is_ready = |agent: &Self| {
-            let health = agent.try_get(&format!("/v1/health/node/{}?consistent", agent.name))?.json();
-            health.as_array()?.iter().find(|it| it["CheckID"] == "serfHealth" && it["Status"] == "passing")?;
+            let health = agent
+                .try_get(&format!("/v1/health/node/{}?consistent", agent.name))?
+                .json();
+            health
+                .as_array()?
+                .iter()
+                .find(|it| it["CheckID"] == "serfHealth" && it["Status"] == "passing")?;
             // The node gets its tagged addresses from the agent's first sync.
-            let node = agent.try_get(&format!("/v1/catalog/node/{}", agent.name))?.json();
+            let node = agent
+                .try_get(&format!("/v1/catalog/node/{}", agent.name))?
+                .json();
             node["Node"]["TaggedAddresses"].as_object()?;
             // For a moment after it starts, a 1.7 client does not know the anonymous token either.
-            let knows_tokens =
-                || agent.try_get("/v1/acl/token/self").and(agent.anonymous().try_get("/v1/agent/services"));
-            agent.config.get("acl").map_or(Some(()), |_| knows_tokens().map(drop))
+            let knows_tokens = || {
+                agent
+                    .try_get("/v1/acl/token/self")
+                    .and(agent.anonymous().try_get("/v1/agent/services"))
+            };
+            agent
+                .config
+                .get("acl")
+                .map_or(Some(()), |_| knows_tokens().map(drop))
         };
         let mut panics = 0;
         eventually("the agent is ready", || {
@@ -206,7 +260,10 @@ impl Agent {
                 // A 1.7 client with ACLs can race its own start, and panic before it has a list of servers.
                 let log = fs::read_to_string(self.path(format!("{}.log", self.name))).unwrap();
                 panics += 1;
-                assert!(log.matches(").checkServers(0x0").count() >= panics, "the agent exited");
+                assert!(
+                    log.matches(").checkServers(0x0").count() >= panics,
+                    "the agent exited"
+                );
                 self.spawn();
             }
             is_ready(self).is_some()
@@ -218,7 +275,10 @@ impl Agent {
         let file = self.path("agent.json");
         fs::write(&file, self.config.to_string()).unwrap();
         let log = self.path(format!("{}.log", self.name));
-        self.process = Some(Process::spawn(consul_command().arg("agent").arg("-config-file").arg(file), &log));
+        self.process = Some(Process::spawn(
+            consul_command().arg("agent").arg("-config-file").arg(file),
+            &log,
+        ));
     }
 
     /// Restarts it with more configuration.
@@ -288,7 +348,9 @@ impl Agent {
     #[track_caller]
     pub fn comes_to_have<const N: usize>(&self, ids: [&str; N]) {
         // A client goes without a server for a while after that server's restart.
-        eventually("the catalog answers", || self.try_get("/v1/catalog/nodes").is_some());
+        eventually("the catalog answers", || {
+            self.try_get("/v1/catalog/nodes").is_some()
+        });
         let started = Instant::now();
         while self.services() != ids || self.rows(&self.name) != ids {
             if started.elapsed() > PATIENCE {

@@ -63,7 +63,10 @@ impl Double {
     }
 
     /// A server with nothing behind it.
-    pub fn origin(net: &Net, script: impl Fn(&Exchange) -> Reaction + Send + Sync + 'static) -> Self {
+    pub fn origin(
+        net: &Net,
+        script: impl Fn(&Exchange) -> Reaction + Send + Sync + 'static,
+    ) -> Self {
         let double = Self::to(net, net.unused_address());
         double.script(script);
         double
@@ -72,12 +75,23 @@ impl Double {
     pub fn at(address: SocketAddr, agent: SocketAddr) -> Self {
         let listener = TcpListener::bind(address).unwrap();
         let script: Script = Arc::new(|exchange| exchange.pass());
-        let shared =
-            Shared { agent: Api::at(agent), script: script.into(), requests: Mutex::default(), stopped: false.into() };
-        let double = Self { address, shared: Arc::new(shared) };
+        let shared = Shared {
+            agent: Api::at(agent),
+            script: script.into(),
+            requests: Mutex::default(),
+            stopped: false.into(),
+        };
+        let double = Self {
+            address,
+            shared: Arc::new(shared),
+        };
         let shared = double.shared.clone();
         thread::spawn(move || {
-            for stream in listener.incoming().flatten().take_while(|_| !shared.stopped.load(Relaxed)) {
+            for stream in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.stopped.load(Relaxed))
+            {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(stream));
             }
@@ -95,7 +109,14 @@ impl Double {
 
     /// The requests so far whose first line contains `text`.
     pub fn seen(&self, text: &str) -> Vec<Message> {
-        self.shared.requests.lock().unwrap().iter().filter(|it| it.first_line.contains(text)).cloned().collect()
+        self.shared
+            .requests
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|it| it.first_line.contains(text))
+            .cloned()
+            .collect()
     }
 
     pub fn forget(&self) {
@@ -112,7 +133,10 @@ impl Shared {
             let request = connection.read()?;
             self.requests.lock().unwrap().push(request.clone());
             let script = self.script.lock().unwrap().clone();
-            match script(&Exchange { request, agent: &self.agent }) {
+            match script(&Exchange {
+                request,
+                agent: &self.agent,
+            }) {
                 Reaction::Answer(response) => connection.write(response.to_bytes())?,
                 Reaction::Close(bytes) => return connection.write(bytes),
                 Reaction::Raw(bytes) => connection.write(bytes)?,
@@ -135,7 +159,11 @@ impl Drop for Double {
 pub struct Gate(Arc<(AtomicBool, AtomicBool)>);
 
 impl Gate {
-    pub fn before(&self, method: &'static str, path_start: &'static str) -> impl Fn(&Exchange) -> Reaction + use<> {
+    pub fn before(
+        &self,
+        method: &'static str,
+        path_start: &'static str,
+    ) -> impl Fn(&Exchange) -> Reaction + use<> {
         let flags = self.0.clone();
         move |exchange| {
             if exchange.is(method, path_start) {

@@ -12,12 +12,19 @@ pub const LARGE_KEY: &str = "/v1/kv/large";
 
 /// Random, so that it is as large when it has been gzipped.
 pub fn value_of_400_kb() -> String {
-    std::iter::repeat_with(fastrand::alphanumeric).take(400_000).collect()
+    std::iter::repeat_with(fastrand::alphanumeric)
+        .take(400_000)
+        .collect()
 }
 
 /// Sends a request on each of so many connections, and reads nothing. A small window and small
 /// segments keep the kernel from taking the whole reply on the caller's behalf.
-pub fn leave_unread(server: SocketAddr, source: IpAddr, connections: usize, request: &Message) -> Vec<TcpStream> {
+pub fn leave_unread(
+    server: SocketAddr,
+    source: IpAddr,
+    connections: usize,
+    request: &Message,
+) -> Vec<TcpStream> {
     let begin = |_| {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.set_recv_buffer_size(1024).unwrap();
@@ -34,8 +41,11 @@ pub fn leave_unread(server: SocketAddr, source: IpAddr, connections: usize, requ
 /// Sends all but the last byte of a value.
 pub fn stall_upload(api: &Api, key: usize, length: usize) -> Connection {
     let mut connection = api.connect().unwrap();
-    let head = Message::request("PUT", &format!("/v1/kv/{key}")).with("Content-Length", &length.to_string());
-    connection.write([head.to_bytes(), vec![b'x'; length - 1]].concat()).unwrap();
+    let head = Message::request("PUT", &format!("/v1/kv/{key}"))
+        .with("Content-Length", &length.to_string());
+    connection
+        .write([head.to_bytes(), vec![b'x'; length - 1]].concat())
+        .unwrap();
     connection
 }
 
@@ -50,5 +60,9 @@ pub fn write_large_history(state_dir: &Path) {
         format!("{entry}\n")
     };
     std::fs::create_dir_all(state_dir).unwrap();
-    std::fs::write(state_dir.join("history.jsonl"), (0..10_000).map(line).collect::<String>()).unwrap();
+    std::fs::write(
+        state_dir.join("history.jsonl"),
+        (0..10_000).map(line).collect::<String>(),
+    )
+    .unwrap();
 }

@@ -24,13 +24,27 @@ impl Net {
     pub fn new() -> Self {
         // Some tests hold thousands of connections, and agents inherit this.
         let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+        .unwrap();
         let claim = |_| {
             let prefix = [fastrand::u8(16..250), fastrand::u8(..)];
-            let listener = TcpListener::bind((Ipv4Addr::new(127, prefix[0], prefix[1], 254), CLAIM_PORT)).ok()?;
-            Some(Self { prefix, claim: Arc::new((listener, AtomicU16::new(19000))) })
+            let listener =
+                TcpListener::bind((Ipv4Addr::new(127, prefix[0], prefix[1], 254), CLAIM_PORT))
+                    .ok()?;
+            Some(Self {
+                prefix,
+                claim: Arc::new((listener, AtomicU16::new(19000))),
+            })
         };
-        (0..100).find_map(claim).expect("the tests need all of 127.0.0.0/8 to be loopback, as it is on Linux")
+        (0..100)
+            .find_map(claim)
+            .expect("the tests need all of 127.0.0.0/8 to be loopback, as it is on Linux")
     }
 
     pub fn host(&self, number: u8) -> IpAddr {
@@ -52,7 +66,8 @@ impl Blackhole {
         socket.set_reuse_address(true).unwrap();
         socket.bind(&address.into()).unwrap();
         socket.listen(0).unwrap();
-        let filler = (0..8).map_while(|_| TcpStream::connect_timeout(&address, Duration::from_millis(300)).ok());
+        let filler = (0..8)
+            .map_while(|_| TcpStream::connect_timeout(&address, Duration::from_millis(300)).ok());
         let filler: Vec<TcpStream> = filler.collect();
         assert!(filler.len() < 8, "the backlog never filled");
         Self(socket, filler)

@@ -19,9 +19,14 @@ impl Authority {
     pub fn new() -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, format!("Test CA {}", fastrand::u32(..)));
+        params
+            .distinguished_name
+            .push(DnType::CommonName, format!("Test CA {}", fastrand::u32(..)));
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let authority = Self { issuer, dir: TempDir::new().unwrap() };
+        let authority = Self {
+            issuer,
+            dir: TempDir::new().unwrap(),
+        };
         fs::write(authority.file(), authority.issuer.pem()).unwrap();
         authority
     }
@@ -36,7 +41,10 @@ impl Authority {
     }
 
     pub fn issue_for(&self, name: &str, key: &KeyPair) -> (PathBuf, PathBuf) {
-        let certificate = CertificateParams::new([name.into()]).unwrap().signed_by(key, &self.issuer).unwrap();
+        let certificate = CertificateParams::new([name.into()])
+            .unwrap()
+            .signed_by(key, &self.issuer)
+            .unwrap();
         let stem = self.dir.path().join(fastrand::u64(..).to_string());
         let files = (stem.with_extension("pem"), stem.with_extension("key"));
         fs::write(&files.0, certificate.pem()).unwrap();
@@ -48,10 +56,19 @@ impl Authority {
     pub fn client(&self, identity: Option<&Self>) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-        let Some((certificate, key)) = identity.map(Self::issue) else { return builder.with_no_client_auth() };
+        let builder = ClientConfig::builder_with_provider(Arc::new(
+            rustls::crypto::aws_lc_rs::default_provider(),
+        ));
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots);
+        let Some((certificate, key)) = identity.map(Self::issue) else {
+            return builder.with_no_client_auth();
+        };
         let chain = vec![CertificateDer::from_pem_file(certificate).unwrap()];
-        builder.with_client_auth_cert(chain, PrivateKeyDer::from_pem_file(key).unwrap()).unwrap()
+        builder
+            .with_client_auth_cert(chain, PrivateKeyDer::from_pem_file(key).unwrap())
+            .unwrap()
     }
 }

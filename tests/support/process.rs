@@ -18,8 +18,14 @@ impl Process {
     /// Its output is appended to `log`, the end of which a failing test prints.
     pub fn spawn(command: &mut Command, log: &Path) -> Self {
         let file = File::options().create(true).append(true).open(log).unwrap();
-        let child = command.stdout(file.try_clone().unwrap()).stderr(file).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")), log: log.into() }
+        let child = command
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn();
+        Self {
+            child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")),
+            log: log.into(),
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -53,12 +59,17 @@ impl Process {
     /// User and system time, of all its threads.
     pub fn cpu_seconds(&self) -> f64 {
         let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let stats = threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("schedstat")).ok());
-        stats.map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+        let stats =
+            threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("schedstat")).ok());
+        stats
+            .map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9)
+            .sum()
     }
 
     pub fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
+        fs::read_dir(format!("/proc/{}/fd", self.id()))
+            .unwrap()
+            .count()
     }
 }
 
@@ -111,9 +122,23 @@ impl Output {
 
 /// Runs a command that should end by itself.
 pub fn run(command: &mut Command) -> Output {
-    let (stdout, stderr) = (tempfile::NamedTempFile::new().unwrap(), tempfile::NamedTempFile::new().unwrap());
-    let child = command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()).spawn().unwrap();
-    let mut process = Process { child, log: stderr.path().into() };
+    let (stdout, stderr) = (
+        tempfile::NamedTempFile::new().unwrap(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    let child = command
+        .stdout(stdout.reopen().unwrap())
+        .stderr(stderr.reopen().unwrap())
+        .spawn()
+        .unwrap();
+    let mut process = Process {
+        child,
+        log: stderr.path().into(),
+    };
     let code = process.wait().code().unwrap_or(-1);
-    Output { code, stdout: fs::read_to_string(&stdout).unwrap(), stderr: process.log() }
+    Output {
+        code,
+        stdout: fs::read_to_string(&stdout).unwrap(),
+        stderr: process.log(),
+    }
 }

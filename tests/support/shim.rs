@@ -14,7 +14,8 @@ use super::{Api, Consul, HTTP_PORT, Net, Process, ROOT, Signal, Value, eventuall
 
 /// `SHIM_BIN` names another build than the one that was made with the tests.
 pub fn shim_command() -> Command {
-    let binary = std::env::var_os("SHIM_BIN").unwrap_or_else(|| env!("CARGO_BIN_EXE_consul-shim").into());
+    let binary =
+        std::env::var_os("SHIM_BIN").unwrap_or_else(|| env!("CARGO_BIN_EXE_consul-shim").into());
     let mut command = Command::new(binary);
     command.env_clear();
     command
@@ -55,10 +56,17 @@ impl Consul {
     }
 
     fn unstarted_shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
-        let mut shim = Shim::new(&self.net, upstream, &format!("--agent-port {HTTP_PORT} {flags}"));
+        let mut shim = Shim::new(
+            &self.net,
+            upstream,
+            &format!("--agent-port {HTTP_PORT} {flags}"),
+        );
         if self.has_acls() {
             fs::write(shim.path("token"), self.fallback_token().secret + "\n").unwrap();
-            shim.arguments.push(format!("--fallback-token-file={}", shim.path("token").display()));
+            shim.arguments.push(format!(
+                "--fallback-token-file={}",
+                shim.path("token").display()
+            ));
         }
         shim
     }
@@ -68,13 +76,23 @@ impl Shim {
     /// Not yet started.
     pub fn new(net: &Net, upstream: impl ToString, flags: &str) -> Self {
         let (address, dir) = (net.unused_address(), TempDir::new().unwrap());
-        let own = [format!("--listen={address}"), format!("--upstream={}", upstream.to_string())];
-        let own = own.into_iter().chain((!RELAYS.get()).then(|| "--relay=false".into()));
+        let own = [
+            format!("--listen={address}"),
+            format!("--upstream={}", upstream.to_string()),
+        ];
+        let own = own
+            .into_iter()
+            .chain((!RELAYS.get()).then(|| "--relay=false".into()));
         Self {
             process: None,
             address,
-            arguments: own.chain(flags.split_whitespace().map(String::from)).collect(),
-            variables: vec![("CONSUL_SHIM_STATE_DIR".into(), dir.path().join("state").display().to_string())],
+            arguments: own
+                .chain(flags.split_whitespace().map(String::from))
+                .collect(),
+            variables: vec![(
+                "CONSUL_SHIM_STATE_DIR".into(),
+                dir.path().join("state").display().to_string(),
+            )],
             api: Api::at(address),
             dir,
             _net: net.clone(),
@@ -82,7 +100,8 @@ impl Shim {
     }
 
     pub fn variable(mut self, name: &str, value: impl AsRef<Path>) -> Self {
-        self.variables.push((name.into(), value.as_ref().display().to_string()));
+        self.variables
+            .push((name.into(), value.as_ref().display().to_string()));
         self
     }
 
@@ -101,7 +120,10 @@ impl Shim {
     /// A subcommand with this shim's settings.
     pub fn command(&self, subcommand: &str) -> Command {
         let mut command = shim_command();
-        command.arg(subcommand).args(&self.arguments).envs(self.variables.clone());
+        command
+            .arg(subcommand)
+            .args(&self.arguments)
+            .envs(self.variables.clone());
         command
     }
 
@@ -110,7 +132,11 @@ impl Shim {
         let serve = self.command("serve");
         let mut shell = Command::new("/bin/sh");
         shell.env_clear().envs(self.variables.clone());
-        shell.arg("-c").arg(format!(r#"{setup}; exec "$0" "$@""#)).arg(serve.get_program()).args(serve.get_args());
+        shell
+            .arg("-c")
+            .arg(format!(r#"{setup}; exec "$0" "$@""#))
+            .arg(serve.get_program())
+            .args(serve.get_args());
         shell
     }
 
@@ -123,7 +149,10 @@ impl Shim {
         let before = starts(self);
         self.process = Some(Process::spawn(command, &self.path("shim.log")));
         eventually("the shim is ready", || {
-            assert!(self.process.as_mut().unwrap().is_running(), "the shim exited");
+            assert!(
+                self.process.as_mut().unwrap().is_running(),
+                "the shim exited"
+            );
             starts(self) > before
         });
     }
@@ -146,7 +175,12 @@ impl Shim {
 
     #[track_caller]
     pub fn wait_for_exit(&mut self) {
-        assert_eq!(self.process.take().unwrap().wait().code(), Some(0), "{}", self.log());
+        assert_eq!(
+            self.process.take().unwrap().wait().code(),
+            Some(0),
+            "{}",
+            self.log()
+        );
     }
 
     pub fn process(&self) -> &Process {
@@ -163,7 +197,9 @@ impl Shim {
 
     #[track_caller]
     pub fn logs(&self, text: &str) {
-        eventually(&format!("the shim logs {text:?}"), || self.log().contains(text));
+        eventually(&format!("the shim logs {text:?}"), || {
+            self.log().contains(text)
+        });
     }
 
     pub fn status(&self) -> Value {
@@ -176,22 +212,34 @@ impl Shim {
 
     /// With the shim's own token if it has one, which works while Consul is down.
     pub fn as_operator(&self) -> Api {
-        self.token(fs::read_to_string(self.path("token")).as_deref().unwrap_or(ROOT).trim())
+        self.token(
+            fs::read_to_string(self.path("token"))
+                .as_deref()
+                .unwrap_or(ROOT)
+                .trim(),
+        )
     }
 
     /// Replaces the file of settings, which it reads from its next start or reload on.
     pub fn write_settings(&mut self, toml: &str) {
         fs::write(self.path("shim.toml"), toml).unwrap();
-        self.variables.retain(|(name, _)| name != "CONSUL_SHIM_CONFIG");
-        self.variables.push(("CONSUL_SHIM_CONFIG".into(), self.path("shim.toml").display().to_string()));
+        self.variables
+            .retain(|(name, _)| name != "CONSUL_SHIM_CONFIG");
+        self.variables.push((
+            "CONSUL_SHIM_CONFIG".into(),
+            self.path("shim.toml").display().to_string(),
+        ));
     }
 
     /// Sends SIGHUP with these settings, and says whether they were taken.
     #[track_caller]
     pub fn reload_with(&mut self, toml: &str) -> bool {
         let outcomes = |log: String| {
-            ["reloaded", "are unusable"]
-                .map(|word| log.lines().filter(|line| line.contains(word) && line.contains("settings")).count())
+            ["reloaded", "are unusable"].map(|word| {
+                log.lines()
+                    .filter(|line| line.contains(word) && line.contains("settings"))
+                    .count()
+            })
         };
         let before = outcomes(self.log());
         self.write_settings(toml);
@@ -213,19 +261,28 @@ impl Shim {
 
     /// A sample's value, by its name and labels without the prefix. Zero if it is absent.
     pub fn metric(&self, sample: &str) -> f64 {
-        let (text, prefix) = (self.get("/_shim/metrics").ok().text(), format!("consul_shim_{sample} "));
-        text.lines().find_map(|line| line.strip_prefix(&prefix)).map_or(0.0, |value| value.parse().unwrap())
+        let (text, prefix) = (
+            self.get("/_shim/metrics").ok().text(),
+            format!("consul_shim_{sample} "),
+        );
+        text.lines()
+            .find_map(|line| line.strip_prefix(&prefix))
+            .map_or(0.0, |value| value.parse().unwrap())
     }
 
     #[track_caller]
     pub fn reaches(&self, sample: &str, value: usize) {
-        eventually(&format!("{sample} is {value}"), || self.metric(sample) == value as f64);
+        eventually(&format!("{sample} is {value}"), || {
+            self.metric(sample) == value as f64
+        });
     }
 
     /// Waits until the state file mentions `text`.
     #[track_caller]
     pub fn saves(&self, text: &str) {
-        eventually(&format!("{text} is on disk"), || self.state().contains(text));
+        eventually(&format!("{text} is on disk"), || {
+            self.state().contains(text)
+        });
         // The page may be written and its transaction not yet committed.
         std::thread::sleep(super::secs(1));
     }

@@ -17,11 +17,19 @@ pub struct Message {
 
 impl Message {
     pub fn request(method: &str, target: &str) -> Self {
-        Self { first_line: format!("{method} {target} HTTP/1.1"), ..Self::default() }.with("Host", "consul")
+        Self {
+            first_line: format!("{method} {target} HTTP/1.1"),
+            ..Self::default()
+        }
+        .with("Host", "consul")
     }
 
     pub fn response(status: u16, body: &str) -> Self {
-        Self { first_line: format!("HTTP/1.1 {status} Scripted"), ..Self::default() }.with_body(body)
+        Self {
+            first_line: format!("HTTP/1.1 {status} Scripted"),
+            ..Self::default()
+        }
+        .with_body(body)
     }
 
     pub fn with(mut self, name: &str, value: &str) -> Self {
@@ -31,7 +39,12 @@ impl Message {
 
     pub fn with_body(mut self, body: impl Into<Vec<u8>>) -> Self {
         self.body = body.into();
-        let is_framing = |name: &str| matches!(&*name.to_lowercase(), "content-length" | "transfer-encoding");
+        let is_framing = |name: &str| {
+            matches!(
+                &*name.to_lowercase(),
+                "content-length" | "transfer-encoding"
+            )
+        };
         self.headers.retain(|(name, _)| !is_framing(name));
         let length = self.body.len().to_string();
         self.with("Content-Length", &length)
@@ -50,7 +63,10 @@ impl Message {
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(it, _)| it.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(it, _)| it.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
     }
 
     /// What the shim says it did.
@@ -87,7 +103,10 @@ impl Message {
     /// For a summary whose other words depend on a race with the agent's own sync.
     #[track_caller]
     pub fn mentions(self, word: &str) -> Self {
-        assert!(self.summary().split(", ").any(|it| it == word), "no {word}: {self:?}");
+        assert!(
+            self.summary().split(", ").any(|it| it == word),
+            "no {word}: {self:?}"
+        );
         self
     }
 
@@ -100,21 +119,40 @@ impl Message {
     /// Without the spelling and order of header names, and what differs from one hop or moment to the next.
     pub fn essence(&self) -> Self {
         let mut essence = self.clone();
-        essence.headers.iter_mut().for_each(|(name, _)| name.make_ascii_lowercase());
-        essence.headers.retain(|(name, _)| !matches!(name.as_str(), "date" | "connection"));
+        essence
+            .headers
+            .iter_mut()
+            .for_each(|(name, _)| name.make_ascii_lowercase());
+        essence
+            .headers
+            .retain(|(name, _)| !matches!(name.as_str(), "date" | "connection"));
         essence.headers.sort_by(|a, b| a.0.cmp(&b.0));
         essence
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        [format!("{}\r\n{headers}\r\n", self.first_line).as_bytes(), &self.body].concat()
+        let headers: String = self
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}\r\n"))
+            .collect();
+        [
+            format!("{}\r\n{headers}\r\n", self.first_line).as_bytes(),
+            &self.body,
+        ]
+        .concat()
     }
 }
 
 impl std::fmt::Debug for Message {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "{} {:?} {:.600}", self.first_line, self.headers, self.text())
+        write!(
+            out,
+            "{} {:?} {:.600}",
+            self.first_line,
+            self.headers,
+            self.text()
+        )
     }
 }
 
@@ -131,7 +169,11 @@ impl Connection {
 
     pub fn exchange(&mut self, request: &Message) -> io::Result<Message> {
         self.write(request.to_bytes())?;
-        if request.method() == "HEAD" { self.read_head() } else { self.read() }
+        if request.method() == "HEAD" {
+            self.read_head()
+        } else {
+            self.read()
+        }
     }
 
     pub fn read(&mut self) -> io::Result<Message> {
@@ -147,7 +189,10 @@ impl Connection {
     }
 
     pub fn read_head(&mut self) -> io::Result<Message> {
-        let mut message = Message { first_line: self.read_line()?, ..Message::default() };
+        let mut message = Message {
+            first_line: self.read_line()?,
+            ..Message::default()
+        };
         while let Some((name, value)) = self.read_line()?.split_once(':') {
             message.headers.push((name.into(), value.trim().into()));
         }
@@ -170,12 +215,16 @@ impl Connection {
 
     /// Whether the other side closes the connection before the read timeout.
     pub fn gets_closed(&mut self) -> bool {
-        !io::copy(&mut self.0, &mut io::sink()).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        !io::copy(&mut self.0, &mut io::sink())
+            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
     fn read_line(&mut self) -> io::Result<String> {
         let mut line = String::new();
         self.0.read_line(&mut line)?;
-        Ok(line.strip_suffix("\r\n").ok_or(ErrorKind::UnexpectedEof)?.into())
+        Ok(line
+            .strip_suffix("\r\n")
+            .ok_or(ErrorKind::UnexpectedEof)?
+            .into())
     }
 }

@@ -79,10 +79,20 @@ struct Common {
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     node_meta: Vec<(String, String)>,
     /// The namespace, on Consul Enterprise [default: the token's]
-    #[arg(long, value_name = "NAME", env = "CONSUL_NAMESPACE", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        env = "CONSUL_NAMESPACE",
+        hide_env_values = true
+    )]
     namespace: Option<String>,
     /// The admin partition, on Consul Enterprise [default: the token's]
-    #[arg(long, value_name = "NAME", env = "CONSUL_PARTITION", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        env = "CONSUL_PARTITION",
+        hide_env_values = true
+    )]
     partition: Option<String>,
     /// Remove what is listed
     #[arg(long)]
@@ -104,14 +114,21 @@ struct Common {
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
+    let (key, value) = text
+        .split_once('=')
+        .filter(|(key, _)| !key.is_empty())
+        .ok_or("expected KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
 }
 
 impl Sweep {
     pub(super) async fn run(self) -> Finished {
         let selector = self.common.selector(Vec::new());
-        if self.scrutiny.probe && self.common.apply && !selector.names_nodes() && !selector.names_instances() {
+        if self.scrutiny.probe
+            && self.common.apply
+            && !selector.names_nodes()
+            && !selector.names_instances()
+        {
             let advice = "--node, --node-meta, --service or --tag";
             return Err(format!(
                 "one probe from afar proves little, so --probe with --apply needs a selector: {advice}"
@@ -123,11 +140,17 @@ impl Sweep {
         let mut plan = Plan::sweep(&survey, &selector, &self.scrutiny, &findings).await?;
         if let Some(doubt) = survey.partition() {
             if self.common.apply && !self.force {
-                return Err(format!("{doubt}; nothing was removed. If they really are dead, add --force").into());
+                return Err(format!(
+                    "{doubt}; nothing was removed. If they really are dead, add --force"
+                )
+                .into());
             }
             plan.warnings.push(doubt);
         }
-        let (found, is_incomplete) = (!plan.items.is_empty(), self.scrutiny.agents && !plan.unreachable.is_empty());
+        let (found, is_incomplete) = (
+            !plan.items.is_empty(),
+            self.scrutiny.agents && !plan.unreachable.is_empty(),
+        );
         let code = self.common.finish(&survey, plan).await?;
         Ok(match self.check {
             true if survey.unknown_nodes(&selector).next().is_some() => ExitCode::FAILURE,
@@ -142,10 +165,17 @@ impl Purge {
     pub(super) async fn run(self) -> Finished {
         let selector = self.common.selector(self.id);
         if !selector.names_nodes() && !selector.names_instances() {
-            return Err("purge needs a selector: --node, --node-meta, --service, --tag or --id".into());
+            return Err(
+                "purge needs a selector: --node, --node-meta, --service, --tag or --id".into(),
+            );
         }
         let survey = self.common.survey().await?;
-        self.common.finish(&survey, Plan::purge(&survey, &selector, self.fan_out).await?).await
+        self.common
+            .finish(
+                &survey,
+                Plan::purge(&survey, &selector, self.fan_out).await?,
+            )
+            .await
     }
 }
 
@@ -168,15 +198,22 @@ impl Common {
         let fallback = config::fallback_token(self.fallback_token_file.as_deref());
         match &fallback {
             Ok(None) => {}
-            Ok(Some(_)) => output::complain("using the shim's fallback token, since CONSUL_HTTP_TOKEN is not set"),
-            Err(error) => output::complain(&format!("warning: going on without the shim's fallback token: {error}")),
+            Ok(Some(_)) => output::complain(
+                "using the shim's fallback token, since CONSUL_HTTP_TOKEN is not set",
+            ),
+            Err(error) => output::complain(&format!(
+                "warning: going on without the shim's fallback token: {error}"
+            )),
         }
         Ok(fallback.ok().flatten())
     }
 
     async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
         let token = watch::channel(self.token()?).1;
-        let options = CallOptions { waits_out_overload: true, ..CallOptions::within(TIMEOUT) };
+        let options = CallOptions {
+            waits_out_overload: true,
+            ..CallOptions::within(TIMEOUT)
+        };
         let cluster = connect::cluster(&connect::pools(&self.consul)?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let options = Options {
@@ -187,26 +224,48 @@ impl Common {
             departures: Departures::default(),
         };
         // An empty variable counts as unset, as it does for Consul.
-        let stated = |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
-        let scope = Scope { datacenter: None, partition: stated(&self.partition), namespace: stated(&self.namespace) };
-        Survey::take(Engine::new(cluster, Arc::new(Store::empty()), journal, options), &scope, TIMEOUT).await
+        let stated =
+            |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
+        let scope = Scope {
+            datacenter: None,
+            partition: stated(&self.partition),
+            namespace: stated(&self.namespace),
+        };
+        Survey::take(
+            Engine::new(cluster, Arc::new(Store::empty()), journal, options),
+            &scope,
+            TIMEOUT,
+        )
+        .await
     }
 
     async fn finish(&self, survey: &Survey, mut plan: Plan<'_>) -> Finished {
-        if let Some((size, most)) = self.max_removals.map(|most| (plan.size(), most)).filter(|(size, most)| size > most)
+        if let Some((size, most)) = self
+            .max_removals
+            .map(|most| (plan.size(), most))
+            .filter(|(size, most)| size > most)
         {
             let excess = format!("the plan has {size} removals, and --max-removals is {most}");
             if self.apply {
-                return Err(format!("{excess}; nothing was removed. Leave out --apply to see it").into());
+                return Err(
+                    format!("{excess}; nothing was removed. Leave out --apply to see it").into(),
+                );
             }
             plan.warnings.push(excess);
         }
-        let definitions = if self.json { Some(survey.definitions(&plan.items).await?) } else { None };
+        let definitions = if self.json {
+            Some(survey.definitions(&plan.items).await?)
+        } else {
+            None
+        };
         if self.apply {
             // indicatif draws nothing unless standard error is a terminal.
             let style = ProgressStyle::with_template("{bar:40} {pos}/{len} ({eta} left)")?;
             let bar = ProgressBar::new(plan.results().count() as u64).with_style(style);
-            let (engine, members, on_progress) = (&survey.engine, &survey.members, &|count: u64| bar.inc(count));
+            let (engine, members, on_progress) =
+                (&survey.engine, &survey.members, &|count: u64| {
+                    bar.inc(count)
+                });
             let batch = Batch {
                 engine,
                 scope: &survey.scope,
@@ -219,13 +278,20 @@ impl Common {
             bar.finish_and_clear();
         }
         report::print(&plan, self.apply, definitions.as_deref())?;
-        Ok(if self.apply && !plan.is_carried_out() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        Ok(if self.apply && !plan.is_carried_out() {
+            ExitCode::FAILURE
+        } else {
+            ExitCode::SUCCESS
+        })
     }
 }
 
 /// The first signal lets what is under way finish and be reported. A second ends the process.
 fn on_interrupt() -> io::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     let interrupted = CancellationToken::new();
     let token = interrupted.clone();
     tokio::spawn(async move {

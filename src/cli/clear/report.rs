@@ -11,7 +11,15 @@ use crate::engine::batch::{ItemResult, RemoveAt};
 use crate::rules::StaleReason;
 use crate::triggers::commands::Plan;
 
-const RESULTS: [&str; 7] = ["planned", "removed", "queued", "changed", "unaddressable", "failed", "interrupted"];
+const RESULTS: [&str; 7] = [
+    "planned",
+    "removed",
+    "queued",
+    "changed",
+    "unaddressable",
+    "failed",
+    "interrupted",
+];
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -65,11 +73,14 @@ impl<'a> From<&'a ItemResult> for Ending<'a> {
             ItemResult::Changed(how) => ("changed", Some(*how)),
             ItemResult::Queued => (
                 "queued",
-                Some("its agent will remove it within 90 s; until then, register this ID only through a shim"),
+                Some(
+                    "its agent will remove it within 90 s; until then, register this ID only through a shim",
+                ),
             ),
-            ItemResult::Unaddressable => {
-                ("unaddressable", Some("Consul's API cannot address this ID, and ACLs hide part of the agent's list"))
-            }
+            ItemResult::Unaddressable => (
+                "unaddressable",
+                Some("Consul's API cannot address this ID, and ACLs hide part of the agent's list"),
+            ),
             ItemResult::Failed(cause) => ("failed", Some(cause.as_str())),
             ItemResult::Interrupted => ("interrupted", None),
         };
@@ -79,13 +90,26 @@ impl<'a> From<&'a ItemResult> for Ending<'a> {
 
 impl Ending<'_> {
     fn text(&self) -> String {
-        self.detail.map_or(self.result.to_owned(), |detail| format!("{}: {detail}", self.result))
+        self.detail.map_or(self.result.to_owned(), |detail| {
+            format!("{}: {detail}", self.result)
+        })
     }
 }
 
 /// Prints JSON if it is given the `definitions` of the plan's instances.
-pub fn print(plan: &Plan, applied: bool, definitions: Option<&[Value]>) -> Result<(), Box<dyn Error>> {
-    let count = |result: &'static str| (result, plan.results().filter(|it| Ending::from(*it).result == result).count());
+pub fn print(
+    plan: &Plan,
+    applied: bool,
+    definitions: Option<&[Value]>,
+) -> Result<(), Box<dyn Error>> {
+    let count = |result: &'static str| {
+        (
+            result,
+            plan.results()
+                .filter(|it| Ending::from(*it).result == result)
+                .count(),
+        )
+    };
     let report = Report {
         applied,
         instances: plan
@@ -106,26 +130,43 @@ pub fn print(plan: &Plan, applied: bool, definitions: Option<&[Value]>) -> Resul
         nodes: plan
             .nodes
             .iter()
-            .map(|(node, outcome)| NodeLine { node: node.name.as_str(), result: outcome.into() })
+            .map(|(node, outcome)| NodeLine {
+                node: node.name.as_str(),
+                result: outcome.into(),
+            })
             .collect(),
         warnings: &plan.warnings,
         not_examined: &plan.not_examined,
         unreachable_agents: plan
             .unreachable
             .iter()
-            .map(|(node, error)| AgentLine { node: node.as_str(), error })
+            .map(|(node, error)| AgentLine {
+                node: node.as_str(),
+                error,
+            })
             .collect(),
         summary: RESULTS.map(count).into(),
     };
     if definitions.is_some() {
         return output::print_json(&report);
     }
-    let unreachable = report.unreachable_agents.iter().map(|it| format!("the agent of {}: {}", it.node, it.error));
-    let unexamined = unreachable.chain(plan.not_examined.clone()).map(|it| format!("  {}\n", output::escape(&it)));
+    let unreachable = report
+        .unreachable_agents
+        .iter()
+        .map(|it| format!("the agent of {}: {}", it.node, it.error));
+    let unexamined = unreachable
+        .chain(plan.not_examined.clone())
+        .map(|it| format!("  {}\n", output::escape(&it)));
     let unexamined: String = unexamined.collect();
-    let heading = if unexamined.is_empty() { "" } else { "\nNot examined:\n" };
+    let heading = if unexamined.is_empty() {
+        ""
+    } else {
+        "\nNot examined:\n"
+    };
     output::print(&format!("{}{heading}{unexamined}", render(&report)))?;
-    plan.warnings.iter().for_each(|warning| output::complain(&format!("warning: {warning}")));
+    plan.warnings
+        .iter()
+        .for_each(|warning| output::complain(&format!("warning: {warning}")));
     Ok(())
 }
 
@@ -144,13 +185,41 @@ fn render(report: &Report) -> String {
             it.result.text(),
         ]
     });
-    let nodes = report
-        .nodes
+    let nodes = report.nodes.iter().map(|it| {
+        [
+            it.node,
+            "(the node)",
+            "",
+            "",
+            "selected",
+            "catalog",
+            &it.result.text(),
+        ]
+        .map(str::to_owned)
+    });
+    let table = output::table(
+        [
+            "NODE",
+            "ID",
+            "SERVICE",
+            "TAGS",
+            "REASON",
+            "REMOVE AT",
+            "RESULT",
+        ],
+        instances.chain(nodes),
+    );
+    let counts = RESULTS
         .iter()
-        .map(|it| [it.node, "(the node)", "", "", "selected", "catalog", &it.result.text()].map(str::to_owned));
-    let table =
-        output::table(["NODE", "ID", "SERVICE", "TAGS", "REASON", "REMOVE AT", "RESULT"], instances.chain(nodes));
-    let counts = RESULTS.iter().filter(|it| report.summary[**it] > 0).map(|it| format!("{} {it}", report.summary[*it]));
-    let advice = if report.applied { "" } else { " Nothing was removed: add --apply." };
-    format!("{table}\n{}.{advice}\n", counts.collect::<Vec<_>>().join(", "))
+        .filter(|it| report.summary[**it] > 0)
+        .map(|it| format!("{} {it}", report.summary[*it]));
+    let advice = if report.applied {
+        ""
+    } else {
+        " Nothing was removed: add --apply."
+    };
+    format!(
+        "{table}\n{}.{advice}\n",
+        counts.collect::<Vec<_>>().join(", ")
+    )
 }

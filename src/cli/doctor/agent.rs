@@ -22,26 +22,48 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
         Ok(pools) => pools,
         Err(error) => return found.flag(Status::Fail, "tls", error, TLS_FIX),
     };
-    let (fallback, operator) = (settings.fallback_token(), config::operator_token().ok().flatten());
+    let (fallback, operator) = (
+        settings.fallback_token(),
+        config::operator_token().ok().flatten(),
+    );
     let token = watch::channel(fallback.as_ref().ok().cloned().flatten()).1;
-    let cluster = connect::cluster(&pools, CallOptions::within(connect::COMMAND_TIMEOUT), token, None);
+    let cluster = connect::cluster(
+        &pools,
+        CallOptions::within(connect::COMMAND_TIMEOUT),
+        token,
+        None,
+    );
     let agent = cluster.agent.clone();
-    let identity = match cluster.identify(operator.as_ref(), connect::COMMAND_TIMEOUT * 2).await {
+    let identity = match cluster
+        .identify(operator.as_ref(), connect::COMMAND_TIMEOUT * 2)
+        .await
+    {
         Ok(identity) => Some(Identity::clone(&identity)),
         Err(error) if error.is_withheld() => None,
         // Under TLS 1.3, an agent refuses a client certificate only after the handshake.
-        Err(error @ consul::Error::Transport(upstream::Error::Tls { .. } | upstream::Error::Broken { .. }))
-            if address.is_tls() =>
-        {
+        Err(
+            error @ consul::Error::Transport(
+                upstream::Error::Tls { .. } | upstream::Error::Broken { .. },
+            ),
+        ) if address.is_tls() => {
             return found.flag(Status::Fail, "tls", error, TLS_FIX);
         }
         Err(error) => {
-            return found.flag(Status::Fail, "agent", error, "start the agent, or correct --upstream and its scheme");
+            return found.flag(
+                Status::Fail,
+                "agent",
+                error,
+                "start the agent, or correct --upstream and its scheme",
+            );
         }
     };
     found.ok(
         "tls",
-        if address.is_tls() { "the agent accepts the connection" } else { "off, as the upstream is plain HTTP" },
+        if address.is_tls() {
+            "the agent accepts the connection"
+        } else {
+            "off, as the upstream is plain HTTP"
+        },
     );
     match (&identity, cluster.several_agents()) {
         (_, Some(several)) => found.flag(
@@ -74,7 +96,14 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
         Some(identity) => identity.acls,
         None => !agent.acls_are_off().await.is_ok_and(|are_off| are_off),
     };
-    found.ok("acls", if acls { "on" } else { "off, so no fallback token is needed" });
+    found.ok(
+        "acls",
+        if acls {
+            "on"
+        } else {
+            "off, so no fallback token is needed"
+        },
+    );
     match fallback {
         Err(error) => found.flag(
             if acls { Status::Fail } else { Status::Warn },
@@ -92,16 +121,31 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
         Ok(Some(token)) => check_token(&agent, token, identity.as_ref(), found).await,
     }
     for endpoint in agent.blocked_endpoints() {
-        let detail = format!("the agent's block_endpoints covers {endpoint}, so the shim does what it can without it");
-        found.flag(Status::Warn, "blocked-endpoint", detail, "unblock it, for every repair to work");
+        let detail = format!(
+            "the agent's block_endpoints covers {endpoint}, so the shim does what it can without it"
+        );
+        found.flag(
+            Status::Warn,
+            "blocked-endpoint",
+            detail,
+            "unblock it, for every repair to work",
+        );
     }
 }
 
 /// The shim reads the agent's list with its own token, so the operator's does not count here.
-async fn check_write_list(settings: &ServeSettings, agent: &Client, identity: Option<&Identity>, found: &mut Findings) {
+async fn check_write_list(
+    settings: &ServeSettings,
+    agent: &Client,
+    identity: Option<&Identity>,
+    found: &mut Findings,
+) {
     const CHECK: &str = "allow-write-from";
     if !settings.allow_write_from.is_empty() {
-        return found.ok(CHECK, "--allow-write-from applies in place of the agent's allow_write_http_from");
+        return found.ok(
+            CHECK,
+            "--allow-write-from applies in place of the agent's allow_write_http_from",
+        );
     }
     let as_the_shim = agent.with_any_token(settings.fallback_token().ok().flatten());
     let shim_may_read = identity.is_some() && as_the_shim.identity().await.is_ok();
@@ -121,9 +165,25 @@ async fn check_write_list(settings: &ServeSettings, agent: &Client, identity: Op
     }
 }
 
-async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identity, found: &mut Findings) {
-    let Identity { node, datacenter, version, .. } = identity;
-    found.ok("agent", format!("{} is node {node} in {datacenter}", settings.consul.upstream));
+async fn check_agent(
+    settings: &ServeSettings,
+    agent: &Client,
+    identity: &Identity,
+    found: &mut Findings,
+) {
+    let Identity {
+        node,
+        datacenter,
+        version,
+        ..
+    } = identity;
+    found.ok(
+        "agent",
+        format!(
+            "{} is node {node} in {datacenter}",
+            settings.consul.upstream
+        ),
+    );
     let release = identity.release();
     if release < (1, 7) {
         return found.flag(
@@ -134,17 +194,27 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         );
     }
     found.ok("version", format!("Consul {version}"));
-    let since =
-        |minor: u32, newer: &'static str, older: &'static str| if release >= (1, minor) { newer } else { older };
+    let since = |minor: u32, newer: &'static str, older: &'static str| {
+        if release >= (1, minor) { newer } else { older }
+    };
     let reader = agent.with_any_token(settings.fallback_token().ok().flatten());
     if identity.acls && identity.reports_anything_hidden() {
-        let detail =
-            "Consul says only that ACLs hide something on the agent, so to a narrow token no proxy is ever the last";
-        match reader.grants(node.as_str()).await.is_ok_and(Grants::sees_all) {
-            true => {
-                found.ok("fan-out", "the fallback token shows every proxy, which from 1.20.2 a narrow token cannot")
-            }
-            false => found.flag(Status::Warn, "fan-out", detail, &format!("set a fallback token, and {POLICY}")),
+        let detail = "Consul says only that ACLs hide something on the agent, so to a narrow token no proxy is ever the last";
+        match reader
+            .grants(node.as_str())
+            .await
+            .is_ok_and(Grants::sees_all)
+        {
+            true => found.ok(
+                "fan-out",
+                "the fallback token shows every proxy, which from 1.20.2 a narrow token cannot",
+            ),
+            false => found.flag(
+                Status::Warn,
+                "fan-out",
+                detail,
+                &format!("set a fallback token, and {POLICY}"),
+            ),
         }
     } else {
         found.ok(
@@ -175,15 +245,26 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
         match reader.nodes_with(&probe).await {
             Ok(_) => found.ok("catalog", "it has a leader, and can be searched by ID"),
             Err(error) if error.is_denial() => {}
-            Err(error) if error.is_transient() => {
-                found.flag(Status::Fail, "catalog", error, "restore the servers' leader")
-            }
-            Err(error) => found.flag(Status::Warn, "catalog", error, "unblock it, for IDs to be found on other nodes"),
+            Err(error) if error.is_transient() => found.flag(
+                Status::Fail,
+                "catalog",
+                error,
+                "restore the servers' leader",
+            ),
+            Err(error) => found.flag(
+                Status::Warn,
+                "catalog",
+                error,
+                "unblock it, for IDs to be found on other nodes",
+            ),
         }
     }
 
     const LIMIT: &str = "connection-limit";
-    match (identity.connection_limit, settings.consul.upstream_max_conns) {
+    match (
+        identity.connection_limit,
+        settings.consul.upstream_max_conns,
+    ) {
         (Some(limit @ 1..), Some(stated)) if stated == 0 || stated > limit => {
             found.flag(
                 Status::Fail,
@@ -193,9 +274,11 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
             );
         }
         (Some(0), _) => found.ok(LIMIT, "the agent sets no limit"),
-        _ if settings.address_per_caller && settings.consul.upstream.is_on_ipv4_loopback() => {
-            found.ok(LIMIT, "each caller's reads have the agent's limit to themselves")
-        }
+        _ if settings.address_per_caller && settings.consul.upstream.is_on_ipv4_loopback() => found
+            .ok(
+                LIMIT,
+                "each caller's reads have the agent's limit to themselves",
+            ),
         (Some(limit), _) if limit > connect::DEFAULT_CONNECTION_LIMIT => {
             found.ok(LIMIT, format!("all callers share {limit} connections"))
         }
@@ -212,15 +295,41 @@ async fn check_agent(settings: &ServeSettings, agent: &Client, identity: &Identi
 }
 
 /// Routing and forwarding dial other agents by their gossip addresses, which their certificates rarely name.
-async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token>, found: &mut Findings) {
+async fn check_member(
+    cluster: &Cluster,
+    own: &Identity,
+    operator: Option<&Token>,
+    found: &mut Findings,
+) {
     const CHECK: &str = "members";
-    let tokens = || cluster.fallback_token().into_iter().chain(operator.cloned());
-    let members = cluster.agent.with_any_token(tokens()).members().await.unwrap_or_default();
-    let Some(member) = members.iter().find(|it| it.is_alive() && it.name != own.node) else {
-        let fix = "run this again when one has joined, with a token that has node:read";
-        return found.flag(Status::Warn, CHECK, "no other live member is visible, so none was tried", fix);
+    let tokens = || {
+        cluster
+            .fallback_token()
+            .into_iter()
+            .chain(operator.cloned())
     };
-    let (agent, name) = (cluster.agent_at(member.addr).with_any_token(tokens()), &member.name);
+    let members = cluster
+        .agent
+        .with_any_token(tokens())
+        .members()
+        .await
+        .unwrap_or_default();
+    let Some(member) = members
+        .iter()
+        .find(|it| it.is_alive() && it.name != own.node)
+    else {
+        let fix = "run this again when one has joined, with a token that has node:read";
+        return found.flag(
+            Status::Warn,
+            CHECK,
+            "no other live member is visible, so none was tried",
+            fix,
+        );
+    };
+    let (agent, name) = (
+        cluster.agent_at(member.addr).with_any_token(tokens()),
+        &member.name,
+    );
     let (problem, fix) = match agent.identity().await {
         Ok(identity) if identity.node == *name => {
             return found.ok(CHECK, format!("the agent of {name} answers at {}", agent.address()));
@@ -236,17 +345,31 @@ async fn check_member(cluster: &Cluster, own: &Identity, operator: Option<&Token
             "make the agents listen beyond loopback (client_addr), on the port that --agent-port gives".to_owned(),
         ),
     };
-    found.flag(Status::Fail, CHECK, format!("the agent of {name} cannot be used: {problem}"), &fix);
+    found.flag(
+        Status::Fail,
+        CHECK,
+        format!("the agent of {name} cannot be used: {problem}"),
+        &fix,
+    );
 }
 
-async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, found: &mut Findings) {
+async fn check_token(
+    agent: &Client,
+    token: Token,
+    identity: Option<&Identity>,
+    found: &mut Findings,
+) {
     const CHECK: &str = "fallback-token";
     let client = agent.with_token(Some(token));
     // An agent goes on trusting a deleted token for a while, and this asks the leader.
     let expiry = client.token_expiry().await;
     let grants = match &expiry {
         Err(error) if error.is_denial() => Err(error.clone()),
-        _ => client.grants(identity.map_or("", |it| it.node.as_str())).await,
+        _ => {
+            client
+                .grants(identity.map_or("", |it| it.node.as_str()))
+                .await
+        }
     };
     match grants.as_ref().ok().filter(|_| identity.is_some_and(|it| it.enterprise)) {
         Some(grants) if grants.every_namespace => found.ok("namespaces", "the fallback token covers all of them"),
@@ -260,13 +383,30 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
     }
     let is_estimated = grants.as_ref().is_ok_and(|it| it.is_estimated);
     match grants.map(|it| it.lacking()) {
-        Ok(lacking) if lacking.is_empty() && is_estimated => {
-            found.ok(CHECK, "it may read services and nodes; the agent will not say whether it may write")
+        Ok(lacking) if lacking.is_empty() && is_estimated => found.ok(
+            CHECK,
+            "it may read services and nodes; the agent will not say whether it may write",
+        ),
+        Err(error @ consul::Error::Blocked(_)) => {
+            found.flag(Status::Warn, CHECK, error, "unblock it")
         }
-        Err(error @ consul::Error::Blocked(_)) => found.flag(Status::Warn, CHECK, error, "unblock it"),
-        Ok(lacking) if lacking.is_empty() => found.ok(CHECK, "it may read agents and nodes, and write services"),
-        Ok(lacking) => found.flag(Status::Fail, CHECK, format!("it lacks {}", lacking.join(", ")), POLICY),
-        Err(error) => return found.flag(Status::Fail, CHECK, error, &format!("create a new token, and {POLICY}")),
+        Ok(lacking) if lacking.is_empty() => {
+            found.ok(CHECK, "it may read agents and nodes, and write services")
+        }
+        Ok(lacking) => found.flag(
+            Status::Fail,
+            CHECK,
+            format!("it lacks {}", lacking.join(", ")),
+            POLICY,
+        ),
+        Err(error) => {
+            return found.flag(
+                Status::Fail,
+                CHECK,
+                error,
+                &format!("create a new token, and {POLICY}"),
+            );
+        }
     }
     match expiry {
         Ok(None) => found.ok("token-expiry", "it does not expire"),
@@ -279,7 +419,14 @@ async fn check_token(agent: &Client, token: Token, identity: Option<&Identity>, 
             format!("it expires at {at:.0}"),
             "replace the file before then; the shim reloads it",
         ),
-        Err(error @ consul::Error::Blocked(_)) => found.flag(Status::Warn, "token-expiry", error, "unblock it"),
-        Err(error) => found.flag(Status::Warn, "token-expiry", error, "run this again when Consul has a leader"),
+        Err(error @ consul::Error::Blocked(_)) => {
+            found.flag(Status::Warn, "token-expiry", error, "unblock it")
+        }
+        Err(error) => found.flag(
+            Status::Warn,
+            "token-expiry",
+            error,
+            "run this again when Consul has a leader",
+        ),
     }
 }

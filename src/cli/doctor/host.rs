@@ -11,32 +11,49 @@ use crate::config::{Listen, ServeSettings, tls};
 use crate::store::{OpenError, Store};
 
 pub(super) fn check_settings(settings: &ServeSettings, found: &mut Findings) {
-    match settings.validate().and_then(|()| settings.refuse_loop(&settings.listen)) {
+    match settings
+        .validate()
+        .and_then(|()| settings.refuse_loop(&settings.listen))
+    {
         Ok(()) => found.ok("settings", "consistent"),
         Err(error) => found.flag(Status::Fail, "settings", error, "change that setting"),
     }
     for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
-        found.flag(Status::Warn, "settings", risk, "make sure that this is meant");
+        found.flag(
+            Status::Warn,
+            "settings",
+            risk,
+            "make sure that this is meant",
+        );
     }
     match tls::server(settings) {
         Ok(None) => {}
         Ok(Some(_)) => found.ok("listener-tls", "the certificate and its key load"),
-        Err(error) => {
-            found.flag(Status::Fail, "listener-tls", error, "correct --tls-cert, --tls-key or --tls-client-ca")
-        }
+        Err(error) => found.flag(
+            Status::Fail,
+            "listener-tls",
+            error,
+            "correct --tls-cert, --tls-key or --tls-client-ca",
+        ),
     }
 }
 
 pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
     const CHECK: &str = "token-file";
     const FIX: &str = "give it to the shim's user, and chmod 600 it";
-    let Some(path) = &settings.fallback_token_file else { return };
+    let Some(path) = &settings.fallback_token_file else {
+        return;
+    };
     let Ok(file) = path.metadata() else { return };
     let mode = Mode::from_raw_mode(file.mode());
     // This command may run as root, and the state directory shows who the shim runs as.
-    let state_dir = settings.state_dir().ok().and_then(|dir| dir.metadata().ok());
-    let is_hidden_from_shim =
-        state_dir.is_some_and(|shims| shims.uid() != 0 && shims.uid() != file.uid() && !mode.contains(Mode::RGRP));
+    let state_dir = settings
+        .state_dir()
+        .ok()
+        .and_then(|dir| dir.metadata().ok());
+    let is_hidden_from_shim = state_dir.is_some_and(|shims| {
+        shims.uid() != 0 && shims.uid() != file.uid() && !mode.contains(Mode::RGRP)
+    });
     if mode.contains(Mode::ROTH) {
         found.flag(
             Status::Warn,
@@ -45,7 +62,12 @@ pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
             FIX,
         );
     } else if is_hidden_from_shim {
-        found.flag(Status::Warn, CHECK, format!("the owner of the state directory cannot read {path:?}"), FIX);
+        found.flag(
+            Status::Warn,
+            CHECK,
+            format!("the owner of the state directory cannot read {path:?}"),
+            FIX,
+        );
     }
 }
 
@@ -55,16 +77,24 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
         Ok(dir) => dir,
         Err(error) => return found.flag(Status::Fail, CHECK, error, "set --state-dir"),
     };
-    let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
-    let is_writable = nearest.is_dir() && rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    let nearest = dir
+        .ancestors()
+        .find(|it| it.exists())
+        .unwrap_or(Path::new("."));
+    let is_writable =
+        nearest.is_dir() && rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).is_ok();
     match Store::inspect(&dir) {
         Err(OpenError::Locked(_)) => found.ok(CHECK, format!("a running shim is using {dir:?}")),
-        Err(OpenError::Io { path, cause }) if path == dir && cause.kind() == ErrorKind::PermissionDenied => found.flag(
-            Status::Warn,
-            CHECK,
-            format!("this user cannot look into {dir:?}"),
-            "run this as root, or as the shim's user",
-        ),
+        Err(OpenError::Io { path, cause })
+            if path == dir && cause.kind() == ErrorKind::PermissionDenied =>
+        {
+            found.flag(
+                Status::Warn,
+                CHECK,
+                format!("this user cannot look into {dir:?}"),
+                "run this as root, or as the shim's user",
+            )
+        }
         Err(error) => found.flag(Status::Fail, CHECK, error, "do that, and run this again"),
         Ok(_) if !is_writable => found.flag(
             Status::Fail,
@@ -76,7 +106,10 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
         Ok(Some(store)) => {
             let tables = store.tables();
             let (entries, pending) = (tables.ledger.len(), tables.pending.len());
-            found.ok(CHECK, format!("{dir:?} has {entries} ledger entries and {pending} pending removals"))
+            found.ok(
+                CHECK,
+                format!("{dir:?} has {entries} ledger entries and {pending} pending removals"),
+            )
         }
     }
 }

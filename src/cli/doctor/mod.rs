@@ -46,11 +46,21 @@ struct Findings(Vec<Finding>);
 
 impl Findings {
     fn ok(&mut self, check: &'static str, detail: impl ToString) {
-        self.0.push(Finding { check, status: Status::Ok, detail: detail.to_string(), fix: None });
+        self.0.push(Finding {
+            check,
+            status: Status::Ok,
+            detail: detail.to_string(),
+            fix: None,
+        });
     }
 
     fn flag(&mut self, status: Status, check: &'static str, detail: impl ToString, fix: &str) {
-        self.0.push(Finding { check, status, detail: detail.to_string(), fix: Some(fix.to_owned()) });
+        self.0.push(Finding {
+            check,
+            status,
+            detail: detail.to_string(),
+            fix: Some(fix.to_owned()),
+        });
     }
 }
 
@@ -67,11 +77,24 @@ impl Doctor {
             output::print_json(&json!({ "ok": passed, "checks": found.0 }))?;
         } else {
             let rows = found.0.iter().flat_map(|it| {
-                let fix = it.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-                [[output::word(&it.status), it.check.to_owned(), it.detail.clone()]].into_iter().chain(fix)
+                let fix = it
+                    .fix
+                    .iter()
+                    .map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
+                [[
+                    output::word(&it.status),
+                    it.check.to_owned(),
+                    it.detail.clone(),
+                ]]
+                .into_iter()
+                .chain(fix)
             });
             output::print(&output::table(["STATUS", "CHECK", "DETAIL"], rows))?;
         }
-        Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if passed {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
     }
 }

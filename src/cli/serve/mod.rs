@@ -41,26 +41,48 @@ impl Usable {
     fn check(stated: Stated, passed: &[Listen]) -> Result<Self, config::Error> {
         let settings = stated.to_settings()?;
         settings.validate()?;
-        settings.refuse_loop(if passed.is_empty() { &settings.listen } else { passed })?;
-        Ok(Self { files: FollowedFiles::load(&settings)?, stated, settings })
+        settings.refuse_loop(if passed.is_empty() {
+            &settings.listen
+        } else {
+            passed
+        })?;
+        Ok(Self {
+            files: FollowedFiles::load(&settings)?,
+            stated,
+            settings,
+        })
     }
 }
 
-pub(super) async fn serve(given: Result<Stated, config::Error>, read_settings: ReadSettings) -> Finished {
+pub(super) async fn serve(
+    given: Result<Stated, config::Error>,
+    read_settings: ReadSettings,
+) -> Finished {
     // With a handler, a write beyond the file size limit fails as on a full disk, and does not end the process.
     let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangups = signal(SignalKind::hangup())?;
 
-    let passed =
-        Listener::inherited().map_err(|cause| format!("cannot use the sockets that systemd passed: {cause}"))?;
+    let passed = Listener::inherited()
+        .map_err(|cause| format!("cannot use the sockets that systemd passed: {cause}"))?;
     let passed_addresses = addresses_of(&passed);
-    let (Usable { stated, settings, mut files }, rejection) = choose_settings(given, &passed_addresses)?;
+    let (
+        Usable {
+            stated,
+            settings,
+            mut files,
+        },
+        rejection,
+    ) = choose_settings(given, &passed_addresses)?;
     let logs = Arc::new(Logs::start(settings.log_format, settings.log_level));
     files.load_token(&settings);
     let state = State::open(&settings).await?;
-    let listeners = if passed.is_empty() { bind(&settings.listen)? } else { passed };
+    let listeners = if passed.is_empty() {
+        bind(&settings.listen)?
+    } else {
+        passed
+    };
     let addresses = addresses_of(&listeners);
     settings.refuse_loop(&addresses)?;
 
@@ -68,10 +90,19 @@ pub(super) async fn serve(given: Result<Stated, config::Error>, read_settings: R
     let wiring = Wiring::new(&settings, &files, state, logs.clone())?;
     let (proxy, store) = (wiring.proxy.clone(), wiring.store.clone());
     let mut loops = triggers::start(&proxy.engine, wiring.monitor(), &proxy.tasks).await;
-    let reloader = Reloader { read_settings, stated, settings: settings.clone(), files, wiring, last_good };
+    let reloader = Reloader {
+        read_settings,
+        stated,
+        settings: settings.clone(),
+        files,
+        wiring,
+        last_good,
+    };
     reloader.announce(rejection);
     loops.spawn(reloader.run(hangups));
-    listeners.into_iter().for_each(|listener| listener.serve(&proxy, Role::Proxy));
+    listeners
+        .into_iter()
+        .for_each(|listener| listener.serve(&proxy, Role::Proxy));
     for address in &settings.admin_listen {
         if !listen_for_admin(address, &proxy) {
             loops.spawn(keep_trying_to_listen(address.clone(), proxy.clone()));
@@ -79,7 +110,11 @@ pub(super) async fn serve(given: Result<Stated, config::Error>, read_settings: R
     }
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
-        listen = addresses.iter().map(Listen::to_string).collect::<Vec<_>>().join(","),
+        listen = addresses
+            .iter()
+            .map(Listen::to_string)
+            .collect::<Vec<_>>()
+            .join(","),
         upstream = settings.consul.upstream.to_string(),
         state_dir = &*settings.state_dir().unwrap_or_default().to_string_lossy(),
         dry_run = settings.dry_run,
@@ -96,9 +131,15 @@ pub(super) async fn serve(given: Result<Stated, config::Error>, read_settings: R
     proxy.stop();
     proxy.tasks.close();
     if timeout(DRAIN, proxy.tasks.wait()).await.is_err() {
-        tracing::warn!(unfinished = proxy.tasks.len(), "stopping with requests or repairs unfinished");
+        tracing::warn!(
+            unfinished = proxy.tasks.len(),
+            "stopping with requests or repairs unfinished"
+        );
     }
-    let (is_saved, _or_lost) = tokio::join!(store.close(), timeout(HISTORY_FLUSH, proxy.engine.departures.snapshot()));
+    let (is_saved, _or_lost) = tokio::join!(
+        store.close(),
+        timeout(HISTORY_FLUSH, proxy.engine.departures.snapshot())
+    );
     if !is_saved {
         tracing::error!("the latest changes could not be written to the state directory");
     }
@@ -123,12 +164,16 @@ fn choose_settings(
 }
 
 fn addresses_of(listeners: &[Listener]) -> Vec<Listen> {
-    listeners.iter().map(|listener| listener.address.clone()).collect()
+    listeners
+        .iter()
+        .map(|listener| listener.address.clone())
+        .collect()
 }
 
 fn bind(addresses: &[Listen]) -> Result<Vec<Listener>, Box<dyn Error>> {
-    let bind =
-        |address: &Listen| Listener::bind(address).map_err(|cause| format!("cannot listen on {address}: {cause}"));
+    let bind = |address: &Listen| {
+        Listener::bind(address).map_err(|cause| format!("cannot listen on {address}: {cause}"))
+    };
     Ok(addresses.iter().map(bind).collect::<Result<_, _>>()?)
 }
 
@@ -142,7 +187,9 @@ fn listen_for_admin(address: &Listen, proxy: &Arc<Proxy>) -> bool {
             true
         }
         Err(cause) => {
-            let problem = format!("cannot listen on {address} for --admin-listen, and will keep trying: {cause}");
+            let problem = format!(
+                "cannot listen on {address} for --admin-listen, and will keep trying: {cause}"
+            );
             if !proxy.problems.has(&topic) {
                 tracing::error!("{problem}");
             }
@@ -156,7 +203,10 @@ async fn keep_trying_to_listen(address: Listen, proxy: Arc<Proxy>) {
     while !listen_for_admin(&address, &proxy) {
         sleep(BIND_AGAIN_AFTER).await;
     }
-    tracing::info!(address = address.to_string(), "--admin-listen has its address now");
+    tracing::info!(
+        address = address.to_string(),
+        "--admin-listen has its address now"
+    );
 }
 
 fn notify(state: NotifyState) {

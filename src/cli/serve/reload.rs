@@ -57,7 +57,9 @@ impl Reloader {
             step = spawn_blocking(move || {
                 match is_asked {
                     true => this.reload(),
-                    false => this.files.look(&this.settings, false, &this.wiring.proxy.metrics),
+                    false => this
+                        .files
+                        .look(&this.settings, false, &this.wiring.proxy.metrics),
                 }
                 if this.wiring.proxy.problems.has(&Topic::LastGood) {
                     this.save_as_last_good();
@@ -69,7 +71,9 @@ impl Reloader {
 
     fn save_as_last_good(&self) {
         let problems = &self.wiring.proxy.problems;
-        let Err(problem) = self.last_good.save(&self.stated) else { return problems.clear(&Topic::LastGood) };
+        let Err(problem) = self.last_good.save(&self.stated) else {
+            return problems.clear(&Topic::LastGood);
+        };
         if !problems.has(&Topic::LastGood) {
             tracing::warn!("{problem}");
         }
@@ -110,14 +114,21 @@ impl Reloader {
         proxy.problems.clear(&Topic::Settings);
         proxy.problems.clear(&Topic::Restart);
         if !needs_restart.is_empty() {
-            let problem = format!("these settings have changed, and need a restart: {}", needs_restart.join(", "));
+            let problem = format!(
+                "these settings have changed, and need a restart: {}",
+                needs_restart.join(", ")
+            );
             tracing::warn!("{problem}");
             proxy.problems.set(Topic::Restart, problem);
         }
         (self.stated, self.settings) = (stated, settings);
         self.save_as_last_good();
         self.warn_of_risks();
-        tracing::info!(what = "settings", changed = Vec::from_iter(changed).join(","), "reloaded");
+        tracing::info!(
+            what = "settings",
+            changed = Vec::from_iter(changed).join(","),
+            "reloaded"
+        );
         Ok(())
     }
 
@@ -126,15 +137,24 @@ impl Reloader {
         let running = &self.settings;
         let has_new_upstream = wanted.consul.upstream != running.consul.upstream;
         let fixed = [
-            ("listen", wanted.listen != running.listen && !self.last_good.are_passed_by_systemd),
+            (
+                "listen",
+                wanted.listen != running.listen && !self.last_good.are_passed_by_systemd,
+            ),
             ("admin-listen", wanted.admin_listen != running.admin_listen),
-            ("state-dir", wanted.state_dir().ok() != running.state_dir().ok()),
+            (
+                "state-dir",
+                wanted.state_dir().ok() != running.state_dir().ok(),
+            ),
             ("upstream", has_new_upstream),
         ];
         let differences = stated.differences(&self.stated);
         let with_upstream = OF_THE_UPSTREAM.map(|name| (name, differences.contains(name)));
         let mut needs_restart = Vec::new();
-        for (name, has_changed) in fixed.into_iter().chain(with_upstream.into_iter().filter(|_| has_new_upstream)) {
+        for (name, has_changed) in fixed
+            .into_iter()
+            .chain(with_upstream.into_iter().filter(|_| has_new_upstream))
+        {
             stated.copy(name, &self.stated);
             needs_restart.extend(has_changed.then_some(name));
         }
@@ -142,19 +162,26 @@ impl Reloader {
     }
 
     fn reject(&self, error: &config::Error) {
-        const PROBLEM: &str =
-            "the settings are unusable, so the last ones that worked are in force; mend them and reload";
+        const PROBLEM: &str = "the settings are unusable, so the last ones that worked are in force; mend them and reload";
         // Only the errors of a file are sure to quote no value.
         let cause = match error {
             config::Error::Setting { .. } => error.to_string(),
             _ => "the log has the cause".to_owned(),
         };
-        self.wiring.proxy.problems.set(Topic::Settings, format!("{PROBLEM} ({cause})"));
+        self.wiring
+            .proxy
+            .problems
+            .set(Topic::Settings, format!("{PROBLEM} ({cause})"));
         tracing::error!(cause = error.to_string().lines().next(), "{PROBLEM}");
     }
 
     fn warn_of_risks(&self) {
-        for risk in self.settings.risks(self.last_good.addresses.iter().any(Listen::is_beyond_loopback)) {
+        for risk in self.settings.risks(
+            self.last_good
+                .addresses
+                .iter()
+                .any(Listen::is_beyond_loopback),
+        ) {
             tracing::warn!("{risk}");
         }
     }

@@ -30,24 +30,52 @@ impl State {
             Err(error) => return Self::in_memory(limits, None, error.to_string()),
         };
         let to_open = dir.clone();
-        let Ok(opened) = timeout(OPEN_TIMEOUT, spawn_blocking(move || Store::open(&to_open, limits))).await else {
-            return Self::in_memory(limits, None, format!("{dir:?} could not be read within {OPEN_TIMEOUT:?}"));
+        let Ok(opened) = timeout(
+            OPEN_TIMEOUT,
+            spawn_blocking(move || Store::open(&to_open, limits)),
+        )
+        .await
+        else {
+            return Self::in_memory(
+                limits,
+                None,
+                format!("{dir:?} could not be read within {OPEN_TIMEOUT:?}"),
+            );
         };
         match opened {
-            Ok(Ok(store)) => Ok(Self { store, history: Location::Directory(dir.clone()), dir: Some(dir) }),
-            Ok(Err(error @ OpenError::Locked(_))) => Self::in_memory(limits, None, error.to_string()),
+            Ok(Ok(store)) => Ok(Self {
+                store,
+                history: Location::Directory(dir.clone()),
+                dir: Some(dir),
+            }),
+            Ok(Err(error @ OpenError::Locked(_))) => {
+                Self::in_memory(limits, None, error.to_string())
+            }
             Ok(Err(error)) => Self::in_memory(limits, Some(dir), error.to_string()),
             Err(_panicked) => Self::in_memory(limits, None, format!("{dir:?} cannot be read")),
         }
     }
 
     fn in_memory(limits: Limits, dir: Option<PathBuf>, cause: String) -> io::Result<Self> {
-        tracing::error!(cause, "the state directory cannot be used, so the shim repairs from memory until it restarts");
+        tracing::error!(
+            cause,
+            "the state directory cannot be used, so the shim repairs from memory until it restarts"
+        );
         let store = Arc::new(Store::in_memory(limits, cause)?);
-        Ok(Self { store, history: Location::Memory { older_entries_in: dir.clone() }, dir })
+        Ok(Self {
+            store,
+            history: Location::Memory {
+                older_entries_in: dir.clone(),
+            },
+            dir,
+        })
     }
 }
 
 pub(super) fn limits(settings: &ServeSettings) -> Limits {
-    Limits { ledger: settings.max_ledger, pending: settings.max_pending, recent: settings.max_recent }
+    Limits {
+        ledger: settings.max_ledger,
+        pending: settings.max_pending,
+        recent: settings.max_recent,
+    }
 }

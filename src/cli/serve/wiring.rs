@@ -57,22 +57,29 @@ impl Wiring {
         State { store, history, .. }: State,
         logs: Arc<Logs>,
     ) -> Result<Self, Box<dyn Error>> {
-        let upstream = connect::pool_with(&settings.consul.upstream, files.upstream_tls.value.clone());
+        let upstream =
+            connect::pool_with(&settings.consul.upstream, files.upstream_tls.value.clone());
         let pools = Arc::new(Pools::new(upstream.clone(), settings.consul.agent_port()));
         let stated = Live::new(settings.consul.upstream_max_conns);
-        let upstream_limit = UpstreamLimit { pool: upstream.clone(), ceiling: connection_ceiling(), stated };
+        let upstream_limit = UpstreamLimit {
+            pool: upstream.clone(),
+            ceiling: connection_ceiling(),
+            stated,
+        };
         upstream_limit.adopt(connect::DEFAULT_CONNECTION_LIMIT);
 
         let calls = CallOptions::within(settings.write_timeout);
         let (write_timeout, own_calls) = (calls.time_limit.clone(), calls.counts.clone());
         let fallback_token = files.fallback_token.value.changes();
-        let cluster = connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
+        let cluster =
+            connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
 
         let metrics = Arc::new(Metrics::new());
         let journal = Arc::new(Journal::new(metrics.clone()));
         let (on_loss, max_history_bytes) = (journal.clone(), Live::new(history_bytes(settings)));
-        let departures =
-            Departures::open(history, max_history_bytes.clone(), move |cause| on_loss.departure_was_lost(&cause))?;
+        let departures = Departures::open(history, max_history_bytes.clone(), move |cause| {
+            on_loss.departure_was_lost(&cause)
+        })?;
         let engine_options = engine::Options {
             policy: Live::new(policy(settings)?),
             prober: Prober::new(PROBES_A_SECOND),
@@ -83,29 +90,60 @@ impl Wiring {
         let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
 
         let (allowed_targets, _resolving) = allowed_targets(settings, upstream_limit.ceiling);
-        let options =
-            proxy_options(settings, allowed_targets, caller_pools(settings, &upstream), upstream_limit.ceiling);
-        let telemetry = Telemetry { journal, metrics, own_calls, problems: Arc::default() };
+        let options = proxy_options(
+            settings,
+            allowed_targets,
+            caller_pools(settings, &upstream),
+            upstream_limit.ceiling,
+        );
+        let telemetry = Telemetry {
+            journal,
+            metrics,
+            own_calls,
+            problems: Arc::default(),
+        };
         let proxy = Proxy::new(options, files.tls.value.clone(), pools, engine, telemetry);
-        Ok(Self { proxy, store, logs, write_timeout, max_history_bytes, upstream_limit, _resolving })
+        Ok(Self {
+            proxy,
+            store,
+            logs,
+            write_timeout,
+            max_history_bytes,
+            upstream_limit,
+            _resolving,
+        })
     }
 
     pub fn monitor(&self) -> Monitor {
         let limit = self.upstream_limit.clone();
-        Monitor::new(self.proxy.engine.clone(), Box::new(move |learned| limit.adopt(learned)))
+        Monitor::new(
+            self.proxy.engine.clone(),
+            Box::new(move |learned| limit.adopt(learned)),
+        )
     }
 
     /// If this fails, it has changed nothing. Connections and lookups are kept unless their settings have changed.
     pub fn apply(&mut self, old: &ServeSettings, new: &ServeSettings) -> Result<(), config::Error> {
-        let Proxy { engine, pools, options, .. } = &*self.proxy;
+        let Proxy {
+            engine,
+            pools,
+            options,
+            ..
+        } = &*self.proxy;
         engine.policy.set(policy(new)?);
         self.logs.change(new.log_format, new.log_level);
         self.write_timeout.set(new.write_timeout);
         self.max_history_bytes.set(history_bytes(new));
         self.store.tables().set_limits(state::limits(new));
-        self.upstream_limit.stated.set(new.consul.upstream_max_conns);
-        let learned = engine.cluster.identity().and_then(|identity| identity.connection_limit);
-        self.upstream_limit.adopt(learned.unwrap_or(connect::DEFAULT_CONNECTION_LIMIT));
+        self.upstream_limit
+            .stated
+            .set(new.consul.upstream_max_conns);
+        let learned = engine
+            .cluster
+            .identity()
+            .and_then(|identity| identity.connection_limit);
+        self.upstream_limit
+            .adopt(learned.unwrap_or(connect::DEFAULT_CONNECTION_LIMIT));
         if new.consul.agent_port() != old.consul.agent_port() {
             pools.set_agent_port(new.consul.agent_port());
             engine.cluster.forget_member_agents();
@@ -115,7 +153,11 @@ impl Wiring {
         if new.forward_allow != old.forward_allow {
             (targets, self._resolving) = allowed_targets(new, ceiling);
         }
-        let kept_pools = options.get().caller_pools.clone().filter(|_| new.address_per_caller);
+        let kept_pools = options
+            .get()
+            .caller_pools
+            .clone()
+            .filter(|_| new.address_per_caller);
         let caller_pools = kept_pools.or_else(|| caller_pools(new, &pools.upstream));
         options.set(Arc::new(proxy_options(new, targets, caller_pools, ceiling)));
         Ok(())
@@ -126,7 +168,11 @@ impl UpstreamLimit {
     /// Zero is no limit.
     fn adopt(&self, learned: usize) {
         let limit = self.stated.get().unwrap_or(learned);
-        self.pool.set_limit(if limit == 0 { self.ceiling } else { limit.min(self.ceiling) });
+        self.pool.set_limit(if limit == 0 {
+            self.ceiling
+        } else {
+            limit.min(self.ceiling)
+        });
     }
 }
 
@@ -134,7 +180,13 @@ impl UpstreamLimit {
 fn connection_ceiling() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If that is refused, the current limit stands.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     (limit.saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MOST_CONNECTIONS) as usize
 }
@@ -144,17 +196,28 @@ fn history_bytes(settings: &ServeSettings) -> u64 {
 }
 
 /// Also gives the task that keeps looking their names up.
-fn allowed_targets(settings: &ServeSettings, ceiling: usize) -> (Arc<AllowedTargets>, AbortOnDropHandle<()>) {
+fn allowed_targets(
+    settings: &ServeSettings,
+    ceiling: usize,
+) -> (Arc<AllowedTargets>, AbortOnDropHandle<()>) {
     let targets = AllowedTargets::new(&settings.forward_allow, ceiling);
-    let resolving = targets.clone().keep_resolving(async |name| lookup_host(name).await.map(Iterator::collect));
+    let resolving = targets
+        .clone()
+        .keep_resolving(async |name| lookup_host(name).await.map(Iterator::collect));
     (targets, AbortOnDropHandle::new(tokio::spawn(resolving)))
 }
 
 fn caller_pools(settings: &ServeSettings, upstream: &Arc<Pool>) -> Option<Arc<CallerPools>> {
-    let pools = settings.address_per_caller.then(|| CallerPools::toward(upstream))?.unwrap_or_else(|error| {
-        tracing::warn!(cause = error.to_string(), "no other loopback address can be used, so callers share one limit");
-        None
-    });
+    let pools = settings
+        .address_per_caller
+        .then(|| CallerPools::toward(upstream))?
+        .unwrap_or_else(|error| {
+            tracing::warn!(
+                cause = error.to_string(),
+                "no other loopback address can be used, so callers share one limit"
+            );
+            None
+        });
     pools.map(Arc::new)
 }
 
@@ -180,7 +243,9 @@ fn proxy_options(
 }
 
 fn policy(settings: &ServeSettings) -> Result<Arc<Policy>, config::Error> {
-    let any_of = |globs: &[Glob]| GlobSet::new(globs).map_err(|error| config::Error::Invalid(error.to_string()));
+    let any_of = |globs: &[Glob]| {
+        GlobSet::new(globs).map_err(|error| config::Error::Invalid(error.to_string()))
+    };
     Ok(Arc::new(Policy {
         fan_out: settings.fan_out,
         catalog_fallback: settings.catalog_fallback,

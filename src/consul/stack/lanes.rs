@@ -8,7 +8,9 @@ use strum::{EnumCount, IntoStaticStr, VariantArray};
 /// The agent answers it from its own cache of tokens.
 pub const AUTHORIZE: &str = "/v1/internal/acl/authorize";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumCount, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumCount, IntoStaticStr, VariantArray,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Lane {
     /// One service, the members, who the agent is, or what a token may do.
@@ -27,7 +29,9 @@ impl Lane {
             None if target.starts_with(AUTHORIZE) => Self::AgentLookup,
             None => Self::Servers,
             Some(_) if method != Method::GET => Self::AgentRemoval,
-            Some(rest) if rest.starts_with("services") || rest.starts_with("checks") => Self::AgentList,
+            Some(rest) if rest.starts_with("services") || rest.starts_with("checks") => {
+                Self::AgentList
+            }
             Some(_) => Self::AgentLookup,
         }
     }
@@ -52,6 +56,9 @@ impl CallCounts {
     }
 
     pub fn by_lane(&self) -> Vec<(&'static str, u64)> {
-        Lane::VARIANTS.iter().map(|lane| (lane.into(), self.0[*lane as usize].load(Relaxed))).collect()
+        Lane::VARIANTS
+            .iter()
+            .map(|lane| (lane.into(), self.0[*lane as usize].load(Relaxed)))
+            .collect()
     }
 }

@@ -40,7 +40,11 @@ pub struct CallOptions {
 
 impl CallOptions {
     pub fn within(time_limit: Duration) -> Self {
-        Self { time_limit: Live::new(time_limit), waits_out_overload: false, counts: Arc::default() }
+        Self {
+            time_limit: Live::new(time_limit),
+            waits_out_overload: false,
+            counts: Arc::default(),
+        }
     }
 }
 
@@ -71,7 +75,10 @@ pub fn over_pool(pool: Arc<Pool>) -> Transport {
 }
 
 async fn exchange(pool: Arc<Pool>, request: Request<Bytes>) -> Result<Reply, Error> {
-    let (mut head, body) = pool.send(request.map(RequestBody::Whole), Holder::shim(Class::Repair)).await?.into_parts();
+    let (mut head, body) = pool
+        .send(request.map(RequestBody::Whole), Holder::shim(Class::Repair))
+        .await?
+        .into_parts();
     head.extensions.insert(pool.epoch());
     let body = Limited::new(body, MAX_REPLY).collect().await;
     let body = body.map_err(|error| match error.downcast_ref() {
@@ -106,15 +113,29 @@ mod tests {
             seen.lock().push(began);
             async move {
                 sleep(SECOND).await;
-                Ok(Reply(Response::builder().status(status).body(began.to_string().into()).unwrap()))
+                Ok(Reply(
+                    Response::builder()
+                        .status(status)
+                        .body(began.to_string().into())
+                        .unwrap(),
+                ))
             }
         }));
         (layered(transport, Lane::Servers, options), starts)
     }
 
     async fn call(stack: &Transport, method: &str, path: &str, token: &str) -> Bytes {
-        let request = Request::builder().method(method).uri(path).header("x-consul-token", token);
-        stack.clone().oneshot(request.body(Bytes::new()).unwrap()).await.unwrap().0.into_body()
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header("x-consul-token", token);
+        stack
+            .clone()
+            .oneshot(request.body(Bytes::new()).unwrap())
+            .await
+            .unwrap()
+            .0
+            .into_body()
     }
 
     #[tokio::test(start_paused = true)]
@@ -133,7 +154,11 @@ mod tests {
     async fn a_read_that_was_given_up_on_is_not_sent_again_while_it_runs() {
         let (stack, starts) = agent(200);
         for _ in 0..3 {
-            assert!(timeout(SECOND / 5, call(&stack, "GET", "/a", "t")).await.is_err());
+            assert!(
+                timeout(SECOND / 5, call(&stack, "GET", "/a", "t"))
+                    .await
+                    .is_err()
+            );
         }
         sleep(9 * SECOND).await;
         assert_eq!(*starts.lock(), [0]);
@@ -165,10 +190,17 @@ mod tests {
             (500, "PUT", "/v1/txn", 1),
             (429, "PUT", "/v1/agent/service/deregister/a", 1),
         ] {
-            let options = CallOptions { waits_out_overload: true, ..CallOptions::within(60 * SECOND) };
+            let options = CallOptions {
+                waits_out_overload: true,
+                ..CallOptions::within(60 * SECOND)
+            };
             let (stack, starts) = agent_with(status, &options);
             call(&stack, method, path, "t").await;
-            assert_eq!((starts.lock().len(), options.counts.by_lane()[3].1), (calls, calls as u64), "{status} {path}");
+            assert_eq!(
+                (starts.lock().len(), options.counts.by_lane()[3].1),
+                (calls, calls as u64),
+                "{status} {path}"
+            );
         }
     }
 }

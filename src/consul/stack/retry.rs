@@ -29,21 +29,32 @@ pub(super) struct Retry {
 
 impl Retry {
     pub fn new(waits_out_overload: bool) -> Self {
-        Self { waits_out_overload, retries: 0 }
+        Self {
+            waits_out_overload,
+            retries: 0,
+        }
     }
 }
 
 impl Policy<Request<Bytes>, Reply, Error> for Retry {
     type Future = Sleep;
 
-    fn retry(&mut self, request: &mut Request<Bytes>, outcome: &mut Result<Reply, Error>) -> Option<Sleep> {
+    fn retry(
+        &mut self,
+        request: &mut Request<Bytes>,
+        outcome: &mut Result<Reply, Error>,
+    ) -> Option<Sleep> {
         let may_help = match outcome {
             Ok(reply) => reply.verdict() == Verdict::Trouble && !reply.is_health_report(),
             Err(error) => matches!(error, Error::Transport(upstream::Error::Broken { .. })),
         };
         let pause = match outcome {
-            Ok(reply) if self.waits_out_overload && reply.is_overload() => OVERLOAD_BACKOFF.build().nth(self.retries),
-            _ => (may_help && self.retries == 0 && request.method() == Method::GET).then_some(PAUSE),
+            Ok(reply) if self.waits_out_overload && reply.is_overload() => {
+                OVERLOAD_BACKOFF.build().nth(self.retries)
+            }
+            _ => {
+                (may_help && self.retries == 0 && request.method() == Method::GET).then_some(PAUSE)
+            }
         };
         self.retries += 1;
         pause.map(sleep)
@@ -52,6 +63,7 @@ impl Policy<Request<Bytes>, Reply, Error> for Retry {
     /// A removal at an agent has no check-and-set, so it needs a fresh look before another try.
     fn clone_request(&mut self, request: &Request<Bytes>) -> Option<Request<Bytes>> {
         let is_for_servers = Lane::of(request.method(), request.uri().path()) == Lane::Servers;
-        (request.method() == Method::GET || self.waits_out_overload && is_for_servers).then(|| request.clone())
+        (request.method() == Method::GET || self.waits_out_overload && is_for_servers)
+            .then(|| request.clone())
     }
 }

@@ -30,16 +30,24 @@ pub(super) struct ShareReads<S> {
 
 impl<S> ShareReads<S>
 where
-    S: Service<Request<Bytes>, Response = Reply, Error = Error, Future: Send> + Clone + Send + 'static,
+    S: Service<Request<Bytes>, Response = Reply, Error = Error, Future: Send>
+        + Clone
+        + Send
+        + 'static,
 {
     pub fn new(inner: S) -> Self {
-        Self { inner, running: Arc::default() }
+        Self {
+            inner,
+            running: Arc::default(),
+        }
     }
 
     async fn repeat_while_asked(self, read: Read, request: Request<Bytes>, mut askers: Vec<Asker>) {
         while !askers.is_empty() {
             let outcome = self.inner.clone().oneshot(request.clone()).await;
-            askers.drain(..).for_each(|asker| drop(asker.send(outcome.clone())));
+            askers
+                .drain(..)
+                .for_each(|asker| drop(asker.send(outcome.clone())));
             self.running.remove_if_mut(&read, |_, waiting| {
                 askers.extend(waiting.drain(..).filter(|asker| !asker.is_closed()));
                 askers.is_empty()
@@ -50,7 +58,10 @@ where
 
 impl<S> Service<Request<Bytes>> for ShareReads<S>
 where
-    S: Service<Request<Bytes>, Response = Reply, Error = Error, Future: Send> + Clone + Send + 'static,
+    S: Service<Request<Bytes>, Response = Reply, Error = Error, Future: Send>
+        + Clone
+        + Send
+        + 'static,
 {
     type Response = Reply;
     type Error = Error;
@@ -65,7 +76,10 @@ where
             return self.inner.clone().oneshot(request).boxed();
         }
         let (asker, answered) = oneshot::channel();
-        let read = (request.uri().clone(), request.headers().get(TOKEN_HEADER).cloned());
+        let read = (
+            request.uri().clone(),
+            request.headers().get(TOKEN_HEADER).cloned(),
+        );
         match self.running.entry(read.clone()) {
             Entry::Occupied(mut waiting) => waiting.get_mut().push(asker),
             Entry::Vacant(entry) => {
@@ -73,6 +87,10 @@ where
                 tokio::spawn(self.clone().repeat_while_asked(read, request, vec![asker]));
             }
         }
-        answered.map(|it| it.unwrap_or_else(|_| Err(Error::Unusable("the shim is stopping".to_owned())))).boxed()
+        answered
+            .map(|it| {
+                it.unwrap_or_else(|_| Err(Error::Unusable("the shim is stopping".to_owned())))
+            })
+            .boxed()
     }
 }

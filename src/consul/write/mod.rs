@@ -30,7 +30,9 @@ impl Route {
     pub fn of(raw_path: &str) -> Option<Self> {
         let path = escape::decode(raw_path.as_bytes())?;
         let path = str::from_utf8(&path).ok()?.strip_prefix("/v1/")?;
-        let deregister = |prefix: &str, kind: Kind| Some(Self::Deregister(kind, Id::new(path.strip_prefix(prefix)?)?));
+        let deregister = |prefix: &str, kind: Kind| {
+            Some(Self::Deregister(kind, Id::new(path.strip_prefix(prefix)?)?))
+        };
         match path {
             "agent/service/register" => Some(Self::RegisterService),
             "agent/check/register" => Some(Self::RegisterCheck),
@@ -106,8 +108,14 @@ pub fn possible_ids(body: &[u8]) -> Vec<Id> {
     let text = text_of(body);
     let names_one = |key: &str| ["id", "name"].iter().any(|it| key.eq_ignore_ascii_case(it));
     let strings = strings_in(&text);
-    let values = strings.windows(2).filter(|pair| names_one(&pair[0])).filter_map(|pair| Id::new(&pair[1]));
-    values.take(MAX_POSSIBLE_IDS).flat_map(|id| [id.nested_sidecar(), id]).collect()
+    let values = strings
+        .windows(2)
+        .filter(|pair| names_one(&pair[0]))
+        .filter_map(|pair| Id::new(&pair[1]));
+    values
+        .take(MAX_POSSIBLE_IDS)
+        .flat_map(|id| [id.nested_sidecar(), id])
+        .collect()
 }
 
 impl CatalogDeregistration {
@@ -119,7 +127,9 @@ impl CatalogDeregistration {
         Some(Self {
             scope: catalog_scope(&body).ok()?,
             node: catalog_node(&body).ok()?,
-            subject: service.map(|id| (Kind::Service, id)).or(check.map(|id| (Kind::Check, id))),
+            subject: service
+                .map(|id| (Kind::Service, id))
+                .or(check.map(|id| (Kind::Check, id))),
         })
     }
 }
@@ -129,7 +139,12 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
     let connect = body.object("Connect")?.unwrap_or_default();
     let sidecar = connect.object(connect.spelling("SidecarService", "sidecar_service")?)?;
     let check_settle_times = check_settle_times(body, &parent.id)?;
-    let parent = NewService { check_settle_times, instance: parent, tags: tags(body), token: None };
+    let parent = NewService {
+        check_settle_times,
+        instance: parent,
+        tags: tags(body),
+        token: None,
+    };
     let sidecar = sidecar.map(|it| nested_sidecar(&it, &parent)).transpose()?;
     Ok(Registration {
         scope: scope(body)?,
@@ -141,18 +156,33 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
 /// Fills in what the agent does, but for the port, which it picks by itself.
 fn nested_sidecar(
     body: &Object,
-    NewService { instance: parent, tags: parents_tags, .. }: &NewService,
+    NewService {
+        instance: parent,
+        tags: parents_tags,
+        ..
+    }: &NewService,
 ) -> Result<NewService, Unreadable> {
-    let or = |stated: String, default: &str| if stated.is_empty() { default.to_owned() } else { stated };
+    let or = |stated: String, default: &str| {
+        if stated.is_empty() {
+            default.to_owned()
+        } else {
+            stated
+        }
+    };
     let (destination_id, destination_name) = destination(body)?;
     let id = parent.id.nested_sidecar();
     Ok(NewService {
         check_settle_times: check_settle_times(body, &id)?,
-        tags: Some(tags(body)).filter(|it| !it.is_empty()).unwrap_or_else(|| parents_tags.clone()),
+        tags: Some(tags(body))
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(|| parents_tags.clone()),
         token: Token::new(body.value::<String>("Token")?.as_bytes()),
         instance: Instance {
             id,
-            name: or(body.value("Name")?, &format!("{}-sidecar-proxy", parent.name)),
+            name: or(
+                body.value("Name")?,
+                &format!("{}-sidecar-proxy", parent.name),
+            ),
             address: or(body.value("Address")?, &parent.address),
             port: body.value("Port")?,
             destination: wire::destination(
@@ -170,12 +200,19 @@ fn agent_check(body: &Object) -> Result<Registration, Unreadable> {
         service_id: Id::new(&body.value::<String>(body.spelling("ServiceID", "service_id")?)?),
         settle_time: settle_time(body),
     };
-    Ok(Registration { scope: scope(body)?, checks: vec![check], ..Registration::default() })
+    Ok(Registration {
+        scope: scope(body)?,
+        checks: vec![check],
+        ..Registration::default()
+    })
 }
 
 fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
-    let mut entry =
-        Registration { scope: catalog_scope(body)?, node: Some(catalog_node(body)?), ..Registration::default() };
+    let mut entry = Registration {
+        scope: catalog_scope(body)?,
+        node: Some(catalog_node(body)?),
+        ..Registration::default()
+    };
     if let Some(service) = body.object("Service")? {
         entry.scope = scope(&service)?.over(entry.scope);
         let instance = instance(&service, "Service")?;
@@ -186,7 +223,11 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
             check_settle_times: BTreeMap::new(),
         });
     }
-    for check in body.list("Checks")?.into_iter().chain(body.object("Check")?) {
+    for check in body
+        .list("Checks")?
+        .into_iter()
+        .chain(body.object("Check")?)
+    {
         entry.checks.push(NewCheck {
             id: Id::new(&check.string_or("CheckID", "Name")?).ok_or(Unreadable)?,
             service_id: Id::new(&check.value::<String>("ServiceID")?),
@@ -198,14 +239,27 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
 
 fn instance(body: &Object, name_field: &str) -> Result<Instance, Unreadable> {
     let (destination_id, destination_name) = destination(body)?;
-    let named_port = |it: &Object| Ok(wire::NamedPort { port: it.value("Port")?, default: it.value("Default")? });
-    let ports: Vec<_> = body.list("Ports")?.iter().map(named_port).collect::<Result<_, Unreadable>>()?;
+    let named_port = |it: &Object| {
+        Ok(wire::NamedPort {
+            port: it.value("Port")?,
+            default: it.value("Default")?,
+        })
+    };
+    let ports: Vec<_> = body
+        .list("Ports")?
+        .iter()
+        .map(named_port)
+        .collect::<Result<_, Unreadable>>()?;
     Ok(Instance {
         id: Id::new(&body.string_or("ID", name_field)?).ok_or(Unreadable)?,
         name: body.value(name_field)?,
         address: body.value("Address")?,
         port: wire::main_port(body.value("Port")?, &ports),
-        destination: wire::destination(&body.value::<String>("Kind")?, &destination_id, destination_name),
+        destination: wire::destination(
+            &body.value::<String>("Kind")?,
+            &destination_id,
+            destination_name,
+        ),
     })
 }
 
@@ -225,7 +279,10 @@ fn destination(service: &Object) -> Result<(String, String), Unreadable> {
 /// Names a service's checks as the agent does.
 fn check_settle_times(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unreadable> {
     let mut checks = service.list("Checks")?;
-    checks.splice(0..0, Some(service.inline("Check")?).filter(|it| !it.is_empty()));
+    checks.splice(
+        0..0,
+        Some(service.inline("Check")?).filter(|it| !it.is_empty()),
+    );
     let mut check_settle_times = BTreeMap::new();
     for (number, check) in (1..).zip(&checks) {
         let name = match check.value::<String>("CheckID")? {
@@ -247,11 +304,24 @@ fn settle_time(check: &Object) -> Option<Duration> {
         };
         Some(duration).filter(|it: &Duration| !it.is_zero())
     };
-    let Some(interval) = duration("Interval") else { return duration("TTL") };
-    let thresholds =
-        ["SuccessBeforePassing", "success_before_passing", "FailuresBeforeCritical", "failures_before_critical"];
-    let runs = thresholds.iter().filter_map(|field| check.value::<u32>(field).ok()).fold(1, u32::max);
-    Some(interval.saturating_mul(runs).saturating_add(duration("Timeout").unwrap_or_default()))
+    let Some(interval) = duration("Interval") else {
+        return duration("TTL");
+    };
+    let thresholds = [
+        "SuccessBeforePassing",
+        "success_before_passing",
+        "FailuresBeforeCritical",
+        "failures_before_critical",
+    ];
+    let runs = thresholds
+        .iter()
+        .filter_map(|field| check.value::<u32>(field).ok())
+        .fold(1, u32::max);
+    Some(
+        interval
+            .saturating_mul(runs)
+            .saturating_add(duration("Timeout").unwrap_or_default()),
+    )
 }
 
 fn stated(body: &Object, field: &str) -> Result<Option<Arc<str>>, Unreadable> {
@@ -260,11 +330,18 @@ fn stated(body: &Object, field: &str) -> Result<Option<Arc<str>>, Unreadable> {
 }
 
 fn scope(body: &Object) -> Result<Scope, Unreadable> {
-    Ok(Scope { datacenter: None, partition: stated(body, "Partition")?, namespace: stated(body, "Namespace")? })
+    Ok(Scope {
+        datacenter: None,
+        partition: stated(body, "Partition")?,
+        namespace: stated(body, "Namespace")?,
+    })
 }
 
 fn catalog_scope(body: &Object) -> Result<Scope, Unreadable> {
-    Ok(Scope { datacenter: stated(body, "Datacenter")?, ..scope(body)? })
+    Ok(Scope {
+        datacenter: stated(body, "Datacenter")?,
+        ..scope(body)?
+    })
 }
 
 /// A peer cluster's node is none of the shim's business.

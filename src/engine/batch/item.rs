@@ -49,7 +49,14 @@ pub struct Item<'s> {
 
 impl<'s> Item<'s> {
     pub fn new(node: &'s Node, state: NodeState, row: &'s Row, reason: StaleReason) -> Self {
-        Self { node, state, row, reason, sign: None, result: ItemResult::Planned }
+        Self {
+            node,
+            state,
+            row,
+            reason,
+            sign: None,
+            result: ItemResult::Planned,
+        }
     }
 
     /// The same for an instance and everything linked to it.
@@ -59,6 +66,10 @@ impl<'s> Item<'s> {
 
     pub fn remove_at(&self) -> RemoveAt {
         let is_on_agent = self.state == NodeState::Live && self.reason != StaleReason::NotOnAgent;
-        if is_on_agent { RemoveAt::Agent } else { RemoveAt::Catalog }
+        if is_on_agent {
+            RemoveAt::Agent
+        } else {
+            RemoveAt::Catalog
+        }
     }
 }

@@ -51,19 +51,35 @@ struct Run<'a> {
 impl Batch<'_> {
     /// `nodes` are agentless ones, which go once they are empty.
     pub async fn apply(self, items: &mut [Item<'_>], nodes: &mut [(&Node, ItemResult)]) {
-        let catalog = self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token()).in_scope(self.scope);
-        let run = Run { catalog, started_at: self.engine.now(), next_start: Cell::new(Instant::now()), batch: self };
-        let (mut at_agents, mut in_catalog): (Vec<_>, Vec<_>) =
-            items.iter_mut().partition(|it| it.remove_at() == RemoveAt::Agent);
+        let catalog = self
+            .engine
+            .cluster
+            .agent
+            .with_token(self.engine.cluster.fallback_token())
+            .in_scope(self.scope);
+        let run = Run {
+            catalog,
+            started_at: self.engine.now(),
+            next_start: Cell::new(Instant::now()),
+            batch: self,
+        };
+        let (mut at_agents, mut in_catalog): (Vec<_>, Vec<_>) = items
+            .iter_mut()
+            .partition(|it| it.remove_at() == RemoveAt::Agent);
         for items in [&mut at_agents, &mut in_catalog] {
             items.sort_by_cached_key(|it| (it.family(), it.reason == StaleReason::Linked));
         }
         let by_node = at_agents.chunk_by_mut(|a, b| a.node.name == b.node.name);
-        stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_at_agent(items)).await;
-        let (mut leftovers, mut in_catalog): (Vec<_>, Vec<_>) =
-            in_catalog.into_iter().partition(|it| it.reason == StaleReason::NotOnAgent);
+        stream::iter(by_node)
+            .for_each_concurrent(CONCURRENT_NODES, |items| run.remove_at_agent(items))
+            .await;
+        let (mut leftovers, mut in_catalog): (Vec<_>, Vec<_>) = in_catalog
+            .into_iter()
+            .partition(|it| it.reason == StaleReason::NotOnAgent);
         let by_node = leftovers.chunk_by_mut(|a, b| a.node.name == b.node.name);
-        stream::iter(by_node).for_each_concurrent(CONCURRENT_NODES, |items| run.remove_leftovers(items)).await;
+        stream::iter(by_node)
+            .for_each_concurrent(CONCURRENT_NODES, |items| run.remove_leftovers(items))
+            .await;
         let mut rest = &mut in_catalog[..];
         while !rest.is_empty() {
             let (batch, later) = rest.split_at_mut(run.next_batch_size(rest));
@@ -71,7 +87,12 @@ impl Batch<'_> {
             rest = later;
         }
         run.verify(items).await;
-        let has_namespaces = run.batch.engine.cluster.identity().is_none_or(|it| it.enterprise);
+        let has_namespaces = run
+            .batch
+            .engine
+            .cluster
+            .identity()
+            .is_none_or(|it| it.enterprise);
         let remove_node = async |(node, result): &mut (&Node, ItemResult)| {
             *result = match run.wait_for_rate(1).await {
                 true => transactions::remove_node(&run.catalog, &node.name, has_namespaces)
@@ -80,7 +101,9 @@ impl Batch<'_> {
                 false => ItemResult::Interrupted,
             }
         };
-        stream::iter(nodes).for_each_concurrent(CONCURRENT_NODES, remove_node).await;
+        stream::iter(nodes)
+            .for_each_concurrent(CONCURRENT_NODES, remove_node)
+            .await;
     }
 }
 
@@ -89,14 +112,22 @@ impl Run<'_> {
     /// goes whole: once a part of it has gone, a second run may not find the rest.
     fn next_batch_size(&self, items: &[&mut Item<'_>]) -> usize {
         let least = (self.batch.rate.get() as usize / 5).clamp(1, MAX_TXN_OPERATIONS);
-        (least..items.len()).find(|&next| items[next].family() != items[next - 1].family()).unwrap_or(items.len())
+        (least..items.len())
+            .find(|&next| items[next].family() != items[next - 1].family())
+            .unwrap_or(items.len())
     }
 
     /// Waits until the rate allows this many more. False if interrupted.
     async fn wait_for_rate(&self, count: usize) -> bool {
         let start = self.next_start.get().max(Instant::now());
-        self.next_start.set(start + Duration::from_secs(count as u64) / self.batch.rate.get());
-        let is_due = self.batch.interrupted.run_until_cancelled(sleep_until(start)).await.is_some();
+        self.next_start
+            .set(start + Duration::from_secs(count as u64) / self.batch.rate.get());
+        let is_due = self
+            .batch
+            .interrupted
+            .run_until_cancelled(sleep_until(start))
+            .await
+            .is_some();
         (self.batch.on_progress)(count as u64);
         is_due
     }
@@ -105,9 +136,18 @@ impl Run<'_> {
     async fn decide(&self, item: &Item<'_>, site: &Site) -> Result<Option<Decision>, Error> {
         let engine = self.batch.engine;
         let intent = Intent {
-            key: Key::new(self.batch.scope, &site.home, Kind::Service, &item.row.instance.id),
+            key: Key::new(
+                self.batch.scope,
+                &site.home,
+                Kind::Service,
+                &item.row.instance.id,
+            ),
             site: site.clone(),
-            origin: Origin::Command { planned: item.row.clone(), reason: item.reason, sign: item.sign.clone() },
+            origin: Origin::Command {
+                planned: item.row.clone(),
+                reason: item.reason,
+                sign: item.sign.clone(),
+            },
             caller: Caller::default(),
             sender: None,
             since: self.started_at,
@@ -126,7 +166,13 @@ impl Run<'_> {
                 Stop::Wait(Pause::Failed(error)) => return Err(error),
                 Stop::Wait(_) | Stop::Busy => WATCH_EVERY,
             };
-            if self.batch.interrupted.run_until_cancelled(sleep(pause)).await.is_none() {
+            if self
+                .batch
+                .interrupted
+                .run_until_cancelled(sleep(pause))
+                .await
+                .is_none()
+            {
                 return Ok(None);
             }
         }
@@ -147,8 +193,8 @@ impl Run<'_> {
                         continue;
                     }
                 };
-                let went_with_parent =
-                    item.row.instance.destination.is_some() && item.reason != StaleReason::OrphanedProxy;
+                let went_with_parent = item.row.instance.destination.is_some()
+                    && item.reason != StaleReason::OrphanedProxy;
                 match self.decide(item, site).await {
                     Ok(Some(Decision::NotOnAgent)) if !is_confirmed && !went_with_parent => {
                         let cause = "the agent does not have it, and confirming which agent that is takes agent:read";
@@ -186,7 +232,10 @@ impl Run<'_> {
     }
 
     fn live_site(&self, node: &NodeName) -> Option<(Site, Agent)> {
-        let site = Site::of_member(self.batch.members.named(node)?, &self.batch.engine.standing_in(self.batch.scope));
+        let site = Site::of_member(
+            self.batch.members.named(node)?,
+            &self.batch.engine.standing_in(self.batch.scope),
+        );
         site.agent.map(|agent| (site, agent))
     }
 
@@ -200,14 +249,27 @@ impl Run<'_> {
 
     async fn remove_in_catalog(&self, batch: &mut [&mut Item<'_>]) {
         if !self.wait_for_rate(batch.len()).await {
-            return batch.iter_mut().for_each(|it| it.result = ItemResult::Interrupted);
+            return batch
+                .iter_mut()
+                .for_each(|it| it.result = ItemResult::Interrupted);
         }
-        let (links, chosen): (Vec<_>, Vec<_>) = batch.iter_mut().partition(|it| it.reason == StaleReason::Linked);
+        let (links, chosen): (Vec<_>, Vec<_>) = batch
+            .iter_mut()
+            .partition(|it| it.reason == StaleReason::Linked);
         let site_of = |item: &Item<'_>| {
-            Site::in_catalog(self.batch.engine.cluster.home_of(&item.node.name), item.node.name.clone(), item.state)
+            Site::in_catalog(
+                self.batch.engine.cluster.home_of(&item.node.name),
+                item.node.name.clone(),
+                item.state,
+            )
         };
         for wave in [chosen, links] {
-            self.remove_entries(wave.into_iter().map(|it| (site_of(it), &mut **it)).collect()).await;
+            self.remove_entries(
+                wave.into_iter()
+                    .map(|it| (site_of(it), &mut **it))
+                    .collect(),
+            )
+            .await;
         }
     }
 
@@ -229,7 +291,9 @@ impl Run<'_> {
         let mut ready = Vec::new();
         for ((_, item), decision) in wave.into_iter().zip(decisions) {
             match decision {
-                Ok(Some(Decision::RemoveEntry)) => ready.push((&item.node.name, item.row, &mut item.result)),
+                Ok(Some(Decision::RemoveEntry)) => {
+                    ready.push((&item.node.name, item.row, &mut item.result))
+                }
                 decision => item.result = result_of(decision),
             }
         }
@@ -241,7 +305,8 @@ impl Run<'_> {
         let nodes = match self.catalog.all_nodes().await {
             Ok(listing) => listing.items,
             Err(error) => {
-                let unverified = ItemResult::Failed(format!("the removal could not be verified: {error}"));
+                let unverified =
+                    ItemResult::Failed(format!("the removal could not be verified: {error}"));
                 return items
                     .iter_mut()
                     .filter(|it| it.result == ItemResult::Removed)
@@ -250,7 +315,11 @@ impl Run<'_> {
         };
         let entries: HashMap<(&NodeName, &Id), &Row> = nodes
             .iter()
-            .flat_map(|node| node.services.iter().map(move |row| ((&node.name, &row.instance.id), row)))
+            .flat_map(|node| {
+                node.services
+                    .iter()
+                    .map(move |row| ((&node.name, &row.instance.id), row))
+            })
             .collect();
         let registered_again = || ItemResult::Failed("something registered it again".to_owned());
         for item in items {
@@ -260,14 +329,22 @@ impl Run<'_> {
                 (None, ItemResult::Changed(_) | ItemResult::Failed(_), RemoveAt::Catalog) => {
                     item.result = ItemResult::Removed
                 }
-                (Some(_), ItemResult::Removed, RemoveAt::Catalog) => item.result = registered_again(),
-                (Some(entry), ItemResult::Removed, RemoveAt::Agent) => match self.agent_has(node, id).await {
-                    Ok(false) if entry.instance.name == item.row.instance.name => {
-                        transactions::remove_entries(&self.catalog, vec![(node, *entry, &mut item.result)]).await
+                (Some(_), ItemResult::Removed, RemoveAt::Catalog) => {
+                    item.result = registered_again()
+                }
+                (Some(entry), ItemResult::Removed, RemoveAt::Agent) => {
+                    match self.agent_has(node, id).await {
+                        Ok(false) if entry.instance.name == item.row.instance.name => {
+                            transactions::remove_entries(
+                                &self.catalog,
+                                vec![(node, *entry, &mut item.result)],
+                            )
+                            .await
+                        }
+                        Ok(_) => item.result = registered_again(),
+                        Err(error) => item.result = error.into(),
                     }
-                    Ok(_) => item.result = registered_again(),
-                    Err(error) => item.result = error.into(),
-                },
+                }
                 _ => {}
             }
         }
@@ -275,7 +352,12 @@ impl Run<'_> {
 
     async fn agent_has(&self, node: &NodeName, id: &Id) -> Result<bool, Error> {
         match self.live_site(node) {
-            Some((_, agent)) => Ok(self.client(agent).within(AGENT_TIMEOUT).agent_service(id).await?.is_some()),
+            Some((_, agent)) => Ok(self
+                .client(agent)
+                .within(AGENT_TIMEOUT)
+                .agent_service(id)
+                .await?
+                .is_some()),
             None => Ok(true),
         }
     }
@@ -287,7 +369,9 @@ fn result_of(decision: Result<Option<Decision>, Error>) -> ItemResult {
         Ok(Some(Decision::Failing)) => ItemResult::Queued,
         Ok(Some(Decision::Unaddressable)) => ItemResult::Unaddressable,
         // Verification clears the entry, if the agent has not.
-        Ok(Some(Decision::LeftAgent | Decision::NotOnAgent | Decision::RemoveEntry)) => ItemResult::Removed,
+        Ok(Some(Decision::LeftAgent | Decision::NotOnAgent | Decision::RemoveEntry)) => {
+            ItemResult::Removed
+        }
         Ok(None) => ItemResult::Interrupted,
         Err(error) => error.into(),
     }

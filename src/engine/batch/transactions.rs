@@ -9,20 +9,28 @@ type Entries<'a> = Vec<(&'a NodeName, &'a Row, &'a mut ItemResult)>;
 
 pub(super) async fn remove_entries(catalog: &Client, mut entries: Entries<'_>) {
     while !entries.is_empty() {
-        remove_unchanged(catalog, entries.split_off(entries.len().saturating_sub(MAX_TXN_OPERATIONS))).await;
+        remove_unchanged(
+            catalog,
+            entries.split_off(entries.len().saturating_sub(MAX_TXN_OPERATIONS)),
+        )
+        .await;
     }
 }
 
 /// A transaction is all or nothing, so whatever stands in its way is taken out and the rest sent again.
 async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
     while !entries.is_empty() {
-        let removals: Vec<Removal> =
-            entries.iter().map(|(node, row, _)| Removal::Row(node, &row.instance, row.modify_index)).collect();
+        let removals: Vec<Removal> = entries
+            .iter()
+            .map(|(node, row, _)| Removal::Row(node, &row.instance, row.modify_index))
+            .collect();
         let conflicts = match catalog.remove_unchanged(&removals).await {
             Ok(conflicts) if !conflicts.is_empty() => conflicts,
             outcome => {
                 let result = outcome.map_or_else(ItemResult::from, |_| ItemResult::Removed);
-                return entries.into_iter().for_each(|(.., it)| *it = result.clone());
+                return entries
+                    .into_iter()
+                    .for_each(|(.., it)| *it = result.clone());
             }
         };
         let mut positions = 0..;
@@ -35,17 +43,29 @@ async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
 }
 
 /// A node's index does not move when it gains an instance, so it is read first.
-pub(super) async fn remove_node(catalog: &Client, name: &NodeName, has_namespaces: bool) -> Result<ItemResult, Error> {
+pub(super) async fn remove_node(
+    catalog: &Client,
+    name: &NodeName,
+    has_namespaces: bool,
+) -> Result<ItemResult, Error> {
     let serf = catalog.catalog_checks(name, Some(SERF_HEALTH)).await?;
     let listing = match has_namespaces {
         true => catalog.node_in_every_namespace(name).await?,
         false => catalog.catalog_node(name, None).await?,
     };
-    let Some(node) = listing.items.first() else { return Ok(ItemResult::Removed) };
+    let Some(node) = listing.items.first() else {
+        return Ok(ItemResult::Removed);
+    };
     if !serf.is_empty() || !node.services.is_empty() || listing.partial {
-        return Ok(ItemResult::Changed("it still has instances, or has gained an agent"));
+        return Ok(ItemResult::Changed(
+            "it still has instances, or has gained an agent",
+        ));
     }
-    Ok(catalog.remove_unchanged(&[Removal::Node(node)]).await?.first().map_or(ItemResult::Removed, result_of))
+    Ok(catalog
+        .remove_unchanged(&[Removal::Node(node)])
+        .await?
+        .first()
+        .map_or(ItemResult::Removed, result_of))
 }
 
 fn result_of(conflict: &Conflict) -> ItemResult {

@@ -30,13 +30,22 @@ pub struct Health {
 impl Health {
     pub(super) fn of(proxy: &Proxy) -> Self {
         let store_failure = proxy.engine.store_failure();
-        let about_store = store_failure.iter().map(|cause| format!("the state is kept only in memory: {cause}"));
+        let about_store = store_failure
+            .iter()
+            .map(|cause| format!("the state is kept only in memory: {cause}"));
         let mut problems: Vec<String> = about_store.chain(proxy.problems.all()).collect();
-        if proxy.engine.cluster.lacks_write_list() && proxy.options.get().allow_write_from.is_empty() {
+        if proxy.engine.cluster.lacks_write_list()
+            && proxy.options.get().allow_write_from.is_empty()
+        {
             problems.push(NO_WRITE_LIST.to_owned());
         }
         Self {
-            status: if problems.is_empty() { "ok" } else { "degraded" }.to_owned(),
+            status: if problems.is_empty() {
+                "ok"
+            } else {
+                "degraded"
+            }
+            .to_owned(),
             store: store_failure.unwrap_or_else(|| "ok".to_owned()),
             problems,
             blocked_endpoints: proxy.engine.cluster.agent.blocked_endpoints(),
@@ -45,13 +54,32 @@ impl Health {
 }
 
 pub(super) fn health(proxy: &Proxy) -> Response {
-    respond(StatusCode::OK, JSON, format!("{:#}\n", json!(Health::of(proxy))))
+    respond(
+        StatusCode::OK,
+        JSON,
+        format!("{:#}\n", json!(Health::of(proxy))),
+    )
 }
 
 pub(super) async fn readiness(proxy: &Proxy) -> Response {
-    let failure = proxy.engine.cluster.agent.clone().within(READY_TIMEOUT).ping().await.err();
-    let status = if failure.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    let agent = failure.as_ref().map_or("ok".to_owned(), ToString::to_string);
-    let body = json!({ "ready": failure.is_none(), "agent": agent, "store": Health::of(proxy).store });
+    let failure = proxy
+        .engine
+        .cluster
+        .agent
+        .clone()
+        .within(READY_TIMEOUT)
+        .ping()
+        .await
+        .err();
+    let status = if failure.is_none() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    let agent = failure
+        .as_ref()
+        .map_or("ok".to_owned(), ToString::to_string);
+    let body =
+        json!({ "ready": failure.is_none(), "agent": agent, "store": Health::of(proxy).store });
     respond(status, JSON, format!("{body:#}\n"))
 }

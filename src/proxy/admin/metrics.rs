@@ -23,21 +23,44 @@ pub(super) fn scrape(proxy: &Proxy, head: &Parts) -> Response {
 }
 
 fn asks_for_plain_text(head: &Parts) -> bool {
-    let accepts =
-        |kind: &str| head.headers.get_all(ACCEPT).iter().any(|it| it.to_str().is_ok_and(|it| it.contains(kind)));
+    let accepts = |kind: &str| {
+        head.headers
+            .get_all(ACCEPT)
+            .iter()
+            .any(|it| it.to_str().is_ok_and(|it| it.contains(kind)))
+    };
     accepts("text/plain") && !accepts("application/openmetrics-text")
 }
 
 fn levels(proxy: &Proxy) -> Levels {
     let engine = &proxy.engine;
-    let (pending, oldest, ledger_entries) =
-        engine.read(|it| (it.pending.len(), it.pending_by_age().next().map(|(at, _)| *at), it.ledger.len()));
+    let (pending, oldest, ledger_entries) = engine.read(|it| {
+        (
+            it.pending.len(),
+            it.pending_by_age().next().map(|(at, _)| *at),
+            it.ledger.len(),
+        )
+    });
     let token = engine.cluster.fallback_token_health();
     let mut usage = vec![proxy.upstream().usage()];
-    usage.extend(proxy.options.get().caller_pools.iter().flat_map(|pools| pools.usage()));
+    usage.extend(
+        proxy
+            .options
+            .get()
+            .caller_pools
+            .iter()
+            .flat_map(|pools| pools.usage()),
+    );
     let count_suspects = |reason: &Suspicion| {
-        let area = if *reason == Suspicion::DeadNode { Area::DeadNodes } else { Area::OwnAgent };
-        Some((reason.into(), engine.suspects.read(area, |it| it.count(reason.into()))?))
+        let area = if *reason == Suspicion::DeadNode {
+            Area::DeadNodes
+        } else {
+            Area::OwnAgent
+        };
+        Some((
+            reason.into(),
+            engine.suspects.read(area, |it| it.count(reason.into()))?,
+        ))
     };
     Levels {
         client_connections: proxy.connections.total(),
@@ -50,7 +73,10 @@ fn levels(proxy: &Proxy) -> Levels {
         oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
         waiting_repairs: engine.waiting_repairs(),
         own_calls: proxy.own_calls.by_lane(),
-        suspects: Suspicion::VARIANTS.iter().filter_map(count_suspects).collect(),
+        suspects: Suspicion::VARIANTS
+            .iter()
+            .filter_map(count_suspects)
+            .collect(),
         brake_holds: [Area::OwnAgent, Area::DeadNodes]
             .iter()
             .any(|area| engine.suspects.read(*area, |it| it.brake.is_some())),

@@ -31,7 +31,9 @@ pub(super) async fn answer(peer: &Peer, head: Parts) -> Result<Response, Refusal
         "metrics" => Ok(metrics::scrape(&peer.proxy, &head)),
         // They name callers and their addresses, which no ACL covers.
         "status" | "history" if peer.address().is_some_and(|it| !it.is_loopback()) => {
-            Err(Refusal::Forbidden(format!("{PREFIX}{endpoint} is only for loopback and unix-socket callers")))
+            Err(Refusal::Forbidden(format!(
+                "{PREFIX}{endpoint} is only for loopback and unix-socket callers"
+            )))
         }
         "history" => reports::history(peer, &head).await,
         "status" => reports::status(peer, &head).await,

@@ -51,9 +51,20 @@ struct Status {
 
 impl Status {
     fn of(proxy: &Proxy) -> Self {
-        let (stuck, pending) = pending_removals(&proxy.engine).into_iter().partition(|it| it.error.is_some());
-        let Findings { rows: suspects, brake, unknown: suspects_unknown } = proxy.engine.suspects.all();
-        let Health { store, problems, blocked_endpoints, .. } = Health::of(proxy);
+        let (stuck, pending) = pending_removals(&proxy.engine)
+            .into_iter()
+            .partition(|it| it.error.is_some());
+        let Findings {
+            rows: suspects,
+            brake,
+            unknown: suspects_unknown,
+        } = proxy.engine.suspects.all();
+        let Health {
+            store,
+            problems,
+            blocked_endpoints,
+            ..
+        } = Health::of(proxy);
         Self {
             version: env!("CARGO_PKG_VERSION"),
             dry_run: proxy.engine.policy.get().dry_run,
@@ -81,7 +92,9 @@ impl Status {
             names.services.insert(suspect.service.clone());
         }
         for repair in &self.recent {
-            names.nodes.extend(repair.names.nodes.iter().chain([&repair.node]).cloned());
+            names
+                .nodes
+                .extend(repair.names.nodes.iter().chain([&repair.node]).cloned());
             names.services.extend(repair.names.services.iter().cloned());
         }
         names
@@ -92,83 +105,130 @@ pub(super) async fn status(peer: &Peer, head: &Parts) -> Result<Response, Refusa
     let proxy = &peer.proxy;
     let reader = match Reader::admit(&proxy.engine, token_of(head)).await {
         // A shim that has never reached its agent cannot know whether ACLs are on.
-        Err(Refusal::CannotJudgeReader(cause)) if proxy.engine.cluster.acls().is_none() => Err(cause),
+        Err(Refusal::CannotJudgeReader(cause)) if proxy.engine.cluster.acls().is_none() => {
+            Err(cause)
+        }
         reader => Ok(reader?),
     };
     let turn = take_turn(peer).await?;
     let status = Status::of(proxy);
-    let (names, json) = work_aside(peer, move || Ok((status.names(), serde_json::to_vec_pretty(&status)?))).await?;
+    let (names, json) = work_aside(peer, move || {
+        Ok((status.names(), serde_json::to_vec_pretty(&status)?))
+    })
+    .await?;
     match reader {
         Ok(reader) => reader.check(&names).await?,
         Err(_) if names.nodes.is_empty() => {}
         Err(cause) => return Err(Refusal::CannotJudgeReader(cause)),
     }
     let json = Bytes::from(json);
-    let pieces = (0..json.len()).step_by(PIECE).map(move |start| json.slice(start..json.len().min(start + PIECE)));
-    Ok(streamed(peer, stream::iter(pieces.chain(["\n".into()]).map(Ok)), turn))
+    let pieces = (0..json.len())
+        .step_by(PIECE)
+        .map(move |start| json.slice(start..json.len().min(start + PIECE)));
+    Ok(streamed(
+        peer,
+        stream::iter(pieces.chain(["\n".into()]).map(Ok)),
+        turn,
+    ))
 }
 
 pub(super) async fn history(peer: &Peer, head: &Parts) -> Result<Response, Refusal> {
     let engine = &peer.proxy.engine;
     let reader = Reader::admit(engine, token_of(head)).await?;
-    let filter: Filter = serde_urlencoded::from_str(head.uri.query().unwrap_or_default()).map_err(Refusal::BadQuery)?;
+    let filter: Filter = serde_urlencoded::from_str(head.uri.query().unwrap_or_default())
+        .map_err(Refusal::BadQuery)?;
     let turn = take_turn(peer).await?;
-    let snapshot = engine.departures.snapshot().await.map_err(Refusal::NoHistory)?;
+    let snapshot = engine
+        .departures
+        .snapshot()
+        .await
+        .map_err(Refusal::NoHistory)?;
     let needs_names = matches!(reader, Reader::WithToken(_));
     let search = move || {
         let found = snapshot.search(&filter)?;
-        let names = if needs_names { names_in(&found, &filter)? } else { Names::default() };
+        let names = if needs_names {
+            names_in(&found, &filter)?
+        } else {
+            Names::default()
+        };
         Ok((found, names))
     };
     let (found, names) = work_aside(peer, search).await?;
     reader.check(&names).await?;
 
-    let asked_about = head.headers.get(FINGERPRINT_HEADER).and_then(|value| Token::new(value.as_bytes()));
-    let your_token = engine.fingerprint(asked_about.or_else(|| token_of(head)).as_ref()).map(Fingerprint::short);
-    let (left_out, kept_since, your_token) = (found.left_out, json!(found.kept_since), json!(your_token));
-    let end = format!("], \"kept_since\": {kept_since}, \"left_out\": {left_out}, \"your_token\": {your_token}}}\n");
+    let asked_about = head
+        .headers
+        .get(FINGERPRINT_HEADER)
+        .and_then(|value| Token::new(value.as_bytes()));
+    let your_token = engine
+        .fingerprint(asked_about.or_else(|| token_of(head)).as_ref())
+        .map(Fingerprint::short);
+    let (left_out, kept_since, your_token) =
+        (found.left_out, json!(found.kept_since), json!(your_token));
+    let end = format!(
+        "], \"kept_since\": {kept_since}, \"left_out\": {left_out}, \"your_token\": {your_token}}}\n"
+    );
     let entries = stream::try_unfold(found, async |mut found| {
         let (json, found) = spawn_blocking(move || (found.take_json(), found)).await?;
         Ok(Some((Bytes::from(json?), found)).filter(|(json, _)| !json.is_empty()))
     });
-    let body = stream::iter([Ok("{\"entries\": [\n".into())]).chain(entries).chain(stream::iter([Ok(end.into())]));
+    let body = stream::iter([Ok("{\"entries\": [\n".into())])
+        .chain(entries)
+        .chain(stream::iter([Ok(end.into())]));
     Ok(streamed(peer, body, turn))
 }
 
 /// The service that is asked for counts too, or a refusal would show that it has entries.
 fn names_in(found: &Found, filter: &Filter) -> io::Result<Names> {
-    let mut names = Names { services: filter.service.iter().cloned().collect(), ..Names::default() };
+    let mut names = Names {
+        services: filter.service.iter().cloned().collect(),
+        ..Names::default()
+    };
     let mut bytes = 0;
     for entry in found.entries() {
         let entry = entry?;
-        for (known, name) in [(&mut names.nodes, entry.node), (&mut names.services, entry.service.unwrap_or_default())]
-        {
+        for (known, name) in [
+            (&mut names.nodes, entry.node),
+            (&mut names.services, entry.service.unwrap_or_default()),
+        ] {
             let length = name.len();
             bytes += if known.insert(name) { length } else { 0 };
         }
         if bytes > MAX_NAME_BYTES {
-            return Err(io::Error::other("too many services and nodes match; narrow the search"));
+            return Err(io::Error::other(
+                "too many services and nodes match; narrow the search",
+            ));
         }
     }
     Ok(names)
 }
 
 async fn take_turn(peer: &Peer) -> Result<Turn, Refusal> {
-    peer.proxy.reports.take(peer.address().into(), 1, PATIENCE).await.ok_or(Refusal::TooManyReports)
+    peer.proxy
+        .reports
+        .take(peer.address().into(), 1, PATIENCE)
+        .await
+        .ok_or(Refusal::TooManyReports)
 }
 
 async fn work_aside<T: Send + 'static>(
     peer: &Peer,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, Refusal> {
-    let turn = peer.proxy.report_thread.take(peer.address().into(), 1, PATIENCE).await;
+    let turn = peer
+        .proxy
+        .report_thread
+        .take(peer.address().into(), 1, PATIENCE)
+        .await;
     let turn = turn.ok_or(Refusal::TooManyReports)?;
     // The work goes on if its caller hangs up, so it holds the turn itself.
     let done = spawn_blocking(move || {
         let _turn = turn;
         work()
     });
-    done.await.unwrap_or_else(|error| Err(error.into())).map_err(Refusal::NoHistory)
+    done.await
+        .unwrap_or_else(|error| Err(error.into()))
+        .map_err(Refusal::NoHistory)
 }
 
 /// The turn lasts until the last piece has been taken, or its reader has stalled.
@@ -181,6 +241,9 @@ fn streamed(
         let _held = &turn;
         Frame::data(piece)
     });
-    let body = pumped(boxed(StreamBody::new(frames)), peer.proxy.options.get().stall_timeout);
+    let body = pumped(
+        boxed(StreamBody::new(frames)),
+        peer.proxy.options.get().stall_timeout,
+    );
     respond(StatusCode::OK, JSON, "").map(|_| body)
 }

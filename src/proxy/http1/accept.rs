@@ -35,7 +35,11 @@ pub struct Accepted {
 }
 
 /// `head` is what httparse made of the start of `unread`. Also returns how many bytes the request has there.
-pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Option<(Accepted, usize)> {
+pub fn accept(
+    head: &Request<'_, '_>,
+    unread: &[u8],
+    terms: &Terms<'_>,
+) -> Option<(Accepted, usize)> {
     let (method, target) = (head.method?, head.path?);
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let is_read = matches!(method, "GET" | "HEAD");
@@ -53,14 +57,22 @@ pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Optio
 
     let mut rest = unread;
     let mut bytes = Vec::with_capacity(unread.len().min(1024) + terms.host.len());
-    bytes.extend_from_slice(take_line(&mut rest, method, b" ", target.as_bytes(), b" HTTP/1.1\r\n")?);
+    bytes.extend_from_slice(take_line(
+        &mut rest,
+        method,
+        b" ",
+        target.as_bytes(),
+        b" HTTP/1.1\r\n",
+    )?);
     let (mut has_host, mut length) = (false, None);
     for Header { name, value } in head.headers.iter() {
         let line = take_line(&mut rest, name, b": ", value, b"\r\n")?;
         let is = |wanted: &str| name.eq_ignore_ascii_case(wanted);
         if is("host") && !has_host {
             has_host = true;
-            [b"Host: ", terms.host, b"\r\n"].iter().for_each(|it| bytes.extend_from_slice(it));
+            [b"Host: ", terms.host, b"\r\n"]
+                .iter()
+                .for_each(|it| bytes.extend_from_slice(it));
         } else if is("content-length") && length.is_none() {
             length = Some(usize::try_from(stated_length(value)?).ok()?);
             bytes.extend_from_slice(line);
@@ -72,13 +84,23 @@ pub fn accept(head: &Request<'_, '_>, unread: &[u8], terms: &Terms<'_>) -> Optio
             bytes.extend_from_slice(line);
         }
     }
-    let (body, after) = rest.strip_prefix(b"\r\n")?.split_at_checked(length.unwrap_or(0))?;
+    let (body, after) = rest
+        .strip_prefix(b"\r\n")?
+        .split_at_checked(length.unwrap_or(0))?;
     if !has_host || is_read && !body.is_empty() {
         return None;
     }
     let empty_line_and_body = &rest[..rest.len() - after.len()];
     bytes.extend_from_slice(empty_line_and_body);
-    Some((Accepted { bytes, is_read, is_head: method == "HEAD", is_parked }, unread.len() - after.len()))
+    Some((
+        Accepted {
+            bytes,
+            is_read,
+            is_head: method == "HEAD",
+            is_parked,
+        },
+        unread.len() - after.len(),
+    ))
 }
 
 /// Takes a line off `rest`, if it has only `between` and `end` around the two parts that httparse found in it.
@@ -98,26 +120,38 @@ fn take_line<'a, const N: usize, const M: usize>(
 mod tests {
     use super::*;
 
-    const OPEN: Terms<'_> = Terms { host: b"agent", may_write: true, takes_blocking_queries: true };
+    const OPEN: Terms<'_> = Terms {
+        host: b"agent",
+        may_write: true,
+        takes_blocking_queries: true,
+    };
 
     fn relayed(request: &str, terms: &Terms<'_>) -> Option<(String, usize)> {
         let mut headers = [httparse::EMPTY_HEADER; 8];
         let mut head = Request::new(&mut headers);
-        assert!(head.parse(request.as_bytes()).unwrap().is_complete(), "{request:?}");
-        accept(&head, request.as_bytes(), terms).map(|(it, length)| (String::from_utf8(it.bytes).unwrap(), length))
+        assert!(
+            head.parse(request.as_bytes()).unwrap().is_complete(),
+            "{request:?}"
+        );
+        accept(&head, request.as_bytes(), terms)
+            .map(|(it, length)| (String::from_utf8(it.bytes).unwrap(), length))
     }
 
     #[test]
     fn a_plain_request_goes_on_as_it_came_but_for_its_host_and_connection() {
-        let sent =
-            "PUT /v1/kv/a?b HTTP/1.1\r\nx-A: \r\nhost: shim\r\nConnection: Keep-Alive\r\nContent-Length: 2\r\n\r\nab";
-        let expected = "PUT /v1/kv/a?b HTTP/1.1\r\nx-A: \r\nHost: agent\r\nContent-Length: 2\r\n\r\nab";
-        assert_eq!(relayed(&format!("{sent}GET /"), &OPEN), Some((expected.to_owned(), sent.len())));
+        let sent = "PUT /v1/kv/a?b HTTP/1.1\r\nx-A: \r\nhost: shim\r\nConnection: Keep-Alive\r\nContent-Length: 2\r\n\r\nab";
+        let expected =
+            "PUT /v1/kv/a?b HTTP/1.1\r\nx-A: \r\nHost: agent\r\nContent-Length: 2\r\n\r\nab";
+        assert_eq!(
+            relayed(&format!("{sent}GET /"), &OPEN),
+            Some((expected.to_owned(), sent.len()))
+        );
     }
 
     #[test]
     fn any_other_request_line_is_left_to_hyper() {
-        let is_relayed = |line: &str, terms| relayed(&format!("{line}\nHost: a\r\n\r\n"), terms).is_some();
+        let is_relayed =
+            |line: &str, terms| relayed(&format!("{line}\nHost: a\r\n\r\n"), terms).is_some();
         for line in [
             "GET / HTTP/1.0\r",
             "GET / HTTP/1.1",
@@ -134,15 +168,29 @@ mod tests {
         ] {
             assert!(!is_relayed(line, &OPEN), "{line:?}");
         }
-        let strict = Terms { may_write: false, takes_blocking_queries: false, ..OPEN };
-        for line in ["PUT / HTTP/1.1\r", "POST / HTTP/1.1\r", "DELETE / HTTP/1.1\r", "GET /?index=7 HTTP/1.1\r"] {
-            assert!(is_relayed(line, &OPEN) && !is_relayed(line, &strict), "{line:?}");
+        let strict = Terms {
+            may_write: false,
+            takes_blocking_queries: false,
+            ..OPEN
+        };
+        for line in [
+            "PUT / HTTP/1.1\r",
+            "POST / HTTP/1.1\r",
+            "DELETE / HTTP/1.1\r",
+            "GET /?index=7 HTTP/1.1\r",
+        ] {
+            assert!(
+                is_relayed(line, &OPEN) && !is_relayed(line, &strict),
+                "{line:?}"
+            );
         }
     }
 
     #[test]
     fn any_doubt_about_the_framing_is_left_to_hyper() {
-        let is_relayed = |lines: &str| relayed(&format!("PUT / HTTP/1.1\r\nHost: a\r\n{lines}\r\nx"), &OPEN).is_some();
+        let is_relayed = |lines: &str| {
+            relayed(&format!("PUT / HTTP/1.1\r\nHost: a\r\n{lines}\r\nx"), &OPEN).is_some()
+        };
         assert!(is_relayed("Content-Length: 1\r\n"));
         for lines in [
             "Content-Length: 1\r\ncontent-length: 1\r\n",

@@ -36,7 +36,11 @@ thread_local! {
 }
 
 fn run(test: impl Future<Output = ()>) {
-    let outcome = RUNTIME.with(|it| it.as_ref().map(|it| it.block_on(test)).map_err(io::Error::kind));
+    let outcome = RUNTIME.with(|it| {
+        it.as_ref()
+            .map(|it| it.block_on(test))
+            .map_err(io::Error::kind)
+    });
     assert_eq!(outcome, Ok(()));
 }
 
@@ -44,7 +48,11 @@ fn run(test: impl Future<Output = ()>) {
 struct Split(Cursor<Vec<u8>>, usize);
 
 impl AsyncRead for Split {
-    fn poll_read(mut self: Pin<&mut Self>, _: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let length = self.1.min(buffer.remaining()).min(self.0.remaining());
         buffer.put_slice(&self.0.copy_to_bytes(length));
         Poll::Ready(Ok(()))
@@ -70,7 +78,12 @@ async fn note(seen: &Mutex<Vec<Seen>>, request: Request<Incoming>) -> Response {
     head.headers.remove(CONNECTION);
     if let Ok(body) = body.collect().await {
         let (method, target, headers) = (head.method, head.uri.to_string(), head.headers);
-        seen.lock().push(Seen { method, target, headers, body: body.to_bytes() });
+        seen.lock().push(Seen {
+            method,
+            target,
+            headers,
+            body: body.to_bytes(),
+        });
     }
     Response::new(whole(""))
 }
@@ -79,7 +92,10 @@ async fn requests_by_hyper(bytes: &[u8]) -> Vec<Seen> {
     let seen = Mutex::default();
     let service = service_fn(|request| note(&seen, request).map(Ok::<_, Infallible>));
     let mut server = hyper::server::conn::http1::Builder::new();
-    let _refused = server.half_close(true).serve_connection(TokioIo::new(join(bytes, sink())), service).await;
+    let _refused = server
+        .half_close(true)
+        .serve_connection(TokioIo::new(join(bytes, sink())), service)
+        .await;
     seen.into_inner()
 }
 
@@ -94,8 +110,15 @@ pub fn requests(input: &[u8]) {
     let [seed, bytes @ ..] = input else { return };
     run(async {
         let stream = join(Split(Cursor::new(bytes.to_vec()), read_size(*seed)), sink());
-        let (mut client, seen) = (ClientStream::new(Box::new(stream), NEVER), Mutex::<Vec<Seen>>::default());
-        let terms = Terms { host: b"agent", may_write: seed % 4 != 3, takes_blocking_queries: true };
+        let (mut client, seen) = (
+            ClientStream::new(Box::new(stream), NEVER),
+            Mutex::<Vec<Seen>>::default(),
+        );
+        let terms = Terms {
+            host: b"agent",
+            may_write: seed % 4 != 3,
+            takes_blocking_queries: true,
+        };
         let mut before_refusal = usize::MAX;
         while let Some(next) = next_request(&mut client, || Some(terms)).await {
             match next {
@@ -105,11 +128,18 @@ pub fn requests(input: &[u8]) {
                 }
                 Next::Relay(request) => {
                     let both = requests_by_hyper(&request.bytes.repeat(2)).await;
-                    assert!(matches!(&both[..], [first, second] if first == second), "{both:?}");
+                    assert!(
+                        matches!(&both[..], [first, second] if first == second),
+                        "{both:?}"
+                    );
                     seen.lock().extend(both.into_iter().take(1).inspect(|it| {
                         let is_read = matches!(it.method, Method::GET | Method::HEAD);
                         let is_repaired = it.target.split('?').next().and_then(Route::of).is_some();
-                        assert!(request.is_read == is_read && (is_read || terms.may_write && !is_repaired), "{it:?}");
+                        assert!(
+                            request.is_read == is_read
+                                && (is_read || terms.may_write && !is_repaired),
+                            "{it:?}"
+                        );
                     }));
                 }
                 Next::Hyper(extent) => {
@@ -124,7 +154,11 @@ pub fn requests(input: &[u8]) {
         }
         let (mut ours, theirs) = (seen.into_inner(), requests_by_hyper(bytes).await);
         // With escaping, the shim takes targets at which hyper alone stops, or which it cuts at a `#`.
-        let is_escaped = |it: &Seen| bytes.split(|byte| *byte == b' ').any(|word| escapes_to(word, &it.target));
+        let is_escaped = |it: &Seen| {
+            bytes
+                .split(|byte| *byte == b' ')
+                .any(|word| escapes_to(word, &it.target))
+        };
         let compared = ours.iter().position(is_escaped).unwrap_or(before_refusal);
         ours.truncate(compared);
         assert_eq!(ours, theirs[..compared.min(theirs.len())]);
@@ -133,8 +167,15 @@ pub fn requests(input: &[u8]) {
 
 async fn reply_by_hyper(bytes: &[u8], method: &Method) -> Option<(StatusCode, Bytes)> {
     let (near, far) = tokio::io::duplex(bytes.len() + 64);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(near)).await.ok()?;
-    let response = sender.send_request(Request::builder().method(method).body(Empty::<Bytes>::new()).ok()?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(near))
+        .await
+        .ok()?;
+    let response = sender.send_request(
+        Request::builder()
+            .method(method)
+            .body(Empty::<Bytes>::new())
+            .ok()?,
+    );
     drop(sender);
     let agent = async {
         let mut far = far;
@@ -146,11 +187,17 @@ async fn reply_by_hyper(bytes: &[u8], method: &Method) -> Option<(StatusCode, By
         let (head, body) = response.await.ok()?.into_parts();
         Some((head.status, body.collect().await.ok()?.to_bytes()))
     };
-    tokio::join!(caller, agent, connection).0.filter(|(status, _)| *status != StatusCode::SWITCHING_PROTOCOLS)
+    tokio::join!(caller, agent, connection)
+        .0
+        .filter(|(status, _)| *status != StatusCode::SWITCHING_PROTOCOLS)
 }
 
 /// What the caller gets, and how many of the agent's bytes the reply took, unless it took a close to end it.
-fn reply_by_relay(bytes: &[u8], size: usize, answers_head: bool) -> Option<(Vec<u8>, Option<usize>)> {
+fn reply_by_relay(
+    bytes: &[u8],
+    size: usize,
+    answers_head: bool,
+) -> Option<(Vec<u8>, Option<usize>)> {
     let mut ends = (1..).map(|reads: usize| reads.saturating_mul(size).min(bytes.len()));
     let (mut reply, mut end) = loop {
         let end = ends.next()?;
@@ -184,14 +231,23 @@ fn reply_by_relay(bytes: &[u8], size: usize, answers_head: bool) -> Option<(Vec<
 /// A caller reads from the relay the reply that hyper reads from the agent, and both end it at the same byte.
 pub fn replies(input: &[u8]) {
     let [seed, bytes @ ..] = input else { return };
-    let method = &if seed % 4 == 3 { Method::HEAD } else { Method::GET };
+    let method = &if seed % 4 == 3 {
+        Method::HEAD
+    } else {
+        Method::GET
+    };
     run(async {
         let theirs = reply_by_hyper(bytes, method).await;
-        let Some((passed, length)) = reply_by_relay(bytes, read_size(*seed), method == Method::HEAD) else {
+        let Some((passed, length)) =
+            reply_by_relay(bytes, read_size(*seed), method == Method::HEAD)
+        else {
             return assert_eq!(theirs, None);
         };
         assert_eq!(reply_by_hyper(&passed, method).await, theirs);
-        assert_eq!(reply_by_hyper(&passed[..passed.len() - 1], method).await, None);
+        assert_eq!(
+            reply_by_hyper(&passed[..passed.len() - 1], method).await,
+            None
+        );
         if let Some(length) = length {
             assert_eq!(reply_by_hyper(&bytes[..length], method).await, theirs);
             assert_eq!(reply_by_hyper(&bytes[..length - 1], method).await, None);

@@ -15,11 +15,18 @@ const ENDS_PLAIN_LINE: [bool; 256] = {
 
 /// Mends the request that `unread` starts with, once its whole target is there.
 pub fn escape_target(unread: &mut Vec<u8>) {
-    if unread.iter().find(|byte| ENDS_PLAIN_LINE[usize::from(**byte)]).is_none_or(|byte| *byte == b'\n') {
+    if unread
+        .iter()
+        .find(|byte| ENDS_PLAIN_LINE[usize::from(**byte)])
+        .is_none_or(|byte| *byte == b'\n')
+    {
         return;
     }
     let mut words = unread.split_inclusive(|byte| matches!(byte, b' ' | b'\n'));
-    let (Some(method @ [.., b' ']), Some([target @ .., b' '])) = (words.next(), words.next()) else { return };
+    let (Some(method @ [.., b' ']), Some([target @ .., b' '])) = (words.next(), words.next())
+    else {
+        return;
+    };
     let (mut escaped, mut in_query) = (Vec::new(), false);
     for chunk in target.utf8_chunks() {
         for byte in chunk.valid().bytes() {
@@ -29,14 +36,22 @@ pub fn escape_target(unread: &mut Vec<u8>) {
                 false => escaped.push(byte),
             }
         }
-        escaped.extend(chunk.invalid().iter().flat_map(|byte| percent_encode_byte(*byte).bytes()));
+        escaped.extend(
+            chunk
+                .invalid()
+                .iter()
+                .flat_map(|byte| percent_encode_byte(*byte).bytes()),
+        );
     }
     unread.splice(method.len()..method.len() + target.len(), escaped);
 }
 
 /// hyper would cut the target at a `#`, and so name another ID than Consul reads. It refuses the rest.
 const fn is_misread(byte: u8, in_query: bool) -> bool {
-    matches!((byte, in_query), (b'<' | b'>' | b'#', _) | (b'`', false) | (b'"', true))
+    matches!(
+        (byte, in_query),
+        (b'<' | b'>' | b'#', _) | (b'`', false) | (b'"', true)
+    )
 }
 
 #[cfg(test)]
@@ -52,7 +67,10 @@ mod tests {
     #[test]
     fn only_the_target_changes_and_only_once() {
         let once = escaped(b"PUT /\xe9\xc3\xa9\"<`#?f=\"<`>\xff HTTP/1.1\r\nA: \"<\r\n\r\n\"<");
-        assert_eq!(once, "PUT /%E9é\"%3C%60%23?f=%22%3C`%3E%FF HTTP/1.1\r\nA: \"<\r\n\r\n\"<".as_bytes());
+        assert_eq!(
+            once,
+            "PUT /%E9é\"%3C%60%23?f=%22%3C`%3E%FF HTTP/1.1\r\nA: \"<\r\n\r\n\"<".as_bytes()
+        );
         assert_eq!(escaped(&once), once);
     }
 

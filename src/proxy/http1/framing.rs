@@ -40,7 +40,9 @@ impl Framing {
                     *left -= skipped;
                     rest = &rest[skipped as usize..];
                 }
-                Self::Chunked(Place::EndLf) if *byte == b'\n' => (*self, rest) = (Self::OVER, after),
+                Self::Chunked(Place::EndLf) if *byte == b'\n' => {
+                    (*self, rest) = (Self::OVER, after)
+                }
                 Self::Chunked(place) => (*place, rest) = (place.after(*byte)?, after),
             }
         }
@@ -74,8 +76,15 @@ impl Place {
 
 /// The number in a `Content-Length`, which has digits and nothing else.
 pub fn stated_length(value: &[u8]) -> Option<u64> {
-    let append = |number: u64, byte: &u8| number.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into());
-    value.iter().try_fold(0, append).filter(|_| !value.is_empty())
+    let append = |number: u64, byte: &u8| {
+        number
+            .checked_mul(10)?
+            .checked_add(char::from(*byte).to_digit(10)?.into())
+    };
+    value
+        .iter()
+        .try_fold(0, append)
+        .filter(|_| !value.is_empty())
 }
 
 #[cfg(test)]
@@ -88,7 +97,13 @@ mod tests {
         let stream = [&body[..], b"GET / HTTP/1.1\r\n"].concat();
         for size in 1..stream.len() {
             let mut framing = Framing::CHUNKED;
-            assert_eq!(stream.chunks(size).map(|it| framing.scan(it).unwrap()).sum::<usize>(), body.len());
+            assert_eq!(
+                stream
+                    .chunks(size)
+                    .map(|it| framing.scan(it).unwrap())
+                    .sum::<usize>(),
+                body.len()
+            );
             assert_eq!(framing, Framing::OVER);
         }
     }
@@ -96,7 +111,10 @@ mod tests {
     #[test]
     fn chunks_that_parsers_could_read_differently_are_malformed() {
         let too_large = "10000000000000000\r\n";
-        for body in ["\r\n", "1\n", "1;x\n", "1 1\r\n", "+1", "0x1", "1\r\nab", "1\r\na\n", "0\r\n\n", too_large] {
+        for body in [
+            "\r\n", "1\n", "1;x\n", "1 1\r\n", "+1", "0x1", "1\r\nab", "1\r\na\n", "0\r\n\n",
+            too_large,
+        ] {
             assert_eq!({ Framing::CHUNKED }.scan(body.as_bytes()), None, "{body:?}");
         }
     }

@@ -17,6 +17,10 @@ impl HangUp {
 
     /// Ready when the request should be dropped. A blocking query gets no grace, as it could be held for minutes.
     pub fn poll_grace(&mut self, cx: &mut Context<'_>, is_parked: bool) -> Poll<()> {
-        if is_parked { Poll::Ready(()) } else { self.0.guard(cx, Poll::Pending, || ()) }
+        if is_parked {
+            Poll::Ready(())
+        } else {
+            self.0.guard(cx, Poll::Pending, || ())
+        }
     }
 }

@@ -41,7 +41,9 @@ pub async fn lend<F: Future<Output = Response>>(
     let progress = Arc::new(Progress::default());
     let service = service_fn(|request| {
         let progress = progress.clone();
-        handle(request).map(|response| Ok::<_, Infallible>(response.map(|body| WatchedBody { body, progress })))
+        handle(request).map(|response| {
+            Ok::<_, Infallible>(response.map(|body| WatchedBody { body, progress }))
+        })
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
@@ -51,14 +53,25 @@ pub async fn lend<F: Future<Output = Response>>(
         // Go writes header names this way, and scripts search Consul's replies for them.
         .title_case_headers(true)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(Loan { client, left, progress: &progress }), service);
+        .serve_connection(
+            TokioIo::new(Loan {
+                client,
+                left,
+                progress: &progress,
+            }),
+            service,
+        );
     let (mut connection, mut hang_up) = (pin!(connection), HangUp::new());
     // A connection's errors are its client's: a reset, a timeout, or a request
     // that hyper has already refused. None is worth a log line.
     poll_fn(|cx| match connection.as_mut().poll(cx) {
         Poll::Ready(_) => Poll::Ready(false),
-        _ if progress.has_request.load(Relaxed) && progress.has_sent_reply.load(Relaxed) => Poll::Ready(true),
-        _ if progress.has_hung_up.load(Relaxed) => hang_up.poll_grace(cx, is_parked.load(Relaxed)).map(|()| false),
+        _ if progress.has_request.load(Relaxed) && progress.has_sent_reply.load(Relaxed) => {
+            Poll::Ready(true)
+        }
+        _ if progress.has_hung_up.load(Relaxed) => hang_up
+            .poll_grace(cx, is_parked.load(Relaxed))
+            .map(|()| false),
         _ => Poll::Pending,
     })
     .await
@@ -84,7 +97,10 @@ impl Body for WatchedBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         Pin::new(&mut self.body).poll_frame(cx)
     }
 
@@ -110,10 +126,20 @@ struct Loan<'a> {
 }
 
 impl AsyncRead for Loan<'_> {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { client, left, progress } = self.get_mut();
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            client,
+            left,
+            progress,
+        } = self.get_mut();
         if progress.has_request.load(Relaxed) {
-            progress.has_hung_up.store(client.poll_hang_up(cx).is_ready(), Relaxed);
+            progress
+                .has_hung_up
+                .store(client.poll_hang_up(cx).is_ready(), Relaxed);
             return Poll::Pending;
         }
         let start = buffer.filled().len();
@@ -121,19 +147,29 @@ impl AsyncRead for Loan<'_> {
         let arrived = &buffer.filled()[start..];
         let of_head = left.head.min(arrived.len());
         left.head -= of_head;
-        let length = left.body.scan(&arrived[of_head..]).map(|of_body| of_head + of_body).unwrap_or_else(|| {
-            *left = Extent::UNKNOWN;
-            arrived.len()
-        });
+        let length = left
+            .body
+            .scan(&arrived[of_head..])
+            .map(|of_body| of_head + of_body)
+            .unwrap_or_else(|| {
+                *left = Extent::UNKNOWN;
+                arrived.len()
+            });
         client.put_back(&arrived[length..]);
         buffer.set_filled(start + length);
-        progress.has_request.store(left.head == 0 && left.body == Framing::OVER, Relaxed);
+        progress
+            .has_request
+            .store(left.head == 0 && left.body == Framing::OVER, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Loan<'_> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut *self.client).poll_write(cx, bytes)
     }
 
@@ -152,7 +188,9 @@ impl AsyncWrite for Loan<'_> {
     /// hyper flushes the stream only when its own buffer is empty.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut *self.client).poll_flush(cx))?;
-        self.progress.has_sent_reply.store(self.progress.has_reply.load(Relaxed), Relaxed);
+        self.progress
+            .has_sent_reply
+            .store(self.progress.has_reply.load(Relaxed), Relaxed);
         Poll::Ready(Ok(()))
     }
 

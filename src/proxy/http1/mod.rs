@@ -36,7 +36,10 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
     // Asked when each request has arrived, so that a reload applies to open connections too.
     let terms = || terms_for(&peer);
     // Both last for the connection, since moving a timer costs less than making one.
-    let (mut deadline, mut stopped) = (pin!(sleep(options.get().header_timeout)), pin!(peer.proxy.stop.cancelled()));
+    let (mut deadline, mut stopped) = (
+        pin!(sleep(options.get().header_timeout)),
+        pin!(peer.proxy.stop.cancelled()),
+    );
     loop {
         let next = tokio::select! {
             biased;
@@ -48,14 +51,22 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
         };
         let (extent, refusal) = match next {
             None => break,
-            Some(Next::Refuse(status, why)) => return Box::pin(refuse_and_close(client, status, why)).await,
+            Some(Next::Refuse(status, why)) => {
+                return Box::pin(refuse_and_close(client, status, why)).await;
+            }
             Some(Next::Hyper(extent)) => (Some(extent), None),
             Some(Next::Relay(request)) => match relay::relay(&peer, &mut client, &request).await {
                 Ok(true) => (None, None),
                 Ok(false) => break,
                 Err(refusal) => {
                     client.put_back(&request.bytes);
-                    (Some(Extent { head: request.bytes.len(), body: Framing::OVER }), Some(refusal))
+                    (
+                        Some(Extent {
+                            head: request.bytes.len(),
+                            body: Framing::OVER,
+                        }),
+                        Some(refusal),
+                    )
                 }
             },
         };
@@ -65,7 +76,9 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
         {
             break;
         }
-        deadline.as_mut().reset(Instant::now() + options.get().idle_timeout);
+        deadline
+            .as_mut()
+            .reset(Instant::now() + options.get().idle_timeout);
     }
     let _gone_either_way = client.shutdown().await;
 }
@@ -81,7 +94,12 @@ fn terms_for(peer: &Peer) -> Option<Terms<'_>> {
 }
 
 /// A request that the relay could not deliver comes here with its refusal, so that both paths answer alike.
-async fn through_hyper(peer: &Arc<Peer>, client: &mut ClientStream, extent: Extent, refusal: Option<Refusal>) -> bool {
+async fn through_hyper(
+    peer: &Arc<Peer>,
+    client: &mut ClientStream,
+    extent: Extent,
+    refusal: Option<Refusal>,
+) -> bool {
     let refusal = &Mutex::new(refusal);
     let handle = |request| async move {
         let refusal = refusal.lock().take();

@@ -22,41 +22,70 @@ use crate::upstream::{self, BareConnection, Class, ReplyBuffer};
 const GATHER_FOR: Duration = Duration::from_millis(10);
 
 /// Returns whether the client's connection can carry another request. After a refusal, nothing has been written.
-pub async fn relay(peer: &Peer, client: &mut ClientStream, request: &Accepted) -> Result<bool, Refusal> {
+pub async fn relay(
+    peer: &Peer,
+    client: &mut ClientStream,
+    request: &Accepted,
+) -> Result<bool, Refusal> {
     let proxy = &peer.proxy;
     proxy.metrics.count_relayed_request();
-    let mut caller = Caller { stream: client, is_parked: request.is_parked, hang_up: HangUp::new() };
+    let mut caller = Caller {
+        stream: client,
+        is_parked: request.is_parked,
+        hang_up: HangUp::new(),
+    };
     let mut buffer = ReplyBuffer::default();
-    let Some(answer) = caller.wait_for(pin!(ask(peer, request, &mut buffer))).await else { return Ok(false) };
+    let Some(answer) = caller.wait_for(pin!(ask(peer, request, &mut buffer))).await else {
+        return Ok(false);
+    };
     let (mut reply, agent) = answer?;
     proxy.metrics.count_request(Traffic::Pass, reply.status);
     let is_last = proxy.is_stopping.load(Relaxed);
     if is_last {
         reply.mark_as_last();
     }
-    Ok(pass_back(&mut caller, reply, agent, &mut buffer).await.is_some() && !is_last)
+    Ok(pass_back(&mut caller, reply, agent, &mut buffer)
+        .await
+        .is_some()
+        && !is_last)
 }
 
-async fn ask(peer: &Peer, request: &Accepted, buffer: &mut ReplyBuffer) -> Result<(Reply, BareConnection), Refusal> {
+async fn ask(
+    peer: &Peer,
+    request: &Accepted,
+    buffer: &mut ReplyBuffer,
+) -> Result<(Reply, BareConnection), Refusal> {
     let proxy = &peer.proxy;
     let read_head = |arrived: &[u8]| Reply::read(arrived, request.is_head);
     let class = match request {
-        Accepted { is_parked: true, .. } => Class::Parked,
+        Accepted {
+            is_parked: true, ..
+        } => Class::Parked,
         Accepted { is_read: true, .. } => Class::Read,
         _ => Class::Write,
     };
     let (pool, holder) = (peer.upstream_pool(class), peer.holder(class));
     if !request.is_parked {
-        return Ok(pool.send_bare(&request.bytes, holder, request.is_read, buffer, read_head).await?);
+        return Ok(pool
+            .send_bare(&request.bytes, holder, request.is_read, buffer, read_head)
+            .await?);
     }
     let outcome = tokio::select! {
         biased;
         outcome = pool.send_bare(&request.bytes, holder, request.is_read, buffer, read_head) => outcome,
         () = proxy.stop.cancelled() => return Err(Refusal::ShuttingDown),
     };
-    let is_refusal = |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
-    if outcome.as_ref().map_or_else(upstream::Error::is_over_limit, |(reply, _)| is_refusal(reply)) {
-        proxy.journal.query_was_refused(peer.address(), pool.is_shared());
+    let is_refusal =
+        |reply: &Reply| reply.status == StatusCode::TOO_MANY_REQUESTS && !reply.keeps_connection;
+    if outcome
+        .as_ref()
+        .map_or_else(upstream::Error::is_over_limit, |(reply, _)| {
+            is_refusal(reply)
+        })
+    {
+        proxy
+            .journal
+            .query_was_refused(peer.address(), pool.is_shared());
     }
     Ok(outcome?)
 }
@@ -72,7 +101,9 @@ async fn pass_back(
         reply.scan(buffer)?;
         if reply.has_more() {
             // Boxed, so that a parked query does not carry the room for its timer.
-            caller.wait_for(Box::pin(gather(&mut reply, &mut agent, buffer)).as_mut()).await??;
+            caller
+                .wait_for(Box::pin(gather(&mut reply, &mut agent, buffer)).as_mut())
+                .await??;
         }
         let piece = reply.pass(buffer);
         if reply.is_whole() {
@@ -90,9 +121,16 @@ async fn pass_back(
 
 /// Consul writes a large reply 4 KiB at a time, and a write to the caller for each would double the cost.
 /// The end of a reply never waits. `None` if the body is malformed. A failed read shows again at the next.
-async fn gather(reply: &mut Reply, agent: &mut BareConnection, buffer: &mut ReplyBuffer) -> Option<()> {
+async fn gather(
+    reply: &mut Reply,
+    agent: &mut BareConnection,
+    buffer: &mut ReplyBuffer,
+) -> Option<()> {
     let reading = async {
-        while !buffer.is_full() && reply.has_more() && agent.read(buffer).await.is_ok_and(|it| it > 0) {
+        while !buffer.is_full()
+            && reply.has_more()
+            && agent.read(buffer).await.is_ok_and(|it| it > 0)
+        {
             reply.scan(buffer)?;
         }
         Some(())
@@ -108,7 +146,10 @@ struct Caller<'a> {
 
 impl Caller<'_> {
     /// `None` if the caller has gone.
-    fn wait_for<F: Future>(&mut self, mut agent: Pin<&mut F>) -> impl Future<Output = Option<F::Output>> {
+    fn wait_for<F: Future>(
+        &mut self,
+        mut agent: Pin<&mut F>,
+    ) -> impl Future<Output = Option<F::Output>> {
         poll_fn(move |cx| {
             if let Poll::Ready(outcome) = agent.as_mut().poll(cx) {
                 return Poll::Ready(Some(outcome));

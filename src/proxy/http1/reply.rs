@@ -35,25 +35,35 @@ impl Reply {
             let mut room = [const { MaybeUninit::uninit() }; MAX_HEADERS];
             let mut head = httparse::Response::new(&mut []);
             let parser = httparse::ParserConfig::default();
-            match parser.parse_response_with_uninit_headers(&mut head, &buffer[length..], &mut room) {
+            match parser.parse_response_with_uninit_headers(&mut head, &buffer[length..], &mut room)
+            {
                 Ok(Status::Complete(parsed)) => length += parsed,
                 Ok(Status::Partial) => return Ok(None),
                 Err(error) => return Err(io::Error::other(error)),
             }
-            let status = StatusCode::from_u16(head.code.unwrap_or_default()).map_err(io::Error::other)?;
+            let status =
+                StatusCode::from_u16(head.code.unwrap_or_default()).map_err(io::Error::other)?;
             if status == StatusCode::SWITCHING_PROTOCOLS {
                 return Err(io::Error::other("it switched protocols unasked"));
             }
             if !status.is_informational() {
                 let reply = Self::of(status, &head, length, answers_head);
-                return reply.map(Some).ok_or_else(|| io::Error::other("the reply's length is unclear"));
+                return reply
+                    .map(Some)
+                    .ok_or_else(|| io::Error::other("the reply's length is unclear"));
             }
         }
     }
 
-    fn of(status: StatusCode, parsed: &httparse::Response<'_, '_>, start: usize, answers_head: bool) -> Option<Self> {
+    fn of(
+        status: StatusCode,
+        parsed: &httparse::Response<'_, '_>,
+        start: usize,
+        answers_head: bool,
+    ) -> Option<Self> {
         let (hop, is_http11) = (Hop::of(parsed.headers), parsed.version == Some(1));
-        let has_body = !answers_head && !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        let has_body =
+            !answers_head && !matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
         let body = match (hop.codings, hop.length) {
             _ if !has_body => Framing::OVER,
             (Some(_), _) if !is_http11 => return None,
@@ -70,12 +80,20 @@ impl Reply {
             add_line(&mut head, name, b": ", value);
         }
         match (body, hop.length) {
-            (Framing::Length(_), Length::Agreed(_, digits)) => add_line(&mut head, "Content-Length", b": ", digits),
+            (Framing::Length(_), Length::Agreed(_, digits)) => {
+                add_line(&mut head, "Content-Length", b": ", digits)
+            }
             (Framing::Length(_), _) => {}
             _ => head.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
         }
         let keeps_connection = is_http11 && !hop.has_option("close") && body != Framing::UntilClose;
-        Some(Self { status, keeps_connection, head, body, piece: start..start })
+        Some(Self {
+            status,
+            keeps_connection,
+            head,
+            body,
+            piece: start..start,
+        })
     }
 
     /// Tells the caller that its connection will be closed.
@@ -155,14 +173,17 @@ impl<'a> Hop<'a> {
             } else if name.eq_ignore_ascii_case("transfer-encoding") {
                 hop.codings = Some(value);
             } else if name.eq_ignore_ascii_case("connection") {
-                hop.options.extend(items(value).filter(|it| !it.eq_ignore_ascii_case(b"keep-alive")));
+                hop.options
+                    .extend(items(value).filter(|it| !it.eq_ignore_ascii_case(b"keep-alive")));
             }
         }
         hop
     }
 
     fn has_option(&self, option: &str) -> bool {
-        self.options.iter().any(|it| it.eq_ignore_ascii_case(option.as_bytes()))
+        self.options
+            .iter()
+            .any(|it| it.eq_ignore_ascii_case(option.as_bytes()))
     }
 
     /// Whether a header is for the shim alone.
@@ -190,7 +211,10 @@ fn add_line<const N: usize>(head: &mut Vec<u8>, name: &str, between: &[u8; N], v
 
 /// As in hyper, a list that is not ASCII names no coding.
 fn ends_in_chunked(codings: &[u8]) -> bool {
-    codings.is_ascii() && items(codings).next_back().is_some_and(|it| it.eq_ignore_ascii_case(b"chunked"))
+    codings.is_ascii()
+        && items(codings)
+            .next_back()
+            .is_some_and(|it| it.eq_ignore_ascii_case(b"chunked"))
 }
 
 fn items(list: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -206,7 +230,10 @@ mod tests {
         let mut buffer = arrived.as_bytes().to_vec();
         let mut reply = Reply::read(&buffer, false).unwrap().unwrap();
         reply.scan(&buffer).unwrap();
-        (String::from_utf8(reply.pass(&mut buffer).to_vec()).unwrap(), reply.keeps_connection)
+        (
+            String::from_utf8(reply.pass(&mut buffer).to_vec()).unwrap(),
+            reply.keeps_connection,
+        )
     }
 
     #[test]
@@ -217,24 +244,40 @@ mod tests {
             (&format!("{plain}HTTP/1.1 200 OK"), false),
             (&format!("HTTP/1.1 103 Early Hints\r\n\r\n{plain}"), true),
             ("HTTP/1.1 200 OK\nContent-Length:2\nA:b\n\nhi", true),
-            ("HTTP/1.1 200 OK\r\nContent-Length: 2, 02\r\nA: b\r\nConnection: keep-alive\r\n\r\nhi", true),
-            ("HTTP/1.1 200 OK\r\nC: d\r\nA: b\r\nConnection: c, Close\r\nContent-Length: 2\r\n\r\nhi", false),
+            (
+                "HTTP/1.1 200 OK\r\nContent-Length: 2, 02\r\nA: b\r\nConnection: keep-alive\r\n\r\nhi",
+                true,
+            ),
+            (
+                "HTTP/1.1 200 OK\r\nC: d\r\nA: b\r\nConnection: c, Close\r\nContent-Length: 2\r\n\r\nhi",
+                false,
+            ),
         ] {
-            assert_eq!(passed(arrived), (plain.to_owned(), keeps_connection), "{arrived:?}");
+            assert_eq!(
+                passed(arrived),
+                (plain.to_owned(), keeps_connection),
+                "{arrived:?}"
+            );
         }
     }
 
     #[test]
     fn a_body_that_ends_with_its_connection_is_sent_in_chunks() {
         let expected = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n";
-        assert_eq!(passed("HTTP/1.0 200 OK\r\n\r\nhi"), (expected.to_owned(), false));
+        assert_eq!(
+            passed("HTTP/1.0 200 OK\r\n\r\nhi"),
+            (expected.to_owned(), false)
+        );
     }
 
     #[test]
     fn lengths_that_disagree_are_refused_in_any_order() {
         for lengths in ["1, 2", "x, 1", "1, x, 1", "1\r\nContent-Length: 2", ""] {
             let arrived = format!("HTTP/1.1 200 OK\r\nContent-Length: {lengths}\r\n\r\n");
-            assert!(Reply::read(arrived.as_bytes(), false).is_err(), "{lengths:?}");
+            assert!(
+                Reply::read(arrived.as_bytes(), false).is_err(),
+                "{lengths:?}"
+            );
         }
     }
 }

@@ -29,16 +29,23 @@ pub struct Extent {
 
 impl Extent {
     /// hyper is left to refuse the request, and keeps the connection.
-    pub const UNKNOWN: Self = Self { head: 0, body: Framing::UntilClose };
+    pub const UNKNOWN: Self = Self {
+        head: 0,
+        body: Framing::UntilClose,
+    };
 }
 
 /// `None` if the client hangs up first. With no terms, nothing is relayed. Dropping this loses no byte.
-pub async fn next_request<'a>(client: &mut ClientStream, terms: impl Fn() -> Option<Terms<'a>>) -> Option<Next> {
+pub async fn next_request<'a>(
+    client: &mut ClientStream,
+    terms: impl Fn() -> Option<Terms<'a>>,
+) -> Option<Next> {
     let mut examined = 0;
     loop {
         let unread = &mut client.unread;
         // Parsing again for every byte that trickles in would cost the square of a head's length.
-        if unread.len() > examined && (examined == 0 || unread.len() > MAX_HEAD || unread[examined..].contains(&b'\n'))
+        if unread.len() > examined
+            && (examined == 0 || unread.len() > MAX_HEAD || unread[examined..].contains(&b'\n'))
         {
             let next = examine(unread, terms().as_ref());
             if next.is_some() {
@@ -55,7 +62,11 @@ fn examine(unread: &mut Vec<u8>, terms: Option<&Terms<'_>>) -> Option<Next> {
     // Old clients send an empty line after a body.
     let is_empty_line = |line: &&[u8]| matches!(line, [b'\n'] | [b'\r', b'\n']);
     if matches!(unread.first(), Some(b'\r' | b'\n')) {
-        let empty: usize = unread.split_inclusive(|it| *it == b'\n').take_while(is_empty_line).map(<[u8]>::len).sum();
+        let empty: usize = unread
+            .split_inclusive(|it| *it == b'\n')
+            .take_while(is_empty_line)
+            .map(<[u8]>::len)
+            .sum();
         unread.drain(..empty);
     }
     escape_target(unread);
@@ -67,7 +78,10 @@ fn examine(unread: &mut Vec<u8>, terms: Option<&Terms<'_>>) -> Option<Next> {
         _ => return Some(Next::Hyper(Extent::UNKNOWN)),
     };
     let Some((accepted, length)) = terms.and_then(|terms| accept(&head, unread, terms)) else {
-        return Some(refusal(&head).unwrap_or(Next::Hyper(Extent { head: length, body: framing_of(head.headers) })));
+        return Some(refusal(&head).unwrap_or(Next::Hyper(Extent {
+            head: length,
+            body: framing_of(head.headers),
+        })));
     };
     *unread = unread.split_off(length);
     Some(Next::Relay(accepted))
@@ -76,7 +90,10 @@ fn examine(unread: &mut Vec<u8>, terms: Option<&Terms<'_>>) -> Option<Next> {
 /// The agent gets a new `Host` and `Transfer-Encoding`, so it cannot refuse the caller's itself.
 fn refusal(head: &httparse::Request<'_, '_>) -> Option<Next> {
     let values_of = |name: &str| {
-        let named = head.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
+        let named = head
+            .headers
+            .iter()
+            .filter(|header| header.name.eq_ignore_ascii_case(name));
         named.map(|header| header.value).collect::<Vec<&[u8]>>()
     };
     let is_http11 = head.version == Some(1);
@@ -86,20 +103,29 @@ fn refusal(head: &httparse::Request<'_, '_>) -> Option<Next> {
         _ => false,
     };
     match values_of("host").len() {
-        _ if is_http11 && !has_known_coding => {
-            Some(Next::Refuse(StatusCode::NOT_IMPLEMENTED, "Unsupported transfer encoding"))
-        }
-        0 if is_http11 && head.path.is_some_and(|target| target.starts_with('/')) => {
-            Some(Next::Refuse(StatusCode::BAD_REQUEST, "missing required Host header"))
-        }
-        2.. => Some(Next::Refuse(StatusCode::BAD_REQUEST, "too many Host headers")),
+        _ if is_http11 && !has_known_coding => Some(Next::Refuse(
+            StatusCode::NOT_IMPLEMENTED,
+            "Unsupported transfer encoding",
+        )),
+        0 if is_http11 && head.path.is_some_and(|target| target.starts_with('/')) => Some(
+            Next::Refuse(StatusCode::BAD_REQUEST, "missing required Host header"),
+        ),
+        2.. => Some(Next::Refuse(
+            StatusCode::BAD_REQUEST,
+            "too many Host headers",
+        )),
         _ => None,
     }
 }
 
 /// hyper closes the connection over lengths that differ.
 fn framing_of(headers: &[Header<'_>]) -> Framing {
-    let value_of = |name: &str| headers.iter().find(|it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value);
+    let value_of = |name: &str| {
+        headers
+            .iter()
+            .find(|it| it.name.eq_ignore_ascii_case(name))
+            .map(|it| it.value)
+    };
     match (value_of("transfer-encoding"), value_of("content-length")) {
         (Some(_), _) => Framing::CHUNKED,
         (None, Some(length)) => stated_length(length).map_or(Framing::UntilClose, Framing::Length),

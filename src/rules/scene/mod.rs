@@ -15,7 +15,9 @@ use super::*;
 use crate::consul::{Check, Error, NodeState, Verdict};
 use crate::model::build::{id, proxy, service};
 use crate::model::{Endpoint, Home, Instance, Key, Scope};
-use crate::store::{Change, Entry, Fingerprint, History, Limits, Link, Pending, Proof, State, Tables, Work};
+use crate::store::{
+    Change, Entry, Fingerprint, History, Limits, Link, Pending, Proof, State, Tables, Work,
+};
 
 const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
 const A_MINUTE_AGO: Timestamp = Timestamp::constant(1_000_000 - 60, 0);
@@ -60,13 +62,20 @@ pub fn instance(text: &str) -> Instance {
         (_, Some((own, name))) => service(own, name),
         _ => {
             let (own, address) = text.split_once('@').unwrap_or((text, ""));
-            Instance { address: address.into(), ..service(own, own) }
+            Instance {
+                address: address.into(),
+                ..service(own, own)
+            }
         }
     }
 }
 
 pub fn key(node: &str, text: &str) -> Key {
-    let home = if node == "here" { Home::ThisAgent } else { Home::Node(node.into()) };
+    let home = if node == "here" {
+        Home::ThisAgent
+    } else {
+        Home::Node(node.into())
+    };
     Key::new(&Scope::default(), &home, Kind::Service, &instance(text).id)
 }
 
@@ -81,9 +90,21 @@ impl Scene {
             agent_is_steady: true,
             ..Standing::default()
         };
-        let tables = Tables::new(Limits { ledger: 99, pending: 99, recent: 99 });
+        let tables = Tables::new(Limits {
+            ledger: 99,
+            pending: 99,
+            recent: 99,
+        });
         let (policy, agents, catalog, checks, flags) = Default::default();
-        let mut scene = Self { policy, standing, tables, agents, catalog, checks, flags };
+        let mut scene = Self {
+            policy,
+            standing,
+            tables,
+            agents,
+            catalog,
+            checks,
+            flags,
+        };
         facts.split(", ").for_each(|fact| scene.add(fact));
         scene
     }
@@ -93,17 +114,30 @@ impl Scene {
     }
 
     pub fn caller() -> Caller {
-        Caller { token: TOKEN, owner: TOKEN, token_is_at_hand: true, ..Caller::default() }
+        Caller {
+            token: TOKEN,
+            owner: TOKEN,
+            token_is_at_hand: true,
+            ..Caller::default()
+        }
     }
 
     /// Applies changes, and describes them.
     pub fn commit(&mut self, changes: Vec<Change>) -> Vec<String> {
         let describe = |change: &Change| match change {
             Change::Pending(key, pending) => {
-                format!("queue {} {:?}", key.id.as_str(), pending.as_ref().map(|it| it.work))
+                format!(
+                    "queue {} {:?}",
+                    key.id.as_str(),
+                    pending.as_ref().map(|it| it.work)
+                )
             }
             Change::History(key, record) => {
-                format!("history {} {:?}", key.id.as_str(), record.as_ref().map(|it| it.state))
+                format!(
+                    "history {} {:?}",
+                    key.id.as_str(),
+                    record.as_ref().map(|it| it.state)
+                )
             }
             Change::Ledger(key, entry) => format!("ledger {} {}", key.id.as_str(), entry.is_some()),
             Change::Link(key, link) => format!("link {} {}", key.id.as_str(), link.is_some()),
@@ -111,7 +145,9 @@ impl Scene {
             Change::LastAgent(_) => "agent".to_owned(),
         };
         let described = changes.iter().map(describe).collect();
-        changes.into_iter().for_each(|change| self.tables.apply(change).unwrap());
+        changes
+            .into_iter()
+            .for_each(|change| self.tables.apply(change).unwrap());
         described
     }
 
@@ -123,9 +159,15 @@ impl Scene {
         let words: Vec<&str> = fact.split(' ').collect();
         let change = match words[..] {
             [node, verb @ ("runs" | "has" | "lists"), ref instances @ ..] => {
-                let places = [(&mut self.agents, verb != "lists"), (&mut self.catalog, verb != "has")];
+                let places = [
+                    (&mut self.agents, verb != "lists"),
+                    (&mut self.catalog, verb != "has"),
+                ];
                 for (place, _) in places.into_iter().filter(|(_, applies)| *applies) {
-                    place.entry(node.to_owned()).or_default().extend(instances.iter().map(|it| instance(it)));
+                    place
+                        .entry(node.to_owned())
+                        .or_default()
+                        .extend(instances.iter().map(|it| instance(it)));
                 }
                 return;
             }
@@ -135,10 +177,16 @@ impl Scene {
                     "vanish" => State::Vanished,
                     "maybe-removed" => State::MaybeRemoved,
                     "leave-the-catalog" => State::RemovedFromCatalog,
-                    word => State::Removed { links_done: word == "removed" },
+                    word => State::Removed {
+                        links_done: word == "removed",
+                    },
                 };
                 let (since, instance) = (A_MINUTE_AGO, Some(instance(text)));
-                let name = if self.is("here was dead") { "dead" } else { node };
+                let name = if self.is("here was dead") {
+                    "dead"
+                } else {
+                    node
+                };
                 Change::History(
                     key(node, text),
                     Some(History {
@@ -151,10 +199,24 @@ impl Scene {
                     }),
                 )
             }
-            [who @ ("caller" | "another"), "registered", text, "on", node, ref when @ ..] => {
-                let registered_at = if when.is_empty() { Timestamp::UNIX_EPOCH } else { NOW };
-                let (token, instance, check_settle_times) =
-                    (TOKEN.filter(|_| who == "caller"), instance(text), BTreeMap::new());
+            [
+                who @ ("caller" | "another"),
+                "registered",
+                text,
+                "on",
+                node,
+                ref when @ ..,
+            ] => {
+                let registered_at = if when.is_empty() {
+                    Timestamp::UNIX_EPOCH
+                } else {
+                    NOW
+                };
+                let (token, instance, check_settle_times) = (
+                    TOKEN.filter(|_| who == "caller"),
+                    instance(text),
+                    BTreeMap::new(),
+                );
                 let at_agent = node != "k8s";
                 let entry = Entry {
                     instance,
@@ -171,33 +233,55 @@ impl Scene {
             [text, "is", "queued", "on", node, ref details @ ..] => {
                 let has = |word: &str| details.contains(&word);
                 let follows = details.last().filter(|_| has("after")).map(|it| id(it));
-                let work = if follows.is_some() { Work::Instance } else { Work::InstanceAndLinks };
+                let work = if follows.is_some() {
+                    Work::Instance
+                } else {
+                    Work::InstanceAndLinks
+                };
                 let work = if has("confirm") { Work::Confirm } else { work };
-                let work = if has("failing") { Work::FailingCheck } else { work };
+                let work = if has("failing") {
+                    Work::FailingCheck
+                } else {
+                    work
+                };
                 let recorded_at = if has("now") { NOW } else { A_MINUTE_AGO };
                 let pending = Pending {
                     instance: Some(instance(text)),
                     node_id: if has("wiped") { "old" } else { "" }.to_owned(),
-                    work: if has("entry") { Work::CatalogEntry } else { work },
+                    work: if has("entry") {
+                        Work::CatalogEntry
+                    } else {
+                        work
+                    },
                     follows,
                     proof: Proof::Ledger,
                     token: TOKEN,
-                    recorded_at: if has("long-ago") { Timestamp::UNIX_EPOCH } else { recorded_at },
+                    recorded_at: if has("long-ago") {
+                        Timestamp::UNIX_EPOCH
+                    } else {
+                        recorded_at
+                    },
                     acknowledged: has("200"),
                     node_was_chosen: has("chosen"),
                     sender: None,
                 };
                 Change::Pending(key(node, text), Some(pending))
             }
-            [text, "is", "failing"] => return self.add(&format!("here has {}", id(text).failing_check().as_str())),
+            [text, "is", "failing"] => {
+                return self.add(&format!("here has {}", id(text).failing_check().as_str()));
+            }
             [text, "is", "watched"] => {
                 let proxy = instance(text);
                 let destination = instance(proxy.family_id().as_str());
                 Change::Link(key("here", text), Some(Link { proxy, destination }))
             }
             [service, "is", status @ ("passing" | "critical")] => {
-                let (id, service_id, kind, output) =
-                    (format!("service:{service}"), service.into(), "tcp".into(), "ran".into());
+                let (id, service_id, kind, output) = (
+                    format!("service:{service}"),
+                    service.into(),
+                    "tcp".into(),
+                    "ran".into(),
+                );
                 return self.checks.push(Check {
                     id,
                     service_id,
@@ -220,11 +304,20 @@ impl Scene {
             "--spare-healthy" => self.policy.spare_healthy = true,
             "--protect-owners" => self.policy.owner_lease = Some(Duration::from_secs(120)),
             "--fallback-trust any" => self.policy.trust = Trust::Any,
-            "--catalog-fallback own-node" => self.policy.catalog_fallback = CatalogFallback::OwnNode,
+            "--catalog-fallback own-node" => {
+                self.policy.catalog_fallback = CatalogFallback::OwnNode
+            }
             "--catalog-fallback off" => self.policy.catalog_fallback = CatalogFallback::Off,
-            "acls are off" => (self.standing.acls_are_off, self.standing.accepts_unknown_ids) = (true, true),
+            "acls are off" => {
+                (
+                    self.standing.acls_are_off,
+                    self.standing.accepts_unknown_ids,
+                ) = (true, true)
+            }
             "no fallback token" => self.standing.has_fallback_token = false,
-            "several agents" => (self.standing.several_agents, self.standing.own_node) = (true, None),
+            "several agents" => {
+                (self.standing.several_agents, self.standing.own_node) = (true, None)
+            }
             "the version is unknown" => self.standing.knows_version = false,
             "the token is unexamined" => self.standing.is_token_unexamined = true,
             "a list lacked it" => self.standing.has_list_of_catalog = true,
@@ -246,10 +339,16 @@ impl Scene {
             _ => Site::this_agent(self.standing.own_node.clone(), String::new()),
         };
         let origin = match words[0] {
-            "deregister" => Origin::AgentCall { is_forwarded: node != "here", also_dead: Vec::new() },
+            "deregister" => Origin::AgentCall {
+                is_forwarded: node != "here",
+                also_dead: Vec::new(),
+            },
             "deregister-check" => {
                 key.kind = Kind::Check;
-                Origin::AgentCall { is_forwarded: false, also_dead: Vec::new() }
+                Origin::AgentCall {
+                    is_forwarded: false,
+                    also_dead: Vec::new(),
+                }
             }
             "catalog-deregister" => {
                 site = Site::in_catalog(key.home.clone(), node.into(), NodeState::Live);
@@ -258,12 +357,24 @@ impl Scene {
             "deliver" => {
                 caller.token_is_at_hand = false;
                 let pending = self.tables.pending.get(&key).unwrap().clone();
-                Origin::Queue { pending, saw_return: !self.is("the shim was down") }
+                Origin::Queue {
+                    pending,
+                    saw_return: !self.is("the shim was down"),
+                }
             }
             "miss" => {
                 let (_, link) = links::watched(&self.tables, &key).next().unwrap();
-                key.id = if key.id == link.proxy.id { &link.destination } else { &link.proxy }.id.clone();
-                Origin::Orphan { link: link.clone(), missing: instance(text) }
+                key.id = if key.id == link.proxy.id {
+                    &link.destination
+                } else {
+                    &link.proxy
+                }
+                .id
+                .clone();
+                Origin::Orphan {
+                    link: link.clone(),
+                    missing: instance(text),
+                }
             }
             reason @ ("not-on-agent" | "not-listening" | "replaced" | "dead-node") => {
                 let sign = match reason {
@@ -275,81 +386,139 @@ impl Scene {
                         Sign::DeadNode
                     }
                 };
-                Origin::Zombie { row: instance(text).into(), sign }
+                Origin::Zombie {
+                    row: instance(text).into(),
+                    sign,
+                }
             }
             reason => {
-                let reasons =
-                    [StaleReason::Selected, StaleReason::Linked, StaleReason::Critical, StaleReason::NotOnAgent];
-                let reason = reasons.into_iter().find(|it| format!("{it:?}") == reason).unwrap();
-                Origin::Command { planned: parse(wire(&instance(text))), reason, sign: None }
+                let reasons = [
+                    StaleReason::Selected,
+                    StaleReason::Linked,
+                    StaleReason::Critical,
+                    StaleReason::NotOnAgent,
+                ];
+                let reason = reasons
+                    .into_iter()
+                    .find(|it| format!("{it:?}") == reason)
+                    .unwrap();
+                Origin::Command {
+                    planned: parse(wire(&instance(text))),
+                    reason,
+                    sign: None,
+                }
             }
         };
-        let since = if let Origin::Queue { pending, .. } = &origin { pending.recorded_at } else { A_MINUTE_AGO };
-        Intent { key, site, origin, caller, sender: None, since }
+        let since = if let Origin::Queue { pending, .. } = &origin {
+            pending.recorded_at
+        } else {
+            A_MINUTE_AGO
+        };
+        Intent {
+            key,
+            site,
+            origin,
+            caller,
+            sender: None,
+            since,
+        }
     }
 
     /// What was removed and queued, and then the answer and the header, or why the repair waits.
     pub fn run(&mut self, start: &str) -> String {
-        let (intent, mut facts, mut progress) = (self.intent(start), Facts::default(), Progress::default());
+        let (intent, mut facts, mut progress) =
+            (self.intent(start), Facts::default(), Progress::default());
         let (mut said, mut has_given_up) = (Vec::new(), false);
         loop {
             let (policy, standing, tables) = (&self.policy, &self.standing, &self.tables);
-            let situation =
-                Situation { policy, standing, intent: &intent, facts: &facts, tables, locks: self, now: NOW };
-            let removal = match if has_given_up { when_giving_up } else { next }(&situation, &mut progress) {
-                Step::Lock(_) => unreachable!(),
-                Step::Read(query, _) => {
-                    facts.read.insert(query.clone(), self.read(&query));
-                    continue;
-                }
-                Step::Commit(changes, _) => {
-                    said.extend(
-                        self.commit(changes).into_iter().filter(|it| it.starts_with("queue") && !it.ends_with("None")),
-                    );
-                    continue;
-                }
-                Step::Forward(_) => {
-                    let place = intent
-                        .site
-                        .agent
-                        .map_or_else(|| Place::Catalog(intent.site.node.clone().unwrap()), Place::Agent);
-                    let outcome = self.send(&Removal {
-                        key: intent.key.clone(),
-                        place,
-                        credential: Credential::Callers,
-                        if_unchanged: None,
-                    });
-                    let outcome =
-                        if self.is("the reply is lost") { Err(Error::Timeout(Duration::ZERO)) } else { outcome };
-                    facts.own_call = Some(match outcome {
-                        Ok(()) => Ok(Verdict::Accepted),
-                        Err(Error::Unaddressable) => Ok(Verdict::Unaddressable),
-                        Err(error) => error.verdict().ok_or(error),
-                    });
-                    facts.read.retain(|query, _| query.outlasts_a_removal());
-                    continue;
-                }
-                Step::Send(removal) => removal,
-                Step::Wait(_) if self.is("it gives up") && !has_given_up => {
-                    has_given_up = true;
-                    continue;
-                }
-                Step::Wait(pause) => break said.push(format!("waits: {}", <&str>::from(pause))),
-                Step::Done => break,
+            let situation = Situation {
+                policy,
+                standing,
+                intent: &intent,
+                facts: &facts,
+                tables,
+                locks: self,
+                now: NOW,
             };
+            let removal =
+                match if has_given_up { when_giving_up } else { next }(&situation, &mut progress) {
+                    Step::Lock(_) => unreachable!(),
+                    Step::Read(query, _) => {
+                        facts.read.insert(query.clone(), self.read(&query));
+                        continue;
+                    }
+                    Step::Commit(changes, _) => {
+                        said.extend(
+                            self.commit(changes)
+                                .into_iter()
+                                .filter(|it| it.starts_with("queue") && !it.ends_with("None")),
+                        );
+                        continue;
+                    }
+                    Step::Forward(_) => {
+                        let place = intent.site.agent.map_or_else(
+                            || Place::Catalog(intent.site.node.clone().unwrap()),
+                            Place::Agent,
+                        );
+                        let outcome = self.send(&Removal {
+                            key: intent.key.clone(),
+                            place,
+                            credential: Credential::Callers,
+                            if_unchanged: None,
+                        });
+                        let outcome = if self.is("the reply is lost") {
+                            Err(Error::Timeout(Duration::ZERO))
+                        } else {
+                            outcome
+                        };
+                        facts.own_call = Some(match outcome {
+                            Ok(()) => Ok(Verdict::Accepted),
+                            Err(Error::Unaddressable) => Ok(Verdict::Unaddressable),
+                            Err(error) => error.verdict().ok_or(error),
+                        });
+                        facts.read.retain(|query, _| query.outlasts_a_removal());
+                        continue;
+                    }
+                    Step::Send(removal) => removal,
+                    Step::Wait(_) if self.is("it gives up") && !has_given_up => {
+                        has_given_up = true;
+                        continue;
+                    }
+                    Step::Wait(pause) => {
+                        break said.push(format!("waits: {}", <&str>::from(pause)));
+                    }
+                    Step::Done => break,
+                };
             let outcome = self.send(&removal);
             let (verb, place) = match &removal.place {
                 Place::Agent(agent) => ("remove", format!("at {}", node_of(*agent))),
                 Place::AgentsReaper(agent) => ("fail", format!("at {}", node_of(*agent))),
                 Place::Catalog(node) => ("remove", format!("from {node}")),
             };
-            let lent = if removal.credential == Credential::Fallback { " with the fallback token" } else { "" };
-            said.extend(outcome.is_ok().then(|| format!("{verb} {} {place}{lent}", removal.key.id.as_str())));
-            facts.read.retain(|query, _| query.outlasts_a_removal() || matches!(removal.place, Place::Catalog(_)));
+            let lent = if removal.credential == Credential::Fallback {
+                " with the fallback token"
+            } else {
+                ""
+            };
+            said.extend(
+                outcome
+                    .is_ok()
+                    .then(|| format!("{verb} {} {place}{lent}", removal.key.id.as_str())),
+            );
+            facts.read.retain(|query, _| {
+                query.outlasts_a_removal() || matches!(removal.place, Place::Catalog(_))
+            });
             facts.sent.insert(removal, outcome);
         }
-        said.extend((!matches!(progress.answer, Answer::Consuls)).then(|| <&str>::from(&progress.answer).to_owned()));
-        said.extend([progress.report.summary()].into_iter().chain(progress.difference.map(str::to_owned)));
+        said.extend(
+            (!matches!(progress.answer, Answer::Consuls))
+                .then(|| <&str>::from(&progress.answer).to_owned()),
+        );
+        said.extend(
+            [progress.report.summary()]
+                .into_iter()
+                .chain(progress.difference.map(str::to_owned)),
+        );
         said.extend(progress.report.was_dropped.then(|| "dropped".to_owned()));
         said.retain(|it| !it.is_empty());
         said.join("; ").replace("Some(", "").replace(')', "")

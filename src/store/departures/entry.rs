@@ -52,8 +52,19 @@ pub enum Cause {
 
 impl Departure {
     pub fn new(at: Timestamp, node: &NodeName, cause: Cause) -> Self {
-        let (id, service, address, port, tags, datacenter, partition, namespace, details, followed, caller) =
-            Default::default();
+        let (
+            id,
+            service,
+            address,
+            port,
+            tags,
+            datacenter,
+            partition,
+            namespace,
+            details,
+            followed,
+            caller,
+        ) = Default::default();
         let node = shortened(node.as_str());
         Self {
             at,
@@ -75,7 +86,10 @@ impl Departure {
 
     /// Consul has accepted a deregister, as it may for what it never had.
     pub fn unverified(at: Timestamp, node: &NodeName) -> Self {
-        Self { details: vec!["unverified".to_owned()], ..Self::new(at, node, Cause::Deregister) }
+        Self {
+            details: vec!["unverified".to_owned()],
+            ..Self::new(at, node, Cause::Deregister)
+        }
     }
 
     pub fn of(self, key: &Key, instance: Option<&Instance>, tags: &[String]) -> Self {

@@ -33,7 +33,12 @@ pub(super) struct Files {
 
 impl Files {
     pub fn new(location: Location, max_bytes: Live<u64>) -> Self {
-        Self { location, max_bytes, newer: None, older_in_memory: None }
+        Self {
+            location,
+            max_bytes,
+            newer: None,
+            older_in_memory: None,
+        }
     }
 
     pub fn append(&mut self, line: &str) -> io::Result<()> {
@@ -59,8 +64,14 @@ impl Files {
         match &self.location {
             Location::Directory(dir) => open_existing(dir).collect(),
             Location::Memory { older_entries_in } => {
-                let on_disk = older_entries_in.iter().flat_map(|dir| open_existing(dir)).filter(Result::is_ok);
-                let in_memory = self.older_in_memory.iter().chain(self.newer.iter().map(|(file, _)| file));
+                let on_disk = older_entries_in
+                    .iter()
+                    .flat_map(|dir| open_existing(dir))
+                    .filter(Result::is_ok);
+                let in_memory = self
+                    .older_in_memory
+                    .iter()
+                    .chain(self.newer.iter().map(|(file, _)| file));
                 on_disk.chain(in_memory.map(File::try_clone)).collect()
             }
         }
@@ -71,7 +82,12 @@ impl Files {
         let Location::Directory(dir) = &self.location else {
             return Ok((memfd_create(NAMES[1], MemfdFlags::CLOEXEC)?.into(), 0));
         };
-        let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(dir.join(NAMES[1]))?;
+        let mut file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(dir.join(NAMES[1]))?;
         let (length, mut last) = (file.metadata()?.len(), [b'\n']);
         file.read_at(&mut last, length.saturating_sub(1))?;
         let ending: &[u8] = if last == *b"\n" { b"" } else { b"\n" };
@@ -82,5 +98,9 @@ impl Files {
 
 fn open_existing(dir: &Path) -> impl Iterator<Item = io::Result<File>> {
     let opened = NAMES.into_iter().map(|name| File::open(dir.join(name)));
-    opened.filter(|file| !file.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound))
+    opened.filter(|file| {
+        !file
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    })
 }

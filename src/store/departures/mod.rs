@@ -36,7 +36,9 @@ impl Departures {
     ) -> io::Result<Self> {
         let (sender, requests) = sync_channel(MAX_WAITING);
         let files = Files::new(location, max_bytes);
-        std::thread::Builder::new().name("history".to_owned()).spawn(move || serve(files, &requests, on_loss))?;
+        std::thread::Builder::new()
+            .name("history".to_owned())
+            .spawn(move || serve(files, &requests, on_loss))?;
         Ok(Self(Some(sender)))
     }
 
@@ -53,7 +55,10 @@ impl Departures {
     }
 
     fn submit(&self, request: Request) -> io::Result<()> {
-        let sent = self.0.as_ref().map_or(Ok(()), |sender| sender.try_send(request));
+        let sent = self
+            .0
+            .as_ref()
+            .map_or(Ok(()), |sender| sender.try_send(request));
         sent.map_err(|_| io::Error::other("the disk is too slow"))
     }
 }
@@ -63,7 +68,8 @@ fn serve(mut files: Files, requests: &Receiver<Request>, on_loss: impl Fn(io::Er
         match request {
             Request::Add(entry) => {
                 let line = serde_json::to_string(&entry).map_err(io::Error::from);
-                line.and_then(|line| files.append(&(line + "\n"))).unwrap_or_else(&on_loss);
+                line.and_then(|line| files.append(&(line + "\n")))
+                    .unwrap_or_else(&on_loss);
             }
             Request::Open(answer) => drop(answer.send(files.open_all().map(Snapshot))),
         }
@@ -86,32 +92,67 @@ mod tests {
     }
 
     fn add(history: &Departures, number: i64) {
-        let (id, at) = (format!("web-{number}"), Timestamp::from_second(number).unwrap());
+        let (id, at) = (
+            format!("web-{number}"),
+            Timestamp::from_second(number).unwrap(),
+        );
         let entry = Departure::new(at, &"n".into(), Cause::Outside);
-        history.add(entry.of(&key("n", &id), Some(&service(&id, "web")), &["x".repeat(10_000)])).unwrap();
+        history
+            .add(entry.of(
+                &key("n", &id),
+                Some(&service(&id, "web")),
+                &["x".repeat(10_000)],
+            ))
+            .unwrap();
     }
 
     fn times(found: &Found) -> Vec<i64> {
-        found.entries().map(|entry| entry.unwrap().at.as_second()).collect()
+        found
+            .entries()
+            .map(|entry| entry.unwrap().at.as_second())
+            .collect()
     }
 
     async fn all(history: &Departures) -> Found {
-        history.snapshot().await.unwrap().search(&Filter::default()).unwrap()
+        history
+            .snapshot()
+            .await
+            .unwrap()
+            .search(&Filter::default())
+            .unwrap()
     }
 
     #[tokio::test]
     async fn the_files_stay_within_their_size_and_keep_the_newest() {
         let dir = tempfile::tempdir().unwrap();
-        for location in [Location::Directory(dir.path().into()), Location::Memory { older_entries_in: None }] {
+        for location in [
+            Location::Directory(dir.path().into()),
+            Location::Memory {
+                older_entries_in: None,
+            },
+        ] {
             let history = open(location);
             (0..100).for_each(|number| add(&history, number));
             let kept = times(&all(&history).await);
-            assert!((11..30).contains(&kept.len()) && kept.iter().copied().eq(kept[0]..100), "{kept:?}");
-            let filter = Filter { since: Timestamp::from_second(95).ok(), limit: Some(2), ..Filter::default() };
+            assert!(
+                (11..30).contains(&kept.len()) && kept.iter().copied().eq(kept[0]..100),
+                "{kept:?}"
+            );
+            let filter = Filter {
+                since: Timestamp::from_second(95).ok(),
+                limit: Some(2),
+                ..Filter::default()
+            };
             let found = history.snapshot().await.unwrap().search(&filter).unwrap();
             assert_eq!((times(&found), found.left_out), (vec![98, 99], 3));
         }
-        assert!(NAMES.iter().map(|it| dir.path().join(it).metadata().unwrap().len()).sum::<u64>() <= 20_000);
+        assert!(
+            NAMES
+                .iter()
+                .map(|it| dir.path().join(it).metadata().unwrap().len())
+                .sum::<u64>()
+                <= 20_000
+        );
     }
 
     #[tokio::test]
@@ -121,7 +162,12 @@ mod tests {
             let history = open(Location::Directory(dir.path().into()));
             add(&history, number);
             assert!(times(&all(&history).await).into_iter().eq(0..=number));
-            File::options().append(true).open(dir.path().join(NAMES[1])).unwrap().write_all(b"{\"at\":\xff").unwrap();
+            File::options()
+                .append(true)
+                .open(dir.path().join(NAMES[1]))
+                .unwrap()
+                .write_all(b"{\"at\":\xff")
+                .unwrap();
         }
     }
 
@@ -145,7 +191,9 @@ mod tests {
         add(&on_disk, 0);
         on_disk.snapshot().await.unwrap();
         let before = fs::read(dir.path().join(NAMES[1])).unwrap();
-        let in_memory = open(Location::Memory { older_entries_in: Some(dir.path().into()) });
+        let in_memory = open(Location::Memory {
+            older_entries_in: Some(dir.path().into()),
+        });
         add(&in_memory, 1);
         assert_eq!(times(&all(&in_memory).await), [0, 1]);
         assert_eq!(fs::read(dir.path().join(NAMES[1])).unwrap(), before);

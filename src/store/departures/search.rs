@@ -29,7 +29,9 @@ pub struct Filter {
 
 impl Filter {
     fn takes(&self, entry: &Departure) -> bool {
-        let is = |wanted: &Option<String>, found: &Option<String>| wanted.as_deref().map(shortened) == *found;
+        let is = |wanted: &Option<String>, found: &Option<String>| {
+            wanted.as_deref().map(shortened) == *found
+        };
         (self.id.is_none() || is(&self.id, &entry.id) || is(&self.id, &entry.followed))
             && (self.service.is_none() || is(&self.service, &entry.service))
             && self.since.is_none_or(|since| entry.at >= since)
@@ -58,17 +60,30 @@ struct Line {
 
 impl Snapshot {
     pub fn search(self, filter: &Filter) -> io::Result<Found> {
-        let mut found = Found { files: self.0, lines: VecDeque::new(), left_out: 0, kept_since: None };
+        let mut found = Found {
+            files: self.0,
+            lines: VecDeque::new(),
+            left_out: 0,
+            kept_since: None,
+        };
         let limit = filter.limit.unwrap_or(MAX_FOUND).min(MAX_FOUND);
         let mut text = Vec::new();
         for (index, file) in found.files.iter().enumerate() {
             let mut reader = BufReader::with_capacity(READ_SIZE, OwnOffset { file, offset: 0 });
             let mut offset = 0;
-            while let length @ 1.. = reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut text)? {
+            while let length @ 1.. = reader
+                .by_ref()
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut text)?
+            {
                 if let Ok(entry) = serde_json::from_slice::<Departure>(&text) {
                     found.kept_since.get_or_insert(entry.at);
                     if filter.takes(&entry) {
-                        found.lines.push_back(Line { file: index, offset, length: text.trim_ascii_end().len() });
+                        found.lines.push_back(Line {
+                            file: index,
+                            offset,
+                            length: text.trim_ascii_end().len(),
+                        });
                     }
                 }
                 if found.lines.len() > limit {
@@ -86,7 +101,9 @@ impl Snapshot {
 impl Found {
     /// Oldest first.
     pub fn entries(&self) -> impl Iterator<Item = io::Result<Departure>> {
-        self.lines.iter().map(|line| Ok(serde_json::from_slice(&self.read(line)?)?))
+        self.lines
+            .iter()
+            .map(|line| Ok(serde_json::from_slice(&self.read(line)?)?))
     }
 
     /// The next few entries as items of a JSON list, one to a line. It is empty after the last.
@@ -96,7 +113,11 @@ impl Found {
             && let Some(line) = self.lines.pop_front()
         {
             json.extend(self.read(&line)?);
-            json.extend(if self.lines.is_empty() { &b"\n"[..] } else { b",\n" });
+            json.extend(if self.lines.is_empty() {
+                &b"\n"[..]
+            } else {
+                b",\n"
+            });
         }
         Ok(json)
     }

@@ -19,10 +19,22 @@ impl StayedCritical {
     /// A look that fails ends the watch, since nothing is known of that moment.
     pub async fn watch(survey: &Survey, period: Duration) -> Result<Self, Error> {
         let (catalog, ends_at) = (survey.consul(), Instant::now() + period);
-        let mut stayed = Self::of(survey.nodes.iter().flat_map(|it| it.checks.clone()).filter(Check::is_critical));
+        let mut stayed = Self::of(
+            survey
+                .nodes
+                .iter()
+                .flat_map(|it| it.checks.clone())
+                .filter(Check::is_critical),
+        );
         while Instant::now() < ends_at && !stayed.0.is_empty() {
             let asked_at = Instant::now();
-            stayed = Self::of(catalog.critical_checks(None).await?.into_iter().filter(|it| stayed.includes(it)));
+            stayed = Self::of(
+                catalog
+                    .critical_checks(None)
+                    .await?
+                    .into_iter()
+                    .filter(|it| stayed.includes(it)),
+            );
             sleep_until(ends_at.min(asked_at + LEAST_PAUSE.max(asked_at.elapsed() * 10))).await;
         }
         Ok(stayed)
@@ -30,11 +42,18 @@ impl StayedCritical {
 
     /// A check that has been written since, and looks the same, has been something else in between.
     pub fn includes(&self, now: &Check) -> bool {
-        let before = self.0.get(&(now.node.clone(), now.id.clone())).filter(|_| now.is_critical());
+        let before = self
+            .0
+            .get(&(now.node.clone(), now.id.clone()))
+            .filter(|_| now.is_critical());
         before.is_some_and(|it| it.modify_index == now.modify_index || it.output != now.output)
     }
 
     fn of(checks: impl Iterator<Item = Check>) -> Self {
-        Self(checks.map(|it| ((it.node.clone(), it.id.clone()), it)).collect())
+        Self(
+            checks
+                .map(|it| ((it.node.clone(), it.id.clone()), it))
+                .collect(),
+        )
     }
 }

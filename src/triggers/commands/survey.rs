@@ -31,14 +31,21 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn take(engine: Arc<Engine>, stated: &Scope, limit: Duration) -> Result<Self, Box<dyn Error>> {
+    pub async fn take(
+        engine: Arc<Engine>,
+        stated: &Scope,
+        limit: Duration,
+    ) -> Result<Self, Box<dyn Error>> {
         let cluster = &engine.cluster;
         match cluster.identify(None, limit).await {
             Err(error) if !error.is_withheld() => return Err(error.into()),
             _ => {}
         }
         let scope = scope_of(cluster, stated).await?;
-        let consul = cluster.agent.with_token(cluster.fallback_token()).in_scope(&scope);
+        let consul = cluster
+            .agent
+            .with_token(cluster.fallback_token())
+            .in_scope(&scope);
         if !cluster.acls_are_off() {
             cluster.set_fallback_grants(Some(consul.grants("").await.map_err(explain)?));
         }
@@ -46,8 +53,18 @@ impl Survey {
         if listing.items.is_empty() && !cluster.sees_all() {
             return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
         }
-        let (members, partial) = (consul.members().await?, listing.partial || !cluster.sees_all());
-        Ok(Self { engine, scope, nodes: listing.items, members, partial, unreachable: BTreeMap::new() })
+        let (members, partial) = (
+            consul.members().await?,
+            listing.partial || !cluster.sees_all(),
+        );
+        Ok(Self {
+            engine,
+            scope,
+            nodes: listing.items,
+            members,
+            partial,
+            unreachable: BTreeMap::new(),
+        })
     }
 
     pub(super) async fn read_again(&mut self) -> Result<(), consul::Error> {
@@ -58,7 +75,11 @@ impl Survey {
     }
 
     pub(super) fn consul(&self) -> Client {
-        self.engine.cluster.agent.with_token(self.engine.cluster.fallback_token()).in_scope(&self.scope)
+        self.engine
+            .cluster
+            .agent
+            .with_token(self.engine.cluster.fallback_token())
+            .in_scope(&self.scope)
     }
 
     /// The upstream's own node, if the token may read its name and it is one agent.
@@ -68,59 +89,105 @@ impl Survey {
     }
 
     pub fn unknown_nodes<'a>(&self, selector: &'a Selector) -> impl Iterator<Item = &'a String> {
-        selector.nodes.iter().filter(|name| self.nodes.iter().all(|it| it.name != name.as_str().into()))
+        selector
+            .nodes
+            .iter()
+            .filter(|name| self.nodes.iter().all(|it| it.name != name.as_str().into()))
     }
 
     /// Whether a loopback address on this node means the host that the command runs on.
     pub(super) fn is_on_this_host(&self, node: &Node) -> bool {
         let is_own = self.engine.standing_in(&self.scope).own_node.as_ref() == Some(&node.name);
-        let gossips_on_loopback = self.members.named(&node.name).is_some_and(|it| it.addr.is_loopback());
+        let gossips_on_loopback = self
+            .members
+            .named(&node.name)
+            .is_some_and(|it| it.addr.is_loopback());
         self.engine.cluster.agent.address().is_on_this_host() && (is_own || gossips_on_loopback)
     }
 
     /// Why the dead members are more likely cut off, if they are.
     pub fn partition(&self) -> Option<String> {
-        let dead: HashSet<_> =
-            self.nodes.iter().filter(|it| self.members.state_of(it) == NodeState::Dead).map(|it| &it.name).collect();
+        let dead: HashSet<_> = self
+            .nodes
+            .iter()
+            .filter(|it| self.members.state_of(it) == NodeState::Dead)
+            .map(|it| &it.name)
+            .collect();
         stale::partition(&self.members, |name| dead.contains(name))
     }
 
     /// The whole definition of each of these instances, or `null` for one that has gone. They are sorted by node.
     pub async fn definitions(&self, items: &[Item<'_>]) -> Result<Vec<Value>, consul::Error> {
         let read = async |items: &[Item<'_>]| {
-            let mut all: HashMap<String, Value> = self.consul().definitions(&items[0].node.name).await?;
-            Ok(Vec::from_iter(items.iter().map(|it| all.remove(it.row.instance.id.as_str()).unwrap_or_default())))
+            let mut all: HashMap<String, Value> =
+                self.consul().definitions(&items[0].node.name).await?;
+            Ok(Vec::from_iter(items.iter().map(|it| {
+                all.remove(it.row.instance.id.as_str()).unwrap_or_default()
+            })))
         };
         let by_node = stream::iter(items.chunk_by(|a, b| a.node.name == b.node.name));
-        by_node.map(read).buffered(NODES_READ_AT_ONCE).try_concat().await
+        by_node
+            .map(read)
+            .buffered(NODES_READ_AT_ONCE)
+            .try_concat()
+            .await
     }
 
     /// Whether the node has instances beyond those in this survey. Removing it would take them along.
     pub async fn has_more_than(&self, node: &Node) -> Result<bool, consul::Error> {
-        if self.engine.cluster.identity().is_some_and(|it| !it.enterprise) {
+        if self
+            .engine
+            .cluster
+            .identity()
+            .is_some_and(|it| !it.enterprise)
+        {
             return Ok(false);
         }
         let all = self.consul().node_in_every_namespace(&node.name).await?;
-        Ok(all.partial || all.items.iter().any(|it| it.services.len() > node.services.len()))
+        Ok(all.partial
+            || all
+                .items
+                .iter()
+                .any(|it| it.services.len() > node.services.len()))
     }
 
     /// Those of these service names that the token may not read.
-    pub async fn hidden_among<'a>(&self, names: HashSet<&'a str>) -> Result<HashSet<&'a str>, consul::Error> {
+    pub async fn hidden_among<'a>(
+        &self,
+        names: HashSet<&'a str>,
+    ) -> Result<HashSet<&'a str>, consul::Error> {
         // A `deny` rule can hide a name from a token that reads all others, and before 1.11 silently.
         if self.engine.cluster.acls_are_off() {
             return Ok(HashSet::new());
         }
-        let questions: Vec<_> = names.into_iter().map(|name| (Resource::Service, name, Access::Read)).collect();
-        let answers = self.consul().authorize(&questions).await?.into_iter().chain(std::iter::repeat(false));
-        Ok(questions.iter().zip(answers).filter_map(|((_, name, _), allowed)| (!allowed).then_some(*name)).collect())
+        let questions: Vec<_> = names
+            .into_iter()
+            .map(|name| (Resource::Service, name, Access::Read))
+            .collect();
+        let answers = self
+            .consul()
+            .authorize(&questions)
+            .await?
+            .into_iter()
+            .chain(std::iter::repeat(false));
+        Ok(questions
+            .iter()
+            .zip(answers)
+            .filter_map(|((_, name, _), allowed)| (!allowed).then_some(*name))
+            .collect())
     }
 }
 
 async fn scope_of(cluster: &Cluster, stated: &Scope) -> Result<Scope, String> {
     if stated.namespace.as_deref() == Some("*") {
-        return Err("--namespace takes one name, since the same ID can be in several namespaces".to_owned());
+        return Err(
+            "--namespace takes one name, since the same ID can be in several namespaces".to_owned(),
+        );
     }
-    let (stated, token) = (StatedScope::default().under(stated), cluster.fallback_token());
+    let (stated, token) = (
+        StatedScope::default().under(stated),
+        cluster.fallback_token(),
+    );
     match cluster.scope_of(stated, token.as_ref(), Endpoints::Catalog).await {
         Ok(scope) if scope != Scope::default() && cluster.identity().is_some_and(|it| !it.enterprise) => {
             Err("--namespace and --partition (CONSUL_NAMESPACE, CONSUL_PARTITION) need Consul Enterprise".to_owned())

@@ -51,19 +51,30 @@ pub struct Findings {
 }
 
 impl Scrutiny {
-    pub async fn examine(&self, survey: &mut Survey, selector: &Selector) -> Result<Findings, consul::Error> {
+    pub async fn examine(
+        &self,
+        survey: &mut Survey,
+        selector: &Selector,
+    ) -> Result<Findings, consul::Error> {
         let mut stayed_critical = None;
         if let Some(period) = self.critical_for {
             let stayed = StayedCritical::watch(survey, period).await?;
             survey.read_again().await?;
-            let checks = survey.nodes.iter().flat_map(|it| &it.checks).filter(|it| stayed.includes(it));
+            let checks = survey
+                .nodes
+                .iter()
+                .flat_map(|it| &it.checks)
+                .filter(|it| stayed.includes(it));
             stayed_critical = Some(checks.map(|it| (it.node.clone(), it.id.clone())).collect());
         }
         let lacking = survey.compare_agents(selector, self.agents).await?;
         if self.lists_critical() || self.probe {
             survey.read_check_outputs(selector).await;
         }
-        Ok(Findings { lacking, stayed_critical })
+        Ok(Findings {
+            lacking,
+            stayed_critical,
+        })
     }
 
     pub(super) fn lists_critical(&self) -> bool {
@@ -87,8 +98,16 @@ impl<'s> Plan<'s> {
                 Some(stayed) => stayed.contains(&(node.name.clone(), check.id.clone())),
                 None => scrutiny.critical,
             };
-            let found = stale::stale(node, state, findings.lacking.get(&node.name).unwrap_or(&none), counts);
-            found.into_iter().filter(|(row, _)| selector.takes_row(row)).collect()
+            let found = stale::stale(
+                node,
+                state,
+                findings.lacking.get(&node.name).unwrap_or(&none),
+                counts,
+            );
+            found
+                .into_iter()
+                .filter(|(row, _)| selector.takes_row(row))
+                .collect()
         });
         plan.spare_proxies_of_the_hidden(survey).await?;
         if scrutiny.probe {
@@ -106,26 +125,43 @@ impl<'s> Plan<'s> {
     async fn spare_proxies_of_the_hidden(&mut self, survey: &Survey) -> Result<(), consul::Error> {
         let sought = |item: &Item<'s>| {
             let destination = item.row.instance.destination.as_ref();
-            destination.filter(|_| item.reason == StaleReason::OrphanedProxy).map(|it| it.name.as_str())
+            destination
+                .filter(|_| item.reason == StaleReason::OrphanedProxy)
+                .map(|it| it.name.as_str())
         };
-        let hidden = survey.hidden_among(self.items.iter().filter_map(sought).collect()).await?;
-        self.items.retain(|item| sought(item).is_none_or(|name| !hidden.contains(name)));
+        let hidden = survey
+            .hidden_among(self.items.iter().filter_map(sought).collect())
+            .await?;
+        self.items
+            .retain(|item| sought(item).is_none_or(|name| !hidden.contains(name)));
         Ok(())
     }
 
     async fn add_not_listening(&mut self, survey: &'s Survey, selector: &Selector) {
         let (mut candidates, mut in_doubt) = (Vec::new(), Vec::new());
         for (node, all) in self.unlisted(survey, selector) {
-            let (is_on_this_host, meshed) = (survey.is_on_this_host(node), zombies::with_live_proxies(&all));
-            for seen in all.iter().filter(|it| selector.takes_row(it.row) && it.is_worth_probing()) {
-                let Some(endpoint) = seen.endpoint(&node.address, is_on_this_host) else { continue };
-                let is_judged = seen.may_be_judged_by_one_probe(meshed.contains(&seen.row.instance.id));
+            let (is_on_this_host, meshed) = (
+                survey.is_on_this_host(node),
+                zombies::with_live_proxies(&all),
+            );
+            for seen in all
+                .iter()
+                .filter(|it| selector.takes_row(it.row) && it.is_worth_probing())
+            {
+                let Some(endpoint) = seen.endpoint(&node.address, is_on_this_host) else {
+                    continue;
+                };
+                let is_judged =
+                    seen.may_be_judged_by_one_probe(meshed.contains(&seen.row.instance.id));
                 candidates.push((node, seen.row, endpoint, is_judged));
             }
         }
-        let probes = stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
+        let probes =
+            stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
         let (mut silent, mut unknown) = (Vec::new(), Vec::new());
-        for (probe, (node, row, endpoint, is_judged)) in probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await {
+        for (probe, (node, row, endpoint, is_judged)) in
+            probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await
+        {
             match probe {
                 Probe::Accepted => {}
                 Probe::Refused if !is_judged => in_doubt.push((node, row)),
@@ -134,16 +170,27 @@ impl<'s> Plan<'s> {
                 Probe::Unknown => unknown.push((node, row)),
             }
         }
+        self.not_examined.extend(some_of(
+            &in_doubt,
+            "with a closed port, but a live proxy or a check that has yet to fail",
+        ));
         self.not_examined
-            .extend(some_of(&in_doubt, "with a closed port, but a live proxy or a check that has yet to fail"));
-        self.not_examined.extend(some_of(&silent, "whose port neither accepted nor refused"));
-        self.not_examined.extend(some_of(&unknown, "whose address cannot be probed from this host"));
+            .extend(some_of(&silent, "whose port neither accepted nor refused"));
+        self.not_examined.extend(some_of(
+            &unknown,
+            "whose address cannot be probed from this host",
+        ));
     }
 
     fn add_overlaps(&mut self, survey: &'s Survey, selector: &Selector, lists_replaced: bool) {
         for (node, all) in self.unlisted(survey, selector) {
-            let mut signs = zombies::overlaps(&all, &node.address, |row| Some(Registered::in_catalog(row)));
-            for row in all.iter().map(|it| it.row).filter(|it| selector.takes_row(it)) {
+            let mut signs =
+                zombies::overlaps(&all, &node.address, |row| Some(Registered::in_catalog(row)));
+            for row in all
+                .iter()
+                .map(|it| it.row)
+                .filter(|it| selector.takes_row(it))
+            {
                 match signs.remove(&row.instance.id) {
                     Some(sign @ Sign::Replaced(_)) if lists_replaced => self.add_zombie(survey, node, row, sign),
                     Some(Sign::SharedPort(Row { instance: newer, .. })) => self.warnings.push(format!(
@@ -161,12 +208,22 @@ impl<'s> Plan<'s> {
 
     /// Those of the instances that are `not-listening` or `replaced` go with them.
     fn add_proxies(&mut self) {
-        let listed: HashMap<_, _> = self.items.iter().map(|it| ((&it.node.name, &it.row.instance.id), it)).collect();
+        let listed: HashMap<_, _> = self
+            .items
+            .iter()
+            .map(|it| ((&it.node.name, &it.row.instance.id), it))
+            .collect();
         let zombies = self.items.iter().filter(|it| it.sign.is_some());
-        let nodes: HashMap<&NodeName, &'s Node> = zombies.map(|it| (&it.node.name, it.node)).collect();
+        let nodes: HashMap<&NodeName, &'s Node> =
+            zombies.map(|it| (&it.node.name, it.node)).collect();
         let mut proxies = Vec::new();
-        for (node, row) in nodes.into_values().flat_map(|node| node.services.iter().map(move |row| (node, row))) {
-            let zombie = listed.get(&(&node.name, row.instance.family_id())).filter(|it| it.sign.is_some());
+        for (node, row) in nodes
+            .into_values()
+            .flat_map(|node| node.services.iter().map(move |row| (node, row)))
+        {
+            let zombie = listed
+                .get(&(&node.name, row.instance.family_id()))
+                .filter(|it| it.sign.is_some());
             let zombie = zombie.filter(|it| is_link(&row.instance, &it.row.instance));
             let zombie = zombie.filter(|_| !listed.contains_key(&(&node.name, &row.instance.id)));
             proxies.extend(zombie.map(|it| Item::new(node, it.state, row, StaleReason::Linked)));
@@ -175,20 +232,44 @@ impl<'s> Plan<'s> {
     }
 
     fn add_zombie(&mut self, survey: &Survey, node: &'s Node, row: &'s Row, sign: Sign) {
-        let reason = if matches!(sign, Sign::Replaced(_)) { StaleReason::Replaced } else { StaleReason::NotListening };
+        let reason = if matches!(sign, Sign::Replaced(_)) {
+            StaleReason::Replaced
+        } else {
+            StaleReason::NotListening
+        };
         let (state, result) = (survey.members.state_of(node), ItemResult::Planned);
-        self.items.push(Item { node, state, row, reason, sign: Some(sign), result });
+        self.items.push(Item {
+            node,
+            state,
+            row,
+            reason,
+            sign: Some(sign),
+            result,
+        });
     }
 
     /// The selected nodes that are not dead, each with its instances that are not yet in the plan.
-    pub(super) fn unlisted(&self, survey: &'s Survey, selector: &Selector) -> Vec<(&'s Node, Vec<Seen<'s>>)> {
-        let listed: HashSet<(&NodeName, &Id)> =
-            self.items.iter().map(|it| (&it.node.name, &it.row.instance.id)).collect();
+    pub(super) fn unlisted(
+        &self,
+        survey: &'s Survey,
+        selector: &Selector,
+    ) -> Vec<(&'s Node, Vec<Seen<'s>>)> {
+        let listed: HashSet<(&NodeName, &Id)> = self
+            .items
+            .iter()
+            .map(|it| (&it.node.name, &it.row.instance.id))
+            .collect();
         let nodes = survey.nodes.iter().filter(|it| selector.takes_node(it));
         let with_instances = |node: &'s Node| {
-            let rows = node.services.iter().filter(|it| !listed.contains(&(&node.name, &it.instance.id)));
+            let rows = node
+                .services
+                .iter()
+                .filter(|it| !listed.contains(&(&node.name, &it.instance.id)));
             (node, zombies::seen(rows, &node.checks))
         };
-        nodes.filter(|it| survey.members.state_of(it) != NodeState::Dead).map(with_instances).collect()
+        nodes
+            .filter(|it| survey.members.state_of(it) != NodeState::Dead)
+            .map(with_instances)
+            .collect()
     }
 }

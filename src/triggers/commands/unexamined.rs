@@ -19,10 +19,15 @@ impl<'s> Plan<'s> {
         asked: &Scrutiny,
         found: &Findings,
     ) {
-        let uncompared = survey.live_nodes(selector).filter(|it| !found.lacking.contains_key(&it.name)).count();
+        let uncompared = survey
+            .live_nodes(selector)
+            .filter(|it| !found.lacking.contains_key(&it.name))
+            .count();
         let unlisted = self.unlisted(survey, selector);
         let those = |applies: &dyn Fn(&Node, &Seen) -> bool| -> Vec<(&Node, &Row)> {
-            let all = unlisted.iter().flat_map(|(node, all)| all.iter().map(move |it| (*node, it)));
+            let all = unlisted
+                .iter()
+                .flat_map(|(node, all)| all.iter().map(move |it| (*node, it)));
             all.filter(|(node, it)| selector.takes_row(it.row) && applies(node, it))
                 .map(|(node, it)| (node, it.row))
                 .collect()
@@ -32,7 +37,9 @@ impl<'s> Plan<'s> {
                 && !it.is_in_maintenance
                 && it.checks.iter().any(|it| it.is_critical())
         };
-        let is_unprobed = |node: &Node, it: &Seen| it.is_worth_probing() && it.endpoint(&node.address, false).is_some();
+        let is_unprobed = |node: &Node, it: &Seen| {
+            it.is_worth_probing() && it.endpoint(&node.address, false).is_some()
+        };
         let lines = [
             (!asked.agents && uncompared > 0).then(|| {
                 format!(
@@ -40,23 +47,35 @@ impl<'s> Plan<'s> {
                     counted(uncompared, "live agent has", "live agents have")
                 )
             }),
-            some_of(&those(&|node, it| !asked.probe && is_unprobed(node, it)), "with no passing check: add --probe"),
+            some_of(
+                &those(&|node, it| !asked.probe && is_unprobed(node, it)),
+                "with no passing check: add --probe",
+            ),
             some_of(
                 &those(&|node, it| !asked.lists_critical() && is_critical(node, it)),
                 "with a critical check: add --critical",
             ),
             some_of(
-                &those(&|node, it| asked.lists_critical() && is_critical(node, it) && !it.is_critical()),
+                &those(&|node, it| {
+                    asked.lists_critical() && is_critical(node, it) && !it.is_critical()
+                }),
                 "with a critical check that shows no sign of having run",
             ),
-            (!asked.replaced).then(|| "whether newer instances have replaced older ones: add --replaced".to_owned()),
+            (!asked.replaced).then(|| {
+                "whether newer instances have replaced older ones: add --replaced".to_owned()
+            }),
             survey.engine.cluster.is_enterprise().then(|| {
                 let own = survey.scope.namespace.as_deref().unwrap_or(DEFAULT);
                 format!("any namespace but {own:?}: run this again with --namespace")
             }),
         ];
         self.not_examined.extend(lines.into_iter().flatten());
-        self.unreachable.extend(survey.unreachable.iter().map(|(node, cause)| (node, cause.as_str())));
+        self.unreachable.extend(
+            survey
+                .unreachable
+                .iter()
+                .map(|(node, cause)| (node, cause.as_str())),
+        );
     }
 }
 
@@ -66,9 +85,13 @@ fn counted(count: usize, one: &str, many: &str) -> String {
 
 /// `None` if there are none.
 pub(super) fn some_of(instances: &[(&Node, &Row)], description: &str) -> Option<String> {
-    let named =
-        instances.iter().take(EXAMPLES).map(|(node, row)| format!("{} on {}", row.instance.id.as_str(), node.name));
-    let named: Vec<String> = named.chain((instances.len() > EXAMPLES).then(|| "...".to_owned())).collect();
+    let named = instances
+        .iter()
+        .take(EXAMPLES)
+        .map(|(node, row)| format!("{} on {}", row.instance.id.as_str(), node.name));
+    let named: Vec<String> = named
+        .chain((instances.len() > EXAMPLES).then(|| "...".to_owned()))
+        .collect();
     let count = counted(instances.len(), "instance", "instances");
     (!instances.is_empty()).then(|| format!("{count} ({}) {description}", named.join(", ")))
 }

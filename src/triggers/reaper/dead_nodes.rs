@@ -40,21 +40,45 @@ struct DeadNode {
 impl DeadNodes {
     async fn read(&mut self, engine: &Engine) -> Result<(), Error> {
         let (catalog, own) = (reader(engine), engine.cluster.own_node());
-        let (failed, mut earlier) =
-            (catalog.critical_checks(Some(SERF_HEALTH)).await?, std::mem::take(&mut self.nodes));
-        for serf in failed.into_iter().filter(|it| Some(&it.node) != own.as_ref()) {
-            let new = DeadNode { failed_at_index: serf.modify_index, rows: Vec::new(), next_read: None };
+        let (failed, mut earlier) = (
+            catalog.critical_checks(Some(SERF_HEALTH)).await?,
+            std::mem::take(&mut self.nodes),
+        );
+        for serf in failed
+            .into_iter()
+            .filter(|it| Some(&it.node) != own.as_ref())
+        {
+            let new = DeadNode {
+                failed_at_index: serf.modify_index,
+                rows: Vec::new(),
+                next_read: None,
+            };
             // One that has been back is left out of this look, which starts its clocks again.
-            let node =
-                Some(earlier.remove(&serf.node).unwrap_or(new)).filter(|it| it.failed_at_index == serf.modify_index);
+            let node = Some(earlier.remove(&serf.node).unwrap_or(new))
+                .filter(|it| it.failed_at_index == serf.modify_index);
             self.nodes.extend(node.map(|it| (serf.node, it)));
         }
-        let mut due: Vec<_> = self.nodes.iter_mut().filter(|(_, it)| it.next_read < Some(Instant::now())).collect();
+        let mut due: Vec<_> = self
+            .nodes
+            .iter_mut()
+            .filter(|(_, it)| it.next_read < Some(Instant::now()))
+            .collect();
         due.sort_by_key(|(_, it)| it.next_read);
         for (name, node) in due.into_iter().take(MAX_NODES_READ) {
-            node.rows = catalog.catalog_node(name, None).await?.items.into_iter().flat_map(|it| it.services).collect();
-            node.rows.retain(|it| !it.instance.is_consuls_own(Kind::Service));
-            let pause = if node.rows.is_empty() { READ_IF_EMPTY_EVERY } else { READ_EVERY.min(self.pause * 2) };
+            node.rows = catalog
+                .catalog_node(name, None)
+                .await?
+                .items
+                .into_iter()
+                .flat_map(|it| it.services)
+                .collect();
+            node.rows
+                .retain(|it| !it.instance.is_consuls_own(Kind::Service));
+            let pause = if node.rows.is_empty() {
+                READ_IF_EMPTY_EVERY
+            } else {
+                READ_EVERY.min(self.pause * 2)
+            };
             node.next_read = Some(Instant::now() + pause);
         }
         Ok(())
@@ -66,7 +90,11 @@ impl Source for DeadNodes {
 
     async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
         self.pause = pause_for(policy.get().reaping.dead_nodes_after);
-        let pause = if std::mem::replace(&mut self.has_looked, true) { self.pause } else { PAUSE.start };
+        let pause = if std::mem::replace(&mut self.has_looked, true) {
+            self.pause
+        } else {
+            PAUSE.start
+        };
         sleep_unless_reloaded(Instant::now() + pause, policy).await;
     }
 
@@ -74,16 +102,37 @@ impl Source for DeadNodes {
         self.read(engine).await.map_err(|error| error.to_string())?;
         let policy = engine.policy.get();
         let mut look = Look::default();
-        for (name, row) in self.nodes.iter().flat_map(|(name, node)| node.rows.iter().map(move |row| (name, row))) {
-            let key = Key::new(&Scope::default(), &Home::Node(name.clone()), Kind::Service, &row.instance.id);
-            look.suspects.push(engine.read(|it| Suspect::new(&policy, it, (key, name), row, Sign::DeadNode)));
+        for (name, row) in self
+            .nodes
+            .iter()
+            .flat_map(|(name, node)| node.rows.iter().map(move |row| (name, row)))
+        {
+            let key = Key::new(
+                &Scope::default(),
+                &Home::Node(name.clone()),
+                Kind::Service,
+                &row.instance.id,
+            );
+            look.suspects.push(
+                engine.read(|it| Suspect::new(&policy, it, (key, name), row, Sign::DeadNode)),
+            );
         }
         // The member list is large, so it is read only if something may be reaped.
         if look.suspects.iter().any(|it| it.spared.is_none()) {
-            let members = reader(engine).members().await.map_err(|error| error.to_string())?;
-            look.suspects.retain(|it| members.named(&it.node).is_none_or(|member| !member.is_alive()));
+            let members = reader(engine)
+                .members()
+                .await
+                .map_err(|error| error.to_string())?;
+            look.suspects.retain(|it| {
+                members
+                    .named(&it.node)
+                    .is_none_or(|member| !member.is_alive())
+            });
             look.brake = stale::partition(&members, |name| self.nodes.contains_key(name));
-            look.suspects.iter_mut().filter(|_| look.brake.is_some()).for_each(|it| it.spare(Spared::Partition));
+            look.suspects
+                .iter_mut()
+                .filter(|_| look.brake.is_some())
+                .for_each(|it| it.spare(Spared::Partition));
         }
         Ok(look)
     }

@@ -25,21 +25,38 @@ pub(super) struct Leftovers {
 
 impl Leftovers {
     /// Also gives the node's address, which is that of every instance that states none.
-    pub async fn find(&mut self, engine: &Engine, node: &NodeName, listed: &Listed) -> Result<(&str, &[Row]), String> {
+    pub async fn find(
+        &mut self,
+        engine: &Engine,
+        node: &NodeName,
+        listed: &Listed,
+    ) -> Result<(&str, &[Row]), String> {
         let had = std::mem::replace(&mut self.had, listed.rows.keys().cloned().collect());
         let is_current = self.rows.is_empty() && had.iter().all(|id| listed.rows.contains_key(id));
-        self.read_at.take_if(|at| !is_current || at.elapsed() >= READ_EVERY);
+        self.read_at
+            .take_if(|at| !is_current || at.elapsed() >= READ_EVERY);
         if self.read_at.is_none() {
-            let listing = reader(engine).catalog_node(node, None).await.map_err(|error| error.to_string())?;
-            let node = listing.items.into_iter().next().ok_or("the catalog does not have the agent's node")?;
-            (self.node_address, self.rows, self.read_at) = (node.address, node.services, Some(Instant::now()));
-            self.rows
-                .retain(|it| !listed.rows.contains_key(&it.instance.id) && !it.instance.is_consuls_own(Kind::Service));
+            let listing = reader(engine)
+                .catalog_node(node, None)
+                .await
+                .map_err(|error| error.to_string())?;
+            let node = listing
+                .items
+                .into_iter()
+                .next()
+                .ok_or("the catalog does not have the agent's node")?;
+            (self.node_address, self.rows, self.read_at) =
+                (node.address, node.services, Some(Instant::now()));
+            self.rows.retain(|it| {
+                !listed.rows.contains_key(&it.instance.id)
+                    && !it.instance.is_consuls_own(Kind::Service)
+            });
         }
         if !self.rows.is_empty() {
             // The catalog keeps one entry for IDs that differ only in case.
             let folded: HashSet<Id> = listed.rows.keys().map(Id::folded).collect();
-            self.rows.retain(|it| !folded.contains(&it.instance.id.folded()));
+            self.rows
+                .retain(|it| !folded.contains(&it.instance.id.folded()));
         }
         Ok((&self.node_address, &self.rows))
     }

@@ -66,19 +66,38 @@ pub(super) async fn run(engine: Arc<Engine>, list: LatestList, tasks: TaskTracke
 
 async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTracker) {
     let (queue, clocks, due) = Default::default();
-    let (reaper, started) = (Arc::new(Reaper { engine: engine.clone(), queue, clocks, due }), Instant::now());
+    let (reaper, started) = (
+        Arc::new(Reaper {
+            engine: engine.clone(),
+            queue,
+            clocks,
+            due,
+        }),
+        Instant::now(),
+    );
     let looks = async {
         let mut restarts_before = 0;
         loop {
             source.rest(&engine.policy).await;
             let look = match engine.cluster.several_agents() {
                 Some(several) => Err(several.to_string()),
-                None if !engine.cluster.sees_all() => Err("no fallback token is known to read everything".to_owned()),
+                None if !engine.cluster.sees_all() => {
+                    Err("no fallback token is known to read everything".to_owned())
+                }
                 None => source.look(engine).await,
             };
-            let (look, unknown) = look.map_or_else(|cause| (Look::default(), Some(cause)), |it| (it, None));
-            let (Look { mut suspects, brake }, restarts) =
-                (look, engine.with_upstreams_lists(&Scope::default(), Lists::restarts));
+            let (look, unknown) =
+                look.map_or_else(|cause| (Look::default(), Some(cause)), |it| (it, None));
+            let (
+                Look {
+                    mut suspects,
+                    brake,
+                },
+                restarts,
+            ) = (
+                look,
+                engine.with_upstreams_lists(&Scope::default(), Lists::restarts),
+            );
             if std::mem::replace(&mut restarts_before, restarts) != restarts {
                 *reaper.clocks.lock() = Clocks::default();
             }
@@ -86,7 +105,11 @@ async fn watch<S: Source>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTrack
             let is_reaping = engine.policy.get().reaping.durations().next().is_some();
             engine.suspects.publish(
                 S::AREA,
-                Findings { rows: rows(suspects, &reaper.queue), brake, unknown },
+                Findings {
+                    rows: rows(suspects, &reaper.queue),
+                    brake,
+                    unknown,
+                },
                 is_reaping,
             );
         }
@@ -100,7 +123,12 @@ impl Reaper {
         clocks.advance(suspects, now);
         let policy = engine.policy.get();
         let overdue = suspects.iter().filter(|it| it.is_due(&policy));
-        let earlier = std::mem::replace(&mut *due, overdue.map(|it| (it.key.clone(), self.intent(it))).collect());
+        let earlier = std::mem::replace(
+            &mut *due,
+            overdue
+                .map(|it| (it.key.clone(), self.intent(it)))
+                .collect(),
+        );
         for (key, attempt) in earlier {
             // One that has left the agent is no suspect any more, yet its proxies may still have to follow.
             let has_left = engine.read(|it| it.history.get(&key).is_some_and(History::is_removal));
@@ -110,17 +138,38 @@ impl Reaper {
                 false => self.queue.remove(&key),
             }
         }
-        due.keys().for_each(|key| self.queue.push(key, Duration::ZERO, false));
+        due.keys()
+            .for_each(|key| self.queue.push(key, Duration::ZERO, false));
     }
 
     fn intent(&self, suspect: &Suspect) -> (Suspect, Intent) {
-        let Suspect { key, node, row, sign, exposed_for, .. } = suspect.clone();
+        let Suspect {
+            key,
+            node,
+            row,
+            sign,
+            exposed_for,
+            ..
+        } = suspect.clone();
         let site = match suspect.reason() {
             Suspicion::DeadNode => Site::in_catalog(key.home.clone(), node, NodeState::Dead),
             _ => self.engine.own_site(),
         };
-        let (origin, since) = (Origin::Zombie { row, sign }, self.engine.now() - exposed_for);
-        (suspect.clone(), Intent { key, site, origin, caller: Caller::default(), sender: None, since })
+        let (origin, since) = (
+            Origin::Zombie { row, sign },
+            self.engine.now() - exposed_for,
+        );
+        (
+            suspect.clone(),
+            Intent {
+                key,
+                site,
+                origin,
+                caller: Caller::default(),
+                sender: None,
+                since,
+            },
+        )
     }
 }
 
@@ -134,7 +183,9 @@ impl Attempts for Reaper {
     }
 
     async fn attempt(&self, key: &Key, _: bool) -> Ending {
-        let Some((suspect, intent)) = self.due.lock().get(key).cloned() else { return Ending::Done };
+        let Some((suspect, intent)) = self.due.lock().get(key).cloned() else {
+            return Ending::Done;
+        };
         if !suspect.is_due(&self.engine.policy.get()) {
             return Ending::Done;
         }
@@ -151,11 +202,16 @@ impl Attempts for Reaper {
 fn rows(mut suspects: Vec<Suspect>, queue: &Queue) -> Vec<SuspectRow> {
     // One look also shows as `not-on-agent` what has just been registered, or unloaded by a reload.
     suspects.retain(|it| it.reason() != Suspicion::NotOnAgent || !it.held_for.is_zero());
-    suspects.sort_by(|a, b| (&a.node, &a.key.id, a.reason()).cmp(&(&b.node, &b.key.id, b.reason())));
+    suspects
+        .sort_by(|a, b| (&a.node, &a.key.id, a.reason()).cmp(&(&b.node, &b.key.id, b.reason())));
     suspects.dedup_by(|later, first| later.key == first.key);
     let row = |it: Suspect| SuspectRow {
         reason: <&str>::from(it.reason()).into(),
-        error: if let Status::Stuck(cause) = queue.status(&it.key) { Some(cause) } else { None },
+        error: if let Status::Stuck(cause) = queue.status(&it.key) {
+            Some(cause)
+        } else {
+            None
+        },
         node: it.node.to_string(),
         id: it.key.id.as_str().to_owned(),
         service: it.row.instance.name,
@@ -170,9 +226,15 @@ async fn sleep_unless_reloaded(until: Instant, policy: &Live<Arc<Policy>>) {
 }
 
 fn pause_for(durations: impl IntoIterator<Item = Duration>) -> Duration {
-    durations.into_iter().min().map_or(PAUSE.end, |it| (it / 4).clamp(PAUSE.start, PAUSE.end))
+    durations
+        .into_iter()
+        .min()
+        .map_or(PAUSE.end, |it| (it / 4).clamp(PAUSE.start, PAUSE.end))
 }
 
 fn reader(engine: &Engine) -> Client {
-    engine.cluster.agent.with_token(engine.cluster.fallback_token())
+    engine
+        .cluster
+        .agent
+        .with_token(engine.cluster.fallback_token())
 }

@@ -31,7 +31,12 @@ pub(super) struct OwnAgent {
 
 impl OwnAgent {
     pub fn new(list: LatestList) -> Self {
-        Self { list, leftovers: Leftovers::default(), probes: Probes::default(), next_look: Instant::now() }
+        Self {
+            list,
+            leftovers: Leftovers::default(),
+            probes: Probes::default(),
+            next_look: Instant::now(),
+        }
     }
 }
 
@@ -46,37 +51,76 @@ impl Source for OwnAgent {
             std::future::pending::<()>().await;
         }
         let instances = self.list.borrow().as_ref().map_or(0, |it| it.rows.len());
-        let Policy { reaping, orphan_grace, .. } = &*policy.get();
-        let pause = pause_for([reaping.dead_after, reaping.replaced_after, Some(*orphan_grace)].into_iter().flatten());
+        let Policy {
+            reaping,
+            orphan_grace,
+            ..
+        } = &*policy.get();
+        let pause = pause_for(
+            [
+                reaping.dead_after,
+                reaping.replaced_after,
+                Some(*orphan_grace),
+            ]
+            .into_iter()
+            .flatten(),
+        );
         self.next_look = Instant::now() + pause.max(PAUSE_FOR_EACH_INSTANCE * instances as u32);
     }
 
     async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
-        let listed = self.list.borrow().clone().ok_or("the agent's services cannot be listed")?;
-        let node = engine.cluster.own_node().ok_or("the agent has not said who it is")?;
-        let checks = reader(engine).all_agent_checks().await.map_err(|error| error.to_string())?;
+        let listed = self
+            .list
+            .borrow()
+            .clone()
+            .ok_or("the agent's services cannot be listed")?;
+        let node = engine
+            .cluster
+            .own_node()
+            .ok_or("the agent has not said who it is")?;
+        let checks = reader(engine)
+            .all_agent_checks()
+            .await
+            .map_err(|error| error.to_string())?;
         if listed.is_filtered || checks.partial {
-            return Err("ACLs hide some of the agent's services from the fallback token".to_owned());
+            return Err(
+                "ACLs hide some of the agent's services from the fallback token".to_owned(),
+            );
         }
         let (address, leftovers) = self.leftovers.find(engine, &node, &listed).await?;
 
         let policy = engine.policy.get();
         let all = zombies::seen(listed.rows.values(), &checks.items);
-        let overlaps = engine.read(|tables| zombies::overlaps(&all, address, |row| suspects::registered(tables, row)));
+        let overlaps = engine.read(|tables| {
+            zombies::overlaps(&all, address, |row| suspects::registered(tables, row))
+        });
         let mut signs: Vec<(&Row, Sign, Option<Spared>)> = match policy.reaping.dead_after {
-            Some(dead_after) => self.probes.not_listening(engine, dead_after, &all, address, self.next_look).await,
+            Some(dead_after) => {
+                self.probes
+                    .not_listening(engine, dead_after, &all, address, self.next_look)
+                    .await
+            }
             None => {
                 self.probes = Probes::default();
                 Vec::new()
             }
         };
         signs.extend(leftovers.iter().map(|row| (row, Sign::NotOnAgent, None)));
-        signs.extend(overlaps.into_iter().filter_map(|(id, sign)| Some((listed.rows.get(id)?, sign, None))));
-        signs.extend(all.iter().filter(|it| it.is_critical()).map(|it| (it.row, Sign::Critical, None)));
+        signs.extend(
+            overlaps
+                .into_iter()
+                .filter_map(|(id, sign)| Some((listed.rows.get(id)?, sign, None))),
+        );
+        signs.extend(
+            all.iter()
+                .filter(|it| it.is_critical())
+                .map(|it| (it.row, Sign::Critical, None)),
+        );
 
         let suspect = |(row, sign, spared): (&Row, Sign, Option<Spared>)| {
             let key = Key::watched(&row.instance.id);
-            let mut suspect = engine.read(|tables| Suspect::new(&policy, tables, (key, &node), row, sign));
+            let mut suspect =
+                engine.read(|tables| Suspect::new(&policy, tables, (key, &node), row, sign));
             spared.into_iter().for_each(|why| suspect.spare(why));
             suspect
         };
@@ -85,7 +129,12 @@ impl Source for OwnAgent {
         suspects.retain(|it| !listed.cursor.saw_register(&it.key));
         // One with a failing check is the agent's to remove now.
         engine.read(|tables| {
-            suspects.retain(|it| tables.pending.get(&it.key).is_none_or(|it| it.work != Work::FailingCheck))
+            suspects.retain(|it| {
+                tables
+                    .pending
+                    .get(&it.key)
+                    .is_none_or(|it| it.work != Work::FailingCheck)
+            })
         });
         suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.row.instance));
         let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.row.instance));

@@ -45,12 +45,26 @@ impl Probes {
         deadline: Instant,
     ) -> Vec<(&'a Row, Sign, Option<Spared>)> {
         self.follow(engine, all, node_address);
-        self.probe_due(engine, dead_after, deadline.max(Instant::now() + LEAST_TIME)).await;
-        let oldest_probe = self.ports.values().map(|it| it.latest.map(|(_, at)| at)).min().flatten();
+        self.probe_due(
+            engine,
+            dead_after,
+            deadline.max(Instant::now() + LEAST_TIME),
+        )
+        .await;
+        let oldest_probe = self
+            .ports
+            .values()
+            .map(|it| it.latest.map(|(_, at)| at))
+            .min()
+            .flatten();
         let mut found = Vec::new();
         for seen in all {
-            let Some(port) = self.ports.get_mut(&seen.row.instance.id) else { continue };
-            let Some((probe, at)) = port.latest else { continue };
+            let Some(port) = self.ports.get_mut(&seen.row.instance.id) else {
+                continue;
+            };
+            let Some((probe, at)) = port.latest else {
+                continue;
+            };
             if probe == Probe::Accepted && !std::mem::replace(&mut port.has_listened, true) {
                 engine.update(|tables| suspects::note_listening(tables, seen.row));
             }
@@ -60,21 +74,39 @@ impl Probes {
             }
             let since = *port.suspect_since.get_or_insert(at);
             let is_early = since.elapsed() >= dead_after && oldest_probe < Some(since);
-            let spared = (probe == Probe::Silent).then_some(Spared::Silent).or(is_early.then_some(Spared::Probing));
+            let spared = (probe == Probe::Silent)
+                .then_some(Spared::Silent)
+                .or(is_early.then_some(Spared::Probing));
             found.push((seen.row, Sign::NotListening(port.endpoint.clone()), spared));
         }
         found
     }
 
     fn follow(&mut self, engine: &Engine, all: &[Seen], node_address: &str) {
-        let (mut earlier, is_local) =
-            (std::mem::take(&mut self.ports), engine.cluster.agent.address().is_on_this_host());
+        let (mut earlier, is_local) = (
+            std::mem::take(&mut self.ports),
+            engine.cluster.agent.address().is_on_this_host(),
+        );
         for seen in all.iter().filter(|it| it.is_worth_probing()) {
-            let (id, Some(endpoint)) = (&seen.row.instance.id, seen.endpoint(node_address, is_local)) else { continue };
-            let port = earlier.remove(id).filter(|it| it.endpoint == endpoint).unwrap_or_else(|| {
-                let has_listened = engine.read(|tables| suspects::has_listened(tables, seen.row));
-                Port { endpoint, known_since: Instant::now(), latest: None, has_listened, suspect_since: None }
-            });
+            let (id, Some(endpoint)) =
+                (&seen.row.instance.id, seen.endpoint(node_address, is_local))
+            else {
+                continue;
+            };
+            let port = earlier
+                .remove(id)
+                .filter(|it| it.endpoint == endpoint)
+                .unwrap_or_else(|| {
+                    let has_listened =
+                        engine.read(|tables| suspects::has_listened(tables, seen.row));
+                    Port {
+                        endpoint,
+                        known_since: Instant::now(),
+                        latest: None,
+                        has_listened,
+                        suspect_since: None,
+                    }
+                });
             self.ports.insert(id.clone(), port);
         }
     }
@@ -83,12 +115,16 @@ impl Probes {
         let pause = (dead_after / 2).min(LONGEST_PAUSE);
         let is_due = |port: &&mut Port| {
             let is_starting = !port.has_listened && port.known_since.elapsed() < STARTS_WITHIN;
-            is_starting || port.suspect_since.is_some() || port.latest.is_none_or(|(_, at)| at.elapsed() >= pause)
+            is_starting
+                || port.suspect_since.is_some()
+                || port.latest.is_none_or(|(_, at)| at.elapsed() >= pause)
         };
         let mut due: Vec<&mut Port> = self.ports.values_mut().filter(is_due).collect();
         due.sort_by_key(|it| it.latest.map(|(_, at)| at));
         let in_time = stream::iter(due).take_until(sleep_until(deadline));
-        in_time.for_each_concurrent(AT_ONCE, |port| port.probe(engine)).await;
+        in_time
+            .for_each_concurrent(AT_ONCE, |port| port.probe(engine))
+            .await;
     }
 }
 

@@ -77,7 +77,9 @@ impl Family {
 
     /// The shim said 200. Unless `complete`, it also said that it left something.
     pub fn removed(&mut self, caller: Caller, member: usize, complete: bool) {
-        let gone = State::Absent { removed_in: Some(caller.run) };
+        let gone = State::Absent {
+            removed_in: Some(caller.run),
+        };
         let was_present = self.is_present(member);
         self.states[member] = gone;
         if !was_present && self.is_unfinished {
@@ -91,7 +93,11 @@ impl Family {
         };
         for link in links {
             // Registering a proxy took the right to its destination.
-            match if link == DESTINATION { Some(true) } else { self.may_remove(caller, link) } {
+            match if link == DESTINATION {
+                Some(true)
+            } else {
+                self.may_remove(caller, link)
+            } {
                 _ if !self.is_present(link) => {}
                 Some(true) if complete => self.states[link] = gone,
                 Some(false) => self.is_unfinished = true,

@@ -29,14 +29,24 @@ fn judge<'a>(
     families: impl Iterator<Item = &'a Family>,
     replicated_ids: &[String],
 ) -> Result<(), String> {
-    let lists = [worker.services(), consul.rows("worker"), consul.rows(AGENTLESS), consul.rows("replicas")];
+    let lists = [
+        worker.services(),
+        consul.rows("worker"),
+        consul.rows(AGENTLESS),
+        consul.rows("replicas"),
+    ];
     let [on_agent, worker_rows, agentless_rows, replicas] = lists.map(HashSet::<String>::from_iter);
     if let Some(id) = replicated_ids.iter().find(|id| !replicas.contains(*id)) {
         return Err(format!("the replica {id:?} on another node was removed"));
     }
     for family in families {
         for (id, state) in family.ids.iter().zip(family.states) {
-            let exists = if family.in_catalog { &agentless_rows } else { &on_agent }.contains(id);
+            let exists = if family.in_catalog {
+                &agentless_rows
+            } else {
+                &on_agent
+            }
+            .contains(id);
             match state {
                 State::Present { .. } if !exists => {
                     return Err(format!("{id:?} was removed, and must not be: {family:#?}"));
@@ -55,12 +65,20 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
     let consul = Consul::with_acls();
     let mut worker = consul.join("worker", 2);
     let mut shim = consul.shim_for(worker.address, &format!("--orphan-grace 500ms {flags}"));
-    let policy = consul
-        .policy(&format!(r#"service_prefix "" {{ policy = "write" }} node "{AGENTLESS}" {{ policy = "write" }}"#));
-    let world = World { consul: &consul, policy, powerless: consul.token_for("other"), run: 0.into(), calls: 0.into() };
+    let policy = consul.policy(&format!(
+        r#"service_prefix "" {{ policy = "write" }} node "{AGENTLESS}" {{ policy = "write" }}"#
+    ));
+    let world = World {
+        consul: &consul,
+        policy,
+        powerless: consul.token_for("other"),
+        run: 0.into(),
+        calls: 0.into(),
+    };
     let mut random = fastrand::Rng::with_seed(setting("MODEL_SEED", 1));
-    let mut clients: Vec<Client> =
-        (0..CLIENTS).map(|_| Client::new(&world, shim.keep_alive(), random.u64(..))).collect();
+    let mut clients: Vec<Client> = (0..CLIENTS)
+        .map(|_| Client::new(&world, shim.keep_alive(), random.u64(..)))
+        .collect();
     let (mut tally, mut replicated_ids) = (Tally::new(), Vec::new());
 
     for round in (0..).take_while(|_| world.calls.load(SeqCst) < calls) {
@@ -70,7 +88,10 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
 
         let strike_at = world.calls.load(SeqCst) + random.usize(..CALLS_PER_ROUND * 4);
         thread::scope(|scope| {
-            let running: Vec<_> = clients.iter_mut().map(|it| scope.spawn(|| it.work(CALLS_PER_ROUND))).collect();
+            let running: Vec<_> = clients
+                .iter_mut()
+                .map(|it| scope.spawn(|| it.work(CALLS_PER_ROUND)))
+                .collect();
             // That is hundreds of calls away.
             eventually_within(5 * PATIENCE, "it is time to strike", || {
                 world.calls.load(SeqCst) >= strike_at || running.iter().all(|it| it.is_finished())
@@ -94,34 +115,64 @@ fn simulate(flags: &str, calls: usize, patience: Duration) -> Result<Tally, Stri
             running.into_iter().try_for_each(|it| it.join().unwrap())
         })?;
 
-        let (started, families) = (Instant::now(), || clients.iter().flat_map(|it| &it.families));
+        let (started, families) = (Instant::now(), || {
+            clients.iter().flat_map(|it| &it.families)
+        });
         let verdict = || judge(&consul, &worker, families(), &replicated_ids);
         eventually("it settles", || {
-            shim.metric("pending_removals") == 0.0 && (verdict().is_ok() || started.elapsed() > patience)
+            shim.metric("pending_removals") == 0.0
+                && (verdict().is_ok() || started.elapsed() > patience)
         });
         verdict()?;
         // What is in doubt leaves the model, and would otherwise pile up.
         for family in families().filter(|it| it.frozen) {
             for id in &family.ids {
                 worker.deregister(id);
-                consul.deregister_in_catalog(if family.in_catalog { AGENTLESS } else { "worker" }, id).ok();
+                consul
+                    .deregister_in_catalog(
+                        if family.in_catalog {
+                            AGENTLESS
+                        } else {
+                            "worker"
+                        },
+                        id,
+                    )
+                    .ok();
             }
         }
     }
     // Long enough for the watcher to do any harm that it would.
     thread::sleep(secs(5));
-    judge(&consul, &worker, clients.iter().flat_map(|it| &it.families).filter(|it| !it.frozen), &replicated_ids)?;
-    clients.iter().flat_map(|it| &it.tally).for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    judge(
+        &consul,
+        &worker,
+        clients
+            .iter()
+            .flat_map(|it| &it.families)
+            .filter(|it| !it.frozen),
+        &replicated_ids,
+    )?;
+    clients
+        .iter()
+        .flat_map(|it| &it.tally)
+        .for_each(|(what, count)| *tally.entry(what).or_default() += count);
     tally.insert("all calls", world.calls.load(SeqCst));
     Ok(tally)
 }
 
 #[test]
 fn the_promises_hold() {
-    let tally =
-        simulate("", setting("MODEL_CALLS", 1500) as usize, secs(40)).unwrap_or_else(|problem| panic!("{problem}"));
+    let tally = simulate("", setting("MODEL_CALLS", 1500) as usize, secs(40))
+        .unwrap_or_else(|problem| panic!("{problem}"));
     println!("{tally:#?}");
-    for exercised in ["linked", "catalog", "fallback-token", "unauthorised calls", "agent kills", "shim kills"] {
+    for exercised in [
+        "linked",
+        "catalog",
+        "fallback-token",
+        "unauthorised calls",
+        "agent kills",
+        "shim kills",
+    ] {
         assert!(tally.contains_key(exercised), "no {exercised} in {tally:?}");
     }
 }
@@ -135,5 +186,8 @@ fn a_shim_that_leaves_links_behind_is_caught() {
 #[test]
 fn a_shim_that_lends_its_token_to_anybody_is_caught() {
     let problem = simulate("--fallback-trust any", 500, Duration::ZERO).unwrap_err();
-    assert!(problem.contains("an unauthorised call succeeded"), "{problem}");
+    assert!(
+        problem.contains("an unauthorised call succeeded"),
+        "{problem}"
+    );
 }

@@ -93,7 +93,13 @@ impl Service {
 
 impl Local {
     pub fn new(service: Service, check: Option<Check>) -> Self {
-        Self { service, check, is_in_maintenance: false, is_synced: false, unloaded: Range::default() }
+        Self {
+            service,
+            check,
+            is_in_maintenance: false,
+            is_synced: false,
+            unloaded: Range::default(),
+        }
     }
 
     pub fn is_loaded(&self, now: Duration) -> bool {
@@ -131,7 +137,9 @@ impl Agent {
     pub fn member_status(&self, now: Duration) -> u8 {
         match self.liveness {
             Liveness::Left => LEFT,
-            Liveness::Paused | Liveness::Crashed if now >= self.stopped_at + GOSSIP_NOTICES_IN => FAILED,
+            Liveness::Paused | Liveness::Crashed if now >= self.stopped_at + GOSSIP_NOTICES_IN => {
+                FAILED
+            }
             _ => ALIVE,
         }
     }
@@ -150,7 +158,9 @@ impl Agent {
         self.starts += 1;
         for local in self.services.values_mut() {
             local.unloaded = Range::default();
-            let Some(check) = &mut local.check else { continue };
+            let Some(check) = &mut local.check else {
+                continue;
+            };
             (check.due_at, check.changed_at) = (now + check.period, now);
             // A TTL comes back with its saved status.
             if check.kind == CheckKind::Tcp || !check.is_passing {
@@ -175,11 +185,25 @@ impl Agent {
 
     /// Returns what went, which includes a nested sidecar.
     pub(super) fn remove(&mut self, id: &str) -> Vec<Service> {
-        let Some(local) = self.services.remove(id) else { return Vec::new() };
-        self.deleted.insert(id.into(), (local.service.token.clone(), false));
+        let Some(local) = self.services.remove(id) else {
+            return Vec::new();
+        };
+        self.deleted
+            .insert(id.into(), (local.service.token.clone(), false));
         let sidecar = format!("{id}-sidecar-proxy");
-        let is_nested = self.services.get(&sidecar).is_some_and(|it| it.service.is_nested);
-        [vec![local.service], if is_nested { self.remove(&sidecar) } else { Vec::new() }].concat()
+        let is_nested = self
+            .services
+            .get(&sidecar)
+            .is_some_and(|it| it.service.is_nested);
+        [
+            vec![local.service],
+            if is_nested {
+                self.remove(&sidecar)
+            } else {
+                Vec::new()
+            },
+        ]
+        .concat()
     }
 
     pub(super) fn forget_everything(&mut self) {
@@ -194,8 +218,11 @@ impl Agent {
             return reaped;
         }
         for local in self.services.values_mut() {
-            let Some(check) = &mut local.check else { continue };
-            let is_up = self.listening.contains(&local.service.port) && !self.hung.contains(&local.service.port);
+            let Some(check) = &mut local.check else {
+                continue;
+            };
+            let is_up = self.listening.contains(&local.service.port)
+                && !self.hung.contains(&local.service.port);
             if check.due_at <= now || check.kind == CheckKind::Ttl && is_up {
                 check.due_at = now + check.period;
                 check.output = match (is_up, check.kind) {
@@ -207,7 +234,11 @@ impl Agent {
                     (check.changed_at, local.is_synced) = (now, false);
                 }
             }
-            if !check.is_passing && check.reap_after.is_some_and(|it| now >= check.changed_at + it) {
+            if !check.is_passing
+                && check
+                    .reap_after
+                    .is_some_and(|it| now >= check.changed_at + it)
+            {
                 reaped.push(local.service.id.clone());
             }
         }

@@ -18,10 +18,19 @@ impl Cluster {
         if !call.is_write {
             return Ok(self.read_agent(index, path, call, rights));
         }
-        let (action, id) = path["service/".len()..].split_once('/').unwrap_or(("register", ""));
-        let new = if action == "register" { self.read_register(call) } else { Vec::new() };
+        let (action, id) = path["service/".len()..]
+            .split_once('/')
+            .unwrap_or(("register", ""));
+        let new = if action == "register" {
+            self.read_register(call)
+        } else {
+            Vec::new()
+        };
         // Only the change itself waits for a reload. The checks before it see the agent half unloaded.
-        if let Some(refusal) = self.refusal(index, (action, id), &new, rights).filter(|_| !is_checked) {
+        if let Some(refusal) = self
+            .refusal(index, (action, id), &new, rights)
+            .filter(|_| !is_checked)
+        {
             return Ok(refusal);
         }
         if self.agents[index].is_reloading(self.now) {
@@ -29,14 +38,24 @@ impl Cluster {
         }
         let agent = &mut self.agents[index];
         for local in new {
-            let is_in_maintenance = agent.services.get(&local.service.id).is_some_and(|it| it.is_in_maintenance);
+            let is_in_maintenance = agent
+                .services
+                .get(&local.service.id)
+                .is_some_and(|it| it.is_in_maintenance);
             agent.deleted.remove(&local.service.id);
-            agent.services.insert(local.service.id.clone(), Local { is_in_maintenance, ..local });
+            agent.services.insert(
+                local.service.id.clone(),
+                Local {
+                    is_in_maintenance,
+                    ..local
+                },
+            );
         }
         match (action, agent.services.get_mut(id)) {
             ("deregister", _) => self.remove_at_agent(index, id),
             ("maintenance", Some(local)) => {
-                (local.is_in_maintenance, local.is_synced) = (call.parameter("enable").unwrap() == "true", false)
+                (local.is_in_maintenance, local.is_synced) =
+                    (call.parameter("enable").unwrap() == "true", false)
             }
             _ => {}
         }
@@ -49,10 +68,15 @@ impl Cluster {
         let parent = self.read_service(&body, "Name", call.token);
         let nested = Some(&body["Connect"]["SidecarService"]).filter(|it| it.is_object());
         let sidecar = nested.map(|body| {
-            let (mut sidecar, (id, name)) =
-                (self.read_service(body, "Name", call.token), (&parent.service.id, &parent.service.name));
+            let (mut sidecar, (id, name)) = (
+                self.read_service(body, "Name", call.token),
+                (&parent.service.id, &parent.service.name),
+            );
             let service = &mut sidecar.service;
-            (service.id, service.name) = (format!("{id}-sidecar-proxy"), format!("{name}-sidecar-proxy"));
+            (service.id, service.name) = (
+                format!("{id}-sidecar-proxy"),
+                format!("{name}-sidecar-proxy"),
+            );
             (service.destination, service.is_nested) = (Some((id.clone(), name.clone())), true);
             sidecar
         });
@@ -66,26 +90,54 @@ impl Cluster {
         new: &[Local],
         rights: &Rights,
     ) -> Option<Response<Bytes>> {
-        let loaded = |id: &str| self.agents[index].services.get(id).filter(|it| it.is_loaded(self.now));
+        let loaded = |id: &str| {
+            self.agents[index]
+                .services
+                .get(id)
+                .filter(|it| it.is_loaded(self.now))
+        };
         if action == "register" {
-            let names = new.iter().flat_map(|it| [Some(it), loaded(&it.service.id)]).flatten().map(|it| &it.service);
-            let mut names =
-                names.flat_map(|it| [Some(&it.name), it.destination.as_ref().map(|(_, name)| name)]).flatten();
+            let names = new
+                .iter()
+                .flat_map(|it| [Some(it), loaded(&it.service.id)])
+                .flatten()
+                .map(|it| &it.service);
+            let mut names = names
+                .flat_map(|it| {
+                    [
+                        Some(&it.name),
+                        it.destination.as_ref().map(|(_, name)| name),
+                    ]
+                })
+                .flatten();
             return (!names.all(|name| rights.writes(name))).then(denied);
         }
         match loaded(id) {
             Some(local) => (!rights.writes(&local.service.name)).then(denied),
             None if self.minor >= 11 => Some(reply(
                 404,
-                format!("Unknown service ID \"{id}\". Ensure that the service ID is passed, not the service name."),
+                format!(
+                    "Unknown service ID \"{id}\". Ensure that the service ID is passed, not the service name."
+                ),
             )),
-            None if self.tokens.is_some() => Some(reply(500, format!("Unknown service {{\"{id}\" {{}}}}"))),
-            None if action == "maintenance" => Some(reply(404, format!("No service registered with ID \"{id}\""))),
+            None if self.tokens.is_some() => {
+                Some(reply(500, format!("Unknown service {{\"{id}\" {{}}}}")))
+            }
+            None if action == "maintenance" => Some(reply(
+                404,
+                format!("No service registered with ID \"{id}\""),
+            )),
             None => None,
         }
     }
 
-    fn read_agent(&self, index: usize, path: &str, call: &Call, rights: &Rights) -> Response<Bytes> {
+    fn read_agent(
+        &self,
+        index: usize,
+        path: &str,
+        call: &Call,
+        rights: &Rights,
+    ) -> Response<Bytes> {
         let (agent, filter) = (&self.agents[index], call.filter());
         let loaded = || agent.services.values().filter(|it| it.is_loaded(self.now));
         match path {
@@ -111,28 +163,42 @@ impl Cluster {
                         it.name, it.address
                     )
                 });
-                self.list(call, format!("[{}]", joined(members)), !rights.reads_nodes())
+                self.list(
+                    call,
+                    format!("[{}]", joined(members)),
+                    !rights.reads_nodes(),
+                )
             }
             "services" => {
-                let matching = loaded().map(|it| &it.service).filter(|it| filter.matches(|field| field_of(it, field)));
+                let matching = loaded()
+                    .map(|it| &it.service)
+                    .filter(|it| filter.matches(|field| field_of(it, field)));
                 let shown = matching.filter(|it| rights.reads(&it.name));
-                let items = shown.map(|it| format!("\"{}\":{}", it.id, self.service_json(it, false)));
-                let has_hidden = loaded().any(|it| self.counts_as_hidden(&it.service, &filter, rights));
+                let items =
+                    shown.map(|it| format!("\"{}\":{}", it.id, self.service_json(it, false)));
+                let has_hidden =
+                    loaded().any(|it| self.counts_as_hidden(&it.service, &filter, rights));
                 self.list(call, format!("{{{}}}", joined(items)), has_hidden)
             }
             "checks" => {
-                let with_checks = loaded().filter(|it| !agent.is_reloading(self.now) || self.now < it.unloaded.start);
+                let with_checks = loaded()
+                    .filter(|it| !agent.is_reloading(self.now) || self.now < it.unloaded.start);
                 let checks = with_checks.flat_map(|it| {
                     checks_of(&agent.name, it, &filter, !self.discards_check_output)
                         .into_iter()
                         .map(move |check| (it, check))
                 });
-                let (shown, hidden): (Vec<_>, Vec<_>) = checks.partition(|(it, _)| rights.reads(&it.service.name));
-                let items = shown.into_iter().map(|(_, (id, json))| format!("\"{id}\":{json}"));
+                let (shown, hidden): (Vec<_>, Vec<_>) =
+                    checks.partition(|(it, _)| rights.reads(&it.service.name));
+                let items = shown
+                    .into_iter()
+                    .map(|(_, (id, json))| format!("\"{id}\":{json}"));
                 self.list(call, format!("{{{}}}", joined(items)), !hidden.is_empty())
             }
             _ => {
-                let id = path.strip_prefix("service/").unwrap_or_else(|| panic!("the model has no {path}"));
+                let id = path
+                    .strip_prefix("service/")
+                    .unwrap_or_else(|| panic!("the model has no {path}"));
                 match agent.services.get(id).filter(|it| it.is_loaded(self.now)) {
                     None => reply(404, format!("unknown service ID: {id}")),
                     Some(local) if rights.reads(&local.service.name) => {

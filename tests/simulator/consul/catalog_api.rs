@@ -17,11 +17,16 @@ impl Cluster {
             ("/v1/catalog", "deregister") => self.deregister_in_catalog(&call.json(), rights),
             ("/v1", "txn") => self.remove_with_check_and_set(&call.json()[0]["Service"], rights),
             ("/v1/health/state", "critical") => {
-                let failed =
-                    self.catalog.iter().filter(|(_, node)| node.is_alive == Some(false) && rights.reads_nodes());
+                let failed = self
+                    .catalog
+                    .iter()
+                    .filter(|(_, node)| node.is_alive == Some(false) && rights.reads_nodes());
                 self.list(
                     call,
-                    format!("[{}]", joined(failed.map(|(name, node)| self.checks(name, node, rights, &filter)))),
+                    format!(
+                        "[{}]",
+                        joined(failed.map(|(name, node)| self.checks(name, node, rights, &filter)))
+                    ),
                     false,
                 )
             }
@@ -29,7 +34,9 @@ impl Cluster {
                 Some(node) if rights.reads_nodes() => {
                     let (services, has_hidden) = self.services(node, rights, &filter);
                     let of_agent = |id: &String| {
-                        format!(r#","ID":"{id}","Address":"10.0.0.1","Meta":{{"consul-network-segment":""}}"#)
+                        format!(
+                            r#","ID":"{id}","Address":"10.0.0.1","Meta":{{"consul-network-segment":""}}"#
+                        )
                     };
                     let more = node.id.as_ref().map(of_agent).unwrap_or_default();
                     self.list(
@@ -38,31 +45,59 @@ impl Cluster {
                         has_hidden,
                     )
                 }
-                _ => self.list(call, r#"{"Node":null,"Services":null}"#.to_owned(), node.is_some()),
+                _ => self.list(
+                    call,
+                    r#"{"Node":null,"Services":null}"#.to_owned(),
+                    node.is_some(),
+                ),
             },
             ("/v1/health/node", _) => {
-                let every =
-                    |rights: &Rights| node.map(|node| self.checks(name, node, rights, &filter)).unwrap_or_default();
-                let shown = if rights.reads_nodes() { every(rights) } else { String::new() };
+                let every = |rights: &Rights| {
+                    node.map(|node| self.checks(name, node, rights, &filter))
+                        .unwrap_or_default()
+                };
+                let shown = if rights.reads_nodes() {
+                    every(rights)
+                } else {
+                    String::new()
+                };
                 let has_hidden = !rights.reads_all && shown != every(&Rights::all());
                 self.list(call, format!("[{shown}]"), has_hidden)
             }
             ("/v1/internal/ui", "nodes") => self.dump(call, rights, &filter),
-            ("/v1/acl/token", "self") if self.tokens.is_none() => reply(401, "ACL support disabled"),
+            ("/v1/acl/token", "self") if self.tokens.is_none() => {
+                reply(401, "ACL support disabled")
+            }
             ("/v1/acl/token", "self") => {
-                let namespace = self.namespace.map(|it| if rights.is_of_namespace { it } else { "default" });
-                reply(200, serde_json::json!({ "Namespace": namespace }).to_string())
+                let namespace = self.namespace.map(|it| {
+                    if rights.is_of_namespace {
+                        it
+                    } else {
+                        "default"
+                    }
+                });
+                reply(
+                    200,
+                    serde_json::json!({ "Namespace": namespace }).to_string(),
+                )
             }
             ("/v1/internal/acl", "authorize") => {
-                let allows =
-                    |question: &Value| match (question["Resource"].as_str(), question["Segment"].as_str().unwrap()) {
-                        (Some("service"), name) if question["Access"] == "write" => rights.writes(name),
-                        (Some("service"), name) => rights.reads(name),
-                        (Some("node"), _) => rights.reads_nodes(),
-                        _ => rights.reads_all,
-                    };
-                let answers =
-                    joined(call.json().as_array().unwrap().iter().map(|it| format!(r#"{{"Allow":{}}}"#, allows(it))));
+                let allows = |question: &Value| match (
+                    question["Resource"].as_str(),
+                    question["Segment"].as_str().unwrap(),
+                ) {
+                    (Some("service"), name) if question["Access"] == "write" => rights.writes(name),
+                    (Some("service"), name) => rights.reads(name),
+                    (Some("node"), _) => rights.reads_nodes(),
+                    _ => rights.reads_all,
+                };
+                let answers = joined(
+                    call.json()
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .map(|it| format!(r#"{{"Allow":{}}}"#, allows(it))),
+                );
                 reply(200, format!("[{answers}]"))
             }
             _ => panic!("the model has no {}", call.path),
@@ -73,14 +108,26 @@ impl Cluster {
     fn dump(&self, call: &Call, rights: &Rights, filter: &Filter) -> Response<Bytes> {
         let everything = Filter::parse(None);
         let is_picked = |node: &Node| {
-            filter.matches(|field| Vec::from_iter(node.entries.values().filter_map(|it| field_of(&it.service, field))))
+            filter.matches(|field| {
+                Vec::from_iter(
+                    node.entries
+                        .values()
+                        .filter_map(|it| field_of(&it.service, field)),
+                )
+            })
         };
         let is_shown = |node: &Node| rights.reads_nodes() && is_picked(node);
-        let nodes = self.catalog.iter().filter(|(_, node)| is_shown(node)).map(|(name, node)| {
-            let (services, checks) =
-                (self.services(node, rights, &everything).0, self.checks(name, node, rights, &everything));
-            format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
-        });
+        let nodes = self
+            .catalog
+            .iter()
+            .filter(|(_, node)| is_shown(node))
+            .map(|(name, node)| {
+                let (services, checks) = (
+                    self.services(node, rights, &everything).0,
+                    self.checks(name, node, rights, &everything),
+                );
+                format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
+            });
         self.list(
             call,
             format!("[{}]", joined(nodes)),
@@ -89,11 +136,20 @@ impl Cluster {
     }
 
     fn register_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
-        let (node, local) = (body["Node"].as_str().unwrap(), self.read_service(&body["Service"], "Service", None));
-        if !rights.writes(&local.service.name) || !rights.writes_nodes && !self.catalog.contains_key(node) {
+        let (node, local) = (
+            body["Node"].as_str().unwrap(),
+            self.read_service(&body["Service"], "Service", None),
+        );
+        if !rights.writes(&local.service.name)
+            || !rights.writes_nodes && !self.catalog.contains_key(node)
+        {
             return denied();
         }
-        self.catalog.entry(node.into()).or_default().entries.insert(local.service.id.clone(), local);
+        self.catalog
+            .entry(node.into())
+            .or_default()
+            .entries
+            .insert(local.service.id.clone(), local);
         reply(200, "true")
     }
 
@@ -103,20 +159,33 @@ impl Cluster {
         if entry.is_none_or(|it| operation["Service"]["ModifyIndex"] != it.service.modify_index()) {
             return reply(409, r#"{"Errors":[{"OpIndex":0,"What":"index is stale"}]}"#);
         }
-        self.deregister_in_catalog(&serde_json::json!({ "Node": node, "ServiceID": id }), rights)
+        self.deregister_in_catalog(
+            &serde_json::json!({ "Node": node, "ServiceID": id }),
+            rights,
+        )
     }
 
     fn deregister_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
-        let (node, id) = (body["Node"].as_str().unwrap(), body["ServiceID"].as_str().unwrap());
+        let (node, id) = (
+            body["Node"].as_str().unwrap(),
+            body["ServiceID"].as_str().unwrap(),
+        );
         match self.entry(node, id) {
             _ if rights.writes_nodes => {}
             None => return reply(500, format!("Unknown service '{id}'")),
             Some(entry) if !rights.writes(&entry.service.name) => return denied(),
             Some(_) => {}
         }
-        let removed = self.catalog.get_mut(node).and_then(|it| it.entries.remove(id));
+        let removed = self
+            .catalog
+            .get_mut(node)
+            .and_then(|it| it.entries.remove(id));
         if let (Some(entry), None) = (removed, self.agent_named(node)) {
-            self.departures.push(Departure { node: node.into(), service: entry.service, at: self.now });
+            self.departures.push(Departure {
+                node: node.into(),
+                service: entry.service,
+                at: self.now,
+            });
         }
         reply(200, "true")
     }
@@ -126,7 +195,14 @@ impl Cluster {
         let all = || node.entries.values().map(|it| &it.service);
         let matching = || all().filter(|it| filter.matches(|field| field_of(it, field)));
         let has_hidden = all().any(|it| self.counts_as_hidden(it, filter, rights));
-        (joined(matching().filter(|it| rights.reads(&it.name)).map(|it| self.service_json(it, true))), has_hidden)
+        (
+            joined(
+                matching()
+                    .filter(|it| rights.reads(&it.name))
+                    .map(|it| self.service_json(it, true)),
+            ),
+            has_hidden,
+        )
     }
 
     fn checks(&self, name: &str, node: &Node, rights: &Rights, filter: &Filter) -> String {
@@ -134,9 +210,16 @@ impl Cluster {
         let status = if is_alive { "passing" } else { "critical" };
         format!(r#"{{"Node":"{name}","CheckID":"serfHealth","ServiceID":"","ServiceName":"","Status":"{status}","Type":"","ModifyIndex":{}}}"#, node.serf_index)
     });
-        let readable = node.entries.values().filter(|it| rights.reads(&it.service.name));
-        joined(serf.into_iter().chain(
-            readable.flat_map(|it| checks_of(name, it, filter, !self.discards_check_output)).map(|(_, json)| json),
-        ))
+        let readable = node
+            .entries
+            .values()
+            .filter(|it| rights.reads(&it.service.name));
+        joined(
+            serf.into_iter().chain(
+                readable
+                    .flat_map(|it| checks_of(name, it, filter, !self.discards_check_output))
+                    .map(|(_, json)| json),
+            ),
+        )
     }
 }

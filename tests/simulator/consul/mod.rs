@@ -71,11 +71,18 @@ pub struct Blocked;
 
 impl Rights {
     fn all() -> Self {
-        Self { service_prefix: Some(String::new()), writes_nodes: true, reads_all: true, is_of_namespace: false }
+        Self {
+            service_prefix: Some(String::new()),
+            writes_nodes: true,
+            reads_all: true,
+            is_of_namespace: false,
+        }
     }
 
     pub fn writes(&self, service: &str) -> bool {
-        self.service_prefix.as_ref().is_some_and(|it| service.starts_with(it))
+        self.service_prefix
+            .as_ref()
+            .is_some_and(|it| service.starts_with(it))
     }
 
     fn reads(&self, service: &str) -> bool {
@@ -89,8 +96,12 @@ impl Rights {
 
 impl Cluster {
     pub fn new(minor: u32, has_acls: bool, agents: &[&str]) -> Self {
-        let agents = (1..).zip(agents).map(|(host, name)| Agent::new(name, host)).collect();
-        let (tokens, (catalog, now, departures, serials)) = (has_acls.then(BTreeMap::new), Default::default());
+        let agents = (1..)
+            .zip(agents)
+            .map(|(host, name)| Agent::new(name, host))
+            .collect();
+        let (tokens, (catalog, now, departures, serials)) =
+            (has_acls.then(BTreeMap::new), Default::default());
         let (namespace, discards_check_output) = (None, false);
         let mut cluster = Self {
             minor,
@@ -116,28 +127,55 @@ impl Cluster {
         is_checked: bool,
     ) -> Result<Response<Bytes>, Blocked> {
         let answer = |cluster: &mut Self| cluster.answer(agent, &Call::of(request), is_checked);
-        if self.is_about_the_instances(request) { answer(self) } else { self.without_instances(answer) }
+        if self.is_about_the_instances(request) {
+            answer(self)
+        } else {
+            self.without_instances(answer)
+        }
     }
 
     /// False for a call in another namespace.
     pub fn is_about_the_instances(&self, request: &Request<Bytes>) -> bool {
-        let (call, Some(own)) = (Call::of(request), self.namespace) else { return true };
+        let (call, Some(own)) = (Call::of(request), self.namespace) else {
+            return true;
+        };
         match call.namespace() {
             Some(stated) => stated == own || stated == "*",
-            None => self.rights_of(call.token).is_some_and(|it| it.is_of_namespace),
+            None => self
+                .rights_of(call.token)
+                .is_some_and(|it| it.is_of_namespace),
         }
     }
 
     fn without_instances<T>(&mut self, answer: impl FnOnce(&mut Self) -> T) -> T {
-        let on_agents: Vec<_> = self.agents.iter_mut().map(|it| take(&mut it.services)).collect();
-        let in_catalog: Vec<_> = self.catalog.values_mut().map(|it| take(&mut it.entries)).collect();
+        let on_agents: Vec<_> = self
+            .agents
+            .iter_mut()
+            .map(|it| take(&mut it.services))
+            .collect();
+        let in_catalog: Vec<_> = self
+            .catalog
+            .values_mut()
+            .map(|it| take(&mut it.entries))
+            .collect();
         let outcome = answer(self);
-        self.agents.iter_mut().zip(on_agents).for_each(|(agent, services)| agent.services = services);
-        self.catalog.values_mut().zip(in_catalog).for_each(|(node, entries)| node.entries = entries);
+        self.agents
+            .iter_mut()
+            .zip(on_agents)
+            .for_each(|(agent, services)| agent.services = services);
+        self.catalog
+            .values_mut()
+            .zip(in_catalog)
+            .for_each(|(node, entries)| node.entries = entries);
         outcome
     }
 
-    fn answer(&mut self, agent: usize, call: &Call, is_checked: bool) -> Result<Response<Bytes>, Blocked> {
+    fn answer(
+        &mut self,
+        agent: usize,
+        call: &Call,
+        is_checked: bool,
+    ) -> Result<Response<Bytes>, Blocked> {
         let rights = match self.rights_of(call.token) {
             Some(rights) => rights,
             None if is_checked => Rights::default(),
@@ -145,7 +183,9 @@ impl Cluster {
         };
         match call.path.strip_prefix("/v1/agent/") {
             Some(path) => self.agent_api(agent, path, call, &rights, is_checked),
-            None if !self.has_leader && !call.path.ends_with("/authorize") => Ok(reply(500, "No cluster leader")),
+            None if !self.has_leader && !call.path.ends_with("/authorize") => {
+                Ok(reply(500, "No cluster leader"))
+            }
             None => Ok(self.catalog_api(call, &rights)),
         }
     }
@@ -178,7 +218,11 @@ impl Cluster {
     /// What a node really has: its agent's services, be they unloaded or only on its disk, or else its entries.
     pub fn instances(&self, node: &str) -> impl Iterator<Item = &Local> {
         let entries = || self.catalog.get(node).map(|it| &it.entries);
-        self.agent_named(node).map(|it| &it.services).or_else(entries).into_iter().flat_map(BTreeMap::values)
+        self.agent_named(node)
+            .map(|it| &it.services)
+            .or_else(entries)
+            .into_iter()
+            .flat_map(BTreeMap::values)
     }
 
     pub fn entry(&self, node: &str, id: &str) -> Option<&Local> {
@@ -196,7 +240,12 @@ impl Cluster {
     fn remove_at_agent(&mut self, agent: usize, id: &str) {
         let (node, at) = (self.agents[agent].name.clone(), self.now);
         let removed = self.agents[agent].remove(id);
-        self.departures.extend(removed.into_iter().map(|service| Departure { node: node.clone(), service, at }));
+        self.departures
+            .extend(removed.into_iter().map(|service| Departure {
+                node: node.clone(),
+                service,
+                at,
+            }));
     }
 
     fn gossip(&mut self, index: usize) {
@@ -204,10 +253,15 @@ impl Cluster {
         match agent.member_status(self.now) {
             _ if !self.has_leader => {}
             agent::LEFT => drop(self.catalog.remove(&agent.name)),
-            status if self.catalog.get(&agent.name).is_some_and(|it| it.is_alive == Some(status == agent::ALIVE)) => {}
+            status
+                if self
+                    .catalog
+                    .get(&agent.name)
+                    .is_some_and(|it| it.is_alive == Some(status == agent::ALIVE)) => {}
             status => {
                 let node = self.catalog.entry(agent.name.clone()).or_default();
-                (node.is_alive, node.serf_index) = (Some(status == agent::ALIVE), node.serf_index + 1);
+                (node.is_alive, node.serf_index) =
+                    (Some(status == agent::ALIVE), node.serf_index + 1);
             }
         }
     }
@@ -218,12 +272,18 @@ impl Cluster {
         if agent.liveness != Liveness::Running || !self.has_leader {
             return;
         }
-        let Some(node) = self.catalog.get_mut(&agent.name) else { return };
+        let Some(node) = self.catalog.get_mut(&agent.name) else {
+            return;
+        };
         // An agent sends its node's details before any service.
         node.id = Some(agent.node_id());
         if agent.is_reloading(now) {
             // A call that was just ahead of the reload syncs what has been unloaded so far.
-            for local in agent.services.values_mut().filter(|it| agent.syncs_while_reloading && !it.is_loaded(now)) {
+            for local in agent
+                .services
+                .values_mut()
+                .filter(|it| agent.syncs_while_reloading && !it.is_loaded(now))
+            {
                 node.entries.remove(&local.service.id);
                 local.is_synced = false;
             }
@@ -231,17 +291,28 @@ impl Cluster {
         }
         if agent.full_sync_at <= now {
             agent.full_sync_at = now + agent::FULL_SYNC_EVERY;
-            agent.services.values_mut().for_each(|it| it.is_synced = false);
-            for id in node.entries.keys().filter(|id| !agent.services.contains_key(*id)) {
+            agent
+                .services
+                .values_mut()
+                .for_each(|it| it.is_synced = false);
+            for id in node
+                .entries
+                .keys()
+                .filter(|id| !agent.services.contains_key(*id))
+            {
                 agent.deleted.entry(id.clone()).or_insert((None, false)).1 = false;
             }
         }
         let is_dead = |token: &Option<String>| {
-            self.tokens.as_ref().zip(token.as_ref()).is_some_and(|(all, it)| !all.contains_key(it))
+            self.tokens
+                .as_ref()
+                .zip(token.as_ref())
+                .is_some_and(|(all, it)| !all.contains_key(it))
         };
         // Up to 1.14 an entry is deleted with the token that registered it, or failing that with none.
         agent.deleted.retain(|id, (token, is_synced)| {
-            let is_blocked = self.minor < 15 && (is_dead(token) || self.tokens.is_some() && token.is_none());
+            let is_blocked =
+                self.minor < 15 && (is_dead(token) || self.tokens.is_some() && token.is_none());
             if !std::mem::replace(is_synced, true) && !is_blocked {
                 node.entries.remove(id);
             }
