@@ -83,7 +83,7 @@ fn a_shim_that_cannot_read_the_list_keeps_the_last_one_or_says_that_it_has_none(
 
     shim.stop();
     shim.variables
-        .push(("CONSUL_SHIM_FALLBACK_TOKEN".into(), token.secret.into()));
+        .push(("CONSUL_SHIM_FALLBACK_TOKEN".into(), token.secret));
     shim.start();
     shim.saves("127.0.0.1/32");
     shim.stop();
