@@ -1,4 +1,6 @@
 //! Instances that die without a deregister. Each test shows the fault on an agent without a shim too.
+//!
+//! Tests start in order of their names. These mostly wait, so this file's name puts them beside busy ones.
 
 use std::net::UdpSocket;
 use std::time::Duration;
