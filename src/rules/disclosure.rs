@@ -43,7 +43,12 @@ pub fn secret(s: &Situation, p: &Progress, seen: &BTreeSet<Concerned>) -> Option
     let public_report = public_report(s, p);
     let is_public = matches!(p.answer, Answer::Consuls | Answer::MemberDead)
         && p.report.summary() == public_report.summary();
-    if is_public || s.standing.acls_are_off || has_shown_right(s, p) {
+    // A refusal shows that the agent has restarted with ACLs since the shim last asked.
+    let is_refused = matches!(
+        s.facts.own_verdict(),
+        Some(Verdict::Denied | Verdict::DeadToken)
+    );
+    if is_public || s.standing.acls_are_off && !is_refused || has_shown_right(s, p) {
         return None;
     }
     let mut about: BTreeSet<Concerned> = seen.iter().cloned().chain(remembered(s)).collect();
