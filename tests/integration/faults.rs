@@ -110,18 +110,21 @@ fn only_services_with(text: &str, exchange: &Exchange) -> Reaction {
 }
 
 /// A client that is told neither "done" nor "queued" tries again. Returns every answer.
-fn ask_until_promised(shim: &Shim, request: &Message) -> Vec<Message> {
+fn ask_until_promised(case: &Case, request: &Message) -> Vec<Message> {
     let (mut answers, mut failures) = (Vec::new(), 0);
+    let mut was_under_way = false;
     eventually(&format!("{} gets a promise", request.first_line), || {
         assert!(failures < 3, "{}: {answers:?}", request.first_line);
-        let (asked_at, answer) = (Instant::now(), shim.send(request));
+        let (asked_at, answer) = (Instant::now(), case.shim.send(request));
         let is_promise = answer.status() == 200 || answer.summary().contains("queued");
         // On a busy machine a repair can still be under way at the deadline, and has not failed.
         let is_under_way =
             answer.summary().contains("partial") && asked_at.elapsed() >= REPLY_BUDGET;
         failures += usize::from(!is_under_way);
+        was_under_way |= is_under_way;
         answers.push(answer);
-        is_promise
+        // Once such a repair has removed a check, Consul's refusal is all that its dead token can get.
+        is_promise || was_under_way && case.is_gone()
     });
     answers
 }
@@ -167,7 +170,7 @@ fn survives_every_fault(
 
             let mut answers = Vec::new();
             if let Some(request) = request.map(|it| it.with(CALLER, "1")) {
-                answers = ask_until_promised(&shim, &request);
+                answers = ask_until_promised(&case, &request);
                 let sent = double
                     .seen("")
                     .iter()
@@ -181,7 +184,10 @@ fn survives_every_fault(
             eventually(&format!("{id} is gone after {answers:?}"), || {
                 case.is_gone()
             });
-            shim.reaches("pending_removals", 0);
+            // The other shims' removals look like a reload, so a watch can last until they have all finished.
+            eventually_within(secs(240), "nothing is queued", || {
+                shim.metric("pending_removals") == 0.0
+            });
             double.script(pass.clone());
             if countdown.load(Relaxed) >= 0 {
                 return assert!(step > 1, "the faults never struck");
