@@ -13,11 +13,11 @@ mod model;
 mod probe;
 mod proxy;
 mod rules;
+mod semaphore;
 mod stall;
 mod store;
 mod telemetry;
 mod triggers;
-mod turns;
 mod upstream;
 
 #[cfg(any(test, fuzzing))]

@@ -142,7 +142,7 @@ fn fold(text: &str) -> impl Iterator<Item = char> {
 /// its name may be unknown at first, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Home {
+pub enum NodeKey {
     ThisAgent,
     Node(NodeName),
 }
@@ -217,11 +217,11 @@ pub struct Key {
     pub kind: Kind,
     pub id: Id,
     #[serde(rename = "node")]
-    pub home: Home,
+    pub home: NodeKey,
 }
 
 impl Key {
-    pub fn new(scope: &Scope, home: &Home, kind: Kind, id: &Id) -> Self {
+    pub fn new(scope: &Scope, home: &NodeKey, kind: Kind, id: &Id) -> Self {
         Self {
             scope: scope.clone(),
             kind,
@@ -231,7 +231,7 @@ impl Key {
     }
 
     pub fn on_this_agent(scope: &Scope, id: &Id) -> Self {
-        Self::new(scope, &Home::ThisAgent, Kind::Service, id)
+        Self::new(scope, &NodeKey::ThisAgent, Kind::Service, id)
     }
 
     /// No key of this scope sorts before it.
@@ -240,7 +240,7 @@ impl Key {
     }
 
     pub fn is_on_this_agent(&self) -> bool {
-        self.home == Home::ThisAgent && self.kind == Kind::Service && self.scope.is_local()
+        self.home == NodeKey::ThisAgent && self.kind == Kind::Service && self.scope.is_local()
     }
 
     /// A service in the namespace that the watcher always lists. It learns of others with some delay.
@@ -257,7 +257,7 @@ impl Key {
         Self::new(&self.scope, &self.home, Kind::Service, id)
     }
 
-    pub fn on(&self, home: &Home) -> Self {
+    pub fn on(&self, home: &NodeKey) -> Self {
         Self::new(&self.scope, home, self.kind, &self.id)
     }
 
@@ -373,7 +373,7 @@ pub mod build {
     pub fn key(node: &str, text: &str) -> Key {
         Key::new(
             &Scope::default(),
-            &Home::Node(node.into()),
+            &NodeKey::Node(node.into()),
             Kind::Service,
             &id(text),
         )

@@ -23,7 +23,7 @@ pub use self::scopes::{Endpoints, UnknownScope};
 use self::write_list::WriteList;
 pub use self::write_list::admits;
 use crate::consul::{Client, Error, Grants, Identity, Token};
-use crate::model::{Home, Id, NodeName, Scope};
+use crate::model::{Id, NodeKey, NodeName, Scope};
 
 /// Makes a client for the agent of the member at an address.
 pub type Dial = Box<dyn Fn(IpAddr) -> Client + Send + Sync>;
@@ -192,18 +192,18 @@ impl Cluster {
     }
 
     /// The key of a node in this datacenter.
-    pub fn home_of(&self, node: &NodeName) -> Home {
+    pub fn home_of(&self, node: &NodeName) -> NodeKey {
         if self.own_node().as_ref() == Some(node) {
-            Home::ThisAgent
+            NodeKey::ThisAgent
         } else {
-            Home::Node(node.clone())
+            NodeKey::Node(node.clone())
         }
     }
 
-    pub fn name_of(&self, home: &Home) -> Option<NodeName> {
+    pub fn name_of(&self, home: &NodeKey) -> Option<NodeName> {
         match home {
-            Home::ThisAgent => self.own_node(),
-            Home::Node(name) => Some(name.clone()),
+            NodeKey::ThisAgent => self.own_node(),
+            NodeKey::Node(name) => Some(name.clone()),
         }
     }
 

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::batches::Batches;
 use super::client::{Call, parse};
 use super::wire::or_default;
-use super::{Check, Client, Error, Listing, Reply, Row, escape};
+use super::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
 
 /// An agent is not replaced by another build faster than this.
@@ -30,7 +30,7 @@ pub enum PathReading {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct HealthReport {
-    service: Row,
+    service: ServiceEntry,
     #[serde(default, deserialize_with = "or_default")]
     checks: Vec<Check>,
 }
@@ -71,7 +71,7 @@ impl Client {
         }
     }
 
-    pub async fn agent_services(&self) -> Result<Listing<Row>, Error> {
+    pub async fn agent_services(&self) -> Result<Listing<ServiceEntry>, Error> {
         self.agent_map("/v1/agent/services", None).await
     }
 
@@ -80,7 +80,7 @@ impl Client {
     }
 
     /// The services that have this text as their ID or as their name.
-    pub async fn agent_services_called(&self, text: &Id) -> Result<Listing<Row>, Error> {
+    pub async fn agent_services_called(&self, text: &Id) -> Result<Listing<ServiceEntry>, Error> {
         let filter = |ids: &[Id]| {
             format!(
                 "{} or {}",
@@ -100,14 +100,14 @@ impl Client {
     }
 
     /// The proxies that name this ID.
-    pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<Row>, Error> {
+    pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<ServiceEntry>, Error> {
         let rows = self.shared_list(
             &self.agent.rows,
             ("/v1/agent/services", "proxies"),
             destination,
             proxy_filter,
         );
-        let names_it = |row: &Row| {
+        let names_it = |row: &ServiceEntry| {
             row.instance
                 .destination
                 .as_ref()
@@ -136,7 +136,7 @@ impl Client {
 
     /// One service, at a cost that does not grow with the others. Returns `None` only if the
     /// agent answered 404, or for an ID that no path can hold, if its list is whole and lacks it.
-    pub async fn agent_service(&self, id: &Id) -> Result<Option<Row>, Error> {
+    pub async fn agent_service(&self, id: &Id) -> Result<Option<ServiceEntry>, Error> {
         match self.service_by_path(id).await {
             Err(Error::Unaddressable) => self.service_in_list(id).await,
             outcome => outcome,
@@ -147,7 +147,7 @@ impl Client {
     pub async fn agent_service_with_checks(
         &self,
         id: &Id,
-    ) -> Result<Option<(Row, Vec<Check>)>, Error> {
+    ) -> Result<Option<(ServiceEntry, Vec<Check>)>, Error> {
         match self.health_by_path(id).await {
             Err(Error::Unaddressable) => Ok(self
                 .service_in_list(id)
@@ -157,7 +157,7 @@ impl Client {
         }
     }
 
-    async fn service_in_list(&self, id: &Id) -> Result<Option<Row>, Error> {
+    async fn service_in_list(&self, id: &Id) -> Result<Option<ServiceEntry>, Error> {
         let Listing { items, partial } = self.agent_services_called(id).await?;
         match items.into_iter().find(|it| it.instance.id == *id) {
             None if partial => Err(Error::Unaddressable),
@@ -165,7 +165,7 @@ impl Client {
         }
     }
 
-    async fn service_by_path(&self, id: &Id) -> Result<Option<Row>, Error> {
+    async fn service_by_path(&self, id: &Id) -> Result<Option<ServiceEntry>, Error> {
         if is_another_route(id) {
             return Ok(self.health_by_path(id).await?.map(|(row, _)| row));
         }
@@ -179,7 +179,7 @@ impl Client {
         }
     }
 
-    async fn health_by_path(&self, id: &Id) -> Result<Option<(Row, Vec<Check>)>, Error> {
+    async fn health_by_path(&self, id: &Id) -> Result<Option<(ServiceEntry, Vec<Check>)>, Error> {
         let reply = self
             .call(Call::get(
                 self.path_to("/v1/agent/health/service/id/", id).await?,

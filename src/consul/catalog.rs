@@ -12,7 +12,7 @@ use serde_json::json;
 use super::agent::family_filter;
 use super::client::Call;
 use super::wire::or_default;
-use super::{Check, Client, Error, Listing, Node, Reply, Row, Verdict, escape};
+use super::{Check, Client, Error, Listing, Node, Reply, ServiceEntry, Verdict, escape};
 use crate::model::{Id, Kind, NodeName, Scope};
 
 /// Before 1.14 the documented search lists every name, each of which costs a call.
@@ -24,7 +24,7 @@ const CONCURRENT_READS: usize = 8;
 struct NodeServices {
     node: Option<Node>,
     #[serde(default, deserialize_with = "or_default")]
-    services: Vec<Row>,
+    services: Vec<ServiceEntry>,
 }
 
 #[derive(Deserialize)]

@@ -17,7 +17,7 @@ use super::batches::{Batches, Topic};
 use super::identity::KnownIdentity;
 use super::request::TOKEN_HEADER;
 use super::stack::{self, CallOptions, Lane, Transport};
-use super::{Check, Error, Listing, Node, Reply, Row, Token, Verdict, escape};
+use super::{Check, Error, Listing, Node, Reply, ServiceEntry, Token, Verdict, escape};
 use crate::live::Live;
 use crate::model::{Id, Scope};
 use crate::upstream::{Address, NewConnection};
@@ -62,7 +62,7 @@ pub(super) struct Agent {
     /// Those that the agent's `block_endpoints` covered when they were last called.
     blocked: Mutex<BTreeSet<String>>,
     pub identity: KnownIdentity,
-    pub rows: Arc<Batches<Listing<Row>>>,
+    pub rows: Arc<Batches<Listing<ServiceEntry>>>,
     pub checks: Arc<Batches<Listing<Check>>>,
     pub entries: Arc<Batches<Listing<Node>>>,
     pub searches: Arc<Batches<Listing<Node>>>,

@@ -33,7 +33,7 @@ pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};
 pub use token::Token;
 pub use txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
-pub use wire::{Check, Listing, NODE_MAINTENANCE, Node, NodeState, Row};
+pub use wire::{Check, Listing, NODE_MAINTENANCE, Node, NodeState, ServiceEntry};
 
 use crate::upstream;
 

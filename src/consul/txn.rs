@@ -14,7 +14,7 @@ pub const MAX_TXN_OPERATIONS: usize = 64;
 
 pub enum Removal<'a> {
     /// An entry, with the index that it was read at.
-    Row(&'a NodeName, &'a Instance, u64),
+    Service(&'a NodeName, &'a Instance, u64),
     /// The node must come from [`Client::catalog_node`], which gives its index.
     Node(&'a Node),
 }
@@ -43,7 +43,7 @@ impl Conflict {
 impl Removal<'_> {
     fn operation(&self, client: &Client) -> Value {
         match self {
-            Self::Row(node, instance, modify_index) => {
+            Self::Service(node, instance, modify_index) => {
                 let service = json!({ "ID": instance.id, "Service": instance.name, "ModifyIndex": modify_index });
                 json!({ "Service": { "Verb": "delete-cas", "Node": node, "Service": client.scoped(service) } })
             }

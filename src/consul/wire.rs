@@ -44,7 +44,7 @@ pub const NODE_MAINTENANCE: &str = "_node_maintenance";
 /// An instance with what only the reaper and the operator commands need.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Service")]
-pub struct Row {
+pub struct ServiceEntry {
     pub instance: Instance,
     pub kind: String,
     /// Empty but on Consul Enterprise.
@@ -115,7 +115,7 @@ pub(super) fn destination(kind: &str, id: &str, name: String) -> Option<Destinat
 }
 
 #[cfg(test)]
-impl From<Instance> for Row {
+impl From<Instance> for ServiceEntry {
     fn from(instance: Instance) -> Self {
         let (kind, namespace, tags, create_index, modify_index, imported) = Default::default();
         Self {
@@ -130,7 +130,7 @@ impl From<Instance> for Row {
     }
 }
 
-impl From<Service> for Row {
+impl From<Service> for ServiceEntry {
     fn from(wire: Service) -> Self {
         Self {
             instance: Instance {
@@ -242,7 +242,7 @@ pub struct Node {
     #[serde(deserialize_with = "or_default")]
     pub meta: BTreeMap<String, String>,
     #[serde(deserialize_with = "or_default")]
-    pub services: Vec<Row>,
+    pub services: Vec<ServiceEntry>,
     #[serde(deserialize_with = "or_default")]
     pub checks: Vec<Check>,
     pub(super) modify_index: u64,
@@ -257,7 +257,7 @@ pub enum NodeState {
 }
 
 impl Node {
-    pub fn row(&self, id: &Id) -> Option<&Row> {
+    pub fn row(&self, id: &Id) -> Option<&ServiceEntry> {
         self.services.iter().find(|row| row.instance.id == *id)
     }
 

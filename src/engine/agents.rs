@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::locks::{ChangeCursor, KeyLocks};
-use crate::consul::{Client, Error, Lane, Row};
-use crate::model::{Home, Id, Key, Kind, Scope};
+use crate::consul::{Client, Error, Lane, ServiceEntry};
+use crate::model::{Id, Key, Kind, NodeKey, Scope};
 use crate::rules::absence::{Lists, SETTLES_IN};
 use crate::rules::{Agent, Place, Sighting};
-use crate::turns::Turns;
+use crate::semaphore::FairSemaphore;
 use crate::upstream::Epoch;
 
 /// Repairs that wait on one agent share a list for at least this long, and for
@@ -33,14 +33,14 @@ pub(super) struct Agents {
     known: Mutex<BTreeMap<Agent, Arc<Known>>>,
     /// The watcher's latest list of the upstream was whole.
     is_watched_whole: AtomicBool,
-    catalog_removals: Turns,
+    catalog_removals: FairSemaphore,
 }
 
 struct Known {
     /// An agent lists one namespace at a time.
     namespaces: Mutex<BTreeMap<Scope, Arc<Namespace>>>,
-    callers: Turns,
-    removals: Turns,
+    callers: FairSemaphore,
+    removals: FairSemaphore,
 }
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ struct LatestList {
 
 /// One list of an agent's services.
 pub struct Listed {
-    pub rows: BTreeMap<Id, Row>,
+    pub rows: BTreeMap<Id, ServiceEntry>,
     pub is_filtered: bool,
     /// From just before it was asked for.
     pub cursor: Arc<ChangeCursor>,
@@ -75,7 +75,7 @@ pub(super) struct Summary {
 /// How to list one agent.
 pub(super) struct Source<'a> {
     pub agent: Agent,
-    pub home: &'a Home,
+    pub home: &'a NodeKey,
     pub scope: &'a Scope,
     pub client: Client,
     pub locks: &'a KeyLocks,
@@ -83,7 +83,7 @@ pub(super) struct Source<'a> {
 
 impl Agents {
     pub fn new() -> Self {
-        let catalog_removals = Turns::new(MAX_CATALOG_REMOVALS);
+        let catalog_removals = FairSemaphore::new(MAX_CATALOG_REMOVALS);
         Self {
             started: Instant::now(),
             known: Mutex::default(),
@@ -107,11 +107,11 @@ impl Agents {
         self.is_watched_whole.store(is_whole, Relaxed);
     }
 
-    pub fn callers(&self, agent: Agent) -> Turns {
+    pub fn callers(&self, agent: Agent) -> FairSemaphore {
         self.of(agent).callers.clone()
     }
 
-    pub fn removals(&self, place: &Place) -> Turns {
+    pub fn removals(&self, place: &Place) -> FairSemaphore {
         match place {
             Place::Agent(agent) | Place::AgentsReaper(agent) => self.of(*agent).removals.clone(),
             Place::Catalog(_) => self.catalog_removals.clone(),
@@ -176,7 +176,7 @@ impl Agents {
     ) -> Result<Listed, Error> {
         let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
         let listing = source.client.agent_services().await?;
-        let rows: BTreeMap<Id, Row> = listing
+        let rows: BTreeMap<Id, ServiceEntry> = listing
             .items
             .into_iter()
             .map(|it| (it.instance.id.clone(), it))
@@ -224,8 +224,8 @@ impl Agents {
     fn of(&self, agent: Agent) -> Arc<Known> {
         let new = || {
             let (callers, removals) = (
-                Turns::new(MAX_CALLERS),
-                Turns::new(Lane::AgentRemoval.limit()),
+                FairSemaphore::new(MAX_CALLERS),
+                FairSemaphore::new(Lane::AgentRemoval.limit()),
             );
             Arc::new(Known {
                 namespaces: Mutex::default(),

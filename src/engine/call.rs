@@ -14,9 +14,9 @@ use super::queue::WATCH_EVERY;
 use super::repair::{Audience, Repair, Stop};
 use super::state::Engine;
 use crate::consul::{Client, Error, PathReading, Reply, Token};
-use crate::model::{Home, Id, Kind};
-use crate::rules::{self, Action, Agent, Intent, Origin, Pause, Query, Reason, Report, Site};
-use crate::turns::Turn;
+use crate::model::{Id, Kind, NodeKey};
+use crate::rules::{self, Action, Agent, Intent, NodeRoute, Origin, Pause, Query, Reason, Report};
+use crate::semaphore::FairPermit;
 
 /// What a caller's own call may be held up for the sake of looking first.
 pub const LOOK_TIMEOUT: Duration = Duration::from_millis(800);
@@ -96,7 +96,7 @@ struct Caller {
     agent: Option<Agent>,
     request: Option<Request<Bytes>>,
     /// Held until its own call has been answered.
-    turn: Option<Turn>,
+    turn: Option<FairPermit>,
     own_answer: Option<Answer>,
     responder: Option<Responder>,
     arrived: Instant,
@@ -113,7 +113,7 @@ impl Engine {
     pub async fn deregister(
         self: &Arc<Self>,
         intent: Intent,
-        addressed: &Site,
+        addressed: &NodeRoute,
         (mut request, token): (Request<Bytes>, Option<Token>),
         responder: Responder,
     ) {
@@ -155,7 +155,7 @@ impl Engine {
     }
 
     /// Sends a caller's request as it is.
-    pub async fn forward(&self, site: &Site, request: Request<Bytes>) -> Answer {
+    pub async fn forward(&self, site: &NodeRoute, request: Request<Bytes>) -> Answer {
         match site.agent {
             Some(agent) => self.client(agent).relay(request).await.into(),
             None => Answer::MemberDead,
@@ -299,7 +299,8 @@ async fn relay(
     intent: &Intent,
     request: Request<Bytes>,
 ) -> Result<Reply, Error> {
-    let (Origin::AgentCall { .. }, Home::Node(node)) = (&intent.origin, &intent.site.home) else {
+    let (Origin::AgentCall { .. }, NodeKey::Node(node)) = (&intent.origin, &intent.site.home)
+    else {
         return agent.relay(request).await;
     };
     let sent_at = Instant::now();

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio_util::time::{DelayQueue, delay_queue};
 
 use crate::consul::Error;
-use crate::model::{Home, Key};
+use crate::model::{Key, NodeKey};
 use crate::rules::Pause;
 use crate::upstream;
 
@@ -48,17 +48,17 @@ pub struct Queue(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    lanes: BTreeMap<Home, Lane>,
+    lanes: BTreeMap<NodeKey, Lane>,
     timers: DelayQueue<Timer>,
     /// Lanes that may have something to start.
-    stirred: BTreeSet<Home>,
+    stirred: BTreeSet<NodeKey>,
     waker: Option<Waker>,
     tickets: u64,
 }
 
 enum Timer {
     Attempt(Key),
-    Reconnect(Home),
+    Reconnect(NodeKey),
 }
 
 #[derive(Default)]
@@ -190,7 +190,7 @@ impl Queue {
     }
 
     /// The nodes whose removals wait for a dead agent.
-    pub fn parked_nodes(&self) -> Vec<Home> {
+    pub fn parked_nodes(&self) -> Vec<NodeKey> {
         self.0
             .lock()
             .lanes
@@ -200,7 +200,7 @@ impl Queue {
             .collect()
     }
 
-    pub fn unpark(&self, home: &Home) {
+    pub fn unpark(&self, home: &NodeKey) {
         let state = &mut *self.0.lock();
         let parked = state
             .lanes
@@ -313,7 +313,7 @@ impl State {
         }
     }
 
-    fn stir(&mut self, home: &Home) {
+    fn stir(&mut self, home: &NodeKey) {
         self.stirred.insert(home.clone());
         self.waker.take().into_iter().for_each(Waker::wake);
     }

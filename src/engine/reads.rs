@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::agents::{Listed, Source};
 use super::state::Engine;
 use crate::consul::{Client, Error, Listing, Member, Token};
-use crate::model::{Home, NodeName, Scope};
+use crate::model::{NodeKey, NodeName, Scope};
 use crate::rules::absence::Lists;
 use crate::rules::{Agent, Fact, Query, Value};
 
@@ -20,7 +20,7 @@ pub(super) struct Reader {
 
 impl Reader {
     /// `home` is the node of the agent that the query is for.
-    pub async fn read(&self, query: &Query, home: &Home) -> Fact {
+    pub async fn read(&self, query: &Query, home: &NodeKey) -> Fact {
         let outcome = self.ask(query, home).await;
         if let (Err(error), Some(agent)) = (&outcome, query.agent()) {
             self.engine.note_failure(agent, error);
@@ -45,7 +45,7 @@ impl Reader {
             .unhurried_if(self.is_unhurried)
     }
 
-    async fn ask(&self, query: &Query, home: &Home) -> Result<Fact, Error> {
+    async fn ask(&self, query: &Query, home: &NodeKey) -> Result<Fact, Error> {
         let (engine, client) = (
             &self.engine,
             self.client(query.agent().unwrap_or(Agent::Upstream)),
@@ -161,7 +161,7 @@ impl Engine {
     pub async fn list_upstream(&self, scope: &Scope) -> Result<Listed, Error> {
         let listed = self
             .agents
-            .list(self.source(Agent::Upstream, &Home::ThisAgent, scope))
+            .list(self.source(Agent::Upstream, &NodeKey::ThisAgent, scope))
             .await;
         let listed = listed.inspect_err(|error| self.note_failure(Agent::Upstream, error))?;
         if *scope == Scope::default() {
@@ -191,7 +191,7 @@ impl Engine {
     }
 
     /// Lists are only comparable if they are all read with one token.
-    fn source<'a>(&'a self, agent: Agent, home: &'a Home, scope: &'a Scope) -> Source<'a> {
+    fn source<'a>(&'a self, agent: Agent, home: &'a NodeKey, scope: &'a Scope) -> Source<'a> {
         let client = self
             .client(agent)
             .with_any_token(self.cluster.fallback_token())

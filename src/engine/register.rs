@@ -6,19 +6,19 @@ use tokio::time::timeout;
 
 use super::call::Answer;
 use super::state::Engine;
-use crate::consul::{Error, Row, Token, Verdict};
+use crate::consul::{Error, ServiceEntry, Token, Verdict};
 use crate::model::{Key, Kind};
 use crate::rules::abandoned::was_known_before;
 use crate::rules::register::{self, Outcome, Register};
-use crate::rules::{Agent, Site};
+use crate::rules::{Agent, NodeRoute};
+use crate::semaphore::Requester;
 use crate::store::{Change, Durability};
-use crate::turns::Requester;
 
 impl Engine {
     /// `complete` fills in what can only be read once Consul has accepted the call.
     pub async fn register<F: Future<Output = Register>>(
         &self,
-        site: &Site,
+        site: &NodeRoute,
         (request, token): (Request<Bytes>, Option<Token>),
         requester: Requester,
         mut register: Register,
@@ -104,7 +104,12 @@ impl Engine {
 
     /// A register whose caller had gone before the shim started must not replace an instance that came after it.
     /// One of checks alone might be about any instance.
-    async fn is_too_late(&self, site: &Site, register: &Register, token: &Option<Token>) -> bool {
+    async fn is_too_late(
+        &self,
+        site: &NodeRoute,
+        register: &Register,
+        token: &Option<Token>,
+    ) -> bool {
         let (Some(started_at), Some(agent)) = (register.caller.gone_before, site.agent) else {
             return false;
         };
@@ -134,7 +139,7 @@ impl Engine {
                         .cloned()
                 })
             };
-            let was_known = |row: Row| {
+            let was_known = |row: ServiceEntry| {
                 self.read(|tables| was_known_before(tables, key, &row.instance, started_at))
             };
             if !found.is_ok_and(|row| row.is_none_or(was_known)) {

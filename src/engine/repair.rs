@@ -17,8 +17,8 @@ use crate::rules::{
     self, Agent, Credential, Fact, Facts, Intent, Locks, Origin, Pause, Place, Progress,
 };
 use crate::rules::{Policy, Query, Reason, Removal, Situation, Step};
+use crate::semaphore::{FairPermit, Requester};
 use crate::store::{Change, Durability, Proof, Work};
-use crate::turns::{Requester, Turn};
 
 /// A repair lets other calls at its instances when a read takes longer than this.
 const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub(super) struct Repair {
     token: Option<Token>,
     guard: Option<KeyGuard>,
     /// Its turn to send a removal, which it has waited for and not yet used.
-    turn: Option<(Place, Turn)>,
+    turn: Option<(Place, FairPermit)>,
     since_start: ChangeCursor,
     since_facts: ChangeCursor,
     reading: BTreeMap<Query, AbortOnDropHandle<Fact>>,
@@ -321,7 +321,7 @@ impl Repair {
         self.turn = None;
     }
 
-    fn take_turn(&mut self, place: &Place) -> Option<Turn> {
+    fn take_turn(&mut self, place: &Place) -> Option<FairPermit> {
         let waited_for = self
             .turn
             .take()
@@ -373,7 +373,7 @@ impl Repair {
         self.facts.sent.insert(removal, Ok(()));
     }
 
-    async fn send(&mut self, removal: Removal, turn: Turn, audience: &mut impl Audience) {
+    async fn send(&mut self, removal: Removal, turn: FairPermit, audience: &mut impl Audience) {
         let Removal {
             key,
             place,
@@ -402,7 +402,7 @@ impl Repair {
                 (Place::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
                 (Place::Catalog(node), Some((instance, index))) => {
                     return client
-                        .remove_if_unchanged(consul::Removal::Row(&node, &instance, index))
+                        .remove_if_unchanged(consul::Removal::Service(&node, &instance, index))
                         .await;
                 }
                 (Place::Catalog(node), None) => {

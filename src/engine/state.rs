@@ -18,14 +18,14 @@ use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
 use crate::live::Live;
-use crate::model::{Home, NodeName, Scope};
+use crate::model::{NodeKey, NodeName, Scope};
 use crate::probe::Prober;
 use crate::rules::absence::LONGEST_RELOAD;
-use crate::rules::{self, Agent, Caller, Policy, Site, Standing};
+use crate::rules::{self, Agent, AgentStatus, Caller, NodeRoute, Policy};
+use crate::semaphore::{FairPermit, Requester};
 use crate::store::departures::Departures;
 use crate::store::{Change, Fingerprint, Full, LastAgent, Store, Tables};
 use crate::telemetry::{Journal, Suspects};
-use crate::turns::{Requester, Turn};
 
 /// How many repairs may wait out a failure after their caller has been answered.
 const MAX_LINGERING: usize = 1024;
@@ -130,10 +130,10 @@ impl Engine {
         self.clock.now()
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn standing(&self) -> AgentStatus {
         let (cluster, identity) = (&self.cluster, self.cluster.identity());
         let upstream = self.agents.upstream();
-        Standing {
+        AgentStatus {
             own_node: cluster.own_node(),
             several_agents: cluster.several_agents().is_some(),
             agent_is_on_this_host: cluster.agent.address().is_on_this_host(),
@@ -152,19 +152,19 @@ impl Engine {
     }
 
     /// The same, for work in another namespace or partition.
-    pub fn standing_in(&self, scope: &Scope) -> Standing {
+    pub fn standing_in(&self, scope: &Scope) -> AgentStatus {
         let standing = self.standing();
         let own_node = standing.own_node.filter(|_| scope.partition.is_none());
-        Standing {
+        AgentStatus {
             own_node,
             sees_all: self.cluster.sees_all_in(scope),
             ..standing
         }
     }
 
-    pub fn own_site(&self) -> Site {
+    pub fn own_site(&self) -> NodeRoute {
         let node_id = self.cluster.identity().map(|it| it.node_id.clone());
-        Site::this_agent(self.cluster.own_node(), node_id.unwrap_or_default())
+        NodeRoute::this_agent(self.cluster.own_node(), node_id.unwrap_or_default())
     }
 
     /// `origin` is the client's address and certificate, which with the token tell owners apart.
@@ -202,7 +202,7 @@ impl Engine {
         &self,
         agent: Option<Agent>,
         requester: Requester,
-    ) -> Result<Option<Turn>, Answer> {
+    ) -> Result<Option<FairPermit>, Answer> {
         let (Some(agent), _counted) = (agent, self.waiting.clone()) else {
             return Ok(None);
         };
@@ -300,7 +300,7 @@ impl Engine {
     }
 
     /// Empty while this agent's name is unknown.
-    pub fn name_of(&self, home: &Home) -> NodeName {
+    pub fn name_of(&self, home: &NodeKey) -> NodeName {
         self.cluster.name_of(home).unwrap_or_default()
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::turns::Requester;
+use crate::semaphore::Requester;
 
 #[derive(Clone, Default)]
 pub(super) struct ConnectionCounts(Arc<Mutex<Counts>>);

@@ -13,7 +13,7 @@ use super::respond::{Refusal, Response};
 use super::target::{self, Target};
 use super::{admin, pass, write};
 use crate::consul::write::Route;
-use crate::model::Home;
+use crate::model::NodeKey;
 use crate::telemetry::Traffic;
 
 /// Everything but the pass-through is boxed, so that it does not swell every connection.
@@ -109,8 +109,8 @@ async fn dispatch(
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
         (None, Some(member)) => match proxy.engine.cluster.home_of(&member.name) {
-            Home::ThisAgent => pass::pass(peer, proxy.upstream(), request).await,
-            Home::Node(_) => pass::pass(peer, &proxy.pools.member(member.addr), request).await,
+            NodeKey::ThisAgent => pass::pass(peer, proxy.upstream(), request).await,
+            NodeKey::Node(_) => pass::pass(peer, &proxy.pools.member(member.addr), request).await,
         },
     };
     (traffic, outcome)

@@ -14,8 +14,8 @@ use super::room::ConnectionCounts;
 use crate::consul::CallCounts;
 use crate::engine::Engine;
 use crate::live::Live;
+use crate::semaphore::FairSemaphore;
 use crate::telemetry::{Journal, Metrics, Problems};
-use crate::turns::Turns;
 use crate::upstream::{CallerPools, Pool, Pools};
 
 /// Registers and deregisters in progress, with the repairs that go on after their reply.
@@ -71,11 +71,11 @@ pub struct Proxy {
     /// The same fact as `stop`, without a lock, for every response to read.
     pub(super) is_stopping: AtomicBool,
     pub(super) connections: ConnectionCounts,
-    pub(super) writes: Turns,
-    pub(super) write_bytes: Turns,
-    pub(super) reports: Turns,
+    pub(super) writes: FairSemaphore,
+    pub(super) write_bytes: FairSemaphore,
+    pub(super) reports: FairSemaphore,
     /// Reports are made one at a time, so that they take at most one core.
-    pub(super) report_thread: Turns,
+    pub(super) report_thread: FairSemaphore,
 }
 
 impl Proxy {
@@ -104,10 +104,10 @@ impl Proxy {
             stop: CancellationToken::new(),
             is_stopping: AtomicBool::new(false),
             connections: ConnectionCounts::default(),
-            writes: Turns::shared(MAX_WRITES, MAX_WRITES / 2),
-            write_bytes: Turns::shared(MAX_WRITE_BYTES, MAX_WRITE_BYTES / 4),
-            reports: Turns::shared(MAX_REPORTS, MAX_REPORTS / 2),
-            report_thread: Turns::new(1),
+            writes: FairSemaphore::shared(MAX_WRITES, MAX_WRITES / 2),
+            write_bytes: FairSemaphore::shared(MAX_WRITE_BYTES, MAX_WRITE_BYTES / 4),
+            reports: FairSemaphore::shared(MAX_REPORTS, MAX_REPORTS / 2),
+            report_thread: FairSemaphore::new(1),
         })
     }
 

@@ -17,10 +17,10 @@ use super::respond::{JSON, Refusal, Response, respond, whole};
 use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
+use crate::semaphore::FairPermit;
 use crate::store::Sender;
 use crate::store::departures::shortened;
 use crate::triggers::request::{self, Call};
-use crate::turns::Turn;
 use crate::upstream::{self, BodyError, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
@@ -82,7 +82,7 @@ pub(super) async fn handle(
 }
 
 /// Takes room for a large body before it is read. Until then the client's own socket holds it.
-async fn read_body(peer: &Peer, body: Incoming) -> Result<(Bytes, Option<Turn>), Refusal> {
+async fn read_body(peer: &Peer, body: Incoming) -> Result<(Bytes, Option<FairPermit>), Refusal> {
     let stall_timeout = peer.proxy.options.get().stall_timeout;
     let stated = body
         .size_hint()

@@ -9,8 +9,8 @@ use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step};
 use super::{health, queueing, zombies};
-use crate::consul::{Check, Node, Row};
-use crate::model::{Home, Id, Instance, Key, Kind, Probe};
+use crate::consul::{Check, Node, ServiceEntry};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, Probe};
 use crate::store::{State, Tables};
 
 /// Whether the shim knew this very instance before it started, and has seen no register of it since.
@@ -107,7 +107,7 @@ fn examine<'a>(s: &Situation<'a>, started_at: Timestamp) -> Flow<Finding<'a>> {
             return Ok(Finding::Stays(Reason::Healthy));
         }
     }
-    let may_be_alive = |(row, checks): &(&Row, &[Check])| {
+    let may_be_alive = |(row, checks): &(&ServiceEntry, &[Check])| {
         let entry = s.tables.ledger.get(&key.neighbour(&row.instance.id));
         // The checks of a register that was abandoned too say only what its caller wrote in them.
         let is_from_backlog = entry.is_some_and(|it| it.registered_at == started_at);
@@ -125,10 +125,12 @@ fn examine<'a>(s: &Situation<'a>, started_at: Timestamp) -> Flow<Finding<'a>> {
 }
 
 /// At the agent that the caller addressed, or else in the catalog.
-fn look_up<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<(&'a Row, &'a [Check])>> {
+fn look_up<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<(&'a ServiceEntry, &'a [Check])>> {
     if let Some(agent) = s.intent.site.agent {
-        let found =
-            s.read::<Option<(Row, Vec<Check>)>>(Query::ServiceWithChecks(agent, id.clone()))?;
+        let found = s.read::<Option<(ServiceEntry, Vec<Check>)>>(Query::ServiceWithChecks(
+            agent,
+            id.clone(),
+        ))?;
         return Ok(found.as_ref().map(|(row, checks)| (row, &checks[..])));
     }
     let Some((node, row)) = node_with(s, id)?.and_then(|node| Some((node, node.row(id)?))) else {
@@ -143,7 +145,7 @@ fn look_up<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<(&'a Row, &'a [Check])
 fn proxies_of(s: &Situation, destination: &Id) -> Flow<Vec<Instance>> {
     let listed: Vec<Instance> = match s.intent.site.agent {
         Some(agent) => {
-            let rows = s.read::<Vec<Row>>(Query::Proxies(agent, destination.clone()))?;
+            let rows = s.read::<Vec<ServiceEntry>>(Query::Proxies(agent, destination.clone()))?;
             rows.iter().map(|row| row.instance.clone()).collect()
         }
         None => node_with(s, destination)?
@@ -169,9 +171,10 @@ fn node_with<'a>(s: &Situation<'a>, id: &Id) -> Flow<Option<&'a Node>> {
         .first())
 }
 
-fn port_accepts(s: &Situation, row: &Row, checks: &[Check]) -> Flow<bool> {
+fn port_accepts(s: &Situation, row: &ServiceEntry, checks: &[Check]) -> Flow<bool> {
     let node_address = node_with(s, &row.instance.id)?.map_or("", |node| node.address.as_str());
-    let is_on_this_host = s.intent.key.home == Home::ThisAgent && s.standing.agent_is_on_this_host;
+    let is_on_this_host =
+        s.intent.key.home == NodeKey::ThisAgent && s.standing.agent_is_on_this_host;
     let endpoint = zombies::seen([row], checks)
         .first()
         .and_then(|it| it.endpoint(node_address, is_on_this_host));

@@ -9,13 +9,13 @@ use super::report::Reason;
 use super::situation::{Known, Situation};
 use super::step::{Flow, Step, commit, failed};
 use super::{authority, fan_out, links, queueing};
-use crate::consul::{Member, Row, Verdict};
-use crate::model::{Home, Id};
+use crate::consul::{Member, ServiceEntry, Verdict};
+use crate::model::{Id, NodeKey};
 use crate::store::{Durability, State};
 
 /// Behind a load balancer, the next call may reach another agent than the last.
 pub fn several_agents(s: &Situation, p: &mut Progress) -> Flow {
-    if !s.standing.several_agents || s.intent.key.home != Home::ThisAgent {
+    if !s.standing.several_agents || s.intent.key.home != NodeKey::ThisAgent {
         return Ok(());
     }
     if s.facts.own_call.is_none() {
@@ -69,21 +69,23 @@ fn look(s: &Situation, agent: Agent, id: &Id) -> Flow<Look> {
         .and_then(|it| it.instance.as_ref())
         .is_some_and(|it| it.destination.is_none());
     s.read_together(service.clone(), may_be_a_parent.then(|| sidecar.clone()))?;
-    let found = match s.try_read::<Option<Row>>(service)? {
+    let found = match s.try_read::<Option<ServiceEntry>>(service)? {
         Ok(known) => known.value.as_ref(),
         // An agent that is syncing with a stalled server lists its services, but does not answer for one.
-        Err(error) => match s.try_read::<Vec<Row>>(Query::ServicesCalled(agent, id.clone()))? {
-            Ok(Known {
-                value: rows,
-                is_filtered,
-            }) => match rows.iter().find(|it| it.instance.id == *id) {
-                None if is_filtered || !s.standing.sees_all => {
-                    return Ok(Look::Failed(error.clone()));
-                }
-                found => found,
-            },
-            Err(_) => return Ok(Look::Failed(error.clone())),
-        },
+        Err(error) => {
+            match s.try_read::<Vec<ServiceEntry>>(Query::ServicesCalled(agent, id.clone()))? {
+                Ok(Known {
+                    value: rows,
+                    is_filtered,
+                }) => match rows.iter().find(|it| it.instance.id == *id) {
+                    None if is_filtered || !s.standing.sees_all => {
+                        return Ok(Look::Failed(error.clone()));
+                    }
+                    found => found,
+                },
+                Err(_) => return Ok(Look::Failed(error.clone())),
+            }
+        }
     };
     let Some(found) = found else {
         return Ok(Look::Absent);
@@ -91,7 +93,7 @@ fn look(s: &Situation, agent: Agent, id: &Id) -> Flow<Look> {
     // It goes with its parent, and cannot be looked at afterwards.
     let nested_sidecar = match found.instance.destination {
         None => s
-            .try_read::<Option<Row>>(sidecar)?
+            .try_read::<Option<ServiceEntry>>(sidecar)?
             .ok()
             .and_then(|it| it.value.clone()),
         Some(_) => None,
@@ -110,7 +112,7 @@ pub fn agent_is_away(s: &Situation, p: &mut Progress) -> Flow {
     if !error.is_unreachable() {
         return p.remove_nothing();
     }
-    if let Home::Node(name) = &site.home
+    if let NodeKey::Node(name) = &site.home
         && let Ok(Known {
             value: Some(member),
             ..
@@ -146,7 +148,7 @@ pub fn agent_had_it(s: &Situation, p: &mut Progress) -> Flow {
         }
         (Verdict::DeadToken | Verdict::Unaddressable, Look::Failed(_)) => {
             let known =
-                s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
+                s.try_read::<Option<ServiceEntry>>(Query::Service(agent, s.intent.key.id.clone()))?;
             let known = known.map_err(|error| {
                 let no_rescue = authority::may_use_fallback_token(s.standing).err();
                 p.report

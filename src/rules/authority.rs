@@ -1,22 +1,22 @@
 //! When the fallback token may stand in for a caller's, now or later.
 
-use super::intent::Site;
+use super::intent::NodeRoute;
 use super::links::{self, is_link};
-use super::policy::{Policy, Standing, Trust};
+use super::policy::{AgentStatus, Policy, Trust};
 use super::progress::{Evidence, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use crate::model::{Instance, Key, Kind};
-use crate::store::{Change, Entry, Fingerprint, Link, Proof, Work};
+use crate::store::{Change, Fingerprint, LedgerEntry, Link, Proof, Work};
 
 #[derive(Clone, Debug)]
 pub struct Claim<'a> {
     pub token: Option<Fingerprint>,
     /// As Consul has it now.
     pub instance: &'a Instance,
-    pub entry: Option<Entry>,
+    pub entry: Option<LedgerEntry>,
     /// The instance whose removal takes this one along, with its own entry.
-    pub follows: Option<(&'a Instance, Entry)>,
+    pub follows: Option<(&'a Instance, LedgerEntry)>,
     pub on_own_node: bool,
 }
 
@@ -43,7 +43,7 @@ impl Claim<'_> {
     /// Whether Consul once let this token write this instance. Registering a
     /// proxy takes that right on its destination too.
     fn is_vouched_for(&self) -> bool {
-        let registered = |entry: &Entry, instance: &Instance| {
+        let registered = |entry: &LedgerEntry, instance: &Instance| {
             self.token.is_some() && entry.token == self.token && entry.instance.describes(instance)
         };
         self.entry
@@ -61,7 +61,7 @@ impl Claim<'_> {
 
 fn claim<'a>(
     s: &Situation,
-    site: &Site,
+    site: &NodeRoute,
     instance: &'a Instance,
     follows: Option<&'a Instance>,
 ) -> Claim<'a> {
@@ -78,7 +78,7 @@ fn claim<'a>(
             .indexed_under(&key)
             .filter(|_| key.kind == Kind::Check)
             .max_by_key(|(_, it)| it.registered_at)?;
-        Some(Entry {
+        Some(LedgerEntry {
             instance: Instance::named(key.id.clone(), &entry.instance.name),
             ..entry.clone()
         })
@@ -92,7 +92,7 @@ fn claim<'a>(
     }
 }
 
-pub fn may_use_fallback_token(standing: &Standing) -> Result<(), Reason> {
+pub fn may_use_fallback_token(standing: &AgentStatus) -> Result<(), Reason> {
     if standing.has_fallback_token {
         Ok(())
     } else {
@@ -116,7 +116,7 @@ pub fn can_deliver(s: &Situation, proof: Proof) -> Result<(), Reason> {
 /// Proof that does not need Consul to have judged the call.
 pub fn proof_for(
     s: &Situation,
-    site: &Site,
+    site: &NodeRoute,
     instance: &Instance,
     follows: Option<&Instance>,
 ) -> Option<Proof> {
@@ -137,7 +137,11 @@ pub fn proof_for(
 }
 
 /// The same for the instance that the caller named, of which nothing may be known.
-pub fn proof_of_unsent(s: &Situation, site: &Site, instance: Option<&Instance>) -> Option<Proof> {
+pub fn proof_of_unsent(
+    s: &Situation,
+    site: &NodeRoute,
+    instance: Option<&Instance>,
+) -> Option<Proof> {
     match instance {
         Some(instance) => proof_for(s, site, instance, None),
         None => s.standing.acls_are_off.then_some(Proof::AclsOff),
@@ -169,7 +173,7 @@ pub fn proof_of_acceptance(s: &Situation) -> Proof {
 /// Before a caller's removal is sent, ends the watched links that the watcher
 /// could otherwise finish with the fallback token although the caller has
 /// shown no right to them. If nothing is removed, the watcher sees them again.
-pub fn end_unproven_links(s: &Situation, site: &Site, subject: &Instance) -> Vec<Change> {
+pub fn end_unproven_links(s: &Situation, site: &NodeRoute, subject: &Instance) -> Vec<Change> {
     let is_unproven = |link: &Link| {
         let other = if link.proxy.id == subject.id {
             &link.destination

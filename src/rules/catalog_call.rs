@@ -1,7 +1,7 @@
 //! `PUT /v1/catalog/deregister` for one instance or check.
 
 use super::elsewhere::continue_removal;
-use super::intent::{Agent, Site};
+use super::intent::{Agent, NodeRoute};
 use super::own_call::{self, last_seen};
 use super::owners;
 use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
@@ -110,7 +110,7 @@ fn route_to_agent(s: &Situation, p: &mut Progress, entry: Option<&Instance>) -> 
     else {
         return Ok(());
     };
-    let site = Site {
+    let site = NodeRoute {
         is_own: s.intent.site.is_own,
         ..s.site_of(node)?
     };
@@ -173,13 +173,13 @@ fn entry(s: &Situation) -> Flow<Option<Instance>> {
 }
 
 /// The caller addressed the catalog, so the node's agent is left out of it.
-fn site(s: &Situation) -> Flow<Site> {
+fn site(s: &Situation) -> Flow<NodeRoute> {
     let site = s.intent.site.clone();
     let node = site
         .node
         .as_ref()
         .filter(|_| s.intent.key.kind == Kind::Service);
-    Ok(Site {
+    Ok(NodeRoute {
         state: node.map_or(Ok(site.state), |node| s.site_of(node).map(|it| it.state))?,
         ..site
     })

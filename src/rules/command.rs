@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use super::absence::{self, SETTLES_IN};
 use super::facts::Query;
-use super::intent::{Agent, Origin, Site, StaleReason};
+use super::intent::{Agent, NodeRoute, Origin, StaleReason};
 use super::links::are_linked;
 use super::progress::{Progress, Stage, Target};
 use super::situation::Situation;
 use super::step::Flow;
 use super::{failing_check, fan_out, health, reaping};
-use crate::consul::{Check, NodeState, Row};
+use crate::consul::{Check, NodeState, ServiceEntry};
 use crate::model::{Id, Instance, Kind};
 
 pub const REGISTERED_AGAIN: &str = "it was registered again";
@@ -47,7 +47,7 @@ pub fn decision(progress: &Progress) -> Decision {
     }
 }
 
-fn planned<'a>(s: &Situation<'a>) -> Option<(&'a Row, StaleReason)> {
+fn planned<'a>(s: &Situation<'a>) -> Option<(&'a ServiceEntry, StaleReason)> {
     let Origin::Command {
         planned, reason, ..
     } = &s.intent.origin
@@ -64,7 +64,7 @@ fn differs(p: &mut Progress, how: &'static str) -> Flow {
 
 /// A link goes only once what takes it along has gone, and no new proxy needs it. An orphan goes only while it is one.
 pub fn is_still_linked(s: &Situation, p: &mut Progress) -> Flow {
-    let (Some((Row { instance, .. }, reason)), site) = (planned(s), &s.intent.site) else {
+    let (Some((ServiceEntry { instance, .. }, reason)), site) = (planned(s), &s.intent.site) else {
         return Ok(());
     };
     if !matches!(reason, StaleReason::Linked | StaleReason::OrphanedProxy) {
@@ -120,7 +120,8 @@ pub fn recheck_at_agent(s: &Situation, p: &mut Progress) -> Flow {
         StaleReason::Critical | StaleReason::OrphanedProxy => {
             // Only the first says what kind each check is. The second shows that none has changed since.
             let checks = s.read::<Vec<Check>>(Query::ServiceChecks(agent, id.clone()))?;
-            let found = s.read::<Option<(Row, Vec<Check>)>>(Query::ServiceWithChecks(agent, id))?;
+            let found =
+                s.read::<Option<(ServiceEntry, Vec<Check>)>>(Query::ServiceWithChecks(agent, id))?;
             let is_unchanged = |now: &Check| {
                 checks
                     .iter()
@@ -134,7 +135,7 @@ pub fn recheck_at_agent(s: &Situation, p: &mut Progress) -> Flow {
             })
         }
         _ => s
-            .read::<Option<Row>>(Query::Service(agent, id))?
+            .read::<Option<ServiceEntry>>(Query::Service(agent, id))?
             .as_ref()
             .map(|row| (row, true)),
     };
@@ -167,7 +168,7 @@ pub fn recheck_at_agent(s: &Situation, p: &mut Progress) -> Flow {
 
 /// What check-and-set cannot see: an entry's index moves with neither its agent nor its links.
 pub fn recheck_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
-    let (Some((Row { instance, .. }, _)), site) = (planned(s), &s.intent.site) else {
+    let (Some((ServiceEntry { instance, .. }, _)), site) = (planned(s), &s.intent.site) else {
         return Ok(());
     };
     if let (Some(node), NodeState::Dead) = (&site.node, site.state) {
@@ -182,7 +183,7 @@ pub fn recheck_in_catalog(s: &Situation, p: &mut Progress) -> Flow {
         return differs(p, "the agent has it again");
     }
     p.remove(Target {
-        site: Site {
+        site: NodeRoute {
             agent: None,
             ..site.clone()
         },

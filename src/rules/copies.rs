@@ -12,7 +12,7 @@ use super::report::{Action, Reason};
 use super::routing::{Reach, has_own_authority};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step};
-use crate::consul::{Node, Row, Verdict};
+use crate::consul::{Node, ServiceEntry, Verdict};
 use crate::model::{Instance, Kind};
 
 /// A name with one of these in it means the host that looks it up.
@@ -46,10 +46,10 @@ fn is_explicit(address: &str) -> bool {
 }
 
 /// Whether all that other nodes have under an ID is one instance. A lone one at its node's address may be a replica.
-pub fn are_one_instance(s: &Situation, holders: &[(&Node, &Row)]) -> bool {
+pub fn are_one_instance(s: &Situation, holders: &[(&Node, &ServiceEntry)]) -> bool {
     let Some((
         _,
-        Row {
+        ServiceEntry {
             instance: first, ..
         },
     )) = holders.first()

@@ -1,6 +1,6 @@
 //! An agent deregister, in forward-proxy mode, for a member that is dead.
 
-use super::intent::{Origin, Site};
+use super::intent::{NodeRoute, Origin};
 use super::progress::{Answer, Progress, Stage, Target};
 use super::queueing::{self, Told};
 use super::report::Reason;
@@ -29,7 +29,7 @@ pub fn member_is_dead(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 /// `sites` are the dead members that have had the address which the caller dialled.
-pub fn remove_from_dead(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
+pub fn remove_from_dead(s: &Situation, p: &mut Progress, sites: &[NodeRoute]) -> Flow {
     let mut entries = Vec::new();
     for (site, node) in sites
         .iter()
@@ -51,7 +51,7 @@ pub fn remove_from_dead(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow
 }
 
 /// A member that left has no entries, yet restores them all when it starts again.
-fn promise_removal(s: &Situation, p: &mut Progress, sites: &[Site]) -> Flow {
+fn promise_removal(s: &Situation, p: &mut Progress, sites: &[NodeRoute]) -> Flow {
     let mut renewed = Vec::new();
     for site in sites {
         let key = s.intent.key.on(&site.home);

@@ -13,7 +13,7 @@ use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit, failed, stuck};
 use super::{absence, authority, fan_out, history, queueing, sending};
 use crate::consul::{Error, Identity};
-use crate::model::{Home, Instance, Kind};
+use crate::model::{Instance, Kind, NodeKey};
 use crate::store::{Durability, Pending, Proof, Work};
 
 /// The removal, and the agent that it is for, if that is alive.
@@ -69,7 +69,7 @@ pub fn right_agent(s: &Situation, _: &mut Progress) -> Flow {
     let Some((pending, agent)) = queued(s) else {
         return Ok(());
     };
-    if s.standing.several_agents && s.intent.key.home == Home::ThisAgent {
+    if s.standing.several_agents && s.intent.key.home == NodeKey::ThisAgent {
         return Err(stuck("the upstream is several agents"));
     }
     // Any reply shows whether the agent has restarted since it last said who it is.

@@ -34,9 +34,9 @@ pub fn since_last_asked(intent: &Intent, progress: &mut Progress) -> Vec<Left> {
     let mut left = Vec::new();
     for (target, is_copy) in own
         .chain(copies)
-        .filter(|(it, _)| !it.is_told && has_left(intent, it))
+        .filter(|(it, _)| !it.departure_logged && has_left(intent, it))
     {
-        target.is_told = true;
+        target.departure_logged = true;
         left.push(describe(intent, report, target.clone(), is_copy));
     }
     left

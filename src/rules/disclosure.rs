@@ -10,7 +10,7 @@ use super::progress::{Answer, Evidence, Progress};
 use super::report::{Action, Reason, Report};
 use super::situation::Situation;
 use crate::consul::{Check, Verdict};
-use crate::model::{Home, Instance, Key, Kind, NodeName};
+use crate::model::{Instance, Key, Kind, NodeKey, NodeName};
 use crate::store::{Change, Fingerprint, Proof};
 
 /// These come out the same wherever the ID is.
@@ -79,7 +79,8 @@ pub fn shown_by(fact: &Fact, intent: &Intent) -> Vec<Concerned> {
     };
     let id = &intent.key.id;
     let on = |node: Option<&NodeName>, instance: &Instance| {
-        let is_upstreams = intent.site.home == Home::ThisAgent && node == intent.site.node.as_ref();
+        let is_upstreams =
+            intent.site.home == NodeKey::ThisAgent && node == intent.site.node.as_ref();
         let concerned = Concerned {
             service: instance.name.clone(),
             other_node: node.filter(|_| !is_upstreams).cloned(),
@@ -186,7 +187,7 @@ fn remembered<'a>(s: &'a Situation) -> impl Iterator<Item = Concerned> + 'a {
     history.chain(queued).chain(registered).filter_map(
         |(found, instance): (&Key, Option<&Instance>)| {
             let service = instance.map(|it| it.name.clone()).unwrap_or_default();
-            let other_node = if let Home::Node(name) = &found.home {
+            let other_node = if let NodeKey::Node(name) = &found.home {
                 Some(name.clone())
             } else {
                 None

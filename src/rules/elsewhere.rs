@@ -1,7 +1,7 @@
 //! An ID with no tie to this node is sought in the catalog, and removed if exactly one other node has it.
 
 use super::facts::Query;
-use super::intent::{Agent, Site};
+use super::intent::{Agent, NodeRoute};
 use super::policy::CatalogFallback;
 use super::progress::{Answer, Look, Progress, Stage, Target};
 use super::report::{Action, Reason};
@@ -9,9 +9,9 @@ use super::routing::{self, AtOwner, Reach};
 use super::situation::Situation;
 use super::step::{Flow, commit, failed};
 use super::{authority, copies, health, history, queueing};
-use crate::consul::{Check, Node, NodeState, Row, Verdict};
-use crate::model::{Home, Instance, Key, Scope};
-use crate::store::{Change, Durability, History, State};
+use crate::consul::{Check, Node, NodeState, ServiceEntry, Verdict};
+use crate::model::{Instance, Key, NodeKey, Scope};
+use crate::store::{Change, Durability, InstanceState, State};
 
 pub fn search_is_allowed(s: &Situation, p: &mut Progress) -> Flow {
     match s.policy.catalog_fallback {
@@ -83,9 +83,10 @@ pub fn repeat_elsewhere(s: &Situation, p: &mut Progress) -> Flow {
         found
             .value
             .iter()
-            .all(|it| key.home != Home::Node(it.name.clone()))
+            .all(|it| key.home != NodeKey::Node(it.name.clone()))
     };
-    let is_back = |(key, it): &(&Key, &History)| !lacks_it(key) && it.state != State::MaybeRemoved;
+    let is_back =
+        |(key, it): &(&Key, &InstanceState)| !lacks_it(key) && it.state != State::MaybeRemoved;
     commit(
         recent_removals(s)
             .filter(is_back)
@@ -98,7 +99,7 @@ pub fn repeat_elsewhere(s: &Situation, p: &mut Progress) -> Flow {
         .max_by_key(|(_, it)| it.since);
     let Some((
         Key {
-            home: Home::Node(node),
+            home: NodeKey::Node(node),
             ..
         },
         earlier,
@@ -136,7 +137,7 @@ pub fn repeat_elsewhere(s: &Situation, p: &mut Progress) -> Flow {
 pub fn only_other_node(s: &Situation, p: &mut Progress) -> Flow {
     let id = &s.intent.key.id;
     let found = s.read_list::<Vec<Node>>(Query::Search(id.clone()))?;
-    let holders: Vec<(&Node, &Row)> = found
+    let holders: Vec<(&Node, &ServiceEntry)> = found
         .value
         .iter()
         .filter_map(|it| Some((it, it.row(id)?)))
@@ -172,7 +173,12 @@ pub fn only_other_node(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 /// Answers a repeat, and does whatever the earlier call may have left undone.
-pub fn continue_removal(s: &Situation, p: &mut Progress, site: &Site, earlier: &History) -> Flow {
+pub fn continue_removal(
+    s: &Situation,
+    p: &mut Progress,
+    site: &NodeRoute,
+    earlier: &InstanceState,
+) -> Flow {
     (p.repeats, p.meant) = (Some(earlier.since), earlier.instance.clone());
     p.did(Action::AlreadyRemoved);
     let stage = match earlier.state {
@@ -197,19 +203,19 @@ pub fn continue_removal(s: &Situation, p: &mut Progress, site: &Site, earlier: &
     }
 }
 
-fn recent_removals<'a>(s: &Situation<'a>) -> impl Iterator<Item = (&'a Key, &'a History)> {
+fn recent_removals<'a>(s: &Situation<'a>) -> impl Iterator<Item = (&'a Key, &'a InstanceState)> {
     let elsewhere = s
         .tables
         .history
         .on_any_node(&s.intent.key)
-        .filter(|(key, _)| key.home != Home::ThisAgent);
+        .filter(|(key, _)| key.home != NodeKey::ThisAgent);
     elsewhere.filter(|(key, it)| history::is_recent_removal(s, key, it))
 }
 
 pub fn remove_on(
     s: &Situation,
     p: &mut Progress,
-    site: Site,
+    site: NodeRoute,
     instance: &Instance,
     reach: Reach,
 ) -> Flow {
@@ -236,7 +242,7 @@ pub fn remove_on(
 fn route_to_owner(
     s: &Situation,
     p: &mut Progress,
-    (site, agent): (&Site, Agent),
+    (site, agent): (&NodeRoute, Agent),
     entry: &Instance,
     reach: Reach,
 ) -> Flow {

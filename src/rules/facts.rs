@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::intent::Agent;
-use crate::consul::{Check, Error, Identity, Member, Node, Row, Verdict};
+use crate::consul::{Check, Error, Identity, Member, Node, ServiceEntry, Verdict};
 use crate::model::{Endpoint, Id, Instance, Key, NodeName, Probe};
 
 /// Something to ask Consul. Each names the [`Value`] that answers it.
@@ -118,9 +118,9 @@ macro_rules! values {
 }
 
 values! {
-    Service(Option<Row>),
-    ServiceWithChecks(Option<(Row, Vec<Check>)>),
-    Services(Vec<Row>),
+    Service(Option<ServiceEntry>),
+    ServiceWithChecks(Option<(ServiceEntry, Vec<Check>)>),
+    Services(Vec<ServiceEntry>),
     Instances(Vec<Instance>),
     Checks(Vec<Check>),
     Identity(Identity),
@@ -132,7 +132,7 @@ values! {
 }
 
 impl Value {
-    pub fn rows(&self) -> Vec<&Row> {
+    pub fn rows(&self) -> Vec<&ServiceEntry> {
         match self {
             Self::Service(row) => row.iter().collect(),
             Self::ServiceWithChecks(found) => found.iter().map(|(row, _)| row).collect(),

@@ -10,7 +10,7 @@ use super::sending::{self, Sent};
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, failed};
 use super::{authority, delivery, fan_out, queueing};
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::model::{Id, Key, Kind};
 use crate::store::{Pending, Work};
 
@@ -90,7 +90,7 @@ pub fn wait_for_agent(s: &Situation, p: &mut Progress) -> Flow {
         // A register that fails takes the check away for a moment.
         s.lock(vec![s.intent.key.clone()])?;
         // The agent may have reaped it since the look, or be reloading its checks.
-        let listed = s.read::<Vec<Row>>(Query::ServicesCalled(agent, id.clone()))?;
+        let listed = s.read::<Vec<ServiceEntry>>(Query::ServicesCalled(agent, id.clone()))?;
         let stays = listed.iter().any(|it| it.instance.id == *id)
             && s.sighting(agent, id)?.steady_for >= SETTLES_IN;
         return if stays {

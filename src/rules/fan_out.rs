@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::facts::Query;
-use super::intent::{Agent, Origin, Site};
+use super::intent::{Agent, NodeRoute, Origin};
 use super::links::{self, is_link};
 use super::policy::FanOut;
 use super::progress::{Look, Progress, Stage, Target};
@@ -15,9 +15,9 @@ use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, failed};
 use super::{absence, failing_check, health, history, removal};
-use crate::consul::{NodeState, Row};
+use crate::consul::{NodeState, ServiceEntry};
 use crate::model::{Id, Instance, Key, Kind};
-use crate::store::{History, State, Work};
+use crate::store::{InstanceState, State, Work};
 
 /// What may be linked to one instance.
 #[derive(Default)]
@@ -143,7 +143,12 @@ fn take_links(s: &Situation, p: &mut Progress, subject: &Target, with_catalog: b
     Ok(())
 }
 
-pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool) -> Flow<Family> {
+pub fn family(
+    s: &Situation,
+    site: &NodeRoute,
+    member: &Instance,
+    with_catalog: bool,
+) -> Flow<Family> {
     let (root, key) = (member.family_id(), s.intent.key.on(&site.home));
     let by_id = |instance: &Instance| (instance.id.clone(), instance.clone());
     let mut family = Family::default();
@@ -154,7 +159,7 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
         let listed =
             (!history_will_do(s, &key, member)).then(|| Query::Proxies(agent, root.clone()));
         match listed
-            .map(|query| s.try_read::<Vec<Row>>(query))
+            .map(|query| s.try_read::<Vec<ServiceEntry>>(query))
             .transpose()?
         {
             None => {}
@@ -168,7 +173,7 @@ pub fn family(s: &Situation, site: &Site, member: &Instance, with_catalog: bool)
             Some(Err(error)) => return Err(failed(error)),
         }
         if member.destination.is_some() {
-            match s.try_read::<Option<Row>>(Query::Service(agent, root.clone()))? {
+            match s.try_read::<Option<ServiceEntry>>(Query::Service(agent, root.clone()))? {
                 Ok(found) => family
                     .certain
                     .extend(found.value.iter().map(|row| by_id(&row.instance))),
@@ -216,9 +221,9 @@ pub fn has_gained_a_proxy(s: &Situation, target: &Target, agent: Agent) -> Flow<
     if target.instance.destination.is_some() || target.follows.is_none() && !is_queued_link {
         return Ok(false);
     }
-    for Row {
+    for ServiceEntry {
         instance: proxy, ..
-    } in s.read::<Vec<Row>>(Query::Proxies(agent, target.key.id.clone()))?
+    } in s.read::<Vec<ServiceEntry>>(Query::Proxies(agent, target.key.id.clone()))?
     {
         // The list may be from before the removal of the proxy that it follows.
         let is_leader = target.follows.as_ref().is_some_and(|it| it.id == proxy.id);
@@ -239,7 +244,8 @@ fn remembered<'a>(s: &Situation<'a>, key: &Key, member: &Instance) -> Vec<&'a In
         &s.tables.history,
         &s.tables.ledger,
     );
-    let may_be_there = |it: &&History| matches!(it.state, State::Present | State::MaybeRemoved);
+    let may_be_there =
+        |it: &&InstanceState| matches!(it.state, State::Present | State::MaybeRemoved);
     let seen = history
         .indexed_under(&root)
         .map(|(_, it)| it)
@@ -261,7 +267,7 @@ fn remembered<'a>(s: &Situation<'a>, key: &Key, member: &Instance) -> Vec<&'a In
 pub fn followers(
     s: &Situation,
     p: &mut Progress,
-    site: &Site,
+    site: &NodeRoute,
     removed: &Instance,
     family: &Family,
 ) -> Flow<Vec<Instance>> {

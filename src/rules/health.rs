@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::absence::{LONGEST_RELOAD, SETTLES_IN};
 use super::facts::Query;
-use super::intent::{Agent, Site};
+use super::intent::{Agent, NodeRoute};
 use super::situation::Situation;
 use super::step::Flow;
 use crate::consul::{Check, Identity};
@@ -103,7 +103,7 @@ fn with_discarded_output(
 }
 
 /// For `--spare-healthy`. Either the agent or the catalog may speak for the instance.
-pub fn may_be_healthy(s: &Situation, site: &Site, instance: &Instance) -> Flow<bool> {
+pub fn may_be_healthy(s: &Situation, site: &NodeRoute, instance: &Instance) -> Flow<bool> {
     if let Some(agent) = site.agent {
         let checks = s.read::<Vec<Check>>(Query::ServiceChecks(agent, instance.id.clone()))?;
         if !checks.is_empty() {

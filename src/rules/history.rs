@@ -6,15 +6,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::absence::{self, Lists};
-use super::intent::Site;
-use super::policy::Standing;
+use super::intent::NodeRoute;
+use super::policy::AgentStatus;
 use super::progress::{Evidence, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, commit};
-use crate::consul::{NodeState, Row};
-use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope, age};
-use crate::store::{Change, Durability, History, State, Tables};
+use crate::consul::{NodeState, ServiceEntry};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, Scope, age};
+use crate::store::{Change, Durability, InstanceState, State, Tables};
 
 /// For how long a repeated deregister succeeds.
 const REPEATS_FOR: Duration = Duration::from_secs(10 * 60);
@@ -22,8 +22,13 @@ const REPEATS_FOR: Duration = Duration::from_secs(10 * 60);
 /// removal. Consul forgets a dead member after the same time.
 pub const RETENTION: Duration = Duration::from_secs(72 * 60 * 60);
 
-pub fn record(state: State, since: Timestamp, site: &Site, instance: Option<&Instance>) -> History {
-    History {
+pub fn record(
+    state: State,
+    since: Timestamp,
+    site: &NodeRoute,
+    instance: Option<&Instance>,
+) -> InstanceState {
+    InstanceState {
         state,
         since,
         instance: instance.cloned(),
@@ -34,12 +39,12 @@ pub fn record(state: State, since: Timestamp, site: &Site, instance: Option<&Ins
 }
 
 pub fn present(
-    earlier: Option<&History>,
+    earlier: Option<&InstanceState>,
     instance: &Instance,
     node: Option<&NodeName>,
     now: Timestamp,
-) -> History {
-    let is_unchanged = |it: &&History| {
+) -> InstanceState {
+    let is_unchanged = |it: &&InstanceState| {
         it.instance
             .as_ref()
             .is_some_and(|known| known.describes(instance))
@@ -52,7 +57,7 @@ pub fn present(
         .filter(|it| it.instance.as_ref() == Some(instance))
         .map(|it| it.tags.clone())
         .unwrap_or_default();
-    History {
+    InstanceState {
         state: State::Present,
         since,
         instance: Some(instance.clone()),
@@ -63,10 +68,10 @@ pub fn present(
 }
 
 /// Seeing an instance again ends the memory of its removal. This node keeps its tie to the ID.
-pub fn seen_again(key: &Key, earlier: Option<&History>) -> Option<History> {
+pub fn seen_again(key: &Key, earlier: Option<&InstanceState>) -> Option<InstanceState> {
     match earlier? {
         kept if !kept.is_removal() => Some(kept.clone()),
-        removal => (key.home == Home::ThisAgent).then(|| History {
+        removal => (key.home == NodeKey::ThisAgent).then(|| InstanceState {
             state: State::Vanished,
             ..removal.clone()
         }),
@@ -74,7 +79,7 @@ pub fn seen_again(key: &Key, earlier: Option<&History>) -> Option<History> {
 }
 
 /// An agent that cannot sync leaves an old address or port in the catalog, so its own list knows better.
-pub fn as_last_listed(record: Option<&History>, entry: Instance) -> Instance {
+pub fn as_last_listed(record: Option<&InstanceState>, entry: Instance) -> Instance {
     let listed = record
         .filter(|it| it.state == State::Present)
         .and_then(|it| it.instance.as_ref());
@@ -85,7 +90,7 @@ pub fn as_last_listed(record: Option<&History>, entry: Instance) -> Instance {
 }
 
 /// Whether a deregister now is a repeat of the one that made this record.
-pub fn is_recent_removal(s: &Situation, key: &Key, record: &History) -> bool {
+pub fn is_recent_removal(s: &Situation, key: &Key, record: &InstanceState) -> bool {
     let is_queued =
         record.state == State::RemovedFromCatalog && s.tables.pending.get(key).is_some();
     record.is_removal() && (s.age(record.since) < REPEATS_FOR || is_queued)
@@ -150,7 +155,7 @@ pub fn links_are_done(s: &Situation, p: &Progress) -> Option<Change> {
         .history
         .get(&subject.key)
         .filter(|it| matches!(it.state, State::Removed { .. }))?;
-    let done = History {
+    let done = InstanceState {
         state: State::Removed { links_done: true },
         ..record.clone()
     };
@@ -177,23 +182,23 @@ pub fn after_sparing(s: &Situation, p: &Progress) -> Option<Change> {
 /// call through the shim may have overtaken the list.
 pub fn after_list(
     tables: &Tables,
-    standing: &Standing,
-    (scope, listed, lists): (&Scope, &BTreeMap<Id, Row>, &Lists),
+    standing: &AgentStatus,
+    (scope, listed, lists): (&Scope, &BTreeMap<Id, ServiceEntry>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
     now: Timestamp,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for Row { instance, tags, .. } in listed.values() {
+    for ServiceEntry { instance, tags, .. } in listed.values() {
         let key = Key::on_this_agent(scope, &instance.id);
         let earlier = tables.history.get(&key);
-        let is_known = |it: &History| {
+        let is_known = |it: &InstanceState| {
             it.state == State::Present
                 && it.instance.as_ref() == Some(instance)
                 && it.node == standing.own_node
                 && it.tags == *tags
         };
         if !earlier.is_some_and(is_known) && !is_contested(&key) {
-            let record = History {
+            let record = InstanceState {
                 tags: tags.clone(),
                 ..present(earlier, instance, standing.own_node.as_ref(), now)
             };
@@ -218,10 +223,10 @@ pub fn after_list(
     changes
 }
 
-pub fn vanished(key: &Key, record: &History, now: Timestamp) -> Change {
+pub fn vanished(key: &Key, record: &InstanceState, now: Timestamp) -> Change {
     Change::History(
         key.clone(),
-        Some(History {
+        Some(InstanceState {
             state: State::Vanished,
             since: now,
             ..record.clone()
@@ -264,7 +269,7 @@ mod tests {
             ("here saw web maybe-removed", "", 6, ""),
         ] {
             let (mut scene, mut lists) = (Scene::new(facts), Lists::default());
-            let listed: BTreeMap<Id, Row> = listed
+            let listed: BTreeMap<Id, ServiceEntry> = listed
                 .split_whitespace()
                 .map(instance)
                 .map(|it| (it.id.clone(), it.into()))

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::policy::Standing;
+use super::policy::AgentStatus;
 use super::zombies::Sign;
-use crate::consul::{Member, NodeState, Row};
-use crate::model::{Home, Instance, Key, NodeName};
+use crate::consul::{Member, NodeState, ServiceEntry};
+use crate::model::{Instance, Key, NodeKey, NodeName};
 use crate::store::{Fingerprint, Link, Pending, Sender};
 
 #[derive(Clone, Debug)]
 pub struct Intent {
     pub key: Key,
-    pub site: Site,
+    pub site: NodeRoute,
     pub origin: Origin,
     pub caller: Caller,
     /// For the logs. `None` if no caller asked.
@@ -31,7 +31,7 @@ pub enum Origin {
         /// It came in forward-proxy mode, and so is about one node only.
         is_forwarded: bool,
         /// Other dead members that have had the address which the caller dialled.
-        also_dead: Vec<Site>,
+        also_dead: Vec<NodeRoute>,
     },
     /// `/v1/catalog/deregister`, with a service or a check.
     CatalogCall,
@@ -44,10 +44,10 @@ pub enum Origin {
     /// The watcher has seen one side of a link stay away. The key is the other side's.
     Orphan { link: Link, missing: Instance },
     /// The reaper has seen this of the instance for its whole time.
-    Zombie { row: Row, sign: Sign },
+    Zombie { row: ServiceEntry, sign: Sign },
     /// An instance in the plan of `sweep` or `purge`.
     Command {
-        planned: Row,
+        planned: ServiceEntry,
         reason: StaleReason,
         sign: Option<Sign>,
     },
@@ -89,8 +89,8 @@ pub enum Agent {
 
 /// A node, and the way to its agent.
 #[derive(Clone, Debug)]
-pub struct Site {
-    pub home: Home,
+pub struct NodeRoute {
+    pub home: NodeKey,
     /// `None` while this agent's name is unknown.
     pub node: Option<NodeName>,
     /// Empty if it is unknown.
@@ -102,10 +102,10 @@ pub struct Site {
     pub is_own: bool,
 }
 
-impl Site {
+impl NodeRoute {
     pub fn this_agent(node: Option<NodeName>, node_id: String) -> Self {
         Self {
-            home: Home::ThisAgent,
+            home: NodeKey::ThisAgent,
             node,
             node_id,
             state: NodeState::Live,
@@ -115,7 +115,7 @@ impl Site {
     }
 
     /// A node whose agent is not asked.
-    pub fn in_catalog(home: Home, node: NodeName, state: NodeState) -> Self {
+    pub fn in_catalog(home: NodeKey, node: NodeName, state: NodeState) -> Self {
         Self {
             home,
             node: Some(node),
@@ -126,7 +126,7 @@ impl Site {
         }
     }
 
-    pub fn of_member(member: &Member, standing: &Standing) -> Self {
+    pub fn of_member(member: &Member, standing: &AgentStatus) -> Self {
         let (node, node_id) = (Some(member.name.clone()), member.node_id().to_owned());
         if node == standing.own_node {
             return Self::this_agent(node, node_id);
@@ -138,7 +138,7 @@ impl Site {
         };
         let agent = member.is_alive().then_some(Agent::Member(member.addr));
         Self {
-            home: Home::Node(member.name.clone()),
+            home: NodeKey::Node(member.name.clone()),
             node,
             node_id,
             state,

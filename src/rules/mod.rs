@@ -58,9 +58,9 @@ mod properties;
 mod scene;
 
 pub use facts::{Credential, Fact, Facts, Place, Query, Removal, Sighting, Value};
-pub use intent::{Agent, Caller, Intent, Origin, Site, StaleReason};
+pub use intent::{Agent, Caller, Intent, NodeRoute, Origin, StaleReason};
 pub use links::is_link;
-pub use policy::{CatalogFallback, FanOut, Policy, Standing, Trust};
+pub use policy::{AgentStatus, CatalogFallback, FanOut, Policy, Trust};
 pub use progress::{Answer, Progress};
 pub use queueing::{when_giving_up, when_unfinished};
 pub use report::{Action, Reason, Report};

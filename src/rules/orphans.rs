@@ -10,12 +10,12 @@ use super::fan_out;
 use super::health::{self, Health};
 use super::intent::{Agent, Origin};
 use super::links::is_link;
-use super::policy::Standing;
+use super::policy::AgentStatus;
 use super::progress::{Evidence, Progress, Stage, Target};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Pause, Step, stuck};
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::model::{Id, Instance, Key, Kind, Scope};
 use crate::store::{Change, Link, Tables};
 
@@ -31,8 +31,8 @@ pub struct Links {
 /// whether a call through the shim may have overtaken the list.
 pub fn after_list(
     tables: &Tables,
-    standing: &Standing,
-    (scope, listed, lists): (&Scope, &BTreeMap<Id, Row>, &Lists),
+    standing: &AgentStatus,
+    (scope, listed, lists): (&Scope, &BTreeMap<Id, ServiceEntry>, &Lists),
     is_contested: impl Fn(&Key) -> bool,
 ) -> Links {
     let is_contested = |link: &Link| {
@@ -69,7 +69,7 @@ pub fn after_list(
             None => links.changes.push(Change::Link(key.clone(), None)),
         }
     }
-    for Row {
+    for ServiceEntry {
         instance: proxy, ..
     } in listed.values()
     {

@@ -1,14 +1,14 @@
 //! The history around a caller's own call, which may take effect without the shim ever hearing of it.
 
 use super::history::{self, record};
-use super::intent::Site;
+use super::intent::NodeRoute;
 use super::progress::{Answer, Look, Progress};
 use super::report::Reason;
 use super::situation::Situation;
 use super::step::{Flow, Step, commit};
 use crate::consul::Verdict;
-use crate::model::{Home, Instance, Kind};
-use crate::store::{Change, Durability, History, State};
+use crate::model::{Instance, Kind, NodeKey};
+use crate::store::{Change, Durability, InstanceState, State};
 
 /// Whatever the shim looked at might be in another namespace than the call is about.
 pub fn scope_is_unknown(s: &Situation, p: &mut Progress) -> Flow {
@@ -24,11 +24,11 @@ pub fn scope_is_unknown(s: &Situation, p: &mut Progress) -> Flow {
 
 /// Keeps the look, and returns what must be on disk before the call is sent:
 /// if the reply is lost or the shim is killed, a repeat must not reach another node.
-pub fn note(s: &Situation, p: &mut Progress, site: &Site, look: Look) -> Vec<Change> {
+pub fn note(s: &Situation, p: &mut Progress, site: &NodeRoute, look: Look) -> Vec<Change> {
     let (key, earlier) = (&s.intent.key, s.tables.history.get(&s.intent.key));
     p.history_before = match &look {
         // Seeing an instance again resets its history.
-        Look::Found { instance, .. } if site.agent.is_some() && key.home == Home::ThisAgent => {
+        Look::Found { instance, .. } if site.agent.is_some() && key.home == NodeKey::ThisAgent => {
             Some(history::present(
                 earlier,
                 instance,
@@ -88,7 +88,8 @@ pub fn last_seen(s: &Situation, p: &Progress) -> Option<Instance> {
     if let Some(Look::Found { instance, .. }) = &p.look {
         return Some(instance.clone());
     }
-    let may_be_there = |it: &&History| matches!(it.state, State::Present | State::MaybeRemoved);
+    let may_be_there =
+        |it: &&InstanceState| matches!(it.state, State::Present | State::MaybeRemoved);
     let in_history = p
         .history_before
         .as_ref()

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::intent::Caller;
 use super::policy::Policy;
 use super::situation::Situation;
-use crate::model::{Home, Key, Kind, Scope, age};
+use crate::model::{Key, Kind, NodeKey, Scope, age};
 use crate::store::{Change, Lease, Tables};
 
 /// The most callers that are remembered for one instance.
@@ -64,7 +64,7 @@ pub fn lease_of_another(s: &Situation, key: &Key) -> Option<Duration> {
 /// How long another caller's instances keep a whole node from being removed.
 pub fn leases_on_node(
     (policy, tables): (&Policy, &Tables),
-    (scope, home): (&Scope, &Home),
+    (scope, home): (&Scope, &NodeKey),
     caller: Caller,
     now: Timestamp,
 ) -> Option<Duration> {

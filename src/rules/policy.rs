@@ -58,7 +58,7 @@ pub enum Trust {
 
 /// What the shim knows without asking Consul.
 #[derive(Clone, Debug, Default)]
-pub struct Standing {
+pub struct AgentStatus {
     /// `None` while the name is unknown, and if the upstream is several agents.
     pub own_node: Option<NodeName>,
     pub several_agents: bool,

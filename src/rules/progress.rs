@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::intent::Site;
+use super::intent::NodeRoute;
 use super::report::{Action, Reason, Report};
 use super::situation::Situation;
 use super::step::Flow;
 use crate::consul::{Error, Verdict};
 use crate::model::{Instance, Key, NodeName};
-use crate::store::{History, State};
+use crate::store::{InstanceState, State};
 
 #[derive(Debug, Default)]
 pub struct Progress {
@@ -28,7 +28,7 @@ pub struct Progress {
     /// What was there just before the caller's own call.
     pub look: Option<Look>,
     /// The history of the intent's key, with that look and without that call.
-    pub history_before: Option<History>,
+    pub history_before: Option<InstanceState>,
     /// The history says "maybe removed" because of that call.
     pub has_noted_call: bool,
     /// Set if this continues a removal that was made then. What was registered later is not its link.
@@ -84,7 +84,7 @@ pub enum Look {
 #[derive(Clone, Debug)]
 pub struct Target {
     pub key: Key,
-    pub site: Site,
+    pub site: NodeRoute,
     pub instance: Instance,
     pub stage: Stage,
     /// The instance whose removal takes this one along.
@@ -95,11 +95,11 @@ pub struct Target {
     /// A dead node's agent is to be told when it returns.
     pub tell_on_return: bool,
     /// To put back if it stays.
-    pub history_before: Option<History>,
+    pub history_before: Option<InstanceState>,
     /// What the history has been told.
     pub recorded: Option<State>,
     /// It has its entry among the departures.
-    pub is_told: bool,
+    pub departure_logged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,7 +133,7 @@ pub enum Evidence {
 }
 
 impl Target {
-    pub fn new(s: &Situation, site: &Site, instance: &Instance, stage: Stage) -> Self {
+    pub fn new(s: &Situation, site: &NodeRoute, instance: &Instance, stage: Stage) -> Self {
         let key = Key::new(
             &s.intent.key.scope,
             &site.home,
@@ -151,7 +151,7 @@ impl Target {
             evidence: Evidence::Nothing,
             tell_on_return: false,
             recorded: None,
-            is_told: false,
+            departure_logged: false,
         }
     }
 

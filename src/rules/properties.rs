@@ -18,7 +18,7 @@ use super::stale::stale;
 use crate::consul::{Check, Node, NodeState};
 use crate::model::build::id;
 use crate::model::{Destination, Instance};
-use crate::store::{Entry, Fingerprint};
+use crate::store::{Fingerprint, LedgerEntry};
 
 const IDS: &[&str] = &["a", "A", "a-sidecar-proxy", "b", "consul"];
 const TIES: &[&str] = &[
@@ -67,13 +67,13 @@ fn token() -> impl Strategy<Value = Option<Fingerprint>> {
 }
 
 /// An instance, and a ledger entry that is about it more often than not.
-fn recorded() -> impl Strategy<Value = (Instance, Entry)> {
+fn recorded() -> impl Strategy<Value = (Instance, LedgerEntry)> {
     (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
         let (check_settle_times, registered_at) = Default::default();
         let recorded = other.unwrap_or(instance.clone());
         (
             instance,
-            Entry {
+            LedgerEntry {
                 instance: recorded,
                 token,
                 at_agent: true,
@@ -145,7 +145,7 @@ proptest! {
         token in token(),
         (has_entry, follows, on_own_node, narrowed, trusts_any) in any::<(bool, bool, bool, bool, bool)>(),
     ) {
-        let wrote = |entry: &Entry, it: &Instance| token.is_some() && entry.token == token && entry.instance == *it;
+        let wrote = |entry: &LedgerEntry, it: &Instance| token.is_some() && entry.token == token && entry.instance == *it;
         let had_right = has_entry && wrote(&entry, &instance)
             || follows && wrote(&leaders_entry, &leader) && points_at(&leader, &instance);
         let covered = !narrowed || instance.name == "web";

@@ -5,9 +5,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::history::{self, RETENTION};
-use super::policy::Standing;
+use super::policy::AgentStatus;
 use crate::model::{Key, age};
-use crate::store::{Change, Entry, State, Tables};
+use crate::store::{Change, LedgerEntry, State, Tables};
 
 /// The watcher has listed anything older than this.
 const UNLISTED: Duration = Duration::from_secs(5);
@@ -24,8 +24,8 @@ pub struct Presence {
 /// Whether Consul has to be asked. The history vouches for this agent's services;
 /// anything else costs a read at the leader for each node, and waits for a full round.
 pub fn is_suspect(
-    (standing, tables): (&Standing, &Tables),
-    (key, entry): (&Key, &Entry),
+    (standing, tables): (&AgentStatus, &Tables),
+    (key, entry): (&Key, &LedgerEntry),
     is_full_round: bool,
     now: Timestamp,
 ) -> bool {
@@ -49,8 +49,8 @@ pub fn is_suspect(
 }
 
 pub fn after_lookup(
-    (standing, tables): (&Standing, &Tables),
-    (key, entry): (&Key, &Entry),
+    (standing, tables): (&AgentStatus, &Tables),
+    (key, entry): (&Key, &LedgerEntry),
     presence: Presence,
     now: Timestamp,
 ) -> Vec<Change> {
@@ -81,7 +81,7 @@ pub fn after_lookup(
     };
     vec![Change::Ledger(
         key.clone(),
-        Some(Entry {
+        Some(LedgerEntry {
             unconfirmed_since,
             ..entry.clone()
         }),
@@ -89,12 +89,12 @@ pub fn after_lookup(
 }
 
 fn exists(
-    entry: &Entry,
+    entry: &LedgerEntry,
     Presence {
         in_catalog,
         on_agent,
     }: Presence,
-    standing: &Standing,
+    standing: &AgentStatus,
 ) -> Option<bool> {
     match on_agent {
         _ if !entry.at_agent => in_catalog,

@@ -1,14 +1,14 @@
 //! Turns a caller's request into background work, which takes proof of its right.
 
 use super::authority;
-use super::intent::{Origin, Site};
+use super::intent::{NodeRoute, Origin};
 use super::progress::{Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
 use super::step::{Flow, Step};
 use crate::consul::{NodeState, Verdict};
 use crate::model::{Instance, Key};
-use crate::store::{Change, Durability, History, Pending, Proof, State, Work};
+use crate::store::{Change, Durability, InstanceState, Pending, Proof, State, Work};
 
 /// What the caller hears if the removal is queued.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Told {
 pub fn queue_unsent(
     s: &Situation,
     p: &mut Progress,
-    site: &Site,
+    site: &NodeRoute,
     instance: Option<&Instance>,
     told: Told,
 ) -> Flow<bool> {
@@ -99,7 +99,7 @@ pub fn when_unfinished(s: &Situation, p: &mut Progress) -> Step {
     }
     // A repeat gets its 200 before the catalog has answered, and the call that it repeats may not live to see to that.
     let is_unverified =
-        |it: &&History| it.state == State::Removed { links_done: false } && !p.is_located;
+        |it: &&InstanceState| it.state == State::Removed { links_done: false } && !p.is_located;
     let repeated = p
         .history_before
         .as_ref()
@@ -159,7 +159,12 @@ fn for_each_copy(
         .unwrap_or(Step::Done)
 }
 
-pub fn pending(s: &Situation, site: &Site, instance: Option<&Instance>, proof: Proof) -> Pending {
+pub fn pending(
+    s: &Situation,
+    site: &NodeRoute,
+    instance: Option<&Instance>,
+    proof: Proof,
+) -> Pending {
     Pending {
         instance: instance.cloned(),
         node_id: site.node_id.clone(),

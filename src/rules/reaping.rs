@@ -2,7 +2,7 @@
 
 use super::absence::{self, LONGEST_RELOAD, SETTLES_IN};
 use super::facts::Query;
-use super::intent::{Agent, Origin, Site};
+use super::intent::{Agent, NodeRoute, Origin};
 use super::policy::FanOut;
 use super::progress::{Evidence, Progress, Stage, Target};
 use super::report::Reason;
@@ -10,11 +10,11 @@ use super::situation::Situation;
 use super::step::{Flow, Pause, Step, commit, stuck};
 use super::zombies::{self, Sign};
 use super::{fan_out, links};
-use crate::consul::{Check, Member, NODE_MAINTENANCE, Node, NodeState, Row};
+use crate::consul::{Check, Member, NODE_MAINTENANCE, Node, NodeState, ServiceEntry};
 use crate::model::{Id, Instance, Kind, Probe};
 use crate::store::{Durability, State};
 
-fn zombie<'a>(s: &Situation<'a>) -> Option<(&'a Row, &'a Sign)> {
+fn zombie<'a>(s: &Situation<'a>) -> Option<(&'a ServiceEntry, &'a Sign)> {
     let Origin::Zombie { row, sign } = &s.intent.origin else {
         return None;
     };
@@ -90,7 +90,7 @@ pub fn agent_lacks_it(s: &Situation, p: &mut Progress) -> Flow {
     }
     p.remove(Target::new(
         s,
-        &Site {
+        &NodeRoute {
             agent: None,
             ..s.intent.site.clone()
         },
@@ -233,7 +233,7 @@ pub fn take_proxies(s: &Situation, p: &mut Progress) -> Flow {
 }
 
 /// The last look at an instance that is `not-listening` or `replaced`, for the reaper and for `sweep`.
-pub fn still_holds(s: &Situation, planned: &Row, sign: &Sign) -> Flow<bool> {
+pub fn still_holds(s: &Situation, planned: &ServiceEntry, sign: &Sign) -> Flow<bool> {
     let newer = if let Sign::Replaced(newer) = sign {
         Some(newer)
     } else {
@@ -253,7 +253,7 @@ pub fn still_holds(s: &Situation, planned: &Row, sign: &Sign) -> Flow<bool> {
     for row in rows() {
         let now = match s.intent.site.agent {
             Some(agent) => s
-                .read::<Option<Row>>(Query::Service(agent, row.instance.id.clone()))?
+                .read::<Option<ServiceEntry>>(Query::Service(agent, row.instance.id.clone()))?
                 .as_ref(),
             None => listed_row(s, &row.instance)?,
         };
@@ -304,7 +304,7 @@ fn node_maintenance(s: &Situation) -> Flow<Vec<Check>> {
     })))
 }
 
-fn listed_row<'a>(s: &Situation<'a>, instance: &Instance) -> Flow<Option<&'a Row>> {
+fn listed_row<'a>(s: &Situation<'a>, instance: &Instance) -> Flow<Option<&'a ServiceEntry>> {
     let Some(node) = s.intent.site.node.clone() else {
         return Ok(None);
     };

@@ -9,9 +9,11 @@ use super::history;
 use super::intent::Caller;
 use super::links::{self, is_link};
 use super::owners;
-use super::policy::{Policy, Standing};
-use crate::model::{Home, Instance, Key, Kind, Scope};
-use crate::store::{Change, Entry, Fingerprint, History, Link, Pending, State, Tables, Work};
+use super::policy::{AgentStatus, Policy};
+use crate::model::{Instance, Key, Kind, NodeKey, Scope};
+use crate::store::{
+    Change, Fingerprint, InstanceState, LedgerEntry, Link, Pending, State, Tables, Work,
+};
 
 #[derive(Debug)]
 pub struct Register {
@@ -115,7 +117,7 @@ pub fn before(tables: &Tables, register: &Register) -> Vec<Change> {
 }
 
 pub fn after(
-    (policy, standing, tables): (&Policy, &Standing, &Tables),
+    (policy, standing, tables): (&Policy, &AgentStatus, &Tables),
     register: &Register,
     outcome: Outcome,
     now: Timestamp,
@@ -158,7 +160,7 @@ pub fn after(
         let seen_at = present
             .filter(|it| it.instance.as_ref().is_some_and(is_same))
             .map(|it| it.since);
-        let entry = definition.as_ref().map(|it| Entry {
+        let entry = definition.as_ref().map(|it| LedgerEntry {
             instance: it.instance.clone(),
             // With ACLs off Consul has judged no token, so the entry must vouch for none once they are on.
             token: it.token.filter(|_| !standing.acls_are_off),
@@ -207,7 +209,7 @@ pub fn after(
 /// A register resets the history, so that the next deregister is no repeat. Only this node's keeps a tie.
 fn new_history(
     tables: &Tables,
-    standing: &Standing,
+    standing: &AgentStatus,
     register: &Register,
     key: &Key,
     definition: Option<&Definition>,
@@ -215,15 +217,15 @@ fn new_history(
 ) -> Option<Change> {
     let earlier = tables.history.get(key);
     match (&key.home, definition.filter(|_| register.at_agent)) {
-        (Home::Node(_), _) => earlier.map(|_| Change::History(key.clone(), None)),
-        (Home::ThisAgent, Some(Definition { instance, tags, .. })) => {
-            let present = History {
+        (NodeKey::Node(_), _) => earlier.map(|_| Change::History(key.clone(), None)),
+        (NodeKey::ThisAgent, Some(Definition { instance, tags, .. })) => {
+            let present = InstanceState {
                 tags: tags.clone(),
                 ..history::present(None, instance, standing.own_node.as_ref(), now)
             };
             Some(Change::History(key.clone(), Some(present)))
         }
-        (Home::ThisAgent, None) => {
+        (NodeKey::ThisAgent, None) => {
             earlier.map(|_| Change::History(key.clone(), history::seen_again(key, earlier)))
         }
     }

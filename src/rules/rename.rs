@@ -1,6 +1,6 @@
 //! What follows when the shim learns its agent's node name and partition, or finds that they have changed.
 
-use crate::model::{Home, Key};
+use crate::model::{Key, NodeKey};
 use crate::store::{Change, LastAgent, Tables};
 
 pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
@@ -8,11 +8,11 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
     let mut changes = Vec::new();
     if let Some(old) = before.filter(|it| it.node != agent.node && it.node_id != agent.node_id) {
         // This is another machine. What was queued is for the old one, which the history goes on pointing at.
-        let old_home = Home::Node(old.node.clone());
+        let old_home = NodeKey::Node(old.node.clone());
         for (key, pending) in tables
             .pending
             .iter()
-            .filter(|(key, _)| key.home == Home::ThisAgent)
+            .filter(|(key, _)| key.home == NodeKey::ThisAgent)
         {
             changes.extend([
                 Change::Pending(key.clone(), None),
@@ -22,14 +22,14 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
         let entries = tables
             .ledger
             .iter()
-            .filter(|(key, _)| key.home == Home::ThisAgent);
+            .filter(|(key, _)| key.home == NodeKey::ThisAgent);
         changes.extend(
             entries.map(|(key, entry)| Change::Ledger(key.on(&old_home), Some(entry.clone()))),
         );
     }
     if before.is_none_or(|it| it.node != agent.node) {
         // Calls that named this node could not be recognised until now.
-        changes.extend(tables.moves(&Home::Node(agent.node.clone()), &Home::ThisAgent));
+        changes.extend(tables.moves(&NodeKey::Node(agent.node.clone()), &NodeKey::ThisAgent));
     }
     changes.extend((before != Some(&agent)).then_some(Change::LastAgent(Some(agent))));
     changes

@@ -1,10 +1,10 @@
 //! Takes a removal to the agent of another live node, once that has shown itself to be the right one.
 
 use super::facts::Query;
-use super::intent::{Agent, Site};
+use super::intent::{Agent, NodeRoute};
 use super::situation::Situation;
 use super::step::Flow;
-use crate::consul::{Error, Identity, Row};
+use crate::consul::{Error, Identity, ServiceEntry};
 use crate::model::Instance;
 
 /// What the agent at a node's address has under the intent's ID.
@@ -35,12 +35,13 @@ pub fn has_own_authority(s: &Situation) -> bool {
 /// `entry` is what the catalog has for the node.
 pub fn ask_owner<'a>(
     s: &Situation<'a>,
-    site: &Site,
+    site: &NodeRoute,
     agent: Agent,
     entry: Option<&Instance>,
 ) -> Flow<AtOwner<'a>> {
     // This goes first, as any reply shows whether the agent has restarted since it last said who it is.
-    let found = s.try_read::<Option<Row>>(Query::Service(agent, s.intent.key.id.clone()))?;
+    let found =
+        s.try_read::<Option<ServiceEntry>>(Query::Service(agent, s.intent.key.id.clone()))?;
     // Several agents can share an address. A token that may not ask settles for the instance matching.
     let is_owner = match s.try_read::<Identity>(Query::Identity(agent))? {
         Err(error) if error.is_withheld() => Ok(None),

@@ -5,16 +5,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::facts::{Fact, Facts, FromValue, Query, Sighting};
-use super::intent::{Agent, Intent, Origin, Site};
-use super::policy::{Policy, Standing};
+use super::intent::{Agent, Intent, NodeRoute, Origin};
+use super::policy::{AgentStatus, Policy};
 use super::step::{Flow, Step, failed};
-use crate::consul::{Check, Error, Member, Node, NodeState, Row};
-use crate::model::{Home, Id, Instance, Key, Kind, NodeName, age};
+use crate::consul::{Check, Error, Member, Node, NodeState, ServiceEntry};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, age};
 use crate::store::Tables;
 
 pub struct Situation<'a> {
     pub policy: &'a Policy,
-    pub standing: &'a Standing,
+    pub standing: &'a AgentStatus,
     pub intent: &'a Intent,
     pub facts: &'a Facts,
     pub tables: &'a Tables,
@@ -105,7 +105,7 @@ impl<'a> Situation<'a> {
     pub fn on_agent(&self, agent: Agent, kind: Kind, id: &Id) -> Flow<Option<&'a Instance>> {
         Ok(match kind {
             Kind::Service => self
-                .read::<Option<Row>>(Query::Service(agent, id.clone()))?
+                .read::<Option<ServiceEntry>>(Query::Service(agent, id.clone()))?
                 .as_ref()
                 .map(|it| &it.instance),
             Kind::Check => self
@@ -147,7 +147,7 @@ impl<'a> Situation<'a> {
     }
 
     /// Another node, with the way to its agent if that is alive.
-    pub fn site_of(&self, node: &NodeName) -> Flow<Site> {
+    pub fn site_of(&self, node: &NodeName) -> Flow<NodeRoute> {
         let (serf, entries) = (
             Query::CheckEntry(node.clone(), Id::serf_health()),
             Query::Entries(node.clone(), self.intent.key.id.clone()),
@@ -176,13 +176,13 @@ impl<'a> Situation<'a> {
         };
         let state = NodeState::of(serf, member.map(Member::is_alive));
         let site = match member {
-            Some(member) => Site::of_member(member, self.standing),
-            None => Site {
+            Some(member) => NodeRoute::of_member(member, self.standing),
+            None => NodeRoute {
                 node_id: listed.map(|it| it.id.clone()).unwrap_or_default(),
-                ..Site::in_catalog(Home::Node(node.clone()), node.clone(), state)
+                ..NodeRoute::in_catalog(NodeKey::Node(node.clone()), node.clone(), state)
             },
         };
-        Ok(Site {
+        Ok(NodeRoute {
             state,
             agent: site.agent.filter(|_| state == NodeState::Live),
             is_own: false,

@@ -6,7 +6,7 @@ use super::health::is_healthy;
 use super::intent::StaleReason;
 use super::links::fan_out;
 use super::policy::FanOut;
-use crate::consul::{Check, Members, Node, NodeState, Row};
+use crate::consul::{Check, Members, Node, NodeState, ServiceEntry};
 use crate::model::{Id, Instance, Kind, NodeName};
 
 /// Any one of the nodes, services and IDs, and all of the tags and node meta.
@@ -40,7 +40,7 @@ impl Selector {
                 .all(|(key, value)| node.meta.get(key) == Some(value))
     }
 
-    pub fn takes_row(&self, row: &Row) -> bool {
+    pub fn takes_row(&self, row: &ServiceEntry) -> bool {
         let any =
             |wanted: &[String], text: &str| wanted.is_empty() || wanted.iter().any(|it| it == text);
         any(&self.services, &row.instance.name)
@@ -57,7 +57,7 @@ pub fn stale<'n>(
     state: NodeState,
     agent_lacks: &HashSet<Id>,
     counts: impl Fn(&Check) -> bool,
-) -> Vec<(&'n Row, StaleReason)> {
+) -> Vec<(&'n ServiceEntry, StaleReason)> {
     // The catalog keeps one entry for IDs that differ only in case.
     let present: HashSet<Id> = node
         .services
@@ -130,8 +130,8 @@ pub fn selected<'n>(
     selector: &Selector,
     partial_view: bool,
     mode: FanOut,
-) -> Vec<(&'n Row, StaleReason)> {
-    let (chosen, rest): (Vec<&Row>, Vec<&Row>) = node
+) -> Vec<(&'n ServiceEntry, StaleReason)> {
+    let (chosen, rest): (Vec<&ServiceEntry>, Vec<&ServiceEntry>) = node
         .services
         .iter()
         .partition(|row| selector.takes_row(row));
@@ -142,7 +142,7 @@ pub fn selected<'n>(
             .or_default()
             .push(row.instance.clone());
     }
-    let followers = |row: &&Row| {
+    let followers = |row: &&ServiceEntry| {
         let family = families
             .get(row.instance.family_id())
             .map_or(&[][..], Vec::as_slice);

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 
 use super::policy::Policy;
 use super::zombies::{Registered, Sign, Suspicion};
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::model::{Id, Instance, Key, NodeName};
-use crate::store::{Change, Entry, State, Tables};
+use crate::store::{Change, LedgerEntry, State, Tables};
 
 /// This many deaths at once can be believed, however small the agent.
 const FEW: usize = 5;
@@ -49,7 +49,7 @@ pub enum Spared {
 pub struct Suspect {
     pub key: Key,
     pub node: NodeName,
-    pub row: Row,
+    pub row: ServiceEntry,
     pub sign: Sign,
     /// The latest register through the shim.
     pub registered_at: Option<Timestamp>,
@@ -84,7 +84,7 @@ impl Suspect {
         policy: &Policy,
         tables: &Tables,
         (key, node): (Key, &NodeName),
-        row: &Row,
+        row: &ServiceEntry,
         sign: Sign,
     ) -> Self {
         let entry = entry_of(tables, &key, row);
@@ -131,7 +131,7 @@ impl Suspect {
 }
 
 /// The ledger's entry, if it is about this very instance.
-fn entry_of<'t>(tables: &'t Tables, key: &Key, row: &Row) -> Option<&'t Entry> {
+fn entry_of<'t>(tables: &'t Tables, key: &Key, row: &ServiceEntry) -> Option<&'t LedgerEntry> {
     tables
         .ledger
         .get(key)
@@ -139,7 +139,7 @@ fn entry_of<'t>(tables: &'t Tables, key: &Key, row: &Row) -> Option<&'t Entry> {
 }
 
 /// For one of the own agent's instances. Of one that did not come through the shim, only its first sighting is known.
-pub fn registered(tables: &Tables, row: &Row) -> Option<Registered> {
+pub fn registered(tables: &Tables, row: &ServiceEntry) -> Option<Registered> {
     let key = Key::watched(&row.instance.id);
     let (first, last) = match entry_of(tables, &key, row) {
         Some(entry) => (
@@ -158,14 +158,14 @@ pub fn registered(tables: &Tables, row: &Row) -> Option<Registered> {
     })
 }
 
-pub fn has_listened(tables: &Tables, row: &Row) -> bool {
+pub fn has_listened(tables: &Tables, row: &ServiceEntry) -> bool {
     entry_of(tables, &Key::watched(&row.instance.id), row).is_some_and(|it| it.has_listened)
 }
 
 /// It is kept on disk, or an instance that dies while the shim is down would pass for a UDP service.
-pub fn note_listening(tables: &Tables, row: &Row) -> Vec<Change> {
+pub fn note_listening(tables: &Tables, row: &ServiceEntry) -> Vec<Change> {
     let key = Key::watched(&row.instance.id);
-    let entry = entry_of(tables, &key, row).map(|it| Entry {
+    let entry = entry_of(tables, &key, row).map(|it| LedgerEntry {
         has_listened: true,
         ..it.clone()
     });

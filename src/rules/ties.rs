@@ -3,15 +3,15 @@
 use super::elsewhere::continue_removal;
 use super::facts::Query;
 use super::history::{as_last_listed, is_recent_removal, record};
-use super::intent::Site;
+use super::intent::NodeRoute;
 use super::policy::CatalogFallback;
 use super::progress::{Answer, Evidence, Look, Progress, Stage, Target};
 use super::report::{Action, Reason};
 use super::situation::Situation;
 use super::step::{Flow, commit};
-use crate::consul::{NodeState, Row, Verdict};
-use crate::model::{Home, Kind};
-use crate::store::{Change, Durability, History, State};
+use crate::consul::{NodeState, ServiceEntry, Verdict};
+use crate::model::{Kind, NodeKey};
+use crate::store::{Change, Durability, InstanceState, State};
 
 /// The agent could not tell the catalog, or is in the middle of a reload.
 pub fn own_catalog_entry(s: &Situation, p: &mut Progress) -> Flow {
@@ -26,7 +26,7 @@ pub fn own_catalog_entry(s: &Situation, p: &mut Progress) -> Flow {
     if p.repeats.is_some()
         && matches!(
             p.history_before,
-            Some(History {
+            Some(InstanceState {
                 state: State::Removed { .. },
                 ..
             })
@@ -39,7 +39,7 @@ pub fn own_catalog_entry(s: &Situation, p: &mut Progress) -> Flow {
         Some(entry) => {
             p.answer = Answer::Consuls;
             p.report.actions.remove(&Action::AlreadyRemoved);
-            if site.home == Home::ThisAgent
+            if site.home == NodeKey::ThisAgent
                 && *s.read::<bool>(Query::IsOnAnotherAgent(entry.id.clone()))?
             {
                 return p.leave(Reason::SeveralAgents);
@@ -57,7 +57,7 @@ pub fn own_catalog_entry(s: &Situation, p: &mut Progress) -> Flow {
 
 /// The agent has come back under another name, and its old node still has the entry.
 pub fn former_node(s: &Situation, p: &mut Progress) -> Flow {
-    let Some(History {
+    let Some(InstanceState {
         node: Some(then),
         instance,
         ..
@@ -72,7 +72,7 @@ pub fn former_node(s: &Situation, p: &mut Progress) -> Flow {
     }
     let (site, key) = (
         s.site_of(&then)?,
-        s.intent.key.on(&Home::Node(then.clone())),
+        s.intent.key.on(&NodeKey::Node(then.clone())),
     );
     if site.state == NodeState::Live {
         return Ok(());
@@ -84,7 +84,7 @@ pub fn former_node(s: &Situation, p: &mut Progress) -> Flow {
     ) {
         (Some(entry), _) => p.remove(Target::new(
             s,
-            &Site {
+            &NodeRoute {
                 is_own: true,
                 ..site
             },
@@ -101,7 +101,7 @@ pub fn former_node(s: &Situation, p: &mut Progress) -> Flow {
 /// It was removed through the shim in the last ten minutes, or may have been.
 pub fn repeat(s: &Situation, p: &mut Progress) -> Flow {
     let is_known =
-        |it: &History| it.instance.is_some() || matches!(it.state, State::Removed { .. });
+        |it: &InstanceState| it.instance.is_some() || matches!(it.state, State::Removed { .. });
     match p
         .history_before
         .clone()
@@ -115,7 +115,7 @@ pub fn repeat(s: &Situation, p: &mut Progress) -> Flow {
 /// It was on this node, so the caller means that instance and no other.
 pub fn was_here(s: &Situation, p: &mut Progress) -> Flow {
     // A removal that was sent blind shows nothing about the ID, once the time for its repeats is over.
-    let is_tie = |it: &History| {
+    let is_tie = |it: &InstanceState| {
         it.instance.is_some() || it.state != State::MaybeRemoved || p.repeats.is_some()
     };
     let Some(earlier) = p.history_before.clone().filter(is_tie) else {
@@ -161,7 +161,7 @@ pub fn name_not_id(s: &Situation, p: &mut Progress) -> Flow {
     let (key, Some(agent)) = (&s.intent.key, s.intent.site.agent) else {
         return Ok(());
     };
-    let listed = s.read_list::<Vec<Row>>(Query::ServicesCalled(agent, key.id.clone()))?;
+    let listed = s.read_list::<Vec<ServiceEntry>>(Query::ServicesCalled(agent, key.id.clone()))?;
     if let Some(row) = listed.value.iter().find(|row| row.instance.id == key.id) {
         // It has just been registered, or a reload has just brought it back.
         return p.remove(Target::new(

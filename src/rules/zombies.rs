@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use strum::{EnumDiscriminants, IntoStaticStr, VariantArray};
 
-use crate::consul::{Check, Row};
+use crate::consul::{Check, ServiceEntry};
 use crate::model::{Endpoint, Id, Kind, Probe};
 
 /// Why an instance is a suspect, with what has to be checked again before it goes.
@@ -17,10 +17,10 @@ pub enum Sign {
     NotOnAgent,
     NotListening(Endpoint),
     /// By this instance.
-    Replaced(Row),
+    Replaced(ServiceEntry),
     Critical,
     /// With this newer instance.
-    SharedPort(Row),
+    SharedPort(ServiceEntry),
     DeadNode,
 }
 
@@ -33,7 +33,7 @@ pub struct Registered {
 
 impl Registered {
     /// A register that changes nothing does not show in the catalog.
-    pub fn in_catalog(row: &Row) -> Self {
+    pub fn in_catalog(row: &ServiceEntry) -> Self {
         Self {
             first: row.create_index.into(),
             last: row.modify_index.into(),
@@ -43,14 +43,17 @@ impl Registered {
 
 /// An instance with its checks.
 pub struct Seen<'a> {
-    pub row: &'a Row,
+    pub row: &'a ServiceEntry,
     pub checks: Vec<&'a Check>,
     /// It is, or its node, or its destination.
     pub is_in_maintenance: bool,
 }
 
 /// All of a node's instances but Consul's own.
-pub fn seen<'a>(rows: impl IntoIterator<Item = &'a Row>, checks: &'a [Check]) -> Vec<Seen<'a>> {
+pub fn seen<'a>(
+    rows: impl IntoIterator<Item = &'a ServiceEntry>,
+    checks: &'a [Check],
+) -> Vec<Seen<'a>> {
     let mut by_service: HashMap<&str, Vec<&Check>> = HashMap::new();
     checks
         .iter()
@@ -60,7 +63,7 @@ pub fn seen<'a>(rows: impl IntoIterator<Item = &'a Row>, checks: &'a [Check]) ->
         .filter(|it| it.is_maintenance())
         .map(|it| &*it.service_id)
         .collect();
-    let with_checks = |row: &'a Row| {
+    let with_checks = |row: &'a ServiceEntry| {
         let (id, family) = (row.instance.id.as_str(), row.instance.family_id().as_str());
         let checks = by_service.remove(id).unwrap_or_default();
         let is_resting = ["", id, family].iter().any(|it| resting.contains(it));
@@ -152,7 +155,7 @@ impl<'a> Seen<'a> {
 
     /// What an instance has in common with the one that replaces it, besides its address and port.
     fn likeness(&self) -> (&'a str, &'a str, Option<&'a str>, Vec<&'a String>) {
-        let Row {
+        let ServiceEntry {
             instance,
             kind,
             tags,
@@ -173,7 +176,7 @@ impl<'a> Seen<'a> {
 pub fn overlaps<'a>(
     all: &[Seen<'a>],
     node_address: &str,
-    registered: impl Fn(&Row) -> Option<Registered>,
+    registered: impl Fn(&ServiceEntry) -> Option<Registered>,
 ) -> BTreeMap<&'a Id, Sign> {
     let mut by_socket: HashMap<(&str, u16), Vec<&Seen>> = HashMap::new();
     for seen in all {
@@ -250,11 +253,11 @@ mod tests {
     use crate::rules::scene::instance;
 
     /// Each instance is its ID and name, and then words. They were registered in this order, on port 80.
-    fn node(text: &str) -> (Vec<Row>, Vec<Check>) {
+    fn node(text: &str) -> (Vec<ServiceEntry>, Vec<Check>) {
         let (mut rows, mut checks) = (Vec::new(), Vec::new());
         for (place, words) in (0..).zip(text.split(", ")) {
             let mut words = words.split(' ');
-            let mut row = Row::from(Instance {
+            let mut row = ServiceEntry::from(Instance {
                 port: 80,
                 ..instance(words.next().unwrap())
             });
@@ -332,7 +335,7 @@ mod tests {
             ("consul, b=web", ""),
         ] {
             let (rows, checks) = node(text);
-            let registered = |row: &Row| Some(Registered::in_catalog(row));
+            let registered = |row: &ServiceEntry| Some(Registered::in_catalog(row));
             let describe = |(id, sign): (&Id, Sign)| {
                 let (Sign::Replaced(other) | Sign::SharedPort(other)) = &sign else {
                     unreachable!()

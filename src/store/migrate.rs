@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::records::{History, State};
+use super::records::{InstanceState, State};
 use super::tables::{Change, Limits, Tables};
 use super::write::{Contents, Write};
-use crate::model::{Home, Key, Kind};
+use crate::model::{Key, Kind, NodeKey};
 
 /// A migration must lose nothing, whatever the limits are now.
 const UNLIMITED: Limits = Limits {
@@ -28,14 +28,14 @@ struct Recent {
 pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Write>> {
     let mut tables = Tables::load(&mut contents, UNLIMITED)?;
     let own_name = tables.last_agent.as_ref().map(|it| it.node.clone());
-    let own_homes: Vec<Home> = own_name
+    let own_homes: Vec<NodeKey> = own_name
         .iter()
         .cloned()
         .chain(["".into()])
-        .map(Home::Node)
+        .map(NodeKey::Node)
         .collect();
     let node_of = |key: &Key| match &key.home {
-        Home::Node(name) if !own_homes.contains(&key.home) => Some(name.clone()),
+        NodeKey::Node(name) if !own_homes.contains(&key.home) => Some(name.clone()),
         _ => own_name.clone(),
     };
 
@@ -43,7 +43,7 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
     for (key, entry) in tables.ledger.iter() {
         if key.kind == Kind::Service && entry.at_agent && own_homes.contains(&key.home) {
             let (since, instance) = (entry.registered_at, Some(entry.instance.clone()));
-            let present = History {
+            let present = InstanceState {
                 state: State::Present,
                 since,
                 instance,
@@ -63,7 +63,7 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
             State::MaybeRemoved
         };
         let instance = tables.ledger.get(&key).map(|it| it.instance.clone());
-        let removal = History {
+        let removal = InstanceState {
             state,
             since: recent.removed_at,
             instance,
@@ -83,7 +83,7 @@ pub(super) fn from_format_1(mut contents: Contents) -> serde_json::Result<Vec<Wr
         .for_each(|change| drop(tables.apply(change)));
     for home in &own_homes {
         tables
-            .moves(home, &Home::ThisAgent)
+            .moves(home, &NodeKey::ThisAgent)
             .into_iter()
             .for_each(|change| drop(tables.apply(change)));
     }

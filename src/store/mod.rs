@@ -29,7 +29,8 @@ use tokio::time::timeout;
 use disk::Disk;
 pub use disk::OpenError;
 pub use records::{
-    Entry, Fingerprint, History, LastAgent, Lease, Link, Pending, Proof, Sender, State, Work,
+    Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Link, Pending, Proof, Sender, State,
+    Work,
 };
 pub use table::{Full, Record, Table};
 pub use tables::{Change, Limits, Tables};

@@ -28,7 +28,7 @@ impl Fingerprint {
 
 /// The ledger's entry for the latest register of an instance or check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct LedgerEntry {
     pub instance: Instance,
     pub token: Option<Fingerprint>,
     /// Registered at an agent, as opposed to in the catalog.
@@ -128,7 +128,7 @@ pub struct Link {
 
 /// The latest that is known of an ID on a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct History {
+pub struct InstanceState {
     pub state: State,
     pub since: Timestamp,
     /// `None` if the shim never saw its definition.
@@ -143,7 +143,7 @@ pub struct History {
     pub entitled: Vec<Fingerprint>,
 }
 
-impl History {
+impl InstanceState {
     /// Whether the shim removed it, or may have.
     pub fn is_removal(&self) -> bool {
         !matches!(self.state, State::Present | State::Vanished)

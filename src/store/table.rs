@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::write::Write;
-use crate::model::{Home, Key, Scope};
+use crate::model::{Key, NodeKey, Scope};
 
 pub trait Record: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
     /// Other keys by which [`Table::indexed_under`] finds this record without a scan.
@@ -103,10 +103,10 @@ impl<V: Record> Table<V> {
         &'t self,
         key: &Key,
     ) -> impl Iterator<Item = (&'t Key, &'t V)> + use<'t, V> {
-        let first = key.on(&Home::ThisAgent);
+        let first = key.on(&NodeKey::ThisAgent);
         self.rows
             .range(first.clone()..)
-            .take_while(move |(other, _)| other.on(&Home::ThisAgent) == first)
+            .take_while(move |(other, _)| other.on(&NodeKey::ThisAgent) == first)
     }
 
     pub fn indexed_under<'t>(
@@ -158,8 +158,8 @@ impl<V: Record> Table<V> {
         let encode = move |(value, key): (Option<V>, Key)| {
             // Equal keys must be equal bytes, and node names ignore case.
             let folded = match &key.home {
-                Home::Node(name) => key.on(&Home::Node(name.folded())),
-                Home::ThisAgent => key.clone(),
+                NodeKey::Node(name) => key.on(&NodeKey::Node(name.folded())),
+                NodeKey::ThisAgent => key.clone(),
             };
             Ok(Write {
                 table: table.into(),

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::records::{Entry, History, LastAgent, Lease, Link, Pending, State};
+use super::records::{InstanceState, LastAgent, Lease, LedgerEntry, Link, Pending, State};
 use super::table::{Full, Record, Table, Unencoded};
 use super::write::{Contents, META, Write};
-use crate::model::{Home, Id, Key, Kind, Scope};
+use crate::model::{Id, Key, Kind, NodeKey, Scope};
 
 const LAST_AGENT: &str = "last-agent";
 
@@ -23,24 +23,24 @@ pub struct Limits {
 /// Sets a record, or with `None` removes it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    Ledger(Key, Option<Entry>),
+    Ledger(Key, Option<LedgerEntry>),
     Pending(Key, Option<Pending>),
     Link(Key, Option<Link>),
     Lease(Key, Option<Lease>),
-    History(Key, Option<History>),
+    History(Key, Option<InstanceState>),
     LastAgent(Option<LastAgent>),
 }
 
 pub struct Tables {
     /// Indexed under the checks that were registered inside each service, and under a proxy's destination.
-    pub ledger: Table<Entry>,
+    pub ledger: Table<LedgerEntry>,
     /// A proxy's is indexed under its destination.
     pub pending: Table<Pending>,
     /// Indexed under each link's destination.
     pub links: Table<Link>,
     pub leases: Table<Lease>,
     /// An instance that may be there is indexed under its destination, and under its name taken as an ID.
-    pub history: Table<History>,
+    pub history: Table<InstanceState>,
     pub last_agent: Option<LastAgent>,
     last_agent_changed: bool,
     /// The history of what has left other nodes, and this agent, oldest first.
@@ -49,7 +49,7 @@ pub struct Tables {
     pending_by_age: BTreeSet<(Timestamp, Key)>,
 }
 
-impl Record for Entry {
+impl Record for LedgerEntry {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
         let checks = self
             .check_settle_times
@@ -89,7 +89,7 @@ impl Record for Link {
     }
 }
 
-impl Record for History {
+impl Record for InstanceState {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
         let may_be_there = matches!(self.state, State::Present | State::MaybeRemoved);
         let Some(instance) = self.instance.as_ref().filter(|_| may_be_there) else {
@@ -156,7 +156,7 @@ impl Tables {
             .iter()
             .filter(|(_, it)| it.state != State::Present)
         {
-            tables.departed[usize::from(key.home == Home::ThisAgent)]
+            tables.departed[usize::from(key.home == NodeKey::ThisAgent)]
                 .insert((record.since, key.clone()));
         }
         tables.pending_by_age = tables
@@ -194,7 +194,7 @@ impl Tables {
     }
 
     /// The changes that move this datacenter's records from one node to another, whose own records stand.
-    pub fn moves(&self, from: &Home, to: &Home) -> Vec<Change> {
+    pub fn moves(&self, from: &NodeKey, to: &NodeKey) -> Vec<Change> {
         self.rekeyed(&|key| {
             if key.home == *from && key.scope.is_local() {
                 key.on(to)
@@ -281,15 +281,15 @@ impl Tables {
         Ok(())
     }
 
-    fn set_history(&mut self, key: Key, record: Option<History>) -> Result<(), Full> {
-        let place = |record: &History| {
+    fn set_history(&mut self, key: Key, record: Option<InstanceState>) -> Result<(), Full> {
+        let place = |record: &InstanceState| {
             (record.state != State::Present).then(|| (record.since, key.clone()))
         };
         let (before, after) = (
             self.history.get(&key).and_then(place),
             record.as_ref().and_then(place),
         );
-        let departed = &mut self.departed[usize::from(key.home == Home::ThisAgent)];
+        let departed = &mut self.departed[usize::from(key.home == NodeKey::ThisAgent)];
         let mut outcome = Ok(());
         if let (None, Some(_)) = (&before, &after)
             && departed.len() >= self.max_departed

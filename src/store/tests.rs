@@ -24,8 +24,8 @@ const FORMATS: [&[u8]; 2] = [
     include_bytes!("../../tests/fixtures/format-2.redb"),
 ];
 
-fn history(state: State, since: Timestamp) -> Option<History> {
-    Some(History {
+fn history(state: State, since: Timestamp) -> Option<InstanceState> {
+    Some(InstanceState {
         state,
         since,
         instance: None,
@@ -42,7 +42,7 @@ fn fill(store: &Store, format: usize) {
         Key::watched(&id(text))
     });
     let (token, web) = (Some(fingerprint), service("web", "web"));
-    let entry = Some(Entry {
+    let entry = Some(LedgerEntry {
         first_registered_at: None,
         has_listened: false,
         instance: web.clone(),
@@ -100,7 +100,7 @@ fn fill(store: &Store, format: usize) {
         ),
         Change::History(
             here("web"),
-            history(State::Present, at).map(|it| History {
+            history(State::Present, at).map(|it| InstanceState {
                 instance: Some(web),
                 ..it
             }),

@@ -11,10 +11,10 @@ use tokio::time::sleep;
 
 use crate::consul::{Check, Client, Error};
 use crate::engine::Engine;
-use crate::model::{Home, Id, Instance, Key, Kind, Scope};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
 use crate::rules::prune::{self, Presence};
-use crate::rules::{Site, history, owners};
-use crate::store::{Change, Entry, Lease, Record, Table, Tables};
+use crate::rules::{NodeRoute, history, owners};
+use crate::store::{Change, Lease, LedgerEntry, Record, Table, Tables};
 
 /// The watcher's list vouches for the upstream's services, so these rounds rarely call Consul.
 const ROUND: Duration = Duration::from_secs(5);
@@ -64,10 +64,10 @@ async fn forget_ended_leases(engine: &Engine) {
     scan(engine, |tables| &tables.leases, forget_if_ended).await;
 }
 
-async fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, Home), Suspects> {
+async fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, NodeKey), Suspects> {
     let (standing, now) = (engine.standing(), engine.now());
     let mut by_node = BTreeMap::<_, Suspects>::new();
-    let note_if_suspect = |tables: &Tables, key: &Key, entry: &Entry| {
+    let note_if_suspect = |tables: &Tables, key: &Key, entry: &LedgerEntry| {
         if prune::is_suspect((&standing, tables), (key, entry), is_full_round, now) {
             let suspects = by_node
                 .entry((key.scope.clone(), key.home.clone()))
@@ -107,7 +107,7 @@ async fn scan<V: Record>(
     }
 }
 
-async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspects) {
+async fn prune_node(engine: &Engine, scope: &Scope, home: &NodeKey, suspects: Suspects) {
     let (cluster, cursor) = (&engine.cluster, engine.cursor());
     let reader = |agent: Client| {
         agent
@@ -156,14 +156,14 @@ async fn prune_node(engine: &Engine, scope: &Scope, home: &Home, suspects: Suspe
 }
 
 /// `None` for one that is dead, and for an upstream that is several.
-async fn agent_of(engine: &Engine, home: &Home) -> Option<Client> {
+async fn agent_of(engine: &Engine, home: &NodeKey) -> Option<Client> {
     let site = match home {
-        Home::ThisAgent => engine
+        NodeKey::ThisAgent => engine
             .cluster
             .several_agents()
             .is_none()
             .then(|| engine.own_site())?,
-        Home::Node(name) => Site::of_member(
+        NodeKey::Node(name) => NodeRoute::of_member(
             engine.cluster.members().await.ok()?.named(name)?,
             &engine.standing(),
         ),
@@ -175,7 +175,7 @@ async fn agent_of(engine: &Engine, home: &Home) -> Option<Client> {
 async fn read_catalog(
     engine: &Engine,
     catalog: &Client,
-    home: &Home,
+    home: &NodeKey,
 ) -> Option<HashMap<(Kind, Id), Instance>> {
     let node = engine
         .cluster

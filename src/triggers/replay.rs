@@ -12,9 +12,9 @@ use tokio_util::task::TaskTracker;
 use super::schedule::{self, Attempts};
 use crate::consul::{Error, Members, NodeState};
 use crate::engine::{Ending, Engine, Queue, Status};
-use crate::model::{Home, Key, age};
+use crate::model::{Key, NodeKey, age};
 use crate::rules::history::RETENTION;
-use crate::rules::{Agent, Caller, Intent, Origin, Pause, Site};
+use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, Pause};
 
 /// A large cluster's member list is megabytes, so it is read no more often than this for dead nodes.
 const LOOK_FOR_RETURNS_EVERY: Duration = Duration::from_secs(1);
@@ -110,8 +110,8 @@ impl Replay {
         }
     }
 
-    async fn site_of(&self, home: &Home) -> Result<Site, Error> {
-        let Home::Node(name) = home else {
+    async fn site_of(&self, home: &NodeKey) -> Result<NodeRoute, Error> {
+        let NodeKey::Node(name) = home else {
             return Ok(self.engine.own_site());
         };
         let members = match self.engine.cluster.members().await {
@@ -119,7 +119,7 @@ impl Replay {
             Err(error) => self.last_members.lock().clone().ok_or(error)?,
         };
         let Some(member) = members.named(name) else {
-            return Ok(Site::in_catalog(
+            return Ok(NodeRoute::in_catalog(
                 home.clone(),
                 name.clone(),
                 NodeState::Dead,
@@ -133,9 +133,9 @@ impl Replay {
         {
             self.engine.note_away(Agent::Member(member.addr));
         }
-        Ok(Site {
+        Ok(NodeRoute {
             home: home.clone(),
-            ..Site::of_member(member, &self.engine.standing())
+            ..NodeRoute::of_member(member, &self.engine.standing())
         })
     }
 }
@@ -167,7 +167,7 @@ impl Attempts for Replay {
             },
             pending.recorded_at,
         );
-        let site = Site {
+        let site = NodeRoute {
             is_own: !pending.node_was_chosen,
             ..site
         };

@@ -9,9 +9,9 @@ use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
 use crate::consul::{Access, Member, NodeState, Resource, StatedScope, Token, Verdict};
 use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
-use crate::model::{Home, Id, Instance, Key, Kind, NodeName, Scope};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, Scope};
 use crate::rules::register::{self, Definition, Item, Register};
-use crate::rules::{Caller, Intent, Origin, Reason, Site, owners};
+use crate::rules::{Caller, Intent, NodeRoute, Origin, Reason, owners};
 use crate::store::departures::Departure;
 use crate::store::{Fingerprint, Sender};
 
@@ -70,9 +70,9 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
                         home_of(engine, &scope, &node),
                         scope.is_local() && site.node.as_ref() == Some(&node),
                     );
-                    let named = Site {
+                    let named = NodeRoute {
                         is_own,
-                        ..Site::in_catalog(home, node, NodeState::Live)
+                        ..NodeRoute::in_catalog(home, node, NodeState::Live)
                     };
                     (
                         Key::new(&scope, &named.home, kind, &id),
@@ -126,7 +126,7 @@ fn answer(responder: Responder, outcome: Outcome) {
 }
 
 /// The members that a call is addressed to. There are none for the upstream.
-async fn sites_of(engine: &Engine, call: &Call) -> Vec<Site> {
+async fn sites_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
     let members = call.forwarded_to.as_deref().unwrap_or_default();
     let is_deregister = matches!(
         call.route,
@@ -138,7 +138,7 @@ async fn sites_of(engine: &Engine, call: &Call) -> Vec<Site> {
     }
     members
         .iter()
-        .map(|it| Site::of_member(it, &engine.standing()))
+        .map(|it| NodeRoute::of_member(it, &engine.standing()))
         .collect()
 }
 
@@ -154,18 +154,18 @@ async fn scope_of(engine: &Engine, call: &Call, in_body: &Scope, at: Endpoints) 
     }
 }
 
-fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> Home {
+fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> NodeKey {
     if scope.is_local() {
         engine.cluster.home_of(node)
     } else {
-        Home::Node(node.clone())
+        NodeKey::Node(node.clone())
     }
 }
 
 /// A body that the shim cannot read is Consul's to judge.
 async fn remove_node(
     engine: &Engine,
-    site: &Site,
+    site: &NodeRoute,
     body: Option<CatalogDeregistration>,
     call: Call,
     caller: Caller,
@@ -224,8 +224,8 @@ async fn remove_node(
 
 async fn register(
     engine: &Engine,
-    site: &Site,
-    also_dead: Vec<Site>,
+    site: &NodeRoute,
+    also_dead: Vec<NodeRoute>,
     call: Call,
     caller: Caller,
 ) -> Answer {
@@ -331,7 +331,7 @@ async fn register(
 /// The name that ACLs judge a check by: its service's, or none for a node's check.
 async fn service_name_of(
     engine: &Engine,
-    site: &Site,
+    site: &NodeRoute,
     register: &Register,
     check: &NewCheck,
     token: Option<&Token>,

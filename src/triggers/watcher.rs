@@ -16,7 +16,7 @@ use super::namespaces::Namespaces;
 use super::schedule::{self, Attempts};
 use crate::engine::{Ending, Engine, Listed, Queue};
 use crate::model::{Instance, Key, Scope};
-use crate::rules::{Caller, FanOut, Intent, Origin, Standing, history, orphans};
+use crate::rules::{AgentStatus, Caller, FanOut, Intent, Origin, history, orphans};
 use crate::store::Link;
 
 /// Between two lists: 50 times as long as the last took, within these bounds.
@@ -148,7 +148,7 @@ impl Watcher {
         let (standing, is_contested) = (engine.standing_in(scope), |key: &Key| {
             listed.cursor.saw_activity(key)
         });
-        let standing = Standing {
+        let standing = AgentStatus {
             history_is_complete: standing.sees_all && !listed.is_filtered,
             ..standing
         };

@@ -16,7 +16,7 @@ use tokio_rustls::TlsConnector;
 use super::handshake::off_the_worker;
 use super::{Address, Error};
 use crate::live::Live;
-use crate::turns::Requester;
+use crate::semaphore::Requester;
 
 /// Long enough for one lost SYN, short enough for callers that give up after 3 s.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);

@@ -9,10 +9,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use crate::turns::{Requester, Turns};
+use crate::semaphore::{FairSemaphore, Requester};
 
 /// Handshakes take at most one core, and their requesters take turns on it.
-static CORE: LazyLock<Turns> = LazyLock::new(|| Turns::new(1));
+static CORE: LazyLock<FairSemaphore> = LazyLock::new(|| FairSemaphore::new(1));
 /// Every handshake has a shorter limit of its own.
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -17,7 +17,7 @@ use super::resend::Resend;
 use super::slots::{Class, Holder, Limit, Slots};
 use super::streams::Streams;
 use super::{Address, Connector, Error, Io, RequestBody, ResponseBody};
-use crate::turns::{Semaphores, while_line_moves};
+use crate::semaphore::{Semaphores, while_line_moves};
 
 /// How long a request waits for a connection while none comes free.
 const SLOT_WAIT: Duration = Duration::from_secs(5);

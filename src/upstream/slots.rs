@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use crate::turns::Requester;
+use crate::semaphore::Requester;
 
 /// What a connection is wanted for. No class can take all the room from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -22,7 +22,7 @@ use crate::consul::write::Route;
 use crate::consul::{self, Token};
 use crate::engine::{self, Answer, Engine};
 use crate::live::Live;
-use crate::model::{Home, Key};
+use crate::model::{Key, NodeKey};
 use crate::rules::{self, Policy, Trust};
 use crate::store::Limits;
 use crate::store::simulated::SimulatedDisk;
@@ -271,7 +271,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             }
             let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
             // Behind a balancer, what was queued for the upstream before the shim found that out stays queued.
-            let can_go = |key: &Key| key.home != Home::ThisAgent || !world.has(Fault::Balancer);
+            let can_go = |key: &Key| key.home != NodeKey::ThisAgent || !world.has(Fault::Balancer);
             let queued = engine.read(|it| {
                 it.pending
                     .iter()

@@ -30,7 +30,7 @@ use crate::rules::stale::Selector;
 use crate::store::Store;
 use crate::store::departures::Departures;
 use crate::telemetry::{Journal, Metrics};
-use crate::triggers::commands::{Plan, Scrutiny, Survey};
+use crate::triggers::commands::{Plan, Survey, SweepOptions};
 
 /// A whole catalog can take a while.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -41,7 +41,7 @@ const FOUND: u8 = 2;
 #[derive(Args)]
 pub(super) struct Sweep {
     #[command(flatten)]
-    scrutiny: Scrutiny,
+    scrutiny: SweepOptions,
     /// Exit 2 if anything is stale, and 1 if a selected node does not exist
     #[arg(long, conflicts_with = "apply")]
     check: bool,

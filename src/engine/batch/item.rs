@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::consul::{self, Node, NodeState, Row};
+use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::model::{Id, NodeName};
 use crate::rules::StaleReason;
 use crate::rules::zombies::Sign;
@@ -40,7 +40,7 @@ impl From<consul::Error> for ItemResult {
 pub struct Item<'s> {
     pub node: &'s Node,
     pub state: NodeState,
-    pub row: &'s Row,
+    pub row: &'s ServiceEntry,
     pub reason: StaleReason,
     /// For one that is `not-listening` or `replaced`.
     pub sign: Option<Sign>,
@@ -48,7 +48,12 @@ pub struct Item<'s> {
 }
 
 impl<'s> Item<'s> {
-    pub fn new(node: &'s Node, state: NodeState, row: &'s Row, reason: StaleReason) -> Self {
+    pub fn new(
+        node: &'s Node,
+        state: NodeState,
+        row: &'s ServiceEntry,
+        reason: StaleReason,
+    ) -> Self {
         Self {
             node,
             state,

@@ -21,10 +21,12 @@ pub use self::item::{Item, ItemResult, RemoveAt};
 use super::queue::WATCH_EVERY;
 use super::repair::{Nobody, Repair, Stop};
 use super::state::Engine;
-use crate::consul::{Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, Row};
+use crate::consul::{
+    Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, ServiceEntry,
+};
 use crate::model::{Id, Key, Kind, NodeName, Scope};
 use crate::rules::command::{self, Decision};
-use crate::rules::{Agent, Caller, Intent, Origin, Pause, Site, StaleReason};
+use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, Pause, StaleReason};
 
 const CONCURRENT_NODES: usize = 16;
 /// An agent that takes longer over saying who it is would hold up each of its removals as well.
@@ -133,7 +135,7 @@ impl Run<'_> {
     }
 
     /// Runs the rules for one instance. `None` if interrupted.
-    async fn decide(&self, item: &Item<'_>, site: &Site) -> Result<Option<Decision>, Error> {
+    async fn decide(&self, item: &Item<'_>, site: &NodeRoute) -> Result<Option<Decision>, Error> {
         let engine = self.batch.engine;
         let intent = Intent {
             key: Key::new(
@@ -212,7 +214,7 @@ impl Run<'_> {
     }
 
     /// The way to a node's agent, and whether that has confirmed its name.
-    async fn reach(&self, node: &NodeName) -> Result<(Site, bool), ItemResult> {
+    async fn reach(&self, node: &NodeName) -> Result<(NodeRoute, bool), ItemResult> {
         if self.batch.interrupted.is_cancelled() {
             return Err(ItemResult::Interrupted);
         }
@@ -231,8 +233,8 @@ impl Run<'_> {
         }
     }
 
-    fn live_site(&self, node: &NodeName) -> Option<(Site, Agent)> {
-        let site = Site::of_member(
+    fn live_site(&self, node: &NodeName) -> Option<(NodeRoute, Agent)> {
+        let site = NodeRoute::of_member(
             self.batch.members.named(node)?,
             &self.batch.engine.standing_in(self.batch.scope),
         );
@@ -257,7 +259,7 @@ impl Run<'_> {
             .iter_mut()
             .partition(|it| it.reason == StaleReason::Linked);
         let site_of = |item: &Item<'_>| {
-            Site::in_catalog(
+            NodeRoute::in_catalog(
                 self.batch.engine.cluster.home_of(&item.node.name),
                 item.node.name.clone(),
                 item.state,
@@ -286,7 +288,7 @@ impl Run<'_> {
         }
     }
 
-    async fn remove_entries(&self, wave: Vec<(Site, &mut Item<'_>)>) {
+    async fn remove_entries(&self, wave: Vec<(NodeRoute, &mut Item<'_>)>) {
         let decisions = join_all(wave.iter().map(|(site, item)| self.decide(item, site))).await;
         let mut ready = Vec::new();
         for ((_, item), decision) in wave.into_iter().zip(decisions) {
@@ -313,7 +315,7 @@ impl Run<'_> {
                     .for_each(|it| it.result = unverified.clone());
             }
         };
-        let entries: HashMap<(&NodeName, &Id), &Row> = nodes
+        let entries: HashMap<(&NodeName, &Id), &ServiceEntry> = nodes
             .iter()
             .flat_map(|node| {
                 node.services

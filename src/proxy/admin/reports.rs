@@ -20,11 +20,11 @@ use crate::model::Names;
 use crate::proxy::peer::Peer;
 use crate::proxy::respond::{JSON, Refusal, Response, boxed, pumped, respond};
 use crate::proxy::state::Proxy;
+use crate::semaphore::FairPermit;
 use crate::store::Fingerprint;
 use crate::store::departures::{Filter, Found};
 use crate::telemetry::{Findings, RefusedTarget, Repair, SuspectRow};
 use crate::triggers::{PendingRemoval, pending_removals};
-use crate::turns::Turn;
 
 /// Names the token to give the fingerprint of, if that is not the one that the request is made with.
 pub const FINGERPRINT_HEADER: &str = "x-consul-shim-fingerprint-of";
@@ -203,7 +203,7 @@ fn names_in(found: &Found, filter: &Filter) -> io::Result<Names> {
     Ok(names)
 }
 
-async fn take_turn(peer: &Peer) -> Result<Turn, Refusal> {
+async fn take_turn(peer: &Peer) -> Result<FairPermit, Refusal> {
     peer.proxy
         .reports
         .take(peer.address().into(), 1, PATIENCE)
@@ -235,7 +235,7 @@ async fn work_aside<T: Send + 'static>(
 fn streamed(
     peer: &Peer,
     pieces: impl stream::Stream<Item = io::Result<Bytes>> + Send + 'static,
-    turn: Turn,
+    turn: FairPermit,
 ) -> Response {
     let frames = pieces.map_ok(move |piece| {
         let _held = &turn;

@@ -14,9 +14,10 @@ use self::consul::{member, node_of, parse, wire};
 use super::*;
 use crate::consul::{Check, Error, NodeState, Verdict};
 use crate::model::build::{id, proxy, service};
-use crate::model::{Endpoint, Home, Instance, Key, Scope};
+use crate::model::{Endpoint, Instance, Key, NodeKey, Scope};
 use crate::store::{
-    Change, Entry, Fingerprint, History, Limits, Link, Pending, Proof, State, Tables, Work,
+    Change, Fingerprint, InstanceState, LedgerEntry, Limits, Link, Pending, Proof, State, Tables,
+    Work,
 };
 
 const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
@@ -33,7 +34,7 @@ pub fn check(cases: &[(&str, &str, &str)]) {
 
 pub struct Scene {
     pub policy: Policy,
-    pub standing: Standing,
+    pub standing: AgentStatus,
     pub tables: Tables,
     /// By node, what its agent has and what the catalog lists.
     agents: BTreeMap<String, Vec<Instance>>,
@@ -72,23 +73,23 @@ pub fn instance(text: &str) -> Instance {
 
 pub fn key(node: &str, text: &str) -> Key {
     let home = if node == "here" {
-        Home::ThisAgent
+        NodeKey::ThisAgent
     } else {
-        Home::Node(node.into())
+        NodeKey::Node(node.into())
     };
     Key::new(&Scope::default(), &home, Kind::Service, &instance(text).id)
 }
 
 impl Scene {
     pub fn new(facts: &str) -> Self {
-        let standing = Standing {
+        let standing = AgentStatus {
             knows_version: true,
             own_node: Some("here".into()),
             has_fallback_token: true,
             sees_all: true,
             history_is_complete: true,
             agent_is_steady: true,
-            ..Standing::default()
+            ..AgentStatus::default()
         };
         let tables = Tables::new(Limits {
             ledger: 99,
@@ -189,7 +190,7 @@ impl Scene {
                 };
                 Change::History(
                     key(node, text),
-                    Some(History {
+                    Some(InstanceState {
                         state,
                         since,
                         instance,
@@ -218,7 +219,7 @@ impl Scene {
                     BTreeMap::new(),
                 );
                 let at_agent = node != "k8s";
-                let entry = Entry {
+                let entry = LedgerEntry {
                     instance,
                     token,
                     at_agent,
@@ -335,8 +336,8 @@ impl Scene {
         caller.gone_before = self.is("the caller had gone").then_some(A_MINUTE_AGO);
         caller.is_scope_unknown = self.is("the scope is unknown");
         let mut site = match member(node) {
-            Some(member) if node != "here" => Site::of_member(&member, &self.standing),
-            _ => Site::this_agent(self.standing.own_node.clone(), String::new()),
+            Some(member) if node != "here" => NodeRoute::of_member(&member, &self.standing),
+            _ => NodeRoute::this_agent(self.standing.own_node.clone(), String::new()),
         };
         let origin = match words[0] {
             "deregister" => Origin::AgentCall {
@@ -351,7 +352,7 @@ impl Scene {
                 }
             }
             "catalog-deregister" => {
-                site = Site::in_catalog(key.home.clone(), node.into(), NodeState::Live);
+                site = NodeRoute::in_catalog(key.home.clone(), node.into(), NodeState::Live);
                 Origin::CatalogCall
             }
             "deliver" => {
@@ -382,7 +383,8 @@ impl Scene {
                     "not-listening" => Sign::NotListening(Endpoint::default()),
                     "replaced" => Sign::Replaced(instance("new=web").into()),
                     _ => {
-                        site = Site::in_catalog(key.home.clone(), node.into(), NodeState::Dead);
+                        site =
+                            NodeRoute::in_catalog(key.home.clone(), node.into(), NodeState::Dead);
                         Sign::DeadNode
                     }
                 };

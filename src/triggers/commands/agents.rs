@@ -8,7 +8,7 @@ use super::survey::Survey;
 use crate::consul::{self, Check, Client, Node, NodeState};
 use crate::engine::batch::AGENT_TIMEOUT;
 use crate::model::{Id, NodeName};
-use crate::rules::Site;
+use crate::rules::NodeRoute;
 use crate::rules::stale::Selector;
 
 const AGENTS_AT_ONCE: usize = 8;
@@ -110,7 +110,7 @@ impl Survey {
         let agent = self
             .members
             .named(node)
-            .and_then(|it| Site::of_member(it, &self.engine.standing_in(&self.scope)).agent);
+            .and_then(|it| NodeRoute::of_member(it, &self.engine.standing_in(&self.scope)).agent);
         let client = self
             .engine
             .client(agent.ok_or("it is not in the member list")?);

@@ -9,4 +9,4 @@ mod unexamined;
 
 pub use plan::Plan;
 pub use survey::Survey;
-pub use sweep::Scrutiny;
+pub use sweep::SweepOptions;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::survey::Survey;
-use crate::consul::{self, Node, NodeState, Row};
+use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
 use crate::model::{Id, Kind, NodeName};
 use crate::rules::stale::{self, Selector};
@@ -133,7 +133,7 @@ impl<'s> Plan<'s> {
         &mut self,
         survey: &'s Survey,
         selector: &Selector,
-        pick: impl Fn(&'s Node, NodeState) -> Vec<(&'s Row, StaleReason)>,
+        pick: impl Fn(&'s Node, NodeState) -> Vec<(&'s ServiceEntry, StaleReason)>,
     ) {
         for node in survey.nodes.iter().filter(|node| selector.takes_node(node)) {
             let state = survey.members.state_of(node);

@@ -10,7 +10,7 @@ use super::critical_for::StayedCritical;
 use super::plan::Plan;
 use super::survey::Survey;
 use super::unexamined::some_of;
-use crate::consul::{self, Check, Node, NodeState, Row};
+use crate::consul::{self, Check, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult};
 use crate::model::{Id, NodeName, Probe};
 use crate::rules::stale::{self, Selector};
@@ -21,7 +21,7 @@ const PROBES_AT_ONCE: usize = 128;
 
 /// What to look for, beyond what always is.
 #[derive(clap::Args)]
-pub struct Scrutiny {
+pub struct SweepOptions {
     /// Compare every live agent with the catalog, not only the upstream
     #[arg(long)]
     pub agents: bool,
@@ -50,7 +50,7 @@ pub struct Findings {
     stayed_critical: Option<HashSet<(NodeName, String)>>,
 }
 
-impl Scrutiny {
+impl SweepOptions {
     pub async fn examine(
         &self,
         survey: &mut Survey,
@@ -86,7 +86,7 @@ impl<'s> Plan<'s> {
     pub async fn sweep(
         survey: &'s Survey,
         selector: &Selector,
-        scrutiny: &Scrutiny,
+        scrutiny: &SweepOptions,
         findings: &Findings,
     ) -> Result<Self, consul::Error> {
         let (mut plan, none) = (Self::default(), HashSet::new());
@@ -193,7 +193,7 @@ impl<'s> Plan<'s> {
             {
                 match signs.remove(&row.instance.id) {
                     Some(sign @ Sign::Replaced(_)) if lists_replaced => self.add_zombie(survey, node, row, sign),
-                    Some(Sign::SharedPort(Row { instance: newer, .. })) => self.warnings.push(format!(
+                    Some(Sign::SharedPort(ServiceEntry { instance: newer, .. })) => self.warnings.push(format!(
                         "shared-port: {:?} on {} has the address and port of {:?}, a newer instance of {:?}",
                         row.instance.id.as_str(),
                         node.name,
@@ -231,7 +231,7 @@ impl<'s> Plan<'s> {
         self.items.extend(proxies);
     }
 
-    fn add_zombie(&mut self, survey: &Survey, node: &'s Node, row: &'s Row, sign: Sign) {
+    fn add_zombie(&mut self, survey: &Survey, node: &'s Node, row: &'s ServiceEntry, sign: Sign) {
         let reason = if matches!(sign, Sign::Replaced(_)) {
             StaleReason::Replaced
         } else {

@@ -2,8 +2,8 @@
 
 use super::plan::Plan;
 use super::survey::Survey;
-use super::sweep::{Findings, Scrutiny};
-use crate::consul::{Node, NodeState, Row};
+use super::sweep::{Findings, SweepOptions};
+use crate::consul::{Node, NodeState, ServiceEntry};
 use crate::model::DEFAULT;
 use crate::rules::stale::Selector;
 use crate::rules::zombies::Seen;
@@ -16,7 +16,7 @@ impl<'s> Plan<'s> {
         &mut self,
         survey: &'s Survey,
         selector: &Selector,
-        asked: &Scrutiny,
+        asked: &SweepOptions,
         found: &Findings,
     ) {
         let uncompared = survey
@@ -24,7 +24,7 @@ impl<'s> Plan<'s> {
             .filter(|it| !found.lacking.contains_key(&it.name))
             .count();
         let unlisted = self.unlisted(survey, selector);
-        let those = |applies: &dyn Fn(&Node, &Seen) -> bool| -> Vec<(&Node, &Row)> {
+        let those = |applies: &dyn Fn(&Node, &Seen) -> bool| -> Vec<(&Node, &ServiceEntry)> {
             let all = unlisted
                 .iter()
                 .flat_map(|(node, all)| all.iter().map(move |it| (*node, it)));
@@ -84,7 +84,7 @@ fn counted(count: usize, one: &str, many: &str) -> String {
 }
 
 /// `None` if there are none.
-pub(super) fn some_of(instances: &[(&Node, &Row)], description: &str) -> Option<String> {
+pub(super) fn some_of(instances: &[(&Node, &ServiceEntry)], description: &str) -> Option<String> {
     let named = instances
         .iter()
         .take(EXAMPLES)

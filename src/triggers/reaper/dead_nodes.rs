@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Look, PAUSE, Source, pause_for, reader, sleep_unless_reloaded};
-use crate::consul::{Error, Row};
+use crate::consul::{Error, ServiceEntry};
 use crate::engine::Engine;
 use crate::live::Live;
-use crate::model::{Home, Key, Kind, NodeName, SERF_HEALTH, Scope};
+use crate::model::{Key, Kind, NodeKey, NodeName, SERF_HEALTH, Scope};
 use crate::rules::suspects::{Spared, Suspect};
 use crate::rules::zombies::Sign;
 use crate::rules::{Policy, stale};
@@ -32,7 +32,7 @@ pub(super) struct DeadNodes {
 struct DeadNode {
     /// That of its `serfHealth` check, which moves if it comes back between two looks.
     failed_at_index: u64,
-    rows: Vec<Row>,
+    rows: Vec<ServiceEntry>,
     /// `None` reads it as soon as possible.
     next_read: Option<Instant>,
 }
@@ -109,7 +109,7 @@ impl Source for DeadNodes {
         {
             let key = Key::new(
                 &Scope::default(),
-                &Home::Node(name.clone()),
+                &NodeKey::Node(name.clone()),
                 Kind::Service,
                 &row.instance.id,
             );

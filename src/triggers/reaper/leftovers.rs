@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::reader;
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::engine::{Engine, Listed};
 use crate::model::{Id, Kind, NodeName};
 
@@ -16,7 +16,7 @@ const READ_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Leftovers {
-    rows: Vec<Row>,
+    rows: Vec<ServiceEntry>,
     node_address: String,
     read_at: Option<Instant>,
     /// What the agent had at the look before.
@@ -30,7 +30,7 @@ impl Leftovers {
         engine: &Engine,
         node: &NodeName,
         listed: &Listed,
-    ) -> Result<(&str, &[Row]), String> {
+    ) -> Result<(&str, &[ServiceEntry]), String> {
         let had = std::mem::replace(&mut self.had, listed.rows.keys().cloned().collect());
         let is_current = self.rows.is_empty() && had.iter().all(|id| listed.rows.contains_key(id));
         self.read_at

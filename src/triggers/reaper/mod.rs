@@ -26,8 +26,8 @@ use crate::model::{Key, Scope};
 use crate::rules::absence::Lists;
 use crate::rules::suspects::{Clocks, Suspect};
 use crate::rules::zombies::Suspicion;
-use crate::rules::{Caller, Intent, Origin, Policy, Site};
-use crate::store::History;
+use crate::rules::{Caller, Intent, NodeRoute, Origin, Policy};
+use crate::store::InstanceState;
 use crate::telemetry::{Area, Findings, SuspectRow};
 
 /// Between two looks: a quarter of the shortest time that a suspect is given, within these bounds.
@@ -131,7 +131,8 @@ impl Reaper {
         );
         for (key, attempt) in earlier {
             // One that has left the agent is no suspect any more, yet its proxies may still have to follow.
-            let has_left = engine.read(|it| it.history.get(&key).is_some_and(History::is_removal));
+            let has_left =
+                engine.read(|it| it.history.get(&key).is_some_and(InstanceState::is_removal));
             match has_left && key.is_watched() {
                 true => drop(due.entry(key).or_insert(attempt)),
                 false if due.contains_key(&key) => {}
@@ -152,7 +153,7 @@ impl Reaper {
             ..
         } = suspect.clone();
         let site = match suspect.reason() {
-            Suspicion::DeadNode => Site::in_catalog(key.home.clone(), node, NodeState::Dead),
+            Suspicion::DeadNode => NodeRoute::in_catalog(key.home.clone(), node, NodeState::Dead),
             _ => self.engine.own_site(),
         };
         let (origin, since) = (

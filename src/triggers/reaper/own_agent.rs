@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::leftovers::Leftovers;
 use super::probes::Probes;
 use super::{Look, Source, pause_for, reader, sleep_unless_reloaded};
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::live::Live;
 use crate::model::Key;
@@ -94,7 +94,8 @@ impl Source for OwnAgent {
         let overlaps = engine.read(|tables| {
             zombies::overlaps(&all, address, |row| suspects::registered(tables, row))
         });
-        let mut signs: Vec<(&Row, Sign, Option<Spared>)> = match policy.reaping.dead_after {
+        let mut signs: Vec<(&ServiceEntry, Sign, Option<Spared>)> = match policy.reaping.dead_after
+        {
             Some(dead_after) => {
                 self.probes
                     .not_listening(engine, dead_after, &all, address, self.next_look)
@@ -117,7 +118,7 @@ impl Source for OwnAgent {
                 .map(|it| (it.row, Sign::Critical, None)),
         );
 
-        let suspect = |(row, sign, spared): (&Row, Sign, Option<Spared>)| {
+        let suspect = |(row, sign, spared): (&ServiceEntry, Sign, Option<Spared>)| {
             let key = Key::watched(&row.instance.id);
             let mut suspect =
                 engine.read(|tables| Suspect::new(&policy, tables, (key, &node), row, sign));

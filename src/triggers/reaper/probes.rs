@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 
-use crate::consul::Row;
+use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::model::{Endpoint, Id, Probe};
 use crate::rules::suspects::{self, Spared};
@@ -43,7 +43,7 @@ impl Probes {
         all: &[Seen<'a>],
         node_address: &str,
         deadline: Instant,
-    ) -> Vec<(&'a Row, Sign, Option<Spared>)> {
+    ) -> Vec<(&'a ServiceEntry, Sign, Option<Spared>)> {
         self.follow(engine, all, node_address);
         self.probe_due(
             engine,

@@ -59,20 +59,20 @@ impl<K: Eq + Hash> Semaphores<K> {
 /// Hands out turns in order of arrival, except that whoever has its share waits in a line of its own.
 /// So a newcomer never waits behind another requester's backlog.
 #[derive(Clone)]
-pub struct Turns {
+pub struct FairSemaphore {
     free: Arc<Semaphore>,
     shares: Arc<Semaphores<Requester>>,
     ended: Arc<AtomicU64>,
 }
 
 /// Ends when it is dropped.
-pub struct Turn {
+pub struct FairPermit {
     _permit: OwnedSemaphorePermit,
     _share: OwnedSemaphorePermit,
     ended: Arc<AtomicU64>,
 }
 
-impl Turns {
+impl FairSemaphore {
     /// One requester may have them all, which suits turns that soon end.
     pub fn new(at_once: usize) -> Self {
         Self::shared(at_once, at_once)
@@ -97,10 +97,10 @@ impl Turns {
     }
 
     /// `None` if that would mean waiting.
-    pub fn try_take(&self, requester: Requester) -> Option<Turn> {
+    pub fn try_take(&self, requester: Requester) -> Option<FairPermit> {
         let share = self.shares.of(requester).try_acquire_owned().ok()?;
         let permit = self.free.clone().try_acquire_owned().ok()?;
-        Some(Turn {
+        Some(FairPermit {
             _permit: permit,
             _share: share,
             ended: self.ended.clone(),
@@ -108,7 +108,12 @@ impl Turns {
     }
 
     /// `None` if no turn has ended for `patience`.
-    pub async fn take(&self, requester: Requester, count: u32, patience: Duration) -> Option<Turn> {
+    pub async fn take(
+        &self,
+        requester: Requester,
+        count: u32,
+        patience: Duration,
+    ) -> Option<FairPermit> {
         let waiting = async {
             let share = self
                 .shares
@@ -117,7 +122,7 @@ impl Turns {
                 .await
                 .ok()?;
             let permit = self.free.clone().acquire_many_owned(count).await.ok()?;
-            Some(Turn {
+            Some(FairPermit {
                 _permit: permit,
                 _share: share,
                 ended: self.ended.clone(),
@@ -127,7 +132,7 @@ impl Turns {
     }
 }
 
-impl Drop for Turn {
+impl Drop for FairPermit {
     fn drop(&mut self) {
         self.ended.fetch_add(1, Relaxed);
     }
@@ -158,7 +163,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_long_line_is_served_and_one_that_stands_still_is_given_up() {
-        let (turns, second) = (Turns::new(1), Duration::from_secs(1));
+        let (turns, second) = (FairSemaphore::new(1), Duration::from_secs(1));
         let hold = async |seconds: u32| {
             let turn = turns.take(Requester::Shim, 1, 2 * second).await;
             sleep(seconds * second).await;
@@ -172,7 +177,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_newcomer_does_not_wait_behind_another_requesters_backlog() {
-        for (turns, expected_wait) in [(Turns::new(2), 1), (Turns::shared(2, 1), 0)] {
+        for (turns, expected_wait) in [(FairSemaphore::new(2), 1), (FairSemaphore::shared(2, 1), 0)]
+        {
             let started = Instant::now();
             let hold = async |requester: Requester| {
                 let _turn = turns
