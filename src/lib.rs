@@ -13,6 +13,7 @@ mod model;
 mod probe;
 mod proxy;
 mod rules;
+mod safeguard;
 mod semaphore;
 mod stall;
 mod store;

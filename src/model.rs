@@ -5,9 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// A service or check ID. It is never empty, because a catalog deregister
@@ -216,17 +214,16 @@ pub struct Key {
     pub scope: Scope,
     pub kind: Kind,
     pub id: Id,
-    #[serde(rename = "node")]
-    pub home: NodeKey,
+    pub node: NodeKey,
 }
 
 impl Key {
-    pub fn new(scope: &Scope, home: &NodeKey, kind: Kind, id: &Id) -> Self {
+    pub fn new(scope: &Scope, node: &NodeKey, kind: Kind, id: &Id) -> Self {
         Self {
             scope: scope.clone(),
             kind,
             id: id.clone(),
-            home: home.clone(),
+            node: node.clone(),
         }
     }
 
@@ -240,7 +237,7 @@ impl Key {
     }
 
     pub fn is_on_this_agent(&self) -> bool {
-        self.home == NodeKey::ThisAgent && self.kind == Kind::Service && self.scope.is_local()
+        self.node == NodeKey::ThisAgent && self.kind == Kind::Service && self.scope.is_local()
     }
 
     /// A service in the namespace that the watcher always lists. It learns of others with some delay.
@@ -254,15 +251,20 @@ impl Key {
 
     /// The service with another ID on the same node.
     pub fn neighbour(&self, id: &Id) -> Self {
-        Self::new(&self.scope, &self.home, Kind::Service, id)
+        Self::new(&self.scope, &self.node, Kind::Service, id)
     }
 
-    pub fn on(&self, home: &NodeKey) -> Self {
-        Self::new(&self.scope, home, self.kind, &self.id)
+    /// A check on the same node.
+    pub fn check(&self, id: &Id) -> Self {
+        Self::new(&self.scope, &self.node, Kind::Check, id)
+    }
+
+    pub fn on(&self, node: &NodeKey) -> Self {
+        Self::new(&self.scope, node, self.kind, &self.id)
     }
 
     pub fn folded(&self) -> Self {
-        Self::new(&self.scope, &self.home, self.kind, &self.id.folded())
+        Self::new(&self.scope, &self.node, self.kind, &self.id.folded())
     }
 }
 
@@ -356,11 +358,6 @@ pub enum Probe {
 pub const DEFAULT: &str = "default";
 const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 pub const SERF_HEALTH: &str = "serfHealth";
-
-/// Zero if the clock has been set back past `then`.
-pub fn age(then: Timestamp, now: Timestamp) -> Duration {
-    now.duration_since(then).try_into().unwrap_or_default()
-}
 
 #[cfg(test)]
 pub mod build {

@@ -43,7 +43,7 @@ enum Command {
     /// Check the settings and their certificates, without asking Consul
     Validate(ServeSettings),
     /// Show a running shim's pending, stuck and recent repairs
-    Status(status::Status),
+    Status(status::StatusCommand),
     /// Show the instances that a running shim has seen leave, why, and at whose request
     History(history::History),
     /// Print completions for a shell

@@ -4,16 +4,14 @@ use std::process::ExitCode;
 
 use clap::Args;
 use jiff::Timestamp;
-use serde::Deserialize;
 
 use super::running::RunningShim;
 use super::{Finished, output};
-use crate::model::age;
-use crate::telemetry::{RefusedTarget, SuspectRow};
-use crate::triggers::PendingRemoval;
+
+use crate::telemetry::{PendingRemoval, RefusedTarget, RepairEvent, Status, SuspectRow};
 
 #[derive(Args)]
-pub(super) struct Status {
+pub(super) struct StatusCommand {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -21,50 +19,24 @@ pub(super) struct Status {
     shim: RunningShim,
 }
 
-#[derive(Deserialize)]
-struct Report {
-    version: String,
-    dry_run: bool,
-    store: String,
-    #[serde(default)]
-    problems: Vec<String>,
-    #[serde(default)]
-    blocked_endpoints: Vec<String>,
-    pending: Vec<PendingRemoval>,
-    stuck: Vec<PendingRemoval>,
-    recent: Vec<Repair>,
-    #[serde(default)]
-    suspects: Vec<SuspectRow>,
-    suspects_unknown: Option<String>,
-    brake: Option<String>,
-    #[serde(default)]
-    refused_targets: Vec<RefusedTarget>,
-}
-
-#[derive(Deserialize)]
-struct Repair {
-    at: Timestamp,
-    kind: String,
-    outcome: String,
-    node: String,
-    id: String,
-    actions: Vec<String>,
-    skipped: Vec<String>,
-    removed: Vec<String>,
-    #[serde(default)]
-    would_remove: Vec<String>,
-}
-
-impl Status {
+impl StatusCommand {
     pub(super) async fn run(self) -> Finished {
-        let (report, json) = self.shim.ask::<Report>("status", "").await?;
+        let (report, json) = self.shim.ask::<Status>("status", "").await?;
         output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn render(report: &Report) -> String {
-    let ago = |then: Timestamp| period(age(then, Timestamp::now()).as_secs());
+fn render(report: &Status) -> String {
+    let ago = |then: Timestamp| {
+        period(
+            Timestamp::now()
+                .duration_since(then)
+                .as_secs()
+                .max(0)
+                .unsigned_abs(),
+        )
+    };
     let mode = if report.dry_run { ", dry run" } else { "" };
     let mut text = output::escape(&format!(
         "consul-shim {}{mode}: {} pending, {} stuck, store {}",
@@ -92,7 +64,7 @@ fn render(report: &Report) -> String {
     let removals = report.stuck.iter().chain(&report.pending);
     let removal = |it: &PendingRemoval| {
         [
-            it.state.clone(),
+            it.state.to_string(),
             ago(it.recorded_at),
             it.node.clone(),
             it.id.clone(),
@@ -124,11 +96,11 @@ fn render(report: &Report) -> String {
             output::table(["AGO", "REFUSED TARGET", "CALLER", "WHY"], rows)
         );
     }
-    let repair = |it: &Repair| {
+    let repair = |it: &RepairEvent| {
         let details: Vec<String> = it
             .actions
             .iter()
-            .cloned()
+            .map(ToString::to_string)
             .chain(it.skipped.iter().map(|reason| format!("skipped={reason}")))
             .collect();
         let removed: Vec<String> = it
@@ -143,8 +115,8 @@ fn render(report: &Report) -> String {
             .collect();
         [
             ago(it.at),
-            it.kind.clone(),
-            it.outcome.clone(),
+            it.kind.to_string(),
+            it.outcome.to_string(),
             it.node.clone(),
             it.id.clone(),
             removed.join(", "),
@@ -165,7 +137,7 @@ fn render(report: &Report) -> String {
     text
 }
 
-fn render_suspects(report: &Report) -> String {
+fn render_suspects(report: &Status) -> String {
     let notes = [
         ("The brake holds", &report.brake),
         ("Not every suspect is known", &report.suspects_unknown),

@@ -192,7 +192,7 @@ impl Cluster {
     }
 
     /// The key of a node in this datacenter.
-    pub fn home_of(&self, node: &NodeName) -> NodeKey {
+    pub fn node_key_of(&self, node: &NodeName) -> NodeKey {
         if self.own_node().as_ref() == Some(node) {
             NodeKey::ThisAgent
         } else {
@@ -200,8 +200,8 @@ impl Cluster {
         }
     }
 
-    pub fn name_of(&self, home: &NodeKey) -> Option<NodeName> {
-        match home {
+    pub fn name_of(&self, node_key: &NodeKey) -> Option<NodeName> {
+        match node_key {
             NodeKey::ThisAgent => self.own_node(),
             NodeKey::Node(name) => Some(name.clone()),
         }

@@ -125,7 +125,7 @@ impl Client {
     pub async fn nodes_with(&self, id: &Id) -> Result<Listing<Node>, Error> {
         let read = |client: Self, ids: Vec<Id>| async move { client.search(&ids).await };
         let found = self.shared(&self.agent.searches, "", id, read).await?;
-        let holders = found.items.iter().filter(|node| node.row(id).is_some());
+        let holders = found.items.iter().filter(|node| node.entry(id).is_some());
         let holders: BTreeMap<&NodeName, Node> = holders
             .map(|node| (&node.name, node.with_family(id)))
             .collect();

@@ -166,6 +166,13 @@ pub struct Check {
     pub modify_index: u64,
 }
 
+impl ServiceEntry {
+    /// Whether the two have the same definition, as far as the shim reads one.
+    pub fn is_defined_as(&self, other: &Self) -> bool {
+        self.instance == other.instance && self.tags == other.tags
+    }
+}
+
 impl Check {
     pub fn is_critical(&self) -> bool {
         self.status == "critical"
@@ -257,7 +264,7 @@ pub enum NodeState {
 }
 
 impl Node {
-    pub fn row(&self, id: &Id) -> Option<&ServiceEntry> {
+    pub fn entry(&self, id: &Id) -> Option<&ServiceEntry> {
         self.services.iter().find(|row| row.instance.id == *id)
     }
 

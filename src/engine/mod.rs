@@ -1,21 +1,24 @@
-//! The one executor. It asks the rules for the next step and takes it: it is the
-//! only sender of removals, and the only writer of the store. It never knows why a step was chosen.
+//! Carries out what the triggers ask for. It is the only sender of removals, and the only writer of the store.
+//!
+//! Each repair is an async function in three parts: *locate* the instance (`deregister/`, `background/`
+//! or `batch/`), *remove* it, and *finish* with its links and its catalog entry (both in `remove/`).
 
-mod account;
-mod agents;
+mod answer;
 mod background;
 pub mod batch;
-mod call;
-mod catalog_ids;
-mod disclosure;
-mod locks;
-mod queue;
-mod reads;
+mod deregister;
 mod register;
+mod remove;
 mod repair;
-mod state;
+mod shared;
 
-pub use agents::Listed;
-pub use call::{Answer, LOOK_TIMEOUT, Outcome, Responder};
-pub use queue::{Ending, Queue, Status};
-pub use state::{Engine, Options, last_identity};
+pub use answer::{Answer, Outcome, Responder};
+pub use deregister::{CallersRequest, LOOK_TIMEOUT};
+pub use shared::agents::Listed;
+pub use shared::engine::{Engine, EngineOptions, last_identity};
+pub use shared::queue::Queue;
+pub use shared::wait::{Attempt, Wait};
+
+#[cfg(test)]
+#[path = "../../tests/cases/mod.rs"]
+pub(crate) mod cases;

@@ -4,27 +4,36 @@ use bytes::Bytes;
 use http::Request;
 use tokio::time::timeout;
 
-use super::call::Answer;
-use super::state::Engine;
+use super::answer::Answer;
+use super::deregister::CallersRequest;
+use super::shared::engine::Engine;
 use crate::consul::{Error, ServiceEntry, Token, Verdict};
 use crate::model::{Key, Kind};
-use crate::rules::abandoned::was_known_before;
-use crate::rules::register::{self, Outcome, Register};
+use crate::rules::deregister::abandoned::was_known_before;
+use crate::rules::records::register::{self, Outcome, Register};
 use crate::rules::{Agent, NodeRoute};
 use crate::semaphore::Requester;
-use crate::store::{Change, Durability};
+use crate::store::{Change, Durability, Edit};
 
 impl Engine {
+    /// Sends a caller's request as it is.
+    pub async fn forward(&self, route: &NodeRoute, request: Request<Bytes>) -> Answer {
+        match route.agent {
+            Some(agent) => self.client(agent).relay(request).await.into(),
+            None => Answer::MemberDead,
+        }
+    }
+
     /// `complete` fills in what can only be read once Consul has accepted the call.
     pub async fn register<F: Future<Output = Register>>(
         &self,
-        site: &NodeRoute,
-        (request, token): (Request<Bytes>, Option<Token>),
+        route: &NodeRoute,
+        CallersRequest { request, token, .. }: CallersRequest,
         requester: Requester,
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
-        let agent = site.agent.filter(|_| register.at_agent);
+        let agent = route.agent.filter(|_| register.at_agent);
         if agent.is_some_and(|it| self.agents.callers(it).is_full()) {
             // Repairs do not wait in this line, and must not take the destination meanwhile.
             self.locks.expect_proxy(register.destinations());
@@ -39,7 +48,7 @@ impl Engine {
         let Ok(guard) = timeout(self.lock_timeout.get(), locking).await else {
             return Answer::Busy;
         };
-        if self.is_too_late(site, &register, &token).await {
+        if self.is_too_late(route, &register, &token).await {
             let id = register.keys().next().map(|key| key.id.as_str());
             tracing::warn!(
                 id,
@@ -54,10 +63,10 @@ impl Engine {
             .remove_failing_checks(agent, &register, (&token, None))
             .await
             .unwrap_or_default();
-        let mut answer = self.forward(site, request).await;
+        let mut answer = self.forward(route, request).await;
         drop(turn);
         let outcome = match &answer {
-            Answer::Consul(reply) if reply.verdict() == Verdict::Accepted => Outcome::Accepted,
+            Answer::PassThrough(reply) if reply.verdict() == Verdict::Accepted => Outcome::Accepted,
             Answer::Failed(error) if error.may_have_arrived() => Outcome::Unknown,
             _ => Outcome::Failed,
         };
@@ -87,14 +96,15 @@ impl Engine {
                 answer = Answer::Failed(error);
             }
         }
-        let (policy, standing) = (self.policy.get(), self.standing());
+        let (policy, status) = (self.policy.get(), self.agent_status());
         // A deregister that was abandoned along with this register must still be able to undo it.
         let made_at = register.caller.gone_before.unwrap_or_else(|| self.now());
-        let changes = self.read(|tables| {
-            register::after((&policy, &standing, tables), &register, outcome, made_at)
-        });
+        let changes = self
+            .read(|tables| register::after(&policy, &status, tables, &register, outcome, made_at));
         if register.at_agent && register.destinations().next().is_some()
-            || changes.iter().any(|it| matches!(it, Change::Link(..)))
+            || changes
+                .iter()
+                .any(|it| matches!(it, Change::Record(_, Edit::WatchLink(_))))
         {
             self.links_changed.notify_one();
         }
@@ -106,11 +116,11 @@ impl Engine {
     /// One of checks alone might be about any instance.
     async fn is_too_late(
         &self,
-        site: &NodeRoute,
+        route: &NodeRoute,
         register: &Register,
         token: &Option<Token>,
     ) -> bool {
-        let (Some(started_at), Some(agent)) = (register.caller.gone_before, site.agent) else {
+        let (Some(started_at), Some(agent)) = (register.caller.gone_before, route.agent) else {
             return false;
         };
         let reader = self.client(agent).with_any_token(
@@ -129,20 +139,22 @@ impl Engine {
                 reader.agent_service(&key.id).await
             } else {
                 let nodes = reader
-                    .catalog_node(&self.name_of(&key.home), Some(&key.id))
+                    .catalog_node(&self.name_of(&key.node), Some(&key.id))
                     .await;
                 nodes.map(|nodes| {
                     nodes
                         .items
                         .first()
-                        .and_then(|node| node.row(&key.id))
+                        .and_then(|node| node.entry(&key.id))
                         .cloned()
                 })
             };
-            let was_known = |row: ServiceEntry| {
-                self.read(|tables| was_known_before(tables, key, &row.instance, started_at))
+            let was_known = |entry: ServiceEntry| {
+                self.read(|tables| {
+                    was_known_before(tables.record(key), &entry.instance, started_at)
+                })
             };
-            if !found.is_ok_and(|row| row.is_none_or(was_known)) {
+            if !found.is_ok_and(|entry| entry.is_none_or(was_known)) {
                 return true;
             }
         }
@@ -193,19 +205,19 @@ impl Engine {
             Durability::Kill
         };
         for change in &changes {
-            if let Change::Pending(key, left) = change {
+            if let Change::Record(key, Edit::Removal(left)) = change {
                 durability = Durability::PowerLoss;
-                let (node, id) = (self.name_of(&key.home), key.id.as_str());
-                left.is_none().then(|| {
+                let (node, id) = (self.name_of(&key.node), key.id.as_str());
+                if left.is_none() {
                     tracing::info!(
                         node = node.as_str(),
                         id,
                         "a register cancelled a pending removal"
-                    )
-                });
+                    );
+                }
             }
         }
-        self.apply(changes, false);
+        self.update(|_| changes);
         self.store.save(durability).await;
     }
 }

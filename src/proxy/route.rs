@@ -108,7 +108,7 @@ async fn dispatch(
         _ if peer.had_gone && wanted != Wanted::Read => Err(Refusal::TooLate),
         (None, None) => pass::pass(peer, proxy.upstream(), request).await,
         (None, Some(member)) if !member.is_alive() => Err(Refusal::MemberDead),
-        (None, Some(member)) => match proxy.engine.cluster.home_of(&member.name) {
+        (None, Some(member)) => match proxy.engine.cluster.node_key_of(&member.name) {
             NodeKey::ThisAgent => pass::pass(peer, proxy.upstream(), request).await,
             NodeKey::Node(_) => pass::pass(peer, &proxy.pools.member(member.addr), request).await,
         },

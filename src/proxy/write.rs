@@ -156,7 +156,7 @@ fn sender_of(peer: &Peer, headers: &HeaderMap) -> Sender {
 
 fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {
     match answer {
-        Answer::Consul(reply) => {
+        Answer::PassThrough(reply) => {
             let mut response = reply.0.map(whole);
             headers::strip_hop_by_hop(response.headers_mut());
             Ok(response)

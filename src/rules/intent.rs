@@ -1,27 +1,25 @@
-//! What should go, and on whose authority. Triggers make intents, and the rules decide what follows.
+//! What should go, and on whose authority. Triggers make intents, and the engine carries them out.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use serde::Serialize;
-
 use super::policy::AgentStatus;
-use super::zombies::Sign;
+use super::reaping::finding::Finding;
+use crate::clock::Moment;
 use crate::consul::{Member, NodeState, ServiceEntry};
-use crate::model::{Instance, Key, NodeKey, NodeName};
-use crate::store::{Fingerprint, Link, Pending, Sender};
+use crate::model::{Id, Key, NodeKey, NodeName};
+use crate::store::{Fingerprint, QueuedRemoval, Sender};
 
 #[derive(Clone, Debug)]
 pub struct Intent {
     pub key: Key,
-    pub site: NodeRoute,
+    pub route: NodeRoute,
     pub origin: Origin,
     pub caller: Caller,
     /// For the logs. `None` if no caller asked.
     pub sender: Option<Arc<Sender>>,
     /// When it was first known that the instance should go.
-    pub since: Timestamp,
+    pub since: Moment,
 }
 
 #[derive(Clone, Debug)]
@@ -35,50 +33,27 @@ pub enum Origin {
     },
     /// `/v1/catalog/deregister`, with a service or a check.
     CatalogCall,
-    /// A queued removal.
     Queue {
-        pending: Pending,
+        removal: QueuedRemoval,
         /// This process was running when the agent came back, so it has missed no register.
         saw_return: bool,
     },
-    /// The watcher has seen one side of a link stay away. The key is the other side's.
-    Orphan { link: Link, missing: Instance },
-    /// The reaper has seen this of the instance for its whole time.
-    Zombie { row: ServiceEntry, sign: Sign },
+    /// A suspect whose time is up.
+    Suspect(ServiceEntry, Finding),
     /// An instance in the plan of `sweep` or `purge`.
-    Command {
-        planned: ServiceEntry,
-        reason: StaleReason,
-        sign: Option<Sign>,
-    },
-}
-
-/// Why `sweep` or `purge` lists an instance.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum StaleReason {
-    DeadNode,
-    OrphanedProxy,
-    NotOnAgent,
-    Critical,
-    NotListening,
-    Replaced,
-    Selected,
-    Linked,
+    Command,
 }
 
 /// Who asked. The rules never see a token itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Caller {
     pub token: Option<Fingerprint>,
-    /// For owner protection. Background work is nobody's.
+    /// The caller, as owner protection tells them apart. The shim's own choices have none.
     pub owner: Option<Fingerprint>,
-    /// The engine can still send what the caller sent as its token.
-    pub token_is_at_hand: bool,
     /// The call leaves its namespace or partition to its token, and Consul could not say which that is.
     pub is_scope_unknown: bool,
     /// When the shim started, if the caller had given up by then.
-    pub gone_before: Option<Timestamp>,
+    pub gone_before: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -90,9 +65,9 @@ pub enum Agent {
 /// A node, and the way to its agent.
 #[derive(Clone, Debug)]
 pub struct NodeRoute {
-    pub home: NodeKey,
+    pub key: NodeKey,
     /// `None` while this agent's name is unknown.
-    pub node: Option<NodeName>,
+    pub name: Option<NodeName>,
     /// Empty if it is unknown.
     pub node_id: String,
     pub state: NodeState,
@@ -103,10 +78,10 @@ pub struct NodeRoute {
 }
 
 impl NodeRoute {
-    pub fn this_agent(node: Option<NodeName>, node_id: String) -> Self {
+    pub fn this_agent(name: Option<NodeName>, node_id: String) -> Self {
         Self {
-            home: NodeKey::ThisAgent,
-            node,
+            key: NodeKey::ThisAgent,
+            name,
             node_id,
             state: NodeState::Live,
             agent: Some(Agent::Upstream),
@@ -115,10 +90,10 @@ impl NodeRoute {
     }
 
     /// A node whose agent is not asked.
-    pub fn in_catalog(home: NodeKey, node: NodeName, state: NodeState) -> Self {
+    pub fn in_catalog(key: NodeKey, name: NodeName, state: NodeState) -> Self {
         Self {
-            home,
-            node: Some(node),
+            key,
+            name: Some(name),
             node_id: String::new(),
             state,
             agent: None,
@@ -126,24 +101,21 @@ impl NodeRoute {
         }
     }
 
-    pub fn of_member(member: &Member, standing: &AgentStatus) -> Self {
-        let (node, node_id) = (Some(member.name.clone()), member.node_id().to_owned());
-        if node == standing.own_node {
-            return Self::this_agent(node, node_id);
+    pub fn of_member(member: &Member, status: &AgentStatus) -> Self {
+        let name = Some(member.name.clone());
+        let node_id = member.node_id().to_owned();
+        if name == status.own_node {
+            return Self::this_agent(name, node_id);
         }
-        let state = if member.is_alive() {
-            NodeState::Live
-        } else {
-            NodeState::Dead
+        let live = Self {
+            key: NodeKey::Node(member.name.clone()),
+            agent: Some(Agent::Member(member.addr)),
+            ..Self::this_agent(name, node_id)
         };
-        let agent = member.is_alive().then_some(Agent::Member(member.addr));
-        Self {
-            home: NodeKey::Node(member.name.clone()),
-            node,
-            node_id,
-            state,
-            agent,
-            is_own: true,
+        if member.is_alive() {
+            live
+        } else {
+            live.into_dead()
         }
     }
 
@@ -153,6 +125,11 @@ impl NodeRoute {
             agent: None,
             ..self
         }
+    }
+
+    /// Whether a live agent, which is not asked, puts back what is removed from the catalog.
+    pub fn restores_entries(&self) -> bool {
+        self.state == NodeState::Live && self.agent.is_none()
     }
 }
 
@@ -170,5 +147,17 @@ impl Intent {
                 ..
             }
         )
+    }
+
+    pub fn queued(&self) -> Option<&QueuedRemoval> {
+        match &self.origin {
+            Origin::Queue { removal, .. } => Some(removal),
+            _ => None,
+        }
+    }
+
+    /// The key of an instance or check on that node, in the intent's scope.
+    pub fn key_on(&self, route: &NodeRoute, id: &Id) -> Key {
+        Key::new(&self.key.scope, &route.key, self.key.kind, id)
     }
 }

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use globset::GlobSet;
 
-use super::suspects::Reaping;
-use crate::model::NodeName;
+use crate::model::{Instance, Key, NodeName};
 
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
@@ -23,6 +22,33 @@ pub struct Policy {
     /// `None` without owner protection.
     pub owner_lease: Option<Duration>,
     pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reaping {
+    pub dead_after: Option<Duration>,
+    pub replaced_after: Option<Duration>,
+    pub dead_nodes_after: Option<Duration>,
+    /// Empty takes all.
+    pub services: GlobSet,
+    pub except: GlobSet,
+}
+
+impl Reaping {
+    pub fn is_on(&self) -> bool {
+        self.dead_after
+            .or(self.replaced_after)
+            .or(self.dead_nodes_after)
+            .is_some()
+    }
+
+    /// A proxy also goes by its destination's name, so that the two stay or go together.
+    pub fn covers(&self, instance: &Instance) -> bool {
+        let destination = instance.destination.as_ref().map(|named| &named.name);
+        let names = || [&instance.name].into_iter().chain(destination);
+        (self.services.is_empty() || names().any(|name| self.services.is_match(name)))
+            && !names().any(|name| self.except.is_match(name))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -73,11 +99,16 @@ pub struct AgentStatus {
     pub is_token_unexamined: bool,
     /// The shim's own lookups can be trusted to show everything.
     pub sees_all: bool,
-    /// The watcher has listed the agent with nothing hidden, so the history knows its services.
-    pub history_is_complete: bool,
+    /// The watcher has listed the agent with nothing hidden, so the records have its services.
+    pub lists_are_whole: bool,
     /// The watcher's latest lists show no sign of a reload.
     pub agent_is_steady: bool,
     pub services_on_agent: usize,
-    /// A storm of unknown IDs has made the shim list the catalog's IDs, in the last few seconds.
-    pub has_list_of_catalog: bool,
+}
+
+impl AgentStatus {
+    /// Whether the watcher would have seen an instance with this key.
+    pub fn would_know_of(&self, key: &Key) -> bool {
+        key.is_watched() && self.lists_are_whole
+    }
 }

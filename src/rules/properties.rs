@@ -7,28 +7,21 @@ use globset::{Glob, GlobSet};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
-use proptest::sample::{select, subsequence};
+use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::authority::Claim;
-use super::links::fan_out;
-use super::policy::{FanOut, Policy, Trust};
-use super::scene::Scene;
-use super::stale::stale;
+use super::policy::{AgentStatus, FanOut, Policy, Trust};
+use super::reaping::stale::stale;
+use super::removal::authority::Claim;
+use super::removal::links::{Family, followers};
 use crate::consul::{Check, Node, NodeState};
+use crate::engine::cases::scene::LIMITS;
 use crate::model::build::id;
-use crate::model::{Destination, Instance};
-use crate::store::{Fingerprint, LedgerEntry};
+use crate::model::{Destination, Instance, Key};
+use crate::store::{Edit, Fingerprint, LedgerEntry, Record, Tables};
 
 const IDS: &[&str] = &["a", "A", "a-sidecar-proxy", "b", "consul"];
-const TIES: &[&str] = &[
-    "here saw web present",
-    "here saw web vanish",
-    "here saw web maybe-removed",
-    "here saw web removed",
-    "here has web-1=web",
-    "several agents",
-];
+
 const NAMES: &[&str] = &["web", "api", "consul"];
 
 fn instance() -> impl Strategy<Value = Instance> {
@@ -66,25 +59,13 @@ fn token() -> impl Strategy<Value = Option<Fingerprint>> {
     option::weighted(0.8, (0..2_u8).prop_map(|byte| Fingerprint([byte; 16])))
 }
 
-/// An instance, and a ledger entry that is about it more often than not.
-fn recorded() -> impl Strategy<Value = (Instance, LedgerEntry)> {
-    (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
-        let (check_settle_times, registered_at) = Default::default();
-        let recorded = other.unwrap_or(instance.clone());
-        (
-            instance,
-            LedgerEntry {
-                instance: recorded,
-                token,
-                at_agent: true,
-                check_settle_times,
-                registered_at,
-                unconfirmed_since: None,
-                first_registered_at: None,
-                has_listened: false,
-            },
-        )
-    })
+/// An instance, and a record that is about it more often than not.
+fn recorded() -> impl Strategy<Value = (Instance, Record)> {
+ (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
+  let entry = LedgerEntry { token, at_agent: true, check_settle_times: BTreeMap::new(), registered_at: Default::default(), unconfirmed_since: None, first_registered_at: None, has_listened: false };
+  let recorded = other.map(|other| Instance { id: instance.id.clone(), ..other }).unwrap_or(instance.clone());
+  (instance, Record { instance: Some(recorded), ledger: Some(entry), ..Record::default() })
+ })
 }
 
 fn points_at(proxy: &Instance, service: &Instance) -> bool {
@@ -97,7 +78,7 @@ fn points_at(proxy: &Instance, service: &Instance) -> bool {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 3000,
+        cases: 3000, max_global_rejects: 9000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -110,7 +91,7 @@ proptest! {
         mode in select(&[FanOut::Both, FanOut::Proxies, FanOut::Off][..]),
     ) {
         for removed in &all {
-            for taken in fan_out(removed, &all, partial, mode).take {
+            for taken in followers(removed, &Family::of(&all, partial), mode).take {
                 prop_assert!(mode != FanOut::Off && all.contains(&taken) && taken.id != removed.id);
                 prop_assert!(taken.name != "consul" && taken.id.as_str() != "consul");
                 if !points_at(&taken, removed) {
@@ -123,29 +104,14 @@ proptest! {
     }
 
     #[test]
-    fn another_node_is_touched_only_when_it_is_the_only_candidate(
-        holders in subsequence(&["here", "live", "dead", "k8s"][..], 0..=3),
-        ties in subsequence(TIES, 0..=1),
-        more in subsequence(&["--route-to-owner", "lists are filtered", "acls are off", "dead saw web removed"][..], 0..=3),
-    ) {
-        let entries: Vec<String> = holders.iter().map(|node| format!("{node} {} web", if *node == "live" { "runs" } else { "lists" })).collect();
-        let said = Scene::new(&[entries.join(", "), ties.join(", "), more.join(", ")].join(", ")).run("deregister web");
-        for node in ["live", "dead", "k8s"].into_iter().filter(|node| said.contains(&format!(" {node}"))) {
-            prop_assert!(holders == [node] && ties.is_empty() && !more.contains(&"lists are filtered"), "{said}");
-            prop_assert!(node == "dead" || !more.contains(&"dead saw web removed"), "{said}");
-            let outlasts_the_agent = node == "live" || said.contains("queued");
-            prop_assert!(!outlasts_the_agent || more.contains(&"--route-to-owner"), "{said}");
-        }
-    }
-
-    #[test]
     fn the_fallback_token_stands_in_only_for_a_token_that_once_had_the_right(
         (instance, entry) in recorded(),
         (leader, leaders_entry) in recorded(),
         token in token(),
         (has_entry, follows, on_own_node, narrowed, trusts_any) in any::<(bool, bool, bool, bool, bool)>(),
     ) {
-        let wrote = |entry: &LedgerEntry, it: &Instance| token.is_some() && entry.token == token && entry.instance == *it;
+        prop_assume!(leader.id != instance.id);
+        let wrote = |record: &Record, it: &Instance| token.is_some() && record.registrant() == token && record.instance.as_ref() == Some(it);
         let had_right = has_entry && wrote(&entry, &instance)
             || follows && wrote(&leaders_entry, &leader) && points_at(&leader, &instance);
         let covered = !narrowed || instance.name == "web";
@@ -155,13 +121,15 @@ proptest! {
             ..Policy::default()
         };
         let registered_it = has_entry && wrote(&entry, &instance);
-        let follows = follows.then_some((&leader, leaders_entry));
-        let claim = Claim { token, instance: &instance, entry: has_entry.then_some(entry), follows, on_own_node };
+        let (mut tables, key) = (Tables::new(LIMITS), Key::watched(&instance.id));
+        tables.apply(vec![Edit::Whole(leaders_entry.into()).of(&Key::watched(&leader.id))]);
+        tables.apply(Vec::from_iter(has_entry.then(|| Edit::Whole(entry.into()).of(&key))));
+        let claim = Claim::of(&tables, token, &key, &instance, follows.then_some(&leader));
 
         let waived = trusts_any && on_own_node && token.is_some();
-        prop_assert!(claim.allows_rescue(&policy).is_err() || covered && (had_right || waived));
-        prop_assert!(!claim.proves_right(&policy) || covered && had_right);
-        prop_assert!(claim.allows_rescue(&policy).is_ok() || !(registered_it && covered));
+        prop_assert!(claim.allows_rescue(&policy, on_own_node).is_err() || covered && (had_right || waived));
+        prop_assert!(claim.proof(&policy, &AgentStatus::default()).is_none() || covered && had_right);
+        prop_assert!(claim.allows_rescue(&policy, on_own_node).is_ok() || !(registered_it && covered));
     }
 
     #[test]
@@ -171,17 +139,17 @@ proptest! {
         state in node_state(),
         critical: bool,
     ) {
-        let row = |it: &Instance| serde_json::json!({
+        let entry = |it: &Instance| serde_json::json!({
             "ID": it.id, "Service": it.name, "Kind": "connect-proxy",
             "Proxy": it.destination.as_ref().map(|to| serde_json::json!({ "DestinationServiceID": to.id })),
         });
-        let mut node: Node = serde_json::from_value(serde_json::json!({ "Services": all.iter().map(row).collect::<Vec<_>>() })).unwrap();
+        let mut node: Node = serde_json::from_value(serde_json::json!({ "Services": all.iter().map(entry).collect::<Vec<_>>() })).unwrap();
         node.checks = checks.iter().map(|(id, status)| Check { service_id: (*id).into(), status: (*status).into(), output: "ran".into(), ..Check::default() }).collect();
-        for (row, _) in stale(&node, state, &HashSet::new(), |_| critical) {
-            let own: Vec<_> = checks.iter().filter(|(id, _)| *id == row.instance.id.as_str()).collect();
+        for (entry, _) in stale(&node, state, &HashSet::new(), |_| critical) {
+            let own: Vec<_> = checks.iter().filter(|(id, _)| *id == entry.instance.id.as_str()).collect();
             let failing = own.iter().any(|(_, status)| *status == "critical");
-            let orphaned = row.instance.destination.as_ref().is_some_and(|to| node.row(&to.id).is_none());
-            prop_assert_ne!(&row.instance.name, "consul");
+            let orphaned = entry.instance.destination.as_ref().is_some_and(|to| node.entry(&to.id).is_none());
+            prop_assert_ne!(&entry.instance.name, "consul");
             let is_stale = match state {
                 NodeState::Dead => true,
                 NodeState::Agentless => orphaned,

@@ -6,6 +6,7 @@ use strum::IntoStaticStr;
 
 use super::intent::Origin;
 use super::policy::Policy;
+use crate::consul::Error;
 use crate::model::{Id, Key, NodeName};
 
 /// Declared in the order in which the header lists them.
@@ -102,13 +103,13 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn add(&mut self, other: Self) {
-        self.actions.extend(other.actions);
-        self.skipped.extend(other.skipped);
-        let is_new = |key: &Key| !self.removed.contains(key);
-        self.removed
-            .extend(Vec::from_iter(other.removed.into_iter().filter(is_new)));
-        self.error = other.error.or(self.error.take());
+    pub fn note_failed_lookup(&mut self, error: &Error) {
+        self.skipped.insert(match error {
+            Error::Unaddressable => Reason::Unaddressable,
+            _ if error.is_denial() => Reason::PartialView,
+            _ => Reason::LookupFailed,
+        });
+        self.error = Some(error.to_string());
     }
 
     /// The value of `X-Consul-Shim`, which names no node or instance. Empty for no header.

@@ -1,18 +1,12 @@
-//! The ledger, the history, queued removals and the rest of what outlives the
+//! One record for each instance, and the rest of what outlives the
 //! process. Reads and writes are in memory, and a thread carries changes to
 //! the disk. Nothing here knows Consul.
 
 pub mod departures;
 mod disk;
-mod log;
-mod migrate;
 mod records;
-#[cfg(test)]
-pub mod simulated;
 mod table;
 mod tables;
-mod write;
-mod writer;
 
 use std::io;
 use std::path::Path;
@@ -26,17 +20,19 @@ use secrecy::{ExposeSecret, SecretBox};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use disk::Disk;
-pub use disk::OpenError;
-pub use records::{
-    Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Link, Pending, Proof, Sender, State,
-    Work,
+use self::disk::Disk;
+pub use self::disk::OpenError;
+#[cfg(test)]
+pub use self::disk::simulated::SimulatedDisk;
+use self::disk::write::{HashKey, Write};
+pub use self::disk::writer::Durability;
+use self::disk::writer::{Request, Source, Writer};
+pub use self::records::{
+    Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence, Proof, QueuedRemoval,
+    Record, SeenAt, Sender, Stage,
 };
-pub use table::{Full, Record, Table};
-pub use tables::{Change, Limits, Tables};
-use write::{HashKey, Write};
-pub use writer::Durability;
-use writer::{Request, Source, Writer};
+pub use self::table::{Row, Table};
+pub use self::tables::{Change, Edit, Full, Limits, Tables};
 
 /// A disk slower than this counts as failed for the caller that is waiting.
 const COMMIT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -69,11 +65,16 @@ impl Store {
             }
             is_sent
         });
-        let (disk, found) = Disk::open(dir, limits)?;
+        let (disk, mut found) = Disk::open(dir, limits)?;
+        if found.was_behind {
+            found.tables.doubt_queued_removals();
+        }
         let store = Arc::new(Self::new(found.tables, found.hash_key, Some(submit)));
         let (shared, mut writer) = (store.clone(), Writer::new(disk, found.uncommitted));
         // If the disk is full, the shim starts with what it has read, and the thread keeps trying.
-        writer.commit(&*store);
+        if writer.commit(&*store) && found.was_behind {
+            writer.note_caught_up();
+        }
         let thread = std::thread::Builder::new().name("store".to_owned());
         let started = thread.spawn(move || writer.run(&*shared, &requests));
         let started = started.map_err(|cause| OpenError::Io {

@@ -1,4 +1,4 @@
-//! A bounded map in memory that remembers what the disk has yet to learn.
+//! A map in memory that remembers what the disk has yet to learn.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -6,10 +6,10 @@ use std::ops::Bound;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::write::Write;
+use super::disk::write::{Contents, Write};
 use crate::model::{Key, NodeKey, Scope};
 
-pub trait Record: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
+pub trait Row: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
     /// Other keys by which [`Table::indexed_under`] finds this record without a scan.
     fn index_keys(&self, _own: &Key) -> Vec<Key> {
         Vec::new()
@@ -18,7 +18,7 @@ pub trait Record: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'sta
 
 pub struct Table<V> {
     name: &'static str,
-    limit: usize,
+
     rows: BTreeMap<Key, V>,
     /// Each index key with its record's key. `None` only ever starts a range.
     index: BTreeSet<(Key, Option<Key>)>,
@@ -28,35 +28,22 @@ pub struct Table<V> {
     changed: BTreeMap<Key, bool>,
 }
 
-/// Names the table that is at its limit.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Full(pub &'static str);
-
 /// Changed rows that are still to be encoded, which can then happen outside the store's lock.
 pub(super) type Unencoded = Box<dyn FnOnce() -> serde_json::Result<Vec<Write>> + Send>;
 
-impl<V: Record> Table<V> {
+impl<V: Row> Table<V> {
     pub(super) fn new(name: &'static str) -> Self {
         Self {
             name,
-            limit: usize::MAX,
+
             rows: BTreeMap::new(),
             index: BTreeSet::new(),
             changed: BTreeMap::new(),
         }
     }
 
-    /// Lowering it loses nothing that is recorded.
-    pub(super) fn set_limit(&mut self, limit: usize) {
-        self.limit = limit;
-    }
-
     pub fn len(&self) -> usize {
         self.rows.len()
-    }
-
-    pub fn has_room_for(&self, key: &Key) -> bool {
-        self.rows.len() < self.limit || self.rows.contains_key(key)
     }
 
     pub fn get(&self, key: &Key) -> Option<&V> {
@@ -121,13 +108,10 @@ impl<V: Record> Table<V> {
         found.filter_map(|(_, own)| self.rows.get_key_value(own.as_ref()?))
     }
 
-    /// `None` removes the row. Replacing one always works; adding one fails at the limit.
-    pub(super) fn set(&mut self, key: Key, value: Option<V>) -> Result<(), Full> {
+    /// `None` removes the row.
+    pub(super) fn set(&mut self, key: Key, value: Option<V>) {
         if self.rows.get(&key) == value.as_ref() {
-            return Ok(());
-        }
-        if !self.has_room_for(&key) {
-            return Err(Full(self.name));
+            return;
         }
         let is_on_disk = self
             .changed
@@ -137,12 +121,10 @@ impl<V: Record> Table<V> {
             self.changed.insert(key.clone(), is_on_disk);
         }
         self.replace(key, value);
-        Ok(())
     }
 
-    /// Ignores the limit: lowering it must not lose what is recorded.
-    pub(super) fn load(&mut self, rows: impl Iterator<Item = Vec<u8>>) -> serde_json::Result<()> {
-        for row in rows {
+    pub(super) fn load(&mut self, contents: &mut Contents) -> serde_json::Result<()> {
+        for row in contents.remove(self.name).unwrap_or_default().into_values() {
             let (key, value) = serde_json::from_slice(&row)?;
             self.replace(key, Some(value));
         }
@@ -157,7 +139,7 @@ impl<V: Record> Table<V> {
         let table = self.name;
         let encode = move |(value, key): (Option<V>, Key)| {
             // Equal keys must be equal bytes, and node names ignore case.
-            let folded = match &key.home {
+            let folded = match &key.node {
                 NodeKey::Node(name) => key.on(&NodeKey::Node(name.folded())),
                 NodeKey::ThisAgent => key.clone(),
             };

@@ -2,305 +2,439 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
+use jiff::SignedDuration;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::records::{InstanceState, LastAgent, Lease, LedgerEntry, Link, Pending, State};
-use super::table::{Full, Record, Table, Unencoded};
-use super::write::{Contents, META, Write};
-use crate::model::{Id, Key, Kind, NodeKey, Scope};
+use super::disk::write::{Contents, META, Write};
+use super::records::{
+    InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
+};
+use super::table::{Row, Table, Unencoded};
+use crate::clock::Moment;
+use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
 
 const LAST_AGENT: &str = "last-agent";
+const CLOCK_LEAD: &str = "clock-lead";
 
 #[derive(Clone, Copy, Default)]
 pub struct Limits {
     /// Also bounds links, leases and present instances, of which there is at most one for each instance.
     pub ledger: usize,
     pub pending: usize,
-    /// Bounds the history of what has left this agent, and separately that of other nodes.
+    /// Bounds the memory of what has left this agent, and separately that of other nodes.
     pub recent: usize,
 }
 
-/// Sets a record, or with `None` removes it.
+/// The limit that kept a change out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Full {
+    Ledger,
+    Leases,
+    Links,
+    Pending,
+    Recent,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    Ledger(Key, Option<LedgerEntry>),
-    Pending(Key, Option<Pending>),
-    Link(Key, Option<Link>),
+    Record(Key, Edit),
     Lease(Key, Option<Lease>),
-    History(Key, Option<InstanceState>),
-    LastAgent(Option<LastAgent>),
+    LastAgent(LastAgent),
+    ClockLead(SignedDuration),
+}
+
+/// Sets one part of a record, or with `None` clears it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    /// It is kept only if the record has another part by the end of the same batch.
+    Instance(Instance, SeenAt),
+    Tags(Vec<String>),
+    State(Option<InstanceState>),
+    Ledger(Option<LedgerEntry>),
+    Removal(Option<Box<QueuedRemoval>>),
+    WatchLink(bool),
+    Whole(Box<Record>),
+}
+
+impl Edit {
+    pub fn of(self, key: &Key) -> Change {
+        Change::Record(key.clone(), self)
+    }
+}
+
+/// How many records have each part.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    states: usize,
+    ledger: usize,
+    links: usize,
 }
 
 pub struct Tables {
-    /// Indexed under the checks that were registered inside each service, and under a proxy's destination.
-    pub ledger: Table<LedgerEntry>,
-    /// A proxy's is indexed under its destination.
-    pub pending: Table<Pending>,
-    /// Indexed under each link's destination.
-    pub links: Table<Link>,
+    /// A proxy is indexed under its destination. A service is also indexed under the checks
+    /// that were registered inside it, and while it may be there, under its name taken as an ID.
+    pub records: Table<Record>,
     pub leases: Table<Lease>,
-    /// An instance that may be there is indexed under its destination, and under its name taken as an ID.
-    pub history: Table<InstanceState>,
     pub last_agent: Option<LastAgent>,
-    last_agent_changed: bool,
-    /// The history of what has left other nodes, and this agent, oldest first.
-    departed: [BTreeSet<(Timestamp, Key)>; 2],
-    max_departed: usize,
-    pending_by_age: BTreeSet<(Timestamp, Key)>,
+    /// See [`crate::clock::Clock::lead`].
+    pub clock_lead: SignedDuration,
+    has_meta_changed: bool,
+    limits: Limits,
+    counts: Counts,
+    /// What has left other nodes, and this agent, oldest first.
+    departed: [BTreeSet<(Moment, Key)>; 2],
+    queued: BTreeSet<(Moment, Key)>,
 }
 
-impl Record for LedgerEntry {
-    fn index_keys(&self, own: &Key) -> Vec<Key> {
-        let checks = self
-            .check_settle_times
-            .keys()
-            .filter(|_| own.kind == Kind::Service);
-        let checks = checks.filter_map(|check| {
-            Some(Key {
-                kind: Kind::Check,
-                id: Id::new(check)?,
-                ..own.clone()
-            })
-        });
-        checks
-            .chain(
-                self.instance
-                    .destination
-                    .iter()
-                    .map(|it| own.neighbour(&it.id)),
-            )
-            .collect()
-    }
-}
+static NO_RECORD: Record = Record {
+    instance: None,
+    tags: Vec::new(),
+    state: None,
+    ledger: None,
+    removal: None,
+    is_watched_link: false,
+};
 
-impl Record for Pending {
+impl Row for Record {
     fn index_keys(&self, own: &Key) -> Vec<Key> {
-        self.instance
-            .iter()
-            .flat_map(|it| &it.destination)
-            .map(|it| own.neighbour(&it.id))
-            .collect()
-    }
-}
-
-impl Record for Link {
-    fn index_keys(&self, own: &Key) -> Vec<Key> {
-        vec![own.neighbour(&self.destination.id)]
-    }
-}
-
-impl Record for InstanceState {
-    fn index_keys(&self, own: &Key) -> Vec<Key> {
-        let may_be_there = matches!(self.state, State::Present | State::MaybeRemoved);
-        let Some(instance) = self.instance.as_ref().filter(|_| may_be_there) else {
+        let Some(instance) = self.instance.as_ref().filter(|_| own.kind == Kind::Service) else {
             return Vec::new();
         };
-        let ids = Id::new(&instance.name)
-            .into_iter()
-            .chain([instance.family_id().clone()]);
-        ids.filter(|id| *id != own.id)
+        let may_be_there = self.presence().is_some_and(Presence::may_be_there);
+        let name = Id::new(&instance.name).filter(|_| may_be_there);
+        let services = name.into_iter().chain([instance.family_id().clone()]);
+        let checks = self
+            .ledger
+            .iter()
+            .flat_map(|entry| entry.check_settle_times.keys());
+        services
+            .filter(|id| *id != own.id)
             .map(|id| own.neighbour(&id))
+            .chain(checks.filter_map(|check| Some(own.check(&Id::new(check)?))))
             .collect()
     }
 }
 
-impl Record for Lease {}
+impl Row for Lease {}
 
 impl Tables {
     pub fn new(limits: Limits) -> Self {
-        let mut tables = Self {
-            ledger: Table::new("ledger"),
-            pending: Table::new("pending"),
-            links: Table::new("links"),
+        Self {
+            records: Table::new("records"),
             leases: Table::new("leases"),
-            history: Table::new("history"),
             last_agent: None,
-            last_agent_changed: false,
+            clock_lead: SignedDuration::ZERO,
+            has_meta_changed: false,
+            limits,
+            counts: Counts::default(),
             departed: Default::default(),
-            max_departed: 0,
-            pending_by_age: BTreeSet::new(),
-        };
-        tables.set_limits(limits);
-        tables
+            queued: BTreeSet::new(),
+        }
     }
 
+    /// Lowering a limit loses nothing that is recorded.
     pub fn set_limits(&mut self, limits: Limits) {
-        self.ledger.set_limit(limits.ledger);
-        self.pending.set_limit(limits.pending);
-        self.links.set_limit(limits.ledger);
-        self.leases.set_limit(limits.ledger);
-        self.history.set_limit(
-            limits
-                .ledger
-                .saturating_add(limits.recent.saturating_mul(2)),
-        );
-        self.max_departed = limits.recent;
+        self.limits = limits;
     }
 
-    pub(super) fn load(contents: &mut Contents, limits: Limits) -> serde_json::Result<Self> {
-        let mut tables = Self::new(limits);
-        let last_agent = contents
-            .get(META)
-            .and_then(|meta| meta.get(LAST_AGENT.as_bytes()));
-        tables.last_agent = last_agent
-            .map(|row| serde_json::from_slice(row))
-            .transpose()?;
-        let mut rows = |name: &str| contents.remove(name).unwrap_or_default().into_values();
-        tables.ledger.load(rows("ledger"))?;
-        tables.pending.load(rows("pending"))?;
-        tables.links.load(rows("links"))?;
-        tables.leases.load(rows("leases"))?;
-        tables.history.load(rows("history"))?;
-        for (key, record) in tables
-            .history
-            .iter()
-            .filter(|(_, it)| it.state != State::Present)
-        {
-            tables.departed[usize::from(key.home == NodeKey::ThisAgent)]
-                .insert((record.since, key.clone()));
-        }
-        tables.pending_by_age = tables
-            .pending
-            .iter()
-            .map(|(key, it)| (it.recorded_at, key.clone()))
-            .collect();
-        Ok(tables)
+    /// An empty one if the shim knows nothing of that key.
+    pub fn record(&self, key: &Key) -> &Record {
+        self.records.get(key).unwrap_or(&NO_RECORD)
     }
 
-    /// A full history forgets its oldest record to make room. Any other full table refuses the new one.
-    pub fn apply(&mut self, change: Change) -> Result<(), Full> {
-        match change {
-            Change::Ledger(key, entry) => self.ledger.set(key, entry),
-            Change::Pending(key, pending) => self.set_pending(key, pending),
-            Change::Link(key, link) => self.links.set(key, link),
-            Change::Lease(key, lease) => self.leases.set(key, lease),
-            Change::History(key, record) => self.set_history(key, record),
-            Change::LastAgent(agent) => {
-                self.last_agent_changed |= self.last_agent != agent;
-                self.last_agent = agent;
-                Ok(())
-            }
-        }
+    pub fn removal(&self, key: &Key) -> Option<&QueuedRemoval> {
+        self.record(key).removal.as_deref()
     }
 
-    /// The history of what has left this agent, or else other nodes, oldest first.
-    pub fn departed(&self, from_this_agent: bool) -> impl Iterator<Item = &(Timestamp, Key)> {
+    /// The records of the proxies that name this key's ID.
+    pub fn proxies_of<'t>(
+        &'t self,
+        key: &Key,
+    ) -> impl Iterator<Item = (&'t Key, &'t Record)> + use<'t> {
+        let id = key.id.clone();
+        self.records.indexed_under(key).filter(move |(_, record)| {
+            let instance = record.instance.as_ref();
+            instance.is_some_and(|proxy| *proxy.family_id() == id)
+        })
+    }
+
+    /// What has left this agent, or else other nodes, oldest first.
+    pub fn departed(&self, from_this_agent: bool) -> impl Iterator<Item = &(Moment, Key)> {
         self.departed[usize::from(from_this_agent)].iter()
     }
 
-    /// Queued removals, oldest first.
-    pub fn pending_by_age(&self) -> impl Iterator<Item = &(Timestamp, Key)> {
-        self.pending_by_age.iter()
+    /// The keys of the queued removals, oldest first.
+    pub fn queued(&self) -> impl ExactSizeIterator<Item = &(Moment, Key)> {
+        self.queued.iter()
     }
 
-    /// The changes that move this datacenter's records from one node to another, whose own records stand.
-    pub fn moves(&self, from: &NodeKey, to: &NodeKey) -> Vec<Change> {
-        self.rekeyed(&|key| {
-            if key.home == *from && key.scope.is_local() {
-                key.on(to)
-            } else {
-                key.clone()
-            }
-        })
+    pub fn has_room_to_queue(&self, key: &Key) -> bool {
+        self.queued.len() < self.limits.pending || self.removal(key).is_some()
+    }
+
+    pub fn ledger_entries(&self) -> usize {
+        self.counts.ledger
     }
 
     /// The scopes of each table in turn, found without a scan.
     pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
-        let Self {
-            ledger,
-            pending,
-            links,
-            leases,
-            history,
-            ..
-        } = self;
-        ledger
-            .scopes()
-            .chain(pending.scopes())
-            .chain(links.scopes())
-            .chain(leases.scopes())
-            .chain(history.scopes())
+        self.records.scopes().chain(self.leases.scopes())
     }
 
-    /// The changes that give each record its new key, unless that has one already.
-    pub fn rekeyed(&self, new_key: &dyn Fn(&Key) -> Key) -> Vec<Change> {
-        fn of<V: Record>(
-            table: &Table<V>,
-            new_key: &dyn Fn(&Key) -> Key,
-            set: fn(Key, Option<V>) -> Change,
-        ) -> Vec<Change> {
-            let rows = table
-                .iter()
-                .map(|(key, value)| (key, new_key(key), value))
-                .filter(|(old, new, _)| *old != new);
-            let moved = |(old, new, value): (&Key, Key, &V)| {
-                let kept = table.get(&new).unwrap_or(value).clone();
-                [set(old.clone(), None), set(new, Some(kept))]
+    /// The latest time in any record.
+    pub fn latest_moment(&self) -> Moment {
+        let of_records = self.records.iter().flat_map(|(_, record)| {
+            [
+                record.state.as_ref().map(|state| state.since),
+                record.ledger.as_ref().map(|entry| entry.registered_at),
+                record.removal.as_ref().map(|removal| removal.recorded_at),
+            ]
+        });
+        of_records.flatten().max().unwrap_or_default()
+    }
+
+    /// Returns the limits that have kept a change out.
+    pub fn apply(&mut self, changes: Vec<Change>) -> Vec<Full> {
+        let (mut refusals, mut edited) = (Vec::new(), Vec::new());
+        for change in changes {
+            match change {
+                Change::Record(key, edit) => {
+                    refusals.extend(self.edit(&key, edit));
+                    edited.push(key);
+                }
+                Change::Lease(key, Some(_))
+                    if self.leases.len() >= self.limits.ledger
+                        && self.leases.get(&key).is_none() =>
+                {
+                    refusals.push(Full::Leases);
+                }
+                Change::Lease(key, lease) => self.leases.set(key, lease),
+                Change::LastAgent(agent) => {
+                    self.has_meta_changed |= self.last_agent.as_ref() != Some(&agent);
+                    self.last_agent = Some(agent);
+                }
+                Change::ClockLead(lead) => {
+                    self.has_meta_changed = true;
+                    self.clock_lead = lead;
+                }
+            }
+        }
+        for key in edited {
+            if self.record(&key).is_empty() {
+                self.records.set(key, None);
+            }
+        }
+        refusals
+    }
+
+    /// The changes that queue a removal of `instance`, which may be unknown.
+    pub fn to_queue(
+        &self,
+        key: &Key,
+        instance: Option<&Instance>,
+        removal: QueuedRemoval,
+    ) -> Vec<Change> {
+        let known = self.record(key).instance.as_ref();
+        let is_another = |meant: &&Instance| {
+            known.is_some_and(|it| !it.describes(meant) && !meant.describes(it))
+        };
+        let removal = QueuedRemoval {
+            other_instance: instance.filter(is_another).cloned(),
+            ..removal
+        };
+        let first_sighting = instance.filter(|_| known.is_none()).cloned();
+        let edits = first_sighting.map(|instance| Edit::Instance(instance, SeenAt::Catalog));
+        edits
+            .into_iter()
+            .chain([Edit::Removal(Some(removal.into()))])
+            .map(|edit| edit.of(key))
+            .collect()
+    }
+
+    /// The changes that give each record its new key. Where that has a record already, its parts stand.
+    pub fn rekeyed(&self, new_key: impl Fn(&Key) -> Key) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for (old, record) in self.records.iter().filter(|(key, _)| new_key(key) != **key) {
+            let new = new_key(old);
+            let mut moved = record.clone();
+            let there = self.record(&new).clone();
+            if let Some(instance) = there.instance {
+                moved.note_instance(instance);
+            }
+            moved.state = there.state.or(moved.state);
+            moved.ledger = there.ledger.or(moved.ledger);
+            moved.removal = there.removal.or(moved.removal);
+            moved.is_watched_link |= there.is_watched_link;
+            changes.push(Edit::Whole(Box::default()).of(old));
+            changes.push(Edit::Whole(moved.into()).of(&new));
+        }
+        for (old, lease) in self.leases.iter().filter(|(key, _)| new_key(key) != **key) {
+            let new = new_key(old);
+            let kept = self.leases.get(&new).unwrap_or(lease).clone();
+            changes.extend([
+                Change::Lease(old.clone(), None),
+                Change::Lease(new, Some(kept)),
+            ]);
+        }
+        changes
+    }
+
+    /// The same for this datacenter's records of one node.
+    pub fn moved(&self, from: &NodeKey, to: &NodeKey) -> Vec<Change> {
+        self.rekeyed(|key| match key.node == *from && key.scope.is_local() {
+            true => key.on(to),
+            false => key.clone(),
+        })
+    }
+
+    /// For tables that were read from a disk which had stopped taking writes.
+    pub(super) fn doubt_queued_removals(&mut self) {
+        let doubted = self.queued().filter_map(|(_, key)| {
+            let removal = QueuedRemoval {
+                may_be_cancelled: true,
+                ..self.removal(key)?.clone()
             };
-            rows.flat_map(moved).collect()
-        }
-        [
-            of(&self.ledger, new_key, Change::Ledger),
-            of(&self.pending, new_key, Change::Pending),
-            of(&self.links, new_key, Change::Link),
-            of(&self.leases, new_key, Change::Lease),
-            of(&self.history, new_key, Change::History),
-        ]
-        .concat()
+            Some(Edit::Removal(Some(removal.into())).of(key))
+        });
+        self.apply(doubted.collect());
     }
 
-    pub(super) fn take_changes(&mut self) -> [Unencoded; 6] {
-        let agent = std::mem::take(&mut self.last_agent_changed).then(|| self.last_agent.clone());
-        let encode_agent = |agent: Option<LastAgent>| {
-            let row = agent.as_ref().map(serde_json::to_string).transpose()?;
-            Ok(Write {
-                table: META.into(),
-                key: LAST_AGENT.to_owned(),
-                row,
-            })
+    fn edit(&mut self, key: &Key, edit: Edit) -> Option<Full> {
+        let (mut record, mut overflow) = (self.record(key).clone(), None);
+        let Limits { ledger, recent, .. } = self.limits;
+        match edit {
+            Edit::Instance(found, seen_at) => {
+                if record.note_instance(record.best_of(&found, seen_at).clone()) {
+                    self.end_links_to(key);
+                }
+            }
+            Edit::Tags(tags) => record.tags = tags,
+            Edit::State(Some(_))
+                if record.state.is_none()
+                    && self.counts.states >= ledger.saturating_add(recent.saturating_mul(2)) =>
+            {
+                return Some(Full::Recent);
+            }
+            Edit::State(state) => {
+                let was_departed = departed_at(&record).is_some();
+                record.state = state;
+                if !was_departed && departed_at(&record).is_some() {
+                    overflow = self.make_room_among_departed(key);
+                }
+            }
+            Edit::Ledger(Some(_)) if record.ledger.is_none() && self.counts.ledger >= ledger => {
+                return Some(Full::Ledger);
+            }
+            Edit::Ledger(entry) => record.ledger = entry,
+            Edit::Removal(Some(_)) if !self.has_room_to_queue(key) => return Some(Full::Pending),
+            Edit::Removal(removal) => record.removal = removal,
+            Edit::WatchLink(true) if !record.is_watched_link && self.counts.links >= ledger => {
+                return Some(Full::Links);
+            }
+            Edit::WatchLink(is_watched) => record.is_watched_link = is_watched,
+            Edit::Whole(whole) => record = *whole,
+        }
+        self.count(key, false);
+        self.records.set(key.clone(), Some(record));
+        self.count(key, true);
+        overflow
+    }
+
+    /// A link is between two instances, and does not pass to a new one under the destination's ID.
+    fn end_links_to(&mut self, destination: &Key) {
+        let proxies = self.proxies_of(destination);
+        let ends = proxies.map(|(key, _)| Edit::WatchLink(false).of(key));
+        self.apply(ends.collect());
+    }
+
+    /// Unlike the other limits, this one forgets the oldest, and takes the new one.
+    fn make_room_among_departed(&mut self, key: &Key) -> Option<Full> {
+        let departed = &self.departed[usize::from(key.node == NodeKey::ThisAgent)];
+        let (_, oldest) = departed
+            .first()
+            .filter(|_| departed.len() >= self.limits.recent)?;
+        self.apply(vec![Edit::State(None).of(oldest)]);
+        Some(Full::Recent)
+    }
+
+    /// Adds a record to the counts and the lists by age, or takes it out of them.
+    fn count(&mut self, key: &Key, is_added: bool) {
+        let Some(record) = self.records.get(key) else {
+            return;
+        };
+        for (count, has_part) in [
+            (&mut self.counts.states, record.state.is_some()),
+            (&mut self.counts.ledger, record.ledger.is_some()),
+            (&mut self.counts.links, record.is_watched_link),
+        ] {
+            let step = usize::from(has_part);
+            *count = if is_added {
+                *count + step
+            } else {
+                *count - step
+            };
+        }
+        let departed = &mut self.departed[usize::from(key.node == NodeKey::ThisAgent)];
+        let queued_at = record.removal.as_ref().map(|removal| removal.recorded_at);
+        for (list, since) in [
+            (departed, departed_at(record)),
+            (&mut self.queued, queued_at),
+        ] {
+            match since.map(|since| (since, key.clone())) {
+                Some(place) if is_added => list.insert(place),
+                Some(place) => list.remove(&place),
+                None => false,
+            };
+        }
+    }
+
+    pub(super) fn load(contents: &mut Contents, limits: Limits) -> serde_json::Result<Self> {
+        let mut tables = Self::new(limits);
+        tables.last_agent = read_meta(contents, LAST_AGENT)?;
+        tables.clock_lead = read_meta(contents, CLOCK_LEAD)?.unwrap_or_default();
+        tables.records.load(contents)?;
+        tables.leases.load(contents)?;
+        let keys: Vec<Key> = tables.records.iter().map(|(key, _)| key.clone()).collect();
+        for key in keys {
+            tables.count(&key, true);
+        }
+        Ok(tables)
+    }
+
+    pub(super) fn take_changes(&mut self) -> [Unencoded; 3] {
+        let has_changed = std::mem::take(&mut self.has_meta_changed);
+        let meta = has_changed.then(|| (self.last_agent.clone(), self.clock_lead));
+        let encode_meta = move || match meta {
+            Some((agent, lead)) => Ok(vec![
+                write_meta(LAST_AGENT, agent)?,
+                write_meta(CLOCK_LEAD, Some(lead))?,
+            ]),
+            None => Ok(Vec::new()),
         };
         [
-            self.ledger.take_changes(),
-            self.pending.take_changes(),
-            self.links.take_changes(),
+            self.records.take_changes(),
             self.leases.take_changes(),
-            self.history.take_changes(),
-            Box::new(move || agent.into_iter().map(encode_agent).collect()),
+            Box::new(encode_meta),
         ]
     }
+}
 
-    fn set_pending(&mut self, key: Key, pending: Option<Pending>) -> Result<(), Full> {
-        let place = |pending: &Pending| (pending.recorded_at, key.clone());
-        let (before, after) = (
-            self.pending.get(&key).map(place),
-            pending.as_ref().map(place),
-        );
-        self.pending.set(key, pending)?;
-        before.map(|place| self.pending_by_age.remove(&place));
-        self.pending_by_age.extend(after);
-        Ok(())
-    }
+fn departed_at(record: &Record) -> Option<Moment> {
+    let state = record.state.as_ref()?;
+    (state.presence != Presence::Present).then_some(state.since)
+}
 
-    fn set_history(&mut self, key: Key, record: Option<InstanceState>) -> Result<(), Full> {
-        let place = |record: &InstanceState| {
-            (record.state != State::Present).then(|| (record.since, key.clone()))
-        };
-        let (before, after) = (
-            self.history.get(&key).and_then(place),
-            record.as_ref().and_then(place),
-        );
-        let departed = &mut self.departed[usize::from(key.home == NodeKey::ThisAgent)];
-        let mut outcome = Ok(());
-        if let (None, Some(_)) = (&before, &after)
-            && departed.len() >= self.max_departed
-            && let Some((_, oldest)) = departed.pop_first()
-        {
-            self.history.set(oldest, None)?;
-            outcome = Err(Full("recent"));
-        }
-        self.history.set(key, record).map_err(|_| Full("recent"))?;
-        before.map(|place| departed.remove(&place));
-        departed.extend(after);
-        outcome
-    }
+fn read_meta<T: DeserializeOwned>(contents: &Contents, key: &str) -> serde_json::Result<Option<T>> {
+    let row = contents.get(META).and_then(|meta| meta.get(key.as_bytes()));
+    row.map(|row| serde_json::from_slice(row)).transpose()
+}
+
+fn write_meta(key: &str, value: Option<impl Serialize>) -> serde_json::Result<Write> {
+    Ok(Write {
+        table: META.into(),
+        key: key.to_owned(),
+        row: value.as_ref().map(serde_json::to_string).transpose()?,
+    })
 }

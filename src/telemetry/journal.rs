@@ -1,17 +1,16 @@
-//! Where a finished repair is logged, counted and kept for `/_shim/status`.
+//! Takes every event, and feeds the log, the metrics, `/_shim/status` and the history.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::Metrics;
-use crate::model::Names;
-use crate::store::Sender;
+use super::metrics::Metrics;
+use super::status::{RefusedTarget, RepairEvent};
+use crate::store::departures::{Departure, Departures};
 
 const REPAIRS_KEPT: usize = 100;
 const TARGETS_KEPT: usize = 10;
@@ -19,56 +18,30 @@ const TARGETS_KEPT: usize = 10;
 const TARGET_CHARACTERS: usize = 259;
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Repair {
-    pub at: Timestamp,
-    pub kind: &'static str,
-    /// Why the reaper took it for a zombie.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<&'static str>,
-    pub outcome: &'static str,
-    /// Its outcome in the metrics.
-    #[serde(skip)]
-    pub counted_as: &'static str,
-    pub node: String,
-    pub id: String,
-    pub datacenter: Option<Arc<str>>,
-    pub partition: Option<Arc<str>>,
-    pub namespace: Option<Arc<str>>,
-    pub actions: Vec<&'static str>,
-    pub skipped: Vec<&'static str>,
-    pub removed: Vec<String>,
-    /// What a dry run has left in place.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub would_remove: Vec<String>,
-    /// The real IDs, if the caller gave a service's name.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub ids_with_that_name: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub copies_left_on: Vec<String>,
-    /// A queued removal was given up, although its caller had got 200.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub dropped: bool,
-    pub remedy: Option<&'static str>,
-    pub error: Option<String>,
-    pub caller: Option<Arc<Sender>>,
-    pub seconds: f64,
-    #[serde(skip)]
-    pub names: Names,
+pub enum Event {
+    Repair(Box<RepairEvent>, Labels),
+    /// An instance has left.
+    Departure(Box<Departure>),
 }
 
-/// A target that an `HTTP_PROXY` client was not allowed to reach.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RefusedTarget {
-    pub at: Timestamp,
-    pub target: String,
-    pub reason: String,
-    pub caller: Option<IpAddr>,
+impl From<Departure> for Event {
+    fn from(departure: Departure) -> Self {
+        Self::Departure(departure.into())
+    }
+}
+
+/// How a repair is counted. Anybody can read the metrics, so this tells no more than its caller was told.
+pub struct Labels {
+    pub kind: &'static str,
+    pub outcome: &'static str,
+    /// Why a queued removal was given up, although its caller had got 200.
+    pub dropped_as: Option<&'static str>,
 }
 
 pub struct Journal {
+    departures: OnceLock<Departures>,
     metrics: Arc<Metrics>,
-    recent: Mutex<VecDeque<Repair>>,
+    recent: Mutex<VecDeque<RepairEvent>>,
     refused_targets: Mutex<VecDeque<RefusedTarget>>,
     warned_at: Mutex<HashMap<&'static str, Instant>>,
 }
@@ -77,30 +50,50 @@ impl Journal {
     pub fn new(metrics: Arc<Metrics>) -> Self {
         Self {
             metrics,
+            departures: OnceLock::new(),
             recent: Mutex::default(),
             refused_targets: Mutex::default(),
             warned_at: Mutex::default(),
         }
     }
 
-    pub fn record(&self, repair: Repair) {
-        self.metrics
-            .count_repair(repair.kind, repair.counted_as, repair.seconds);
-        repair
-            .skipped
-            .iter()
-            .filter(|_| repair.dropped)
-            .take(1)
-            .for_each(|it| self.metrics.count_dropped_removal(it));
+    /// Until then, as for a command, departures are kept nowhere.
+    pub fn keep_departures_in(&self, departures: Departures) {
+        self.departures.get_or_init(|| departures);
+    }
+
+    pub fn departures(&self) -> &Departures {
+        self.departures.get_or_init(Departures::default)
+    }
+
+    pub fn record(&self, event: Event) {
+        match event {
+            Event::Repair(repair, labels) => {
+                self.metrics
+                    .count_repair(labels.kind, labels.outcome, repair.seconds);
+                if let Some(reason) = labels.dropped_as {
+                    self.metrics.count_dropped_removal(reason);
+                }
+                self.log_and_keep(*repair);
+            }
+            Event::Departure(departure) => {
+                if let Err(cause) = self.departures().add(*departure) {
+                    self.departure_was_lost(&cause);
+                }
+            }
+        }
+    }
+
+    fn log_and_keep(&self, repair: RepairEvent) {
         let named = !repair.ids_with_that_name.is_empty();
         let (caller, is_dry_run) = (repair.caller.as_deref(), repair.outcome == "dry-run");
         // Text fields are logged as strings, which escapes what callers put in them.
         macro_rules! log {
             ($level:ident, $message:literal) => {
                 tracing::$level!(
-                    kind = repair.kind,
-                    reason = repair.reason,
-                    outcome = repair.outcome,
+                    kind = &*repair.kind,
+                    reason = repair.reason.as_deref(),
+                    outcome = &*repair.outcome,
                     node = repair.node,
                     id = repair.id,
                     datacenter = repair.datacenter.as_deref(),
@@ -116,7 +109,7 @@ impl Journal {
                         named.then_some(tracing::field::debug(&repair.ids_with_that_name)),
                     copies_left_on = (!repair.copies_left_on.is_empty())
                         .then_some(tracing::field::debug(&repair.copies_left_on)),
-                    remedy = repair.remedy,
+                    remedy = repair.remedy.as_deref(),
                     error = repair.error,
                     caller = caller
                         .and_then(|it| it.address)
@@ -129,9 +122,9 @@ impl Journal {
                 )
             };
         }
-        match repair.outcome {
+        match &*repair.outcome {
             "unneeded" => return log!(debug, "nothing to repair"),
-            _ if repair.skipped.contains(&"expired") => {
+            _ if repair.skipped.iter().any(|reason| reason == "expired") => {
                 log!(warn, "a pending removal expired undelivered")
             }
             _ if repair.dropped => log!(
@@ -147,7 +140,7 @@ impl Journal {
     }
 
     /// Newest first.
-    pub fn recent(&self) -> Vec<Repair> {
+    pub fn recent(&self) -> Vec<RepairEvent> {
         self.recent.lock().iter().cloned().collect()
     }
 

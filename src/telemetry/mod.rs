@@ -1,13 +1,15 @@
-//! Logs, metrics and the journal of recent repairs.
+//! Logs, metrics, the status, and the journal that feeds them.
 
 mod journal;
 mod logs;
 mod metrics;
 mod problems;
+mod status;
 mod suspects;
 
-pub use journal::{Journal, RefusedTarget, Repair};
+pub use journal::{Event, Journal, Labels};
 pub use logs::{LogFormat, Logs};
 pub use metrics::{Levels, Metrics, Traffic, as_plain_text};
 pub use problems::{Problems, Topic};
+pub use status::{PendingRemoval, RefusedTarget, RepairEvent, Status};
 pub use suspects::{Area, Findings, SuspectRow, Suspects};

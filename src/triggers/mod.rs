@@ -2,12 +2,13 @@
 
 pub mod commands;
 mod monitor;
-mod namespaces;
+
 mod prune;
 mod reaper;
 mod replay;
 pub mod request;
 mod schedule;
+mod suspects;
 mod watcher;
 
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 pub use monitor::Monitor;
-pub use replay::{PendingRemoval, pending_removals};
+pub use replay::pending_removals;
 
 use crate::engine::Engine;
 

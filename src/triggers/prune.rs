@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
-use tokio::task::coop::consume_budget;
-use tokio::task::yield_now;
+use tokio::task::{coop::consume_budget, yield_now};
 use tokio::time::sleep;
 
 use crate::consul::{Check, Client, Error};
 use crate::engine::Engine;
 use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
-use crate::rules::prune::{self, Presence};
-use crate::rules::{NodeRoute, history, owners};
-use crate::store::{Change, Lease, LedgerEntry, Record, Table, Tables};
+use crate::rules::NodeRoute;
+use crate::rules::records::presence;
+use crate::rules::records::prune::{self, Whereabouts};
+use crate::rules::removal::owners;
+use crate::store::{Change, Lease, Record, Row, Table, Tables};
 
 /// The watcher's list vouches for the upstream's services, so these rounds rarely call Consul.
 const ROUND: Duration = Duration::from_secs(5);
@@ -25,9 +25,8 @@ const SLICE: usize = 1000;
 
 /// The ledger entries of one node that have to be looked up.
 #[derive(Default)]
-struct Suspects {
-    /// Each with the time of its register.
-    entries: Vec<(Key, Timestamp)>,
+struct InDoubt {
+    keys: Vec<Key>,
     has_any_at_agent: bool,
 }
 
@@ -35,20 +34,23 @@ pub(super) async fn run(engine: Arc<Engine>) {
     for round in (1..=ROUNDS_PER_FULL_ROUND).cycle() {
         sleep(ROUND).await;
         engine.tidy();
-        forget_old_history(&engine).await;
+        forget_old_states(&engine).await;
         forget_ended_leases(&engine).await;
-        for ((scope, home), suspects) in suspects(&engine, round == ROUNDS_PER_FULL_ROUND).await {
-            prune_node(&engine, &scope, &home, suspects).await;
+        for ((scope, node_key), in_doubt) in in_doubt(&engine, round == ROUNDS_PER_FULL_ROUND).await
+        {
+            prune_node(&engine, &scope, &node_key, in_doubt).await;
             sleep(PAUSE_BETWEEN_NODES).await;
         }
     }
 }
 
-async fn forget_old_history(engine: &Engine) {
+async fn forget_old_states(engine: &Engine) {
     let mut has_more = true;
     while has_more {
         engine.update(|tables| {
-            let changes: Vec<Change> = history::expired(tables, engine.now()).take(SLICE).collect();
+            let changes: Vec<Change> = presence::expired(tables, engine.now())
+                .take(SLICE)
+                .collect();
             has_more = changes.len() == SLICE;
             changes
         });
@@ -58,34 +60,34 @@ async fn forget_old_history(engine: &Engine) {
 
 async fn forget_ended_leases(engine: &Engine) {
     let (policy, now) = (engine.policy.get(), engine.now());
-    let forget_if_ended = |_: &Tables, key: &Key, lease: &Lease| {
+    let forget_if_ended = |key: &Key, lease: &Lease| {
         owners::has_ended(&policy, lease, now).then(|| Change::Lease(key.clone(), None))
     };
     scan(engine, |tables| &tables.leases, forget_if_ended).await;
 }
 
-async fn suspects(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, NodeKey), Suspects> {
-    let (standing, now) = (engine.standing(), engine.now());
-    let mut by_node = BTreeMap::<_, Suspects>::new();
-    let note_if_suspect = |tables: &Tables, key: &Key, entry: &LedgerEntry| {
-        if prune::is_suspect((&standing, tables), (key, entry), is_full_round, now) {
-            let suspects = by_node
-                .entry((key.scope.clone(), key.home.clone()))
+async fn in_doubt(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, NodeKey), InDoubt> {
+    let (status, now) = (engine.agent_status(), engine.now());
+    let mut by_node = BTreeMap::<_, InDoubt>::new();
+    let note_if_in_doubt = |key: &Key, record: &Record| {
+        if prune::needs_lookup(key, record, &status, is_full_round, now) {
+            let in_doubt = by_node
+                .entry((key.scope.clone(), key.node.clone()))
                 .or_default();
-            suspects.entries.push((key.clone(), entry.registered_at));
-            suspects.has_any_at_agent |= entry.at_agent;
+            in_doubt.keys.push(key.clone());
+            in_doubt.has_any_at_agent |= record.ledger.as_ref().is_some_and(|entry| entry.at_agent);
         }
         None
     };
-    scan(engine, |tables| &tables.ledger, note_if_suspect).await;
+    scan(engine, |tables| &tables.records, note_if_in_doubt).await;
     by_node
 }
 
 /// Visits every record of a table, and applies the changes that come of it. Requests are served in between.
-async fn scan<V: Record>(
+async fn scan<V: Row>(
     engine: &Engine,
     table: impl Fn(&Tables) -> &Table<V>,
-    mut visit: impl FnMut(&Tables, &Key, &V) -> Option<Change>,
+    mut visit: impl FnMut(&Key, &V) -> Option<Change>,
 ) {
     let mut last_visited = None;
     loop {
@@ -97,7 +99,7 @@ async fn scan<V: Record>(
             last_visited = slice.get(SLICE - 1).map(|(key, _)| Key::clone(key));
             slice
                 .into_iter()
-                .filter_map(|(key, record)| visit(tables, key, record))
+                .filter_map(|(key, record)| visit(key, record))
                 .collect()
         });
         if last_visited.is_none() {
@@ -107,79 +109,86 @@ async fn scan<V: Record>(
     }
 }
 
-async fn prune_node(engine: &Engine, scope: &Scope, home: &NodeKey, suspects: Suspects) {
+async fn prune_node(engine: &Engine, scope: &Scope, node_key: &NodeKey, in_doubt: InDoubt) {
     let (cluster, cursor) = (&engine.cluster, engine.cursor());
     let reader = |agent: Client| {
         agent
             .with_any_token(cluster.fallback_token())
             .in_scope(scope)
     };
-    let mut agent = if suspects.has_any_at_agent {
-        agent_of(engine, home).await.map(reader)
+    let mut agent = if in_doubt.has_any_at_agent {
+        agent_of(engine, node_key).await.map(reader)
     } else {
         None
     };
-    let catalog = read_catalog(engine, &reader(cluster.agent.clone()), home).await;
-    for (key, registered_at) in suspects.entries {
+    let catalog = read_catalog(engine, &reader(cluster.agent.clone()), node_key).await;
+    for key in in_doubt.keys {
         consume_budget().await;
-        // One that has been registered again since the scan is no suspect any more.
-        let entry = engine.read(|tables| tables.ledger.get(&key).cloned());
-        let Some(entry) = entry.filter(|it| it.registered_at == registered_at) else {
+        let record = engine.read(|tables| tables.record(&key).clone());
+        // One that has been registered again since the scan is no longer in doubt.
+        let is_in_doubt =
+            prune::needs_lookup(&key, &record, &engine.agent_status(), true, engine.now());
+        let (Some(instance), Some(entry), true) = (&record.instance, &record.ledger, is_in_doubt)
+        else {
             continue;
         };
-        let in_catalog = catalog.as_ref().map(|it| {
-            it.get(&(key.kind, key.id.clone()))
-                .is_some_and(|it| entry.instance.describes(it))
+        let in_catalog = catalog.as_ref().map(|entries| {
+            entries
+                .get(&(key.kind, key.id.clone()))
+                .is_some_and(|listed| instance.describes(listed))
         });
         let on_agent = match agent.as_ref().filter(|_| entry.at_agent) {
             None => None,
             Some(_) if in_catalog == Some(true) => Some(true),
             Some(reachable) => {
-                let outcome = is_on_agent(reachable, &key, &entry.instance).await;
+                let outcome = is_on_agent(reachable, &key, instance).await;
                 agent.take_if(|_| outcome.as_ref().is_err_and(Error::is_unreachable));
                 outcome.ok()
             }
         };
         if !cursor.saw_activity(&key) {
-            let (standing, presence) = (
-                engine.standing(),
-                Presence {
+            let (status, found) = (
+                engine.agent_status(),
+                Whereabouts {
                     in_catalog,
                     on_agent,
                 },
             );
-            engine.update(|tables| {
-                prune::after_lookup((&standing, tables), (&key, &entry), presence, engine.now())
+            engine.update(|tables| match tables.record(&key) {
+                now if now.ledger == record.ledger => {
+                    prune::after_lookup(&key, now, found, &status, engine.now())
+                }
+                _ => Vec::new(),
             });
         }
     }
 }
 
 /// `None` for one that is dead, and for an upstream that is several.
-async fn agent_of(engine: &Engine, home: &NodeKey) -> Option<Client> {
-    let site = match home {
+async fn agent_of(engine: &Engine, node_key: &NodeKey) -> Option<Client> {
+    let route = match node_key {
         NodeKey::ThisAgent => engine
             .cluster
             .several_agents()
             .is_none()
-            .then(|| engine.own_site())?,
+            .then(|| engine.own_route())?,
         NodeKey::Node(name) => NodeRoute::of_member(
             engine.cluster.members().await.ok()?.named(name)?,
-            &engine.standing(),
+            &engine.agent_status(),
         ),
     };
-    Some(engine.client(site.agent?))
+    Some(engine.client(route.agent?))
 }
 
 /// A node's services and checks, or `None` unless they are known to be all of them.
 async fn read_catalog(
     engine: &Engine,
     catalog: &Client,
-    home: &NodeKey,
+    node_key: &NodeKey,
 ) -> Option<HashMap<(Kind, Id), Instance>> {
     let node = engine
         .cluster
-        .name_of(home)
+        .name_of(node_key)
         .filter(|_| engine.cluster.sees_all())?;
     let listing = catalog
         .catalog_node(&node, None)

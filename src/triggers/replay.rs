@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::schedule::{self, Attempts};
+use crate::clock::Moment;
 use crate::consul::{Error, Members, NodeState};
-use crate::engine::{Ending, Engine, Queue, Status};
-use crate::model::{Key, NodeKey, age};
-use crate::rules::history::RETENTION;
-use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, Pause};
+use crate::engine::{Attempt, Engine, Queue, Wait};
+use crate::model::{Key, NodeKey};
+use crate::rules::records::presence::RETENTION;
+use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin};
+use crate::telemetry::PendingRemoval;
 
 /// A large cluster's member list is megabytes, so it is read no more often than this for dead nodes.
 const LOOK_FOR_RETURNS_EVERY: Duration = Duration::from_secs(1);
@@ -25,44 +25,29 @@ struct Replay {
     last_members: Mutex<Option<Arc<Members>>>,
 }
 
-/// A row of `/_shim/status`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct PendingRemoval {
-    pub node: String,
-    pub id: String,
-    pub service: Option<String>,
-    pub recorded_at: Timestamp,
-    /// `waiting` for its agent, `watching` the instance, or `stuck`.
-    pub state: String,
-    pub error: Option<String>,
-}
-
 /// Oldest first.
 pub fn pending_removals(engine: &Engine) -> Vec<PendingRemoval> {
-    let queued: Vec<(Timestamp, Key, Option<String>)> = engine.read(|tables| {
-        let name_of = |key: &Key| Some(tables.pending.get(key)?.instance.as_ref()?.name.clone());
+    let queued: Vec<(Moment, Key, Option<String>)> = engine.read(|tables| {
+        let name_of = |key: &Key| Some(tables.record(key).to_be_removed()?.name.clone());
         tables
-            .pending_by_age()
+            .queued()
             .map(|(at, key)| (*at, key.clone(), name_of(key)))
             .collect()
     });
-    let describe = |(recorded_at, key, service): (Timestamp, Key, Option<String>)| {
-        let (state, error) = match engine.queue.status(&key) {
-            Status::Waiting => ("waiting", None),
-            Status::Watching => ("watching", None),
-            Status::Stuck(error) => ("stuck", Some(error)),
+    let describe = |(recorded_at, key, service): (Moment, Key, Option<String>)| {
+        let wait = engine.queue.wait_of(&key);
+        let state = match wait {
+            None | Some(Wait::ForAgent) => "waiting",
+            Some(Wait::Watching | Wait::Busy | Wait::Overtaken) => "watching",
+            Some(Wait::Failed(_) | Wait::Stuck(_)) => "stuck",
         };
-        let (node, id) = (
-            engine.name_of(&key.home).to_string(),
-            key.id.as_str().to_owned(),
-        );
         PendingRemoval {
-            node,
-            id,
+            node: engine.name_of(&key.node).to_string(),
+            id: key.id.as_str().to_owned(),
             service,
-            recorded_at,
-            state: state.to_owned(),
-            error,
+            recorded_at: engine.clock.time_of_day(recorded_at),
+            state: state.into(),
+            error: wait.and_then(|wait| wait.cause()),
         }
     };
     queued.into_iter().map(describe).collect()
@@ -92,27 +77,27 @@ impl Replay {
         let (engine, queue) = (&self.engine, &self.engine.queue);
         loop {
             sleep(LOOK_FOR_RETURNS_EVERY).await;
-            for home in queue.parked_nodes() {
-                if self.site_of(&home).await.is_ok_and(|it| it.agent.is_some()) {
-                    queue.unpark(&home);
+            for node_key in queue.parked_nodes() {
+                if self
+                    .route_to(&node_key)
+                    .await
+                    .is_ok_and(|it| it.agent.is_some())
+                {
+                    queue.unpark(&node_key);
                 }
             }
-            let is_expired = |(at, _): &&(Timestamp, Key)| age(*at, engine.now()) > RETENTION;
-            let expired: Vec<_> = engine.read(|it| {
-                it.pending_by_age()
-                    .take_while(is_expired)
-                    .cloned()
-                    .collect()
-            });
+            let is_expired = |(at, _): &&(Moment, Key)| at.age(engine.now()) > RETENTION;
+            let expired: Vec<_> =
+                engine.read(|it| it.queued().take_while(is_expired).cloned().collect());
             expired
                 .iter()
                 .for_each(|(_, key)| queue.push(key, Duration::ZERO, false));
         }
     }
 
-    async fn site_of(&self, home: &NodeKey) -> Result<NodeRoute, Error> {
-        let NodeKey::Node(name) = home else {
-            return Ok(self.engine.own_site());
+    async fn route_to(&self, node_key: &NodeKey) -> Result<NodeRoute, Error> {
+        let NodeKey::Node(name) = node_key else {
+            return Ok(self.engine.own_route());
         };
         let members = match self.engine.cluster.members().await {
             Ok(members) => self.last_members.lock().insert(members).clone(),
@@ -120,7 +105,7 @@ impl Replay {
         };
         let Some(member) = members.named(name) else {
             return Ok(NodeRoute::in_catalog(
-                home.clone(),
+                node_key.clone(),
                 name.clone(),
                 NodeState::Dead,
             ));
@@ -134,8 +119,8 @@ impl Replay {
             self.engine.note_away(Agent::Member(member.addr));
         }
         Ok(NodeRoute {
-            home: home.clone(),
-            ..NodeRoute::of_member(member, &self.engine.standing())
+            key: node_key.clone(),
+            ..NodeRoute::of_member(member, &self.engine.agent_status())
         })
     }
 }
@@ -149,47 +134,35 @@ impl Attempts for Replay {
         &self.engine.queue
     }
 
-    async fn attempt(&self, key: &Key, saw_return: bool) -> Ending {
-        let site = match self.site_of(&key.home).await {
-            Ok(site) => site,
-            Err(error) => {
-                return Ending::Wait(Pause::Stuck(format!("the members cannot be read: {error}")));
-            }
+    async fn attempt(&self, key: &Key, saw_return: bool) -> Attempt {
+        let route = self
+            .route_to(&key.node)
+            .await
+            .map_err(|error| Wait::Stuck(format!("the members cannot be read: {error}")))?;
+        let queued = || self.engine.read(|tables| tables.removal(key).cloned());
+        let Some(removal) = queued() else {
+            return Ok(());
         };
-        let queued = || self.engine.read(|tables| tables.pending.get(key).cloned());
-        let Some(pending) = queued() else {
-            return Ending::Done;
-        };
-        let (caller, since) = (
-            Caller {
-                token: pending.token,
-                ..Caller::default()
-            },
-            pending.recorded_at,
-        );
-        let site = NodeRoute {
-            is_own: !pending.node_was_chosen,
-            ..site
-        };
-        let (sender, origin) = (
-            pending.sender.clone(),
-            Origin::Queue {
-                pending,
-                saw_return,
-            },
-        );
         let intent = Intent {
             key: key.clone(),
-            site,
-            origin,
-            caller,
-            sender,
-            since,
+            route: NodeRoute {
+                is_own: !removal.node_was_chosen,
+                ..route
+            },
+            caller: Caller {
+                token: removal.token,
+                owner: removal.owner,
+                ..Caller::default()
+            },
+            sender: removal.sender.clone(),
+            since: removal.recorded_at,
+            origin: Origin::Queue {
+                removal,
+                saw_return,
+            },
         };
-        match self.engine.attempt(intent).await {
-            // It has been queued anew meanwhile.
-            Ending::Done if queued().is_some() => Ending::Wait(Pause::Watching),
-            ending => ending,
-        }
+        self.engine.attempt(intent).await?;
+        // It may have been queued anew meanwhile.
+        queued().map_or(Ok(()), |_| Err(Wait::Watching))
     }
 }

@@ -8,10 +8,11 @@ use http::Request;
 use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
 use crate::consul::{Access, Member, NodeState, Resource, StatedScope, Token, Verdict};
-use crate::engine::{Answer, Engine, LOOK_TIMEOUT, Outcome, Responder};
+use crate::engine::{Answer, CallersRequest, Engine, LOOK_TIMEOUT, Outcome, Responder};
 use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, Scope};
-use crate::rules::register::{self, Definition, Item, Register};
-use crate::rules::{Caller, Intent, NodeRoute, Origin, Reason, owners};
+use crate::rules::records::register::{self, Definition, Item, Register};
+use crate::rules::removal::owners;
+use crate::rules::{Caller, Intent, NodeRoute, Origin, Reason};
 use crate::store::departures::Departure;
 use crate::store::{Fingerprint, Sender};
 
@@ -34,9 +35,9 @@ pub struct Call {
 
 /// Answers through `responder`, and may go on working after that.
 pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
-    let mut sites = sites_of(engine, &call).await.into_iter();
-    let site = sites.next().unwrap_or_else(|| engine.own_site());
-    let gone_before = call.is_abandoned.then_some(engine.started_at);
+    let mut routes = routes_of(engine, &call).await.into_iter();
+    let route = routes.next().unwrap_or_else(|| engine.own_route());
+    let gone_before = call.is_abandoned.then_some(engine.clock.started_at());
     let caller = Caller {
         gone_before,
         ..engine.caller(call.token.as_ref(), &call.origin)
@@ -47,17 +48,17 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
                 scope_of(engine, &call, &Scope::default(), Endpoints::Agent).await;
             let origin = Origin::AgentCall {
                 is_forwarded: call.forwarded_to.is_some(),
-                also_dead: sites.collect(),
+                also_dead: routes.collect(),
             };
             (
-                Key::new(&scope, &site.home, *kind, id),
-                site.clone(),
+                Key::new(&scope, &route.key, *kind, id),
+                route.clone(),
                 origin,
                 is_unknown,
             )
         }
         Route::DeregisterInCatalog => {
-            match CatalogDeregistration::read(call.request.body()).filter(|_| site.agent.is_some())
+            match CatalogDeregistration::read(call.request.body()).filter(|_| route.agent.is_some())
             {
                 Some(CatalogDeregistration {
                     scope,
@@ -66,16 +67,16 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
                 }) => {
                     let (scope, is_unknown) =
                         scope_of(engine, &call, &scope, Endpoints::Catalog).await;
-                    let (home, is_own) = (
-                        home_of(engine, &scope, &node),
-                        scope.is_local() && site.node.as_ref() == Some(&node),
+                    let (node_key, is_own) = (
+                        node_key_of(engine, &scope, &node),
+                        scope.is_local() && route.name.as_ref() == Some(&node),
                     );
                     let named = NodeRoute {
                         is_own,
-                        ..NodeRoute::in_catalog(home, node, NodeState::Live)
+                        ..NodeRoute::in_catalog(node_key, node, NodeState::Live)
                     };
                     (
-                        Key::new(&scope, &named.home, kind, &id),
+                        Key::new(&scope, &named.key, kind, &id),
                         named,
                         Origin::CatalogCall,
                         is_unknown,
@@ -84,7 +85,7 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
                 whole_node => {
                     return answer(
                         responder,
-                        remove_node(engine, &site, whole_node, call, caller).await,
+                        remove_node(engine, &route, whole_node, call, caller).await,
                     );
                 }
             }
@@ -92,7 +93,7 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
         _ => {
             return answer(
                 responder,
-                register(engine, &site, sites.collect(), call, caller)
+                register(engine, &route, routes.collect(), call, caller)
                     .await
                     .into(),
             );
@@ -100,7 +101,7 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
     };
     let intent = Intent {
         key,
-        site: named,
+        route: named,
         origin,
         caller: Caller {
             is_scope_unknown,
@@ -110,7 +111,12 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
         since: engine.now(),
     };
     // Boxed, so that a register does not carry the room for a repair.
-    Box::pin(engine.deregister(intent, &site, (call.request, call.token), responder)).await;
+    let request = CallersRequest {
+        request: call.request,
+        token: call.token,
+        agent: route.agent,
+    };
+    Box::pin(engine.deregister(intent, request, responder)).await;
 }
 
 fn sender_of(call: &Call, caller: Caller) -> Option<Arc<Sender>> {
@@ -126,7 +132,7 @@ fn answer(responder: Responder, outcome: Outcome) {
 }
 
 /// The members that a call is addressed to. There are none for the upstream.
-async fn sites_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
+async fn routes_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
     let members = call.forwarded_to.as_deref().unwrap_or_default();
     let is_deregister = matches!(
         call.route,
@@ -138,7 +144,7 @@ async fn sites_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
     }
     members
         .iter()
-        .map(|it| NodeRoute::of_member(it, &engine.standing()))
+        .map(|it| NodeRoute::of_member(it, &engine.agent_status()))
         .collect()
 }
 
@@ -154,9 +160,9 @@ async fn scope_of(engine: &Engine, call: &Call, in_body: &Scope, at: Endpoints) 
     }
 }
 
-fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> NodeKey {
+fn node_key_of(engine: &Engine, scope: &Scope, node: &NodeName) -> NodeKey {
     if scope.is_local() {
-        engine.cluster.home_of(node)
+        engine.cluster.node_key_of(node)
     } else {
         NodeKey::Node(node.clone())
     }
@@ -165,7 +171,7 @@ fn home_of(engine: &Engine, scope: &Scope, node: &NodeName) -> NodeKey {
 /// A body that the shim cannot read is Consul's to judge.
 async fn remove_node(
     engine: &Engine,
-    site: &NodeRoute,
+    route: &NodeRoute,
     body: Option<CatalogDeregistration>,
     call: Call,
     caller: Caller,
@@ -178,14 +184,14 @@ async fn remove_node(
     }
     let departure = body.as_ref().map(|it| Departure {
         caller: sender_of(&call, caller),
-        ..Departure::unverified(engine.now(), &it.node)
+        ..Departure::unverified(engine.clock.wall(), &it.node)
     });
     if let Some(CatalogDeregistration { scope, node, .. }) = body {
         let (scope, _) = scope_of(engine, &call, &scope, Endpoints::Catalog).await;
-        let home = home_of(engine, &scope, &node);
+        let node_key = node_key_of(engine, &scope, &node);
         let policy = engine.policy.get();
         let lease = engine.read(|tables| {
-            owners::leases_on_node((&policy, tables), (&scope, &home), caller, engine.now())
+            owners::leases_on_node(&policy, tables, &scope, &node_key, caller, engine.now())
         });
         if let Some(remaining) = lease {
             let (node, dry_run) = (node.as_str(), policy.dry_run);
@@ -213,18 +219,18 @@ async fn remove_node(
             }
         }
     }
-    let answer = engine.forward(site, call.request).await;
-    if let (Some(departure), Answer::Consul(reply)) = (departure, &answer)
+    let answer = engine.forward(route, call.request).await;
+    if let (Some(departure), Answer::PassThrough(reply)) = (departure, &answer)
         && reply.verdict() == Verdict::Accepted
     {
-        engine.note_departure(departure);
+        engine.journal.record(departure.into());
     }
     answer.into()
 }
 
 async fn register(
     engine: &Engine,
-    site: &NodeRoute,
+    route: &NodeRoute,
     also_dead: Vec<NodeRoute>,
     call: Call,
     caller: Caller,
@@ -238,9 +244,9 @@ async fn register(
     let in_body = body.as_ref().map(|it| it.scope.clone()).unwrap_or_default();
     let (scope, is_scope_unknown) = scope_of(engine, &call, &in_body, at).await;
     let node = body.as_ref().and_then(|it| it.node.as_ref());
-    let home = node.map_or(site.home.clone(), |node| home_of(engine, &scope, node));
+    let node_key = node.map_or(route.key.clone(), |node| node_key_of(engine, &scope, node));
     let item = |kind: Kind, id: &Id, definition: Option<Definition>| Item {
-        key: Key::new(&scope, &home, kind, id),
+        key: Key::new(&scope, &node_key, kind, id),
         definition,
     };
     let mut items = Vec::new();
@@ -272,9 +278,9 @@ async fn register(
                 .map(|id| item(kind, id, None)),
         );
     }
-    let on_others = also_dead.iter().flat_map(|site| {
+    let on_others = also_dead.iter().flat_map(|route| {
         items.iter().map(|it| Item {
-            key: it.key.on(&site.home),
+            key: it.key.on(&route.key),
             definition: None,
         })
     });
@@ -296,7 +302,7 @@ async fn register(
     let token = call.token.clone();
     let name_checks = async move |mut register: Register| {
         for new in &checks {
-            let name = service_name_of(engine, site, &register, new, token.as_ref()).await;
+            let name = service_name_of(engine, route, &register, new, token.as_ref()).await;
             let definition = name.map(|name| Definition {
                 instance: Instance::named(new.id.clone(), &name),
                 tags: Vec::new(),
@@ -319,8 +325,12 @@ async fn register(
     };
     engine
         .register(
-            site,
-            (call.request, call.token),
+            route,
+            CallersRequest {
+                request: call.request,
+                token: call.token,
+                agent: route.agent,
+            },
             call.sender.address.into(),
             register,
             name_checks,
@@ -331,7 +341,7 @@ async fn register(
 /// The name that ACLs judge a check by: its service's, or none for a node's check.
 async fn service_name_of(
     engine: &Engine,
-    site: &NodeRoute,
+    route: &NodeRoute,
     register: &Register,
     check: &NewCheck,
     token: Option<&Token>,
@@ -347,22 +357,22 @@ async fn service_name_of(
             .iter()
             .find(|it| it.key == service)
             .and_then(|it| it.definition.as_ref());
-        let entry = engine.read(|it| {
-            it.ledger
-                .get(&service)
-                .filter(|it| it.token == register.caller.token)
-                .cloned()
+        let registered = engine.read(|tables| {
+            let record = tables.record(&service);
+            let is_callers =
+                record.ledger.is_some() && record.registrant() == register.caller.token;
+            record.instance.clone().filter(|_| is_callers)
         });
         return in_call
-            .map(|it| it.instance.name.clone())
-            .or(entry.map(|it| it.instance.name));
+            .map(|new| new.instance.name.clone())
+            .or(registered.map(|instance| instance.name));
     }
     if token.is_none() {
         // Nothing will be vouched for, and the entry only keeps the check's interval.
         return Some(String::new());
     }
     let reader = engine
-        .client(site.agent?)
+        .client(route.agent?)
         .with_token(token.cloned())
         .in_scope(&service.scope)
         .within(LOOK_TIMEOUT);

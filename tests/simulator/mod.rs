@@ -173,50 +173,50 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
-fn each_fault_is_found_again_when_its_rule_is_taken_out() {
-    use {Fault::*, Flaw::*};
+fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
+    use {Fault::*, Flaw::*, crate::safeguard::Safeguard::*};
     // Each search starts at a seed that is known to lead to the fault soon.
     for (flaw, faults, first, symptom) in [
         (
-            Without("queueing::confirm_a_404"),
+            Without(WatchForReload),
             &[Reloads][..],
             0,
             "got 200, and is not gone",
         ),
         (
-            Without("delivery::one_404_proves_nothing"),
+            Without(WaitOutA404),
             &[Reloads],
             0,
             "and is not gone",
         ),
         (
-            Without("ties::was_here"),
+            Without(WasHere),
             &[Neglect, Agents],
             4,
             "is the same ID on another node",
         ),
-        (Without("ties::name_not_id"), &[], 0, "was only named"),
+        (Without(NameNotId), &[], 0, "was only named"),
         (
-            Without("ties::repeat"),
+            Without(Repeat),
             &[Network, Kills],
             85,
             "is a link of",
         ),
         (
-            Without("delivery::caller_will_not_ask_again"),
+            Without(PromiseBinds),
             &[Agents],
             0,
             "got 200, and is not gone",
         ),
         (
-            Without("queueing::tell_agent_on_return"),
+            Without(TellAgentOnReturn),
             &[Agents],
             8,
             "and is not gone",
         ),
-        (Without("orphans::is_healthy"), &[Neglect], 0, "is healthy"),
+        (Without(SpareHealthyOrphan), &[Neglect], 0, "is healthy"),
         (
-            Without("agent_call::several_agents"),
+            Without(SeveralAgents),
             &[Balancer],
             2,
             "got 200, and is not gone",

@@ -16,16 +16,16 @@ use super::network::{self, CallNumber};
 use super::promises::Due;
 use super::settings::{OWNER_LEASE, Setting};
 use super::world::{FALLBACK_TOKEN, Fault, Flaw, Shared, Variant, World};
-use crate::clock::Clock;
+use crate::safeguard;
 use crate::cluster::Cluster;
 use crate::consul::write::Route;
 use crate::consul::{self, Token};
 use crate::engine::{self, Answer, Engine};
 use crate::live::Live;
 use crate::model::{Key, NodeKey};
-use crate::rules::{self, Policy, Trust};
+use crate::rules::{ Policy, Trust};
 use crate::store::Limits;
-use crate::store::simulated::SimulatedDisk;
+use crate::store::SimulatedDisk;
 use crate::telemetry::{Journal, Metrics};
 use crate::triggers::request::{self, Call};
 use crate::triggers::{self, Monitor};
@@ -51,11 +51,7 @@ struct Play {
 pub fn run(seed: u64, variant: Variant) -> World {
     // The jitter of the shim's backoff comes from this thread's generator.
     fastrand::seed(seed);
-    rules::TAKEN_OUT.set(if let Some(Flaw::Without(rule)) = variant.flaw {
-        rule
-    } else {
-        ""
-    });
+    safeguard::TAKEN_OUT.set(match variant.flaw { Some(Flaw::Without(safeguard)) => Some(safeguard), _ => None });
     let mut world = World::new(seed, variant);
     world.populate();
     let (world, disk, mut play) = (
@@ -184,18 +180,18 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         },
         ..Policy::default()
     };
-    let clock = Clock::Virtual(Timestamp::constant(1_800_000_000, 0) + now, Instant::now());
+    let (started, for_clock) = (Instant::now(), world.clone());
+let wall_clock = Arc::new(move || Timestamp::constant(1_800_000_000, 0) + now + started.elapsed() + for_clock.lock().wall_clock_error);
     let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
     Engine::new(
         Arc::new(cluster),
         store,
         journal,
-        engine::Options {
+        engine::EngineOptions {
             policy: Live::new(Arc::new(policy)),
             prober: super::zombies::prober(world),
             lock_timeout: Live::new(WRITE_TIMEOUT),
-            clock,
-            departures: Default::default(),
+            wall_clock,
         },
     )
 }
@@ -231,7 +227,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
     let listen = async {
         let outcome: engine::Outcome = answered.await.unwrap();
         let (status, body) = match &outcome.answer {
-            Answer::Consul(reply) => (reply.0.status().as_u16(), Some(reply.0.body())),
+            Answer::PassThrough(reply) => (reply.0.status().as_u16(), Some(reply.0.body())),
             Answer::Gone => (200, None),
             Answer::Protected(_) => (409, None),
             _ => (502, None),
@@ -271,12 +267,9 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             }
             let is_reloading = world.consul.agents.iter().any(|it| it.is_reloading(now));
             // Behind a balancer, what was queued for the upstream before the shim found that out stays queued.
-            let can_go = |key: &Key| key.home != NodeKey::ThisAgent || !world.has(Fault::Balancer);
+            let can_go = |key: &Key| key.node != NodeKey::ThisAgent || !world.has(Fault::Balancer);
             let queued = engine.read(|it| {
-                it.pending
-                    .iter()
-                    .find(|(key, _)| can_go(key))
-                    .map(|(key, it)| (key.clone(), it.clone()))
+                let (_, key) = it.queued().find(|(_, key)| can_go(key))?; Some((key.clone(), it.record(key).clone()))
             });
             // What a dry run pretends to reap stays a suspect, so its background work never ends.
             let is_working = match world.runs_with(Setting::DryRun) {
@@ -289,7 +282,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             if let Some((key, pending)) = queued.filter(|_| now > began + LONGEST_CALM) {
                 let what = format!(
                     "{key:?} is still queued, {:?}: {pending:?}",
-                    engine.queue.status(&key)
+                    engine.queue.wait_of(&key)
                 );
                 world.break_promise(&key.id.as_str()[..6], what);
             }

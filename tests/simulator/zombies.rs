@@ -14,7 +14,7 @@ use super::consul::{Liveness, Local};
 use super::world::{AGENTS, Fault, Flaw, Shared, World};
 use crate::model::Probe;
 use crate::probe::Prober;
-use crate::rules::suspects::Reaping;
+use crate::rules::Reaping;
 
 pub const REAP_AFTER: Duration = Duration::from_secs(8);
 /// An app that makes a new ID at each start has this name and port.

@@ -17,18 +17,18 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{Finished, connect, output};
-use crate::clock::Clock;
+
 use crate::config::{self, UpstreamSettings, non_empty};
 use crate::consul::{CallOptions, Token};
 use crate::engine::batch::Batch;
-use crate::engine::{Engine, Options};
+use crate::engine::{Engine, EngineOptions};
 use crate::live::Live;
 use crate::model::Scope;
 use crate::probe::Prober;
 use crate::rules::FanOut;
-use crate::rules::stale::Selector;
+use crate::rules::reaping::stale::Selector;
 use crate::store::Store;
-use crate::store::departures::Departures;
+
 use crate::telemetry::{Journal, Metrics};
 use crate::triggers::commands::{Plan, Survey, SweepOptions};
 
@@ -216,12 +216,11 @@ impl Common {
         };
         let cluster = connect::cluster(&connect::pools(&self.consul)?, options, token, None);
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
-        let options = Options {
+        let options = EngineOptions {
             policy: Live::default(),
             prober: Prober::new(PROBES_A_SECOND),
             lock_timeout: Live::new(TIMEOUT),
-            clock: Clock::System,
-            departures: Departures::default(),
+            wall_clock: Arc::new(jiff::Timestamp::now),
         };
         // An empty variable counts as unset, as it does for Consul.
         let stated =

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::cli::output;
 use crate::engine::batch::{ItemResult, RemoveAt};
-use crate::rules::StaleReason;
+
 use crate::triggers::commands::Plan;
 
 const RESULTS: [&str; 7] = [
@@ -39,7 +39,7 @@ struct InstanceLine<'a> {
     id: &'a str,
     service: &'a str,
     tags: &'a [String],
-    reason: StaleReason,
+    reason: &'static str,
     remove_at: RemoveAt,
     #[serde(flatten)]
     result: Ending<'a>,
@@ -118,10 +118,10 @@ pub fn print(
             .enumerate()
             .map(|(place, item)| InstanceLine {
                 node: item.node.name.as_str(),
-                id: item.row.instance.id.as_str(),
-                service: &item.row.instance.name,
-                tags: &item.row.tags,
-                reason: item.reason,
+                id: item.entry.instance.id.as_str(),
+                service: &item.entry.instance.name,
+                tags: &item.entry.tags,
+                reason: item.finding.name(),
                 remove_at: item.remove_at(),
                 result: (&item.result).into(),
                 definition: definitions.and_then(|all| all.get(place)),
@@ -180,7 +180,7 @@ fn render(report: &Report) -> String {
             it.id.into(),
             it.service.into(),
             it.tags.join(","),
-            output::word(&it.reason),
+            it.reason.to_owned(),
             output::word(&it.remove_at),
             it.result.text(),
         ]

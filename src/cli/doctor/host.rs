@@ -105,7 +105,7 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
         Ok(None) => found.ok(CHECK, format!("{dir:?} will be set up at the first start")),
         Ok(Some(store)) => {
             let tables = store.tables();
-            let (entries, pending) = (tables.ledger.len(), tables.pending.len());
+            let (entries, pending) = (tables.ledger_entries(), tables.queued().len());
             found.ok(
                 CHECK,
                 format!("{dir:?} has {entries} ledger entries and {pending} pending removals"),

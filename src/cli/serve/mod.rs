@@ -136,9 +136,10 @@ pub(super) async fn serve(
             "stopping with requests or repairs unfinished"
         );
     }
+    proxy.engine.note_wall_clock();
     let (is_saved, _or_lost) = tokio::join!(
         store.close(),
-        timeout(HISTORY_FLUSH, proxy.engine.departures.snapshot())
+        timeout(HISTORY_FLUSH, proxy.engine.journal.departures().snapshot())
     );
     if !is_saved {
         tracing::error!("the latest changes could not be written to the state directory");

@@ -11,20 +11,19 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::state::{self, State};
 use crate::cli::connect;
-use crate::clock::Clock;
 use crate::config::{self, FollowedFiles, ServeSettings};
 use crate::consul::CallOptions;
 use crate::engine::{self, Engine};
 use crate::live::Live;
 use crate::probe::Prober;
 use crate::proxy::{self, AllowedTargets, Proxy, Telemetry};
-use crate::rules::Policy;
-use crate::rules::suspects::Reaping;
+use crate::rules::{Policy, Reaping};
 use crate::store::Store;
 use crate::store::departures::Departures;
 use crate::telemetry::{Journal, Logs, Metrics};
 use crate::triggers::Monitor;
 use crate::upstream::{CallerPools, Pool, Pools};
+use jiff::Timestamp;
 
 /// Descriptors kept for the store, listeners, reloads, reports and refusals.
 const SPARE_DESCRIPTORS: u64 = 48;
@@ -80,12 +79,12 @@ impl Wiring {
         let departures = Departures::open(history, max_history_bytes.clone(), move |cause| {
             on_loss.departure_was_lost(&cause)
         })?;
-        let engine_options = engine::Options {
+        journal.keep_departures_in(departures);
+        let engine_options = engine::EngineOptions {
             policy: Live::new(policy(settings)?),
             prober: Prober::new(PROBES_A_SECOND),
             lock_timeout: write_timeout.clone(),
-            clock: Clock::System,
-            departures,
+            wall_clock: Arc::new(Timestamp::now),
         };
         let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
 

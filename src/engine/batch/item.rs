@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::model::{Id, NodeName};
-use crate::rules::StaleReason;
-use crate::rules::zombies::Sign;
+use crate::rules::reaping::finding::Finding;
+
+pub const REGISTERED_AGAIN: &str = "it was registered again";
 
 /// Where a removal stays removed.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -40,10 +41,8 @@ impl From<consul::Error> for ItemResult {
 pub struct Item<'s> {
     pub node: &'s Node,
     pub state: NodeState,
-    pub row: &'s ServiceEntry,
-    pub reason: StaleReason,
-    /// For one that is `not-listening` or `replaced`.
-    pub sign: Option<Sign>,
+    pub entry: &'s ServiceEntry,
+    pub finding: Finding,
     pub result: ItemResult,
 }
 
@@ -51,26 +50,30 @@ impl<'s> Item<'s> {
     pub fn new(
         node: &'s Node,
         state: NodeState,
-        row: &'s ServiceEntry,
-        reason: StaleReason,
+        entry: &'s ServiceEntry,
+        finding: Finding,
     ) -> Self {
         Self {
             node,
             state,
-            row,
-            reason,
-            sign: None,
+            entry,
+            finding,
             result: ItemResult::Planned,
         }
     }
 
     /// The same for an instance and everything linked to it.
     pub fn family(&self) -> (&'s NodeName, &'s Id) {
-        (&self.node.name, self.row.instance.family_id())
+        (&self.node.name, self.entry.instance.family_id())
+    }
+
+    pub fn is_linked(&self) -> bool {
+        matches!(self.finding, Finding::Linked)
     }
 
     pub fn remove_at(&self) -> RemoveAt {
-        let is_on_agent = self.state == NodeState::Live && self.reason != StaleReason::NotOnAgent;
+        let is_on_agent =
+            self.state == NodeState::Live && !matches!(self.finding, Finding::NotOnAgent);
         if is_on_agent {
             RemoveAt::Agent
         } else {

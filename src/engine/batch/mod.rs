@@ -1,7 +1,8 @@
 //! Carries out the plan of `sweep` or `purge`: at agents, then in the catalog, then a look at the result.
-//! The rules judge each instance as they do any other. Only the catalog's part is batched, in transactions.
+//! Each instance goes as any other does. Only the catalog's part is batched, in transactions.
 
 mod item;
+mod recheck;
 mod transactions;
 
 use std::cell::Cell;
@@ -13,21 +14,22 @@ use std::time::Duration;
 use backon::BackoffBuilder;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use jiff::Timestamp;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-pub use self::item::{Item, ItemResult, RemoveAt};
-use super::queue::WATCH_EVERY;
-use super::repair::{Nobody, Repair, Stop};
-use super::state::Engine;
+use self::recheck::Decision;
+use super::repair::Repair;
+use super::shared::engine::Engine;
+use super::shared::wait::{WATCH_EVERY, Wait};
+use crate::clock::Moment;
 use crate::consul::{
     Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, ServiceEntry,
 };
 use crate::model::{Id, Key, Kind, NodeName, Scope};
-use crate::rules::command::{self, Decision};
-use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, Pause, StaleReason};
+use crate::rules::reaping::finding::Finding;
+use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin};
 
+pub use self::item::{Item, ItemResult, RemoveAt};
 const CONCURRENT_NODES: usize = 16;
 /// An agent that takes longer over saying who it is would hold up each of its removals as well.
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +48,7 @@ pub struct Batch<'a> {
 struct Run<'a> {
     batch: Batch<'a>,
     catalog: Client,
-    started_at: Timestamp,
+    started_at: Moment,
     next_start: Cell<Instant>,
 }
 
@@ -69,7 +71,7 @@ impl Batch<'_> {
             .iter_mut()
             .partition(|it| it.remove_at() == RemoveAt::Agent);
         for items in [&mut at_agents, &mut in_catalog] {
-            items.sort_by_cached_key(|it| (it.family(), it.reason == StaleReason::Linked));
+            items.sort_by_cached_key(|it| (it.family(), it.is_linked()));
         }
         let by_node = at_agents.chunk_by_mut(|a, b| a.node.name == b.node.name);
         stream::iter(by_node)
@@ -77,7 +79,7 @@ impl Batch<'_> {
             .await;
         let (mut leftovers, mut in_catalog): (Vec<_>, Vec<_>) = in_catalog
             .into_iter()
-            .partition(|it| it.reason == StaleReason::NotOnAgent);
+            .partition(|it| matches!(it.finding, Finding::NotOnAgent));
         let by_node = leftovers.chunk_by_mut(|a, b| a.node.name == b.node.name);
         stream::iter(by_node)
             .for_each_concurrent(CONCURRENT_NODES, |items| run.remove_leftovers(items))
@@ -134,40 +136,40 @@ impl Run<'_> {
         is_due
     }
 
-    /// Runs the rules for one instance. `None` if interrupted.
-    async fn decide(&self, item: &Item<'_>, site: &NodeRoute) -> Result<Option<Decision>, Error> {
+    /// Looks at one instance again, and removes it if its agent has it. `None` if interrupted.
+    async fn decide(&self, item: &Item<'_>, route: &NodeRoute) -> Result<Option<Decision>, Error> {
         let engine = self.batch.engine;
         let intent = Intent {
             key: Key::new(
                 self.batch.scope,
-                &site.home,
+                &route.key,
                 Kind::Service,
-                &item.row.instance.id,
+                &item.entry.instance.id,
             ),
-            site: site.clone(),
-            origin: Origin::Command {
-                planned: item.row.clone(),
-                reason: item.reason,
-                sign: item.sign.clone(),
-            },
+            route: route.clone(),
+            origin: Origin::Command,
             caller: Caller::default(),
             sender: None,
             since: self.started_at,
         };
         let mut backoff = OVERLOAD_BACKOFF.build();
         loop {
-            let mut repair = Repair::new(engine, intent.clone(), engine.cluster.fallback_token());
-            let pause = match repair.run(&mut Nobody).await {
-                Stop::Done => return Ok(Some(command::decision(&repair.progress))),
+            let repair = Repair::new(engine, intent.clone(), engine.cluster.fallback_token());
+            let pause = match repair
+                .attempt(|| repair.carry_out(item.entry, &item.finding))
+                .await
+            {
+                Ok(decision) => return Ok(Some(decision)),
                 // A read has had its retries by now, and a removal has not.
-                Stop::Wait(Pause::Failed(Error::Refused(reply)))
-                    if reply.is_overload() && !repair.facts.sent.is_empty() =>
+                Err(Wait::Failed(Error::Refused(reply)))
+                    if reply.is_overload() && repair.has_set_out() =>
                 {
                     backoff.next().ok_or(Error::Refused(reply))?
                 }
-                Stop::Wait(Pause::Failed(error)) => return Err(error),
-                Stop::Wait(_) | Stop::Busy => WATCH_EVERY,
+                Err(Wait::Failed(error)) => return Err(error),
+                Err(_) => WATCH_EVERY,
             };
+            drop(repair);
             if self
                 .batch
                 .interrupted
@@ -188,16 +190,16 @@ impl Run<'_> {
                 agent = Err(ItemResult::Interrupted);
             }
             for item in family {
-                let (site, is_confirmed) = match &agent {
+                let (route, is_confirmed) = match &agent {
                     Ok(agent) => agent,
                     Err(result) => {
                         item.result = result.clone();
                         continue;
                     }
                 };
-                let went_with_parent = item.row.instance.destination.is_some()
-                    && item.reason != StaleReason::OrphanedProxy;
-                match self.decide(item, site).await {
+                let went_with_parent = item.entry.instance.destination.is_some()
+                    && !matches!(item.finding, Finding::OrphanedProxy);
+                match self.decide(item, route).await {
                     Ok(Some(Decision::NotOnAgent)) if !is_confirmed && !went_with_parent => {
                         let cause = "the agent does not have it, and confirming which agent that is takes agent:read";
                         item.result = ItemResult::Failed(cause.to_owned());
@@ -219,26 +221,26 @@ impl Run<'_> {
             return Err(ItemResult::Interrupted);
         }
         let missing = || ItemResult::Failed(NO_MEMBER.to_owned());
-        let (site, agent) = self.live_site(node).ok_or_else(missing)?;
+        let (route, agent) = self.live_route(node).ok_or_else(missing)?;
         let agent = self.client(agent).within(AGENT_TIMEOUT);
         match agent.identity().await {
-            Ok(identity) if identity.node == *node => Ok((site, true)),
+            Ok(identity) if identity.node == *node => Ok((route, true)),
             Ok(identity) => Err(ItemResult::Failed(format!(
                 "{} is the agent of {}; see --agent-port",
                 agent.address(),
                 identity.node
             ))),
-            Err(error) if error.is_withheld() => Ok((site, false)),
+            Err(error) if error.is_withheld() => Ok((route, false)),
             Err(error) => Err(ItemResult::Failed(error.with_advice())),
         }
     }
 
-    fn live_site(&self, node: &NodeName) -> Option<(NodeRoute, Agent)> {
-        let site = NodeRoute::of_member(
+    fn live_route(&self, node: &NodeName) -> Option<(NodeRoute, Agent)> {
+        let route = NodeRoute::of_member(
             self.batch.members.named(node)?,
-            &self.batch.engine.standing_in(self.batch.scope),
+            &self.batch.engine.agent_status_in(self.batch.scope),
         );
-        site.agent.map(|agent| (site, agent))
+        route.agent.map(|agent| (route, agent))
     }
 
     fn client(&self, agent: Agent) -> Client {
@@ -255,12 +257,10 @@ impl Run<'_> {
                 .iter_mut()
                 .for_each(|it| it.result = ItemResult::Interrupted);
         }
-        let (links, chosen): (Vec<_>, Vec<_>) = batch
-            .iter_mut()
-            .partition(|it| it.reason == StaleReason::Linked);
-        let site_of = |item: &Item<'_>| {
+        let (links, chosen): (Vec<_>, Vec<_>) = batch.iter_mut().partition(|it| it.is_linked());
+        let route_to = |item: &Item<'_>| {
             NodeRoute::in_catalog(
-                self.batch.engine.cluster.home_of(&item.node.name),
+                self.batch.engine.cluster.node_key_of(&item.node.name),
                 item.node.name.clone(),
                 item.state,
             )
@@ -268,7 +268,7 @@ impl Run<'_> {
         for wave in [chosen, links] {
             self.remove_entries(
                 wave.into_iter()
-                    .map(|it| (site_of(it), &mut **it))
+                    .map(|it| (route_to(it), &mut **it))
                     .collect(),
             )
             .await;
@@ -278,23 +278,23 @@ impl Run<'_> {
     /// `items` are entries that one live agent lacks. It may be given them at any
     /// moment, so each goes right after its own last look.
     async fn remove_leftovers(&self, items: &mut [&mut Item<'_>]) {
-        let site = self.live_site(&items[0].node.name);
+        let route = self.live_route(&items[0].node.name);
         for item in items {
-            match &site {
+            match &route {
                 _ if !self.wait_for_rate(1).await => item.result = ItemResult::Interrupted,
-                Some((site, _)) => self.remove_entries(vec![(site.clone(), item)]).await,
+                Some((route, _)) => self.remove_entries(vec![(route.clone(), item)]).await,
                 None => item.result = ItemResult::Failed(NO_MEMBER.to_owned()),
             }
         }
     }
 
     async fn remove_entries(&self, wave: Vec<(NodeRoute, &mut Item<'_>)>) {
-        let decisions = join_all(wave.iter().map(|(site, item)| self.decide(item, site))).await;
+        let decisions = join_all(wave.iter().map(|(route, item)| self.decide(item, route))).await;
         let mut ready = Vec::new();
         for ((_, item), decision) in wave.into_iter().zip(decisions) {
             match decision {
                 Ok(Some(Decision::RemoveEntry)) => {
-                    ready.push((&item.node.name, item.row, &mut item.result))
+                    ready.push((&item.node.name, item.entry, &mut item.result))
                 }
                 decision => item.result = result_of(decision),
             }
@@ -320,12 +320,12 @@ impl Run<'_> {
             .flat_map(|node| {
                 node.services
                     .iter()
-                    .map(move |row| ((&node.name, &row.instance.id), row))
+                    .map(move |entry| ((&node.name, &entry.instance.id), entry))
             })
             .collect();
         let registered_again = || ItemResult::Failed("something registered it again".to_owned());
         for item in items {
-            let (node, id) = (&item.node.name, &item.row.instance.id);
+            let (node, id) = (&item.node.name, &item.entry.instance.id);
             match (entries.get(&(node, id)), &item.result, item.remove_at()) {
                 // Someone else was quicker, or a reply was lost.
                 (None, ItemResult::Changed(_) | ItemResult::Failed(_), RemoveAt::Catalog) => {
@@ -336,7 +336,7 @@ impl Run<'_> {
                 }
                 (Some(entry), ItemResult::Removed, RemoveAt::Agent) => {
                     match self.agent_has(node, id).await {
-                        Ok(false) if entry.instance.name == item.row.instance.name => {
+                        Ok(false) if entry.instance.name == item.entry.instance.name => {
                             transactions::remove_entries(
                                 &self.catalog,
                                 vec![(node, *entry, &mut item.result)],
@@ -353,7 +353,7 @@ impl Run<'_> {
     }
 
     async fn agent_has(&self, node: &NodeName, id: &Id) -> Result<bool, Error> {
-        match self.live_site(node) {
+        match self.live_route(node) {
             Some((_, agent)) => Ok(self
                 .client(agent)
                 .within(AGENT_TIMEOUT)

@@ -1,9 +1,9 @@
 //! Removes catalog entries and nodes with check-and-set.
 
 use super::item::ItemResult;
+use super::item::REGISTERED_AGAIN;
 use crate::consul::{Client, Conflict, Error, MAX_TXN_OPERATIONS, Removal, ServiceEntry};
 use crate::model::{NodeName, SERF_HEALTH};
-use crate::rules::command::REGISTERED_AGAIN;
 
 type Entries<'a> = Vec<(&'a NodeName, &'a ServiceEntry, &'a mut ItemResult)>;
 
@@ -22,7 +22,7 @@ async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
     while !entries.is_empty() {
         let removals: Vec<Removal> = entries
             .iter()
-            .map(|(node, row, _)| Removal::Service(node, &row.instance, row.modify_index))
+            .map(|(node, entry, _)| Removal::Service(node, &entry.instance, entry.modify_index))
             .collect();
         let conflicts = match catalog.remove_unchanged(&removals).await {
             Ok(conflicts) if !conflicts.is_empty() => conflicts,

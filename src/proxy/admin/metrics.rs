@@ -3,12 +3,10 @@
 use http::StatusCode;
 use http::header::ACCEPT;
 use http::request::Parts;
-use strum::VariantArray;
 
-use crate::model::age;
 use crate::proxy::respond::{Response, respond};
 use crate::proxy::state::Proxy;
-use crate::rules::zombies::Suspicion;
+use crate::rules::reaping::finding::Finding;
 use crate::telemetry::{Area, Levels, Topic, as_plain_text};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -36,9 +34,9 @@ fn levels(proxy: &Proxy) -> Levels {
     let engine = &proxy.engine;
     let (pending, oldest, ledger_entries) = engine.read(|it| {
         (
-            it.pending.len(),
-            it.pending_by_age().next().map(|(at, _)| *at),
-            it.ledger.len(),
+            it.queued().len(),
+            it.queued().next().map(|(at, _)| *at),
+            it.ledger_entries(),
         )
     });
     let token = engine.cluster.fallback_token_health();
@@ -51,15 +49,17 @@ fn levels(proxy: &Proxy) -> Levels {
             .iter()
             .flat_map(|pools| pools.usage()),
     );
-    let count_suspects = |reason: &Suspicion| {
-        let area = if *reason == Suspicion::DeadNode {
+    let count_suspects = |reason: &&'static str| {
+        let area = if *reason == Finding::DeadNode.name() {
             Area::DeadNodes
         } else {
             Area::OwnAgent
         };
         Some((
-            reason.into(),
-            engine.suspects.read(area, |it| it.count(reason.into()))?,
+            *reason,
+            engine
+                .suspects
+                .read(area, |findings| findings.count(reason))?,
         ))
     };
     Levels {
@@ -70,13 +70,10 @@ fn levels(proxy: &Proxy) -> Levels {
         upstream_limit: proxy.upstream().limit(),
         pending,
         stuck: engine.queue.stuck(),
-        oldest_pending_seconds: oldest.map_or(0, |at| age(at, engine.now()).as_secs()),
+        oldest_pending_seconds: oldest.map_or(0, |at| at.age(engine.now()).as_secs()),
         waiting_repairs: engine.waiting_repairs(),
         own_calls: proxy.own_calls.by_lane(),
-        suspects: Suspicion::VARIANTS
-            .iter()
-            .filter_map(count_suspects)
-            .collect(),
+        suspects: Finding::COUNTED.iter().filter_map(count_suspects).collect(),
         brake_holds: [Area::OwnAgent, Area::DeadNodes]
             .iter()
             .any(|area| engine.suspects.read(*area, |it| it.brake.is_some())),

@@ -9,7 +9,7 @@ use http::StatusCode;
 use http::request::Parts;
 use http_body::Frame;
 use http_body_util::StreamBody;
-use serde::Serialize;
+
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
@@ -23,8 +23,8 @@ use crate::proxy::state::Proxy;
 use crate::semaphore::FairPermit;
 use crate::store::Fingerprint;
 use crate::store::departures::{Filter, Found};
-use crate::telemetry::{Findings, RefusedTarget, Repair, SuspectRow};
-use crate::triggers::{PendingRemoval, pending_removals};
+use crate::telemetry::{Findings, Status};
+use crate::triggers::pending_removals;
 
 /// Names the token to give the fingerprint of, if that is not the one that the request is made with.
 pub const FINGERPRINT_HEADER: &str = "x-consul-shim-fingerprint-of";
@@ -33,71 +33,34 @@ const PIECE: usize = 64 * 1024;
 /// Of the names in one reply, which Consul has to be asked about.
 const MAX_NAME_BYTES: usize = 1 << 20;
 
-#[derive(Serialize)]
-struct Status {
-    version: &'static str,
-    dry_run: bool,
-    store: String,
-    problems: Vec<String>,
-    blocked_endpoints: Vec<String>,
-    pending: Vec<PendingRemoval>,
-    stuck: Vec<PendingRemoval>,
-    suspects: Vec<SuspectRow>,
-    suspects_unknown: Option<String>,
-    brake: Option<String>,
-    refused_targets: Vec<RefusedTarget>,
-    recent: Vec<Repair>,
-}
-
-impl Status {
-    fn of(proxy: &Proxy) -> Self {
-        let (stuck, pending) = pending_removals(&proxy.engine)
-            .into_iter()
-            .partition(|it| it.error.is_some());
-        let Findings {
-            rows: suspects,
-            brake,
-            unknown: suspects_unknown,
-        } = proxy.engine.suspects.all();
-        let Health {
-            store,
-            problems,
-            blocked_endpoints,
-            ..
-        } = Health::of(proxy);
-        Self {
-            version: env!("CARGO_PKG_VERSION"),
-            dry_run: proxy.engine.policy.get().dry_run,
-            store,
-            problems,
-            blocked_endpoints,
-            pending,
-            stuck,
-            suspects,
-            suspects_unknown,
-            brake,
-            refused_targets: proxy.journal.refused_targets(),
-            recent: proxy.journal.recent(),
-        }
-    }
-
-    fn names(&self) -> Names {
-        let mut names = Names::default();
-        for removal in self.pending.iter().chain(&self.stuck) {
-            names.nodes.insert(removal.node.clone());
-            names.services.extend(removal.service.clone());
-        }
-        for suspect in &self.suspects {
-            names.nodes.insert(suspect.node.clone());
-            names.services.insert(suspect.service.clone());
-        }
-        for repair in &self.recent {
-            names
-                .nodes
-                .extend(repair.names.nodes.iter().chain([&repair.node]).cloned());
-            names.services.extend(repair.names.services.iter().cloned());
-        }
-        names
+fn status_of(proxy: &Proxy) -> Status {
+    let (stuck, pending) = pending_removals(&proxy.engine)
+        .into_iter()
+        .partition(|it| it.error.is_some());
+    let Findings {
+        rows: suspects,
+        brake,
+        unknown: suspects_unknown,
+    } = proxy.engine.suspects.all();
+    let Health {
+        store,
+        problems,
+        blocked_endpoints,
+        ..
+    } = Health::of(proxy);
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        dry_run: proxy.engine.policy.get().dry_run,
+        store,
+        problems,
+        blocked_endpoints,
+        pending,
+        stuck,
+        suspects,
+        suspects_unknown,
+        brake,
+        refused_targets: proxy.journal.refused_targets(),
+        recent: proxy.journal.recent(),
     }
 }
 
@@ -111,7 +74,7 @@ pub(super) async fn status(peer: &Peer, head: &Parts) -> Result<Response, Refusa
         reader => Ok(reader?),
     };
     let turn = take_turn(peer).await?;
-    let status = Status::of(proxy);
+    let status = status_of(proxy);
     let (names, json) = work_aside(peer, move || {
         Ok((status.names(), serde_json::to_vec_pretty(&status)?))
     })
@@ -139,7 +102,8 @@ pub(super) async fn history(peer: &Peer, head: &Parts) -> Result<Response, Refus
         .map_err(Refusal::BadQuery)?;
     let turn = take_turn(peer).await?;
     let snapshot = engine
-        .departures
+        .journal
+        .departures()
         .snapshot()
         .await
         .map_err(Refusal::NoHistory)?;

@@ -9,7 +9,7 @@ use crate::consul::{self, Check, Client, Node, NodeState};
 use crate::engine::batch::AGENT_TIMEOUT;
 use crate::model::{Id, NodeName};
 use crate::rules::NodeRoute;
-use crate::rules::stale::Selector;
+use crate::rules::reaping::stale::Selector;
 
 const AGENTS_AT_ONCE: usize = 8;
 
@@ -99,7 +99,7 @@ impl Survey {
 
     pub fn live_nodes<'s>(&'s self, selector: &'s Selector) -> impl Iterator<Item = &'s Node> {
         let is_selected = |node: &Node| {
-            selector.takes_node(node) && node.services.iter().any(|it| selector.takes_row(it))
+            selector.takes_node(node) && node.services.iter().any(|it| selector.takes_entry(it))
         };
         self.nodes
             .iter()
@@ -107,10 +107,9 @@ impl Survey {
     }
 
     fn agent_of(&self, node: &NodeName) -> Result<Client, String> {
-        let agent = self
-            .members
-            .named(node)
-            .and_then(|it| NodeRoute::of_member(it, &self.engine.standing_in(&self.scope)).agent);
+        let agent = self.members.named(node).and_then(|it| {
+            NodeRoute::of_member(it, &self.engine.agent_status_in(&self.scope)).agent
+        });
         let client = self
             .engine
             .client(agent.ok_or("it is not in the member list")?);
@@ -152,7 +151,7 @@ async fn missing_from(agent: &Client, node: &Node) -> Result<HashSet<Id>, consul
     for id in node
         .services
         .iter()
-        .map(|row| &row.instance.id)
+        .map(|entry| &entry.instance.id)
         .filter(|id| !listed.contains(&id.folded()))
     {
         match agent.agent_service(id).await {

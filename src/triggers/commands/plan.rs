@@ -6,8 +6,9 @@ use super::survey::Survey;
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
 use crate::model::{Id, Kind, NodeName};
-use crate::rules::stale::{self, Selector};
-use crate::rules::{FanOut, StaleReason};
+use crate::rules::FanOut;
+use crate::rules::reaping::finding::Finding;
+use crate::rules::reaping::stale::{self, Selector};
 
 #[derive(Default)]
 pub struct Plan<'s> {
@@ -34,7 +35,7 @@ impl<'s> Plan<'s> {
             let has_consul = node
                 .services
                 .iter()
-                .any(|row| row.instance.is_consuls_own(Kind::Service));
+                .any(|entry| entry.instance.is_consuls_own(Kind::Service));
             selector.takes_node(node)
                 && survey.members.state_of(node) == NodeState::Agentless
                 && !has_consul
@@ -81,7 +82,7 @@ impl<'s> Plan<'s> {
         let found: HashSet<&str> = plan
             .items
             .iter()
-            .map(|it| it.row.instance.id.as_str())
+            .map(|it| it.entry.instance.id.as_str())
             .collect();
         let unmatched = selector
             .ids
@@ -118,12 +119,12 @@ impl<'s> Plan<'s> {
         let listed: HashSet<(&NodeName, &Id)> = self
             .items
             .iter()
-            .map(|it| (&it.node.name, &it.row.instance.id))
+            .map(|it| (&it.node.name, &it.entry.instance.id))
             .collect();
         let has_unlisted_sidecar = |item: &&Item<'_>| {
-            let sidecar = item.row.instance.id.nested_sidecar();
+            let sidecar = item.entry.instance.id.nested_sidecar();
             item.remove_at() == RemoveAt::Agent
-                && item.node.row(&sidecar).is_some()
+                && item.node.entry(&sidecar).is_some()
                 && !listed.contains(&(&item.node.name, &sidecar))
         };
         self.items.iter().filter(has_unlisted_sidecar).count()
@@ -133,14 +134,14 @@ impl<'s> Plan<'s> {
         &mut self,
         survey: &'s Survey,
         selector: &Selector,
-        pick: impl Fn(&'s Node, NodeState) -> Vec<(&'s ServiceEntry, StaleReason)>,
+        pick: impl Fn(&'s Node, NodeState) -> Vec<(&'s ServiceEntry, Finding)>,
     ) {
         for node in survey.nodes.iter().filter(|node| selector.takes_node(node)) {
             let state = survey.members.state_of(node);
             self.items.extend(
                 pick(node, state)
                     .into_iter()
-                    .map(|(row, reason)| Item::new(node, state, row, reason)),
+                    .map(|(entry, reason)| Item::new(node, state, entry, reason)),
             );
         }
         self.warnings.extend(
@@ -158,16 +159,16 @@ impl<'s> Plan<'s> {
             .iter()
             .filter(|it| selector.takes_node(it))
             .collect();
-        let rows = || {
+        let entries = || {
             nodes
                 .iter()
                 .flat_map(|it| &it.services)
-                .filter(|it| selector.takes_row(it))
+                .filter(|it| selector.takes_entry(it))
         };
         let unmatched = selector
             .services
             .iter()
-            .filter(|name| rows().all(|it| it.instance.name != **name));
+            .filter(|name| entries().all(|it| it.instance.name != **name));
         self.warnings.extend(
             unmatched.map(|name| format!("no selected instance has the service name {name:?}")),
         );
@@ -175,7 +176,7 @@ impl<'s> Plan<'s> {
             self.warnings.push("no node matches --node-meta".to_owned());
         } else if selector.services.is_empty()
             && !selector.tags.is_empty()
-            && rows().next().is_none()
+            && entries().next().is_none()
         {
             self.warnings.push(format!(
                 "no selected instance has the tags {:?}",
@@ -186,7 +187,7 @@ impl<'s> Plan<'s> {
 
     pub(super) fn finished(mut self, survey: &Survey) -> Self {
         self.items.sort_by(|a, b| {
-            (&a.node.name, &a.row.instance.id).cmp(&(&b.node.name, &b.row.instance.id))
+            (&a.node.name, &a.entry.instance.id).cmp(&(&b.node.name, &b.entry.instance.id))
         });
         if self.items.iter().any(|it| it.state == NodeState::Dead) {
             self.warnings.push("a dead agent restores its services if it returns; wipe its data directory first, or run this again then".to_owned());

@@ -13,7 +13,7 @@ use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource, St
 use crate::engine::Engine;
 use crate::engine::batch::Item;
 use crate::model::{NodeName, Scope};
-use crate::rules::stale::{self, Selector};
+use crate::rules::reaping::stale::{self, Selector};
 
 const NODES_READ_AT_ONCE: usize = 8;
 const TOKEN_ADVICE: &str = "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE";
@@ -84,7 +84,7 @@ impl Survey {
 
     /// The upstream's own node, if the token may read its name and it is one agent.
     pub fn own_node(&self) -> Option<&Node> {
-        let own = self.engine.standing_in(&self.scope).own_node?;
+        let own = self.engine.agent_status_in(&self.scope).own_node?;
         self.nodes.iter().find(|node| node.name == own)
     }
 
@@ -97,7 +97,7 @@ impl Survey {
 
     /// Whether a loopback address on this node means the host that the command runs on.
     pub(super) fn is_on_this_host(&self, node: &Node) -> bool {
-        let is_own = self.engine.standing_in(&self.scope).own_node.as_ref() == Some(&node.name);
+        let is_own = self.engine.agent_status_in(&self.scope).own_node.as_ref() == Some(&node.name);
         let gossips_on_loopback = self
             .members
             .named(&node.name)
@@ -122,7 +122,8 @@ impl Survey {
             let mut all: HashMap<String, Value> =
                 self.consul().definitions(&items[0].node.name).await?;
             Ok(Vec::from_iter(items.iter().map(|it| {
-                all.remove(it.row.instance.id.as_str()).unwrap_or_default()
+                all.remove(it.entry.instance.id.as_str())
+                    .unwrap_or_default()
             })))
         };
         let by_node = stream::iter(items.chunk_by(|a, b| a.node.name == b.node.name));

@@ -1,6 +1,6 @@
 //! The plan of `sweep`: what is stale, and what was not examined.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -11,11 +11,12 @@ use super::plan::Plan;
 use super::survey::Survey;
 use super::unexamined::some_of;
 use crate::consul::{self, Check, Node, NodeState, ServiceEntry};
-use crate::engine::batch::{Item, ItemResult};
+use crate::engine::batch::Item;
 use crate::model::{Id, NodeName, Probe};
-use crate::rules::stale::{self, Selector};
-use crate::rules::zombies::{self, Registered, Seen, Sign};
-use crate::rules::{StaleReason, is_link};
+use crate::rules::FanOut;
+use crate::rules::reaping::finding::Finding;
+use crate::rules::reaping::stale::{self, Selector};
+use crate::rules::reaping::zombies::{self, Registered, Seen};
 
 const PROBES_AT_ONCE: usize = 128;
 
@@ -44,7 +45,7 @@ pub struct SweepOptions {
 }
 
 /// What the catalog alone does not show.
-pub struct Findings {
+pub struct Examination {
     pub(super) lacking: Lacking,
     /// By node, the checks that have been critical throughout. `None` if they were not watched.
     stayed_critical: Option<HashSet<(NodeName, String)>>,
@@ -55,7 +56,7 @@ impl SweepOptions {
         &self,
         survey: &mut Survey,
         selector: &Selector,
-    ) -> Result<Findings, consul::Error> {
+    ) -> Result<Examination, consul::Error> {
         let mut stayed_critical = None;
         if let Some(period) = self.critical_for {
             let stayed = StayedCritical::watch(survey, period).await?;
@@ -71,7 +72,7 @@ impl SweepOptions {
         if self.lists_critical() || self.probe {
             survey.read_check_outputs(selector).await;
         }
-        Ok(Findings {
+        Ok(Examination {
             lacking,
             stayed_critical,
         })
@@ -86,47 +87,47 @@ impl<'s> Plan<'s> {
     pub async fn sweep(
         survey: &'s Survey,
         selector: &Selector,
-        scrutiny: &SweepOptions,
-        findings: &Findings,
+        options: &SweepOptions,
+        examination: &Examination,
     ) -> Result<Self, consul::Error> {
         let (mut plan, none) = (Self::default(), HashSet::new());
         if survey.own_node().is_none() && survey.engine.cluster.several_agents().is_none() {
             plan.warnings.push("the agent's own node is not visible, so its entries were not compared with it; that takes agent:read and node:read".to_owned());
         }
         plan.add(survey, selector, |node, state| {
-            let counts = |check: &Check| match &findings.stayed_critical {
+            let counts = |check: &Check| match &examination.stayed_critical {
                 Some(stayed) => stayed.contains(&(node.name.clone(), check.id.clone())),
-                None => scrutiny.critical,
+                None => options.critical,
             };
             let found = stale::stale(
                 node,
                 state,
-                findings.lacking.get(&node.name).unwrap_or(&none),
+                examination.lacking.get(&node.name).unwrap_or(&none),
                 counts,
             );
             found
                 .into_iter()
-                .filter(|(row, _)| selector.takes_row(row))
+                .filter(|(entry, _)| selector.takes_entry(entry))
                 .collect()
         });
         plan.spare_proxies_of_the_hidden(survey).await?;
-        if scrutiny.probe {
+        if options.probe {
             plan.add_not_listening(survey, selector).await;
         }
-        if scrutiny.replaced || scrutiny.probe {
-            plan.add_overlaps(survey, selector, scrutiny.replaced);
+        if options.replaced || options.probe {
+            plan.add_overlaps(survey, selector, options.replaced);
         }
         plan.add_proxies();
-        plan.note_what_was_not_examined(survey, selector, scrutiny, findings);
+        plan.note_what_was_not_examined(survey, selector, options, examination);
         Ok(plan.finished(survey))
     }
 
     /// A destination that ACLs hide is not absent.
     async fn spare_proxies_of_the_hidden(&mut self, survey: &Survey) -> Result<(), consul::Error> {
         let sought = |item: &Item<'s>| {
-            let destination = item.row.instance.destination.as_ref();
+            let destination = item.entry.instance.destination.as_ref();
             destination
-                .filter(|_| item.reason == StaleReason::OrphanedProxy)
+                .filter(|_| matches!(item.finding, Finding::OrphanedProxy))
                 .map(|it| it.name.as_str())
         };
         let hidden = survey
@@ -146,28 +147,30 @@ impl<'s> Plan<'s> {
             );
             for seen in all
                 .iter()
-                .filter(|it| selector.takes_row(it.row) && it.is_worth_probing())
+                .filter(|it| selector.takes_entry(it.entry) && it.is_worth_probing())
             {
                 let Some(endpoint) = seen.endpoint(&node.address, is_on_this_host) else {
                     continue;
                 };
                 let is_judged =
-                    seen.may_be_judged_by_one_probe(meshed.contains(&seen.row.instance.id));
-                candidates.push((node, seen.row, endpoint, is_judged));
+                    seen.may_be_judged_by_one_probe(meshed.contains(&seen.entry.instance.id));
+                candidates.push((node, seen.entry, endpoint, is_judged));
             }
         }
         let probes =
             stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
         let (mut silent, mut unknown) = (Vec::new(), Vec::new());
-        for (probe, (node, row, endpoint, is_judged)) in
+        for (probe, (node, entry, endpoint, is_judged)) in
             probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await
         {
             match probe {
                 Probe::Accepted => {}
-                Probe::Refused if !is_judged => in_doubt.push((node, row)),
-                Probe::Refused => self.add_zombie(survey, node, row, Sign::NotListening(endpoint)),
-                Probe::Silent => silent.push((node, row)),
-                Probe::Unknown => unknown.push((node, row)),
+                Probe::Refused if !is_judged => in_doubt.push((node, entry)),
+                Probe::Refused => {
+                    self.add_zombie(survey, node, entry, Finding::NotListening(endpoint))
+                }
+                Probe::Silent => silent.push((node, entry)),
+                Probe::Unknown => unknown.push((node, entry)),
             }
         }
         self.not_examined.extend(some_of(
@@ -184,21 +187,21 @@ impl<'s> Plan<'s> {
 
     fn add_overlaps(&mut self, survey: &'s Survey, selector: &Selector, lists_replaced: bool) {
         for (node, all) in self.unlisted(survey, selector) {
-            let mut signs =
-                zombies::overlaps(&all, &node.address, |row| Some(Registered::in_catalog(row)));
-            for row in all
+            let mut findings = zombies::overlaps(&all, &node.address, |entry| {
+                Some(Registered::in_catalog(entry))
+            });
+            for entry in all
                 .iter()
-                .map(|it| it.row)
-                .filter(|it| selector.takes_row(it))
+                .map(|it| it.entry)
+                .filter(|it| selector.takes_entry(it))
             {
-                match signs.remove(&row.instance.id) {
-                    Some(sign @ Sign::Replaced(_)) if lists_replaced => self.add_zombie(survey, node, row, sign),
-                    Some(Sign::SharedPort(ServiceEntry { instance: newer, .. })) => self.warnings.push(format!(
+                match findings.remove(&entry.instance.id) {
+                    Some(finding @ Finding::Replaced(_)) if lists_replaced => self.add_zombie(survey, node, entry, finding),
+                    Some(Finding::SharedPort(newer)) => self.warnings.push(format!(
                         "shared-port: {:?} on {} has the address and port of {:?}, a newer instance of {:?}",
-                        row.instance.id.as_str(),
+                        entry.instance.id.as_str(),
                         node.name,
-                        newer.id.as_str(),
-                        newer.name
+                        newer.instance.id.as_str(), newer.instance.name
                     )),
                     _ => {}
                 }
@@ -208,44 +211,48 @@ impl<'s> Plan<'s> {
 
     /// Those of the instances that are `not-listening` or `replaced` go with them.
     fn add_proxies(&mut self) {
-        let listed: HashMap<_, _> = self
+        let listed: HashSet<(&NodeName, &Id)> = self
             .items
             .iter()
-            .map(|it| ((&it.node.name, &it.row.instance.id), it))
+            .map(|item| (&item.node.name, &item.entry.instance.id))
             .collect();
-        let zombies = self.items.iter().filter(|it| it.sign.is_some());
-        let nodes: HashMap<&NodeName, &'s Node> =
-            zombies.map(|it| (&it.node.name, it.node)).collect();
+        let mut destinations: Vec<&Item<'s>> = self
+            .items
+            .iter()
+            .filter(|item| item.finding.is_zombie() && item.entry.instance.destination.is_none())
+            .collect();
+        destinations.sort_by_key(|item| &item.node.name);
         let mut proxies = Vec::new();
-        for (node, row) in nodes
-            .into_values()
-            .flat_map(|node| node.services.iter().map(move |row| (node, row)))
-        {
-            let zombie = listed
-                .get(&(&node.name, row.instance.family_id()))
-                .filter(|it| it.sign.is_some());
-            let zombie = zombie.filter(|it| is_link(&row.instance, &it.row.instance));
-            let zombie = zombie.filter(|_| !listed.contains_key(&(&node.name, &row.instance.id)));
-            proxies.extend(zombie.map(|it| Item::new(node, it.state, row, StaleReason::Linked)));
+        for on_one_node in destinations.chunk_by(|one, other| one.node.name == other.node.name) {
+            let Item { node, state, .. } = *on_one_node[0];
+            let chosen: Vec<&ServiceEntry> = on_one_node.iter().map(|item| item.entry).collect();
+            let unlisted = node
+                .services
+                .iter()
+                .filter(|entry| !listed.contains(&(&node.name, &entry.instance.id)));
+            let linked = stale::links_of(&chosen, unlisted.collect(), false, FanOut::Proxies);
+            proxies.extend(
+                linked
+                    .into_iter()
+                    .map(|entry| Item::new(node, state, entry, Finding::Linked)),
+            );
         }
         self.items.extend(proxies);
     }
 
-    fn add_zombie(&mut self, survey: &Survey, node: &'s Node, row: &'s ServiceEntry, sign: Sign) {
-        let reason = if matches!(sign, Sign::Replaced(_)) {
-            StaleReason::Replaced
-        } else {
-            StaleReason::NotListening
-        };
-        let (state, result) = (survey.members.state_of(node), ItemResult::Planned);
-        self.items.push(Item {
+    fn add_zombie(
+        &mut self,
+        survey: &Survey,
+        node: &'s Node,
+        entry: &'s ServiceEntry,
+        finding: Finding,
+    ) {
+        self.items.push(Item::new(
             node,
-            state,
-            row,
-            reason,
-            sign: Some(sign),
-            result,
-        });
+            survey.members.state_of(node),
+            entry,
+            finding,
+        ));
     }
 
     /// The selected nodes that are not dead, each with its instances that are not yet in the plan.
@@ -257,15 +264,15 @@ impl<'s> Plan<'s> {
         let listed: HashSet<(&NodeName, &Id)> = self
             .items
             .iter()
-            .map(|it| (&it.node.name, &it.row.instance.id))
+            .map(|it| (&it.node.name, &it.entry.instance.id))
             .collect();
         let nodes = survey.nodes.iter().filter(|it| selector.takes_node(it));
         let with_instances = |node: &'s Node| {
-            let rows = node
+            let entries = node
                 .services
                 .iter()
                 .filter(|it| !listed.contains(&(&node.name, &it.instance.id)));
-            (node, zombies::seen(rows, &node.checks))
+            (node, zombies::seen(entries, &node.checks))
         };
         nodes
             .filter(|it| survey.members.state_of(it) != NodeState::Dead)

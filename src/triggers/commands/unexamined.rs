@@ -2,11 +2,11 @@
 
 use super::plan::Plan;
 use super::survey::Survey;
-use super::sweep::{Findings, SweepOptions};
+use super::sweep::{Examination, SweepOptions};
 use crate::consul::{Node, NodeState, ServiceEntry};
 use crate::model::DEFAULT;
-use crate::rules::stale::Selector;
-use crate::rules::zombies::Seen;
+use crate::rules::reaping::stale::Selector;
+use crate::rules::reaping::zombies::Seen;
 
 /// The instances that one line names.
 const EXAMPLES: usize = 3;
@@ -17,7 +17,7 @@ impl<'s> Plan<'s> {
         survey: &'s Survey,
         selector: &Selector,
         asked: &SweepOptions,
-        found: &Findings,
+        found: &Examination,
     ) {
         let uncompared = survey
             .live_nodes(selector)
@@ -28,8 +28,8 @@ impl<'s> Plan<'s> {
             let all = unlisted
                 .iter()
                 .flat_map(|(node, all)| all.iter().map(move |it| (*node, it)));
-            all.filter(|(node, it)| selector.takes_row(it.row) && applies(node, it))
-                .map(|(node, it)| (node, it.row))
+            all.filter(|(node, it)| selector.takes_entry(it.entry) && applies(node, it))
+                .map(|(node, it)| (node, it.entry))
                 .collect()
         };
         let is_critical = |node: &Node, it: &Seen| {
@@ -88,7 +88,7 @@ pub(super) fn some_of(instances: &[(&Node, &ServiceEntry)], description: &str) -
     let named = instances
         .iter()
         .take(EXAMPLES)
-        .map(|(node, row)| format!("{} on {}", row.instance.id.as_str(), node.name));
+        .map(|(node, entry)| format!("{} on {}", entry.instance.id.as_str(), node.name));
     let named: Vec<String> = named
         .chain((instances.len() > EXAMPLES).then(|| "...".to_owned()))
         .collect();

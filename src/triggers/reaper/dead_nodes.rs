@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Look, PAUSE, Source, pause_for, reader, sleep_unless_reloaded};
+use super::source::{Look, PAUSE, SuspectSource, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::{Error, ServiceEntry};
 use crate::engine::Engine;
 use crate::live::Live;
 use crate::model::{Key, Kind, NodeKey, NodeName, SERF_HEALTH, Scope};
-use crate::rules::suspects::{Spared, Suspect};
-use crate::rules::zombies::Sign;
-use crate::rules::{Policy, stale};
+use crate::rules::Policy;
+use crate::rules::reaping::finding::Finding;
+use crate::rules::reaping::stale;
+use crate::rules::reaping::suspects::{Spared, Suspect};
 use crate::telemetry::Area;
 
 /// Every shim reads the same nodes from the same leader.
@@ -32,7 +33,7 @@ pub(super) struct DeadNodes {
 struct DeadNode {
     /// That of its `serfHealth` check, which moves if it comes back between two looks.
     failed_at_index: u64,
-    rows: Vec<ServiceEntry>,
+    entries: Vec<ServiceEntry>,
     /// `None` reads it as soon as possible.
     next_read: Option<Instant>,
 }
@@ -50,7 +51,7 @@ impl DeadNodes {
         {
             let new = DeadNode {
                 failed_at_index: serf.modify_index,
-                rows: Vec::new(),
+                entries: Vec::new(),
                 next_read: None,
             };
             // One that has been back is left out of this look, which starts its clocks again.
@@ -65,16 +66,16 @@ impl DeadNodes {
             .collect();
         due.sort_by_key(|(_, it)| it.next_read);
         for (name, node) in due.into_iter().take(MAX_NODES_READ) {
-            node.rows = catalog
+            node.entries = catalog
                 .catalog_node(name, None)
                 .await?
                 .items
                 .into_iter()
                 .flat_map(|it| it.services)
                 .collect();
-            node.rows
+            node.entries
                 .retain(|it| !it.instance.is_consuls_own(Kind::Service));
-            let pause = if node.rows.is_empty() {
+            let pause = if node.entries.is_empty() {
                 READ_IF_EMPTY_EVERY
             } else {
                 READ_EVERY.min(self.pause * 2)
@@ -85,7 +86,7 @@ impl DeadNodes {
     }
 }
 
-impl Source for DeadNodes {
+impl SuspectSource for DeadNodes {
     const AREA: Area = Area::DeadNodes;
 
     async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
@@ -102,19 +103,19 @@ impl Source for DeadNodes {
         self.read(engine).await.map_err(|error| error.to_string())?;
         let policy = engine.policy.get();
         let mut look = Look::default();
-        for (name, row) in self
+        for (name, entry) in self
             .nodes
             .iter()
-            .flat_map(|(name, node)| node.rows.iter().map(move |row| (name, row)))
+            .flat_map(|(name, node)| node.entries.iter().map(move |entry| (name, entry)))
         {
             let key = Key::new(
                 &Scope::default(),
                 &NodeKey::Node(name.clone()),
                 Kind::Service,
-                &row.instance.id,
+                &entry.instance.id,
             );
             look.suspects.push(
-                engine.read(|it| Suspect::new(&policy, it, (key, name), row, Sign::DeadNode)),
+                engine.read(|it| Suspect::new(&policy, it, key, name, entry, Finding::DeadNode)),
             );
         }
         // The member list is large, so it is read only if something may be reaped.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::reader;
+use super::source::reader;
 use crate::consul::ServiceEntry;
 use crate::engine::{Engine, Listed};
 use crate::model::{Id, Kind, NodeName};
@@ -16,7 +16,7 @@ const READ_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Leftovers {
-    rows: Vec<ServiceEntry>,
+    entries: Vec<ServiceEntry>,
     node_address: String,
     read_at: Option<Instant>,
     /// What the agent had at the look before.
@@ -31,8 +31,9 @@ impl Leftovers {
         node: &NodeName,
         listed: &Listed,
     ) -> Result<(&str, &[ServiceEntry]), String> {
-        let had = std::mem::replace(&mut self.had, listed.rows.keys().cloned().collect());
-        let is_current = self.rows.is_empty() && had.iter().all(|id| listed.rows.contains_key(id));
+        let had = std::mem::replace(&mut self.had, listed.entries.keys().cloned().collect());
+        let is_current =
+            self.entries.is_empty() && had.iter().all(|id| listed.entries.contains_key(id));
         self.read_at
             .take_if(|at| !is_current || at.elapsed() >= READ_EVERY);
         if self.read_at.is_none() {
@@ -45,19 +46,19 @@ impl Leftovers {
                 .into_iter()
                 .next()
                 .ok_or("the catalog does not have the agent's node")?;
-            (self.node_address, self.rows, self.read_at) =
+            (self.node_address, self.entries, self.read_at) =
                 (node.address, node.services, Some(Instant::now()));
-            self.rows.retain(|it| {
-                !listed.rows.contains_key(&it.instance.id)
+            self.entries.retain(|it| {
+                !listed.entries.contains_key(&it.instance.id)
                     && !it.instance.is_consuls_own(Kind::Service)
             });
         }
-        if !self.rows.is_empty() {
+        if !self.entries.is_empty() {
             // The catalog keeps one entry for IDs that differ only in case.
-            let folded: HashSet<Id> = listed.rows.keys().map(Id::folded).collect();
-            self.rows
+            let folded: HashSet<Id> = listed.entries.keys().map(Id::folded).collect();
+            self.entries
                 .retain(|it| !folded.contains(&it.instance.id.folded()));
         }
-        Ok((&self.node_address, &self.rows))
+        Ok((&self.node_address, &self.entries))
     }
 }

@@ -7,15 +7,16 @@ use tokio::time::Instant;
 
 use super::leftovers::Leftovers;
 use super::probes::Probes;
-use super::{Look, Source, pause_for, reader, sleep_unless_reloaded};
+use super::source::{Look, SuspectSource, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::live::Live;
 use crate::model::Key;
 use crate::rules::Policy;
-use crate::rules::suspects::{self, Spared, Suspect};
-use crate::rules::zombies::{self, Sign};
-use crate::store::Work;
+use crate::rules::reaping::finding::Finding;
+use crate::rules::reaping::suspects::{self, Spared, Suspect};
+use crate::rules::reaping::zombies::{self};
+use crate::store::Stage;
 use crate::telemetry::Area;
 use crate::triggers::watcher::LatestList;
 
@@ -40,7 +41,7 @@ impl OwnAgent {
     }
 }
 
-impl Source for OwnAgent {
+impl SuspectSource for OwnAgent {
     const AREA: Area = Area::OwnAgent;
 
     async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
@@ -50,7 +51,7 @@ impl Source for OwnAgent {
             // The watcher has ended, as the shim is stopping.
             std::future::pending::<()>().await;
         }
-        let instances = self.list.borrow().as_ref().map_or(0, |it| it.rows.len());
+        let instances = self.list.borrow().as_ref().map_or(0, |it| it.entries.len());
         let Policy {
             reaping,
             orphan_grace,
@@ -90,55 +91,59 @@ impl Source for OwnAgent {
         let (address, leftovers) = self.leftovers.find(engine, &node, &listed).await?;
 
         let policy = engine.policy.get();
-        let all = zombies::seen(listed.rows.values(), &checks.items);
+        let all = zombies::seen(listed.entries.values(), &checks.items);
         let overlaps = engine.read(|tables| {
-            zombies::overlaps(&all, address, |row| suspects::registered(tables, row))
+            zombies::overlaps(&all, address, |entry| suspects::registered(tables, entry))
         });
-        let mut signs: Vec<(&ServiceEntry, Sign, Option<Spared>)> = match policy.reaping.dead_after
-        {
-            Some(dead_after) => {
-                self.probes
-                    .not_listening(engine, dead_after, &all, address, self.next_look)
-                    .await
-            }
-            None => {
-                self.probes = Probes::default();
-                Vec::new()
-            }
-        };
-        signs.extend(leftovers.iter().map(|row| (row, Sign::NotOnAgent, None)));
-        signs.extend(
+        let mut findings: Vec<(&ServiceEntry, Finding, Option<Spared>)> =
+            match policy.reaping.dead_after {
+                Some(dead_after) => {
+                    self.probes
+                        .not_listening(engine, dead_after, &all, address, self.next_look)
+                        .await
+                }
+                None => {
+                    self.probes = Probes::default();
+                    Vec::new()
+                }
+            };
+        findings.extend(
+            leftovers
+                .iter()
+                .map(|entry| (entry, Finding::NotOnAgent, None)),
+        );
+        findings.extend(
             overlaps
                 .into_iter()
-                .filter_map(|(id, sign)| Some((listed.rows.get(id)?, sign, None))),
+                .filter_map(|(id, finding)| Some((listed.entries.get(id)?, finding, None))),
         );
-        signs.extend(
+        findings.extend(
             all.iter()
                 .filter(|it| it.is_critical())
-                .map(|it| (it.row, Sign::Critical, None)),
+                .map(|it| (it.entry, Finding::Critical, None)),
         );
-
-        let suspect = |(row, sign, spared): (&ServiceEntry, Sign, Option<Spared>)| {
-            let key = Key::watched(&row.instance.id);
-            let mut suspect =
-                engine.read(|tables| Suspect::new(&policy, tables, (key, &node), row, sign));
-            spared.into_iter().for_each(|why| suspect.spare(why));
-            suspect
+        let suspect = |(entry, finding, spared): (&ServiceEntry, Finding, Option<Spared>)| {
+            let key = Key::watched(&entry.instance.id);
+            let suspect =
+                engine.read(|tables| Suspect::new(&policy, tables, key, &node, entry, finding));
+            Suspect {
+                spared: suspect.spared.or(spared),
+                ..suspect
+            }
         };
-        let mut suspects: Vec<Suspect> = signs.into_iter().map(suspect).collect();
+        let mut suspects: Vec<Suspect> = findings.into_iter().map(suspect).collect();
         // A call through the shim may have overtaken the list.
         suspects.retain(|it| !listed.cursor.saw_register(&it.key));
         // One with a failing check is the agent's to remove now.
         engine.read(|tables| {
             suspects.retain(|it| {
                 tables
-                    .pending
-                    .get(&it.key)
-                    .is_none_or(|it| it.work != Work::FailingCheck)
+                    .removal(&it.key)
+                    .is_none_or(|removal| removal.stage != Stage::FailingCheck)
             })
         });
-        suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.row.instance));
-        let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.row.instance));
+        suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.entry.instance));
+        let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.entry.instance));
         let brake = held.map(|count| {
             format!("{count} of the agent's {} instances look dead at once, which is more likely an outage", all.len())
         });

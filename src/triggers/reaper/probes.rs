@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep_until};
 use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::model::{Endpoint, Id, Probe};
-use crate::rules::suspects::{self, Spared};
-use crate::rules::zombies::{Seen, Sign};
+use crate::rules::reaping::finding::Finding;
+use crate::rules::reaping::suspects::{self, Spared};
+use crate::rules::reaping::zombies::Seen;
 
 /// Between two probes of an instance that is no suspect: half of `--reap-dead-after`, or at most this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -43,7 +44,7 @@ impl Probes {
         all: &[Seen<'a>],
         node_address: &str,
         deadline: Instant,
-    ) -> Vec<(&'a ServiceEntry, Sign, Option<Spared>)> {
+    ) -> Vec<(&'a ServiceEntry, Finding, Option<Spared>)> {
         self.follow(engine, all, node_address);
         self.probe_due(
             engine,
@@ -59,14 +60,14 @@ impl Probes {
             .flatten();
         let mut found = Vec::new();
         for seen in all {
-            let Some(port) = self.ports.get_mut(&seen.row.instance.id) else {
+            let Some(port) = self.ports.get_mut(&seen.entry.instance.id) else {
                 continue;
             };
             let Some((probe, at)) = port.latest else {
                 continue;
             };
             if probe == Probe::Accepted && !std::mem::replace(&mut port.has_listened, true) {
-                engine.update(|tables| suspects::note_listening(tables, seen.row));
+                engine.update(|tables| suspects::note_listening(tables, seen.entry));
             }
             if !seen.is_not_listening(probe, port.has_listened) {
                 port.suspect_since = None;
@@ -77,7 +78,11 @@ impl Probes {
             let spared = (probe == Probe::Silent)
                 .then_some(Spared::Silent)
                 .or(is_early.then_some(Spared::Probing));
-            found.push((seen.row, Sign::NotListening(port.endpoint.clone()), spared));
+            found.push((
+                seen.entry,
+                Finding::NotListening(port.endpoint.clone()),
+                spared,
+            ));
         }
         found
     }
@@ -88,9 +93,10 @@ impl Probes {
             engine.cluster.agent.address().is_on_this_host(),
         );
         for seen in all.iter().filter(|it| it.is_worth_probing()) {
-            let (id, Some(endpoint)) =
-                (&seen.row.instance.id, seen.endpoint(node_address, is_local))
-            else {
+            let (id, Some(endpoint)) = (
+                &seen.entry.instance.id,
+                seen.endpoint(node_address, is_local),
+            ) else {
                 continue;
             };
             let port = earlier
@@ -98,7 +104,7 @@ impl Probes {
                 .filter(|it| it.endpoint == endpoint)
                 .unwrap_or_else(|| {
                     let has_listened =
-                        engine.read(|tables| suspects::has_listened(tables, seen.row));
+                        engine.read(|tables| suspects::has_listened(tables, seen.entry));
                     Port {
                         endpoint,
                         known_since: Instant::now(),

@@ -1,0 +1,260 @@
+//! Removes one instance or check, and records what came of that.
+
+use super::send::{Place, Sent};
+use crate::consul::{Error, NodeState};
+use crate::engine::repair::{Repair, Unfinished};
+use crate::engine::shared::wait::{Attempt, Wait};
+use crate::model::{Instance, Kind, NodeName};
+use crate::rules::removal::target::{Evidence, Left, Removed, Stays, Target};
+use crate::rules::{Action, Agent, FanOut, Origin, Reason};
+use crate::safeguard::Safeguard;
+use crate::store::{Proof, QueuedRemoval, Stage};
+
+impl Repair {
+    /// Removes the target at its agent, or from the catalog if no agent has it. [`Self::finish`] does the rest.
+    pub async fn remove(&self, target: &Target) -> Attempt<Result<Removed, Stays>> {
+        let outcome = self.remove_unrecorded(target).await?;
+        self.note_outcome(target, &outcome).await;
+        Ok(outcome)
+    }
+
+    /// [`Self::note_outcome`] must follow.
+    pub async fn remove_unrecorded(&self, target: &Target) -> Attempt<Result<Removed, Stays>> {
+        match target.route.agent {
+            Some(agent) => Box::pin(self.remove_at_agent(target, agent)).await,
+            None => Box::pin(self.remove_entry(target)).await,
+        }
+    }
+
+    pub async fn note_outcome(&self, target: &Target, outcome: &Result<Removed, Stays>) {
+        match outcome {
+            Ok(removed) => self.note_removed(removed).await,
+            Err(_) => self.note_it_stays(target),
+        }
+    }
+
+    /// Records that a target has left, and queues what only time or its agent's return can bring about.
+    pub async fn note_removed(&self, removed: &Removed) {
+        let target = &removed.target;
+        self.note_departure(removed);
+        self.note_target(target, removed.presence());
+        let is_promised = self.keeps_records() && self.queue_the_rest(removed).await;
+        let unfinished = Unfinished {
+            removed: removed.clone(),
+            takes_links: self.takes_links(removed),
+            is_old: false,
+            is_promised,
+        };
+        self.unfinished
+            .lock()
+            .insert(target.key.clone(), unfinished);
+    }
+
+    async fn remove_at_agent(
+        &self,
+        target: &Target,
+        agent: Agent,
+    ) -> Attempt<Result<Removed, Stays>> {
+        let was_there = self
+            .agent_has(agent, target.key.kind, &target.key.id)
+            .await?;
+        let sent = match was_there {
+            true => self.send_for_caller(target, &Place::Agent(agent)).await?,
+            false => Sent::Unknown,
+        };
+        match sent {
+            Sent::Accepted => {
+                self.count_as_removed(target);
+                Ok(Ok(target.clone().has_left(Left::Agent, Evidence::Accepted)))
+            }
+            // It was there a moment ago, so this may well be a reload. The next attempt finds out.
+            Sent::Unknown if !self.intent.is_call() => Err(Wait::Watching),
+            // The agent takes a nested sidecar along at once, whatever the token may do to it.
+            Sent::Unknown if target.may_be_nested && !was_there => {
+                // In a dry run it would look as if the shim had acted.
+                if !self.policy().dry_run {
+                    self.count_as_removed(target);
+                }
+                Ok(Ok(target
+                    .clone()
+                    .has_left(Left::Agent, Evidence::WentWithParent)))
+            }
+            Sent::Unknown => self.remove_entry(target).await,
+            // A register looks for a failing check only under such an ID, so no other may be given one.
+            Sent::Stays(Stays::Failed(Error::Unaddressable))
+                if target.key.kind == Kind::Service && target.key.id.may_be_unaddressable() =>
+            {
+                self.remove_by_failing_check(target, agent).await
+            }
+            Sent::Stays(why) => self.stays(target, why),
+        }
+    }
+
+    /// An ID that is a URL, or has an invisible character, cannot be put in a deregister's path.
+    async fn remove_by_failing_check(
+        &self,
+        target: &Target,
+        agent: Agent,
+    ) -> Attempt<Result<Removed, Stays>> {
+        // A second check would start the agent's clock again, so a client that retries could keep the instance for good.
+        let evidence = if self.has_failing_check(agent, &target.key.id).await? {
+            if target.follows.is_none() {
+                self.did(Action::AlreadyRemoved);
+            }
+            Evidence::Nothing
+        } else {
+            match self
+                .send_for_caller(target, &Place::AgentsReaper(agent))
+                .await?
+            {
+                Sent::Accepted => Evidence::Accepted,
+                Sent::Unknown => return Ok(Err(Stays::Skipped)),
+                Sent::Stays(why) => return self.stays(target, why),
+            }
+        };
+        self.did(Action::Queued);
+        self.count_as_removed(target);
+        Ok(Ok(target.clone().has_left(Left::Traffic, evidence)))
+    }
+
+    /// Nobody has accepted this removal yet, so it takes the caller's own right.
+    async fn remove_entry(&self, target: &Target) -> Attempt<Result<Removed, Stays>> {
+        let unseen = target.clone().has_left(Left::Unseen, Evidence::Nothing);
+        let Some(node) = &target.route.name else {
+            self.skip(Reason::OwnNodeUnknown);
+            return Ok(Ok(unseen));
+        };
+        let sent = match self.entry_of(target, node).await? {
+            Some(_) => {
+                self.send_for_caller(target, &Place::Catalog(node.clone()))
+                    .await?
+            }
+
+            None => Sent::Unknown,
+        };
+        match sent {
+            Sent::Accepted => {
+                self.did(Action::Catalog);
+                self.count_as_removed(target);
+                Ok(Ok(target
+                    .clone()
+                    .has_left(Left::Catalog, Evidence::Accepted)))
+            }
+            Sent::Unknown => Ok(Ok(unseen)),
+            Sent::Stays(why) => self.stays(target, why),
+        }
+    }
+
+    pub(super) async fn entry_of(
+        &self,
+        Target { key, instance, .. }: &Target,
+        node: &NodeName,
+    ) -> Attempt<Option<Instance>> {
+        if key.kind == Kind::Check {
+            return Ok(self.entry(node, key.kind, &key.id).await?);
+        }
+        let entries = self.entries(node, instance.family_id()).await?;
+        if entries.is_hidden {
+            if !self.intent.is_call() && self.status().has_fallback_token {
+                return Err(Wait::stuck(
+                    "the fallback token cannot see the whole catalog",
+                ));
+            }
+            self.skip(Reason::PartialView);
+        }
+        Ok(entries.get(&key.id).map(|entry| entry.instance.clone()))
+    }
+
+    fn stays(&self, target: &Target, why: Stays) -> Attempt<Result<Removed, Stays>> {
+        match why {
+            Stays::Failed(Error::Unaddressable) => self.skip(Reason::Unaddressable),
+            Stays::Failed(error) if self.uses_own_token(target) => return Err(error.into()),
+            Stays::Failed(_) if !self.intent.is_call() => self.skip(Reason::NoProof),
+            why => return Ok(Err(why)),
+        }
+        Ok(Err(Stays::Skipped))
+    }
+
+    fn takes_links(
+        &self,
+        Removed {
+            target, evidence, ..
+        }: &Removed,
+    ) -> bool {
+        let by_origin = match &self.intent.origin {
+            // A live agent restores an entry that was removed from the catalog alone, so its links are still needed.
+            Origin::AgentCall { .. } | Origin::CatalogCall => !target.route.restores_entries(),
+            // A watch for a reload that has had something to remove finds the links that the reload had hidden.
+            Origin::Queue { removal, .. } => {
+                let has_come_back =
+                    removal.stage == Stage::Unconfirmed && *evidence == Evidence::Accepted;
+                removal.follows.is_none() && (removal.takes_links || has_come_back)
+            }
+            // A destination that listens must outlive its proxy.
+            Origin::Suspect(_, finding) => {
+                finding.is_zombie() && target.instance.destination.is_none()
+            }
+            Origin::Command => false,
+        };
+        let is_named = target.key.kind == Kind::Service && target.follows.is_none();
+        by_origin && is_named && self.policy().fan_out != FanOut::Off
+    }
+
+    /// Says whether a dead agent will be told on its return.
+    pub(super) async fn queue_the_rest(&self, removed: &Removed) -> bool {
+        let Removed { target, left, .. } = removed;
+        let is_for_dead_agent = target.tell_on_return && target.route.state == NodeState::Dead;
+        let (stage, proof) = if *left == Left::Traffic {
+            // The agent may be unable to delete the entry when the time comes, so the shim sees the removal through.
+            (Stage::FailingCheck, self.usable_proof(removed))
+        } else if removed.is_unconfirmed() && Safeguard::WatchForReload.is_on() {
+            // A check of no service takes `node:write`, which the fallback token need not have.
+            let is_nodes_check = target.instance.name.is_empty();
+            (
+                Stage::Unconfirmed,
+                if is_nodes_check {
+                    Proof::CallersToken
+                } else {
+                    self.usable_proof(removed)
+                },
+            )
+        } else if is_for_dead_agent && Safeguard::TellAgentOnReturn.is_on() {
+            let Some(proof) = self.proof_of(removed) else {
+                self.skip(Reason::NoProof);
+                return false;
+            };
+            (Stage::Unsent, proof)
+        } else {
+            return false;
+        };
+        if stage == Stage::FailingCheck
+            && self
+                .record(&target.key)
+                .removal
+                .is_some_and(|queued| queued.stage == stage)
+        {
+            return false;
+        }
+        let mut removal = self.removal(&target.route, stage, proof);
+        if let Some(leader) = &target.follows {
+            removal.follows = Some(leader.id.clone());
+            removal.was_begun = self.intent.is_call() && stage != Stage::Unsent;
+        }
+        if stage == Stage::Unconfirmed {
+            // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
+            removal.node_id.clear();
+        }
+        let takes_links = stage == Stage::Unsent && target.follows.is_none();
+        let is_queued = self
+            .queue(
+                &target.key,
+                Some(&target.instance),
+                QueuedRemoval {
+                    takes_links,
+                    ..removal
+                },
+            )
+            .await;
+        is_queued && is_for_dead_agent
+    }
+}

@@ -1,0 +1,239 @@
+//! What the engine remembers of each agent between repairs: its recent lists, and whose turn it is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::locks::{ChangeCursor, KeyLocks};
+use crate::consul::{Client, Error, Lane, ServiceEntry};
+use crate::model::{Id, Key, Kind, NodeKey, Scope};
+use crate::rules::Agent;
+use crate::rules::life::absence::{Lists, SETTLES_IN, Sighting};
+use crate::semaphore::FairSemaphore;
+use crate::upstream::Epoch;
+
+/// Repairs that wait on one agent share a list for at least this long, and for
+/// ten times as long as the list took, up to the watcher's own interval.
+const LIST_SHARED_FOR: std::ops::Range<Duration> =
+    Duration::from_millis(400)..Duration::from_secs(2);
+/// Callers' registers and deregisters that are at one agent at once. The agent does them
+/// one at a time, so more would only take connections from other requests.
+const MAX_CALLERS: usize = 64;
+/// Half of what the servers' lane takes, which leaves room for reads.
+const MAX_CATALOG_REMOVALS: usize = Lane::Servers.limit() / 2;
+/// Longer than the longest pause between two attempts at a removal.
+const IDLE: Duration = Duration::from_secs(60);
+
+pub struct Agents {
+    started: Instant,
+    known: Mutex<BTreeMap<Agent, Arc<KnownAgent>>>,
+    /// The watcher's latest list of the upstream was whole.
+    is_watched_whole: AtomicBool,
+    catalog_removals: FairSemaphore,
+}
+
+struct KnownAgent {
+    /// An agent lists one namespace at a time.
+    namespaces: Mutex<BTreeMap<Scope, Arc<Namespace>>>,
+    callers: FairSemaphore,
+    removals: FairSemaphore,
+}
+
+#[derive(Default)]
+struct Namespace {
+    lists: Mutex<Lists>,
+    /// Held across the read, so that those who wait share the result.
+    latest_list: tokio::sync::Mutex<Option<LatestList>>,
+}
+
+struct LatestList {
+    /// From just before it was asked for.
+    cursor: Arc<ChangeCursor>,
+    shared_until: Instant,
+    epoch: Epoch,
+}
+
+/// One list of an agent's services.
+pub struct Listed {
+    pub entries: BTreeMap<Id, ServiceEntry>,
+    pub is_filtered: bool,
+    /// From just before it was asked for.
+    pub cursor: Arc<ChangeCursor>,
+}
+
+#[derive(Default)]
+pub struct Summary {
+    pub is_watched_whole: bool,
+    pub is_steady: bool,
+    pub services: usize,
+}
+
+/// How to list one agent.
+pub struct ListSource<'a> {
+    pub agent: Agent,
+    pub node_key: &'a NodeKey,
+    pub scope: &'a Scope,
+    pub client: Client,
+    pub locks: &'a KeyLocks,
+}
+
+impl Agents {
+    pub fn new() -> Self {
+        let catalog_removals = FairSemaphore::new(MAX_CATALOG_REMOVALS);
+        Self {
+            started: Instant::now(),
+            known: Mutex::default(),
+            is_watched_whole: false.into(),
+            catalog_removals,
+        }
+    }
+
+    pub fn upstream(&self) -> Summary {
+        let known = self.namespace(Agent::Upstream, &Scope::default());
+        let lists = known.lists.lock();
+        let is_watched_whole = self.is_watched_whole.load(Relaxed);
+        Summary {
+            is_watched_whole,
+            is_steady: lists.steady_for() >= SETTLES_IN,
+            services: lists.len(),
+        }
+    }
+
+    pub fn set_watched_whole(&self, is_whole: bool) {
+        self.is_watched_whole.store(is_whole, Relaxed);
+    }
+
+    pub fn callers(&self, agent: Agent) -> FairSemaphore {
+        self.of(agent).callers.clone()
+    }
+
+    pub fn removals(&self, agent: Agent) -> FairSemaphore {
+        self.of(agent).removals.clone()
+    }
+
+    pub fn catalog_removals(&self) -> FairSemaphore {
+        self.catalog_removals.clone()
+    }
+
+    pub fn with_lists<T>(&self, agent: Agent, scope: &Scope, read: impl FnOnce(&Lists) -> T) -> T {
+        read(&self.namespace(agent, scope).lists.lock())
+    }
+
+    /// The agent has stopped answering, so whatever it says next may come from a new process.
+    pub fn interrupt(&self, agent: Agent) {
+        for known in self.of(agent).namespaces.lock().values() {
+            known.lists.lock().interrupt();
+            // If the lock is taken, a fresh read is under way.
+            known
+                .latest_list
+                .try_lock()
+                .iter_mut()
+                .for_each(|it| **it = None);
+        }
+    }
+
+    pub async fn sighting(&self, source: ListSource<'_>, id: &Id) -> Result<Sighting, Error> {
+        let known = self.namespace(source.agent, source.scope);
+        let mut latest = known.latest_list.lock().await;
+        if latest
+            .as_ref()
+            .is_none_or(|it| it.shared_until <= Instant::now())
+        {
+            self.read_list(&known, &mut latest, source).await?;
+        }
+        Ok(known.lists.lock().sighting(id))
+    }
+
+    pub async fn list(&self, source: ListSource<'_>) -> Result<Listed, Error> {
+        let known = self.namespace(source.agent, source.scope);
+        self.read_list(&known, &mut *known.latest_list.lock().await, source)
+            .await
+    }
+
+    /// A cursor makes the locks remember everything after it, so an unused one must go.
+    pub fn forget_idle(&self) {
+        self.known.lock().retain(|agent, known| {
+            let mut namespaces = known.namespaces.lock();
+            namespaces.retain(|scope, namespace| {
+                let Ok(mut latest) = namespace.latest_list.try_lock() else {
+                    return true;
+                };
+                latest.take_if(|it| it.shared_until.elapsed() > IDLE);
+                latest.is_some() || *agent == Agent::Upstream && *scope == Scope::default()
+            });
+            !namespaces.is_empty() || known.callers.is_in_use() || known.removals.is_in_use()
+        });
+    }
+
+    async fn read_list(
+        &self,
+        known: &Namespace,
+        latest: &mut Option<LatestList>,
+        source: ListSource<'_>,
+    ) -> Result<Listed, Error> {
+        let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
+        let listing = source.client.agent_services().await?;
+        let entries: BTreeMap<Id, ServiceEntry> = listing
+            .items
+            .into_iter()
+            .map(|it| (it.instance.id.clone(), it))
+            .collect();
+        let is_touched = |id: &Id| {
+            let key = Key::new(source.scope, source.node_key, Kind::Service, id);
+            latest
+                .as_ref()
+                .is_some_and(|it| it.cursor.saw_activity(&key))
+        };
+        let is_explained =
+            |id: &Id| is_touched(id) || id.parent_of_sidecar().is_some_and(|it| is_touched(&it));
+        let epoch = source.client.epoch();
+        if latest.as_ref().is_some_and(|it| it.epoch != epoch) {
+            known.lists.lock().note_restart();
+        }
+        known.lists.lock().add(
+            entries.keys().cloned().collect(),
+            is_explained,
+            asked_at - self.started,
+        );
+        let shared_for =
+            (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
+        *latest = Some(LatestList {
+            cursor: cursor.clone(),
+            shared_until: Instant::now() + shared_for,
+            epoch,
+        });
+        Ok(Listed {
+            entries,
+            is_filtered: listing.partial,
+            cursor,
+        })
+    }
+
+    fn namespace(&self, agent: Agent, scope: &Scope) -> Arc<Namespace> {
+        self.of(agent)
+            .namespaces
+            .lock()
+            .entry(scope.clone())
+            .or_default()
+            .clone()
+    }
+
+    fn of(&self, agent: Agent) -> Arc<KnownAgent> {
+        let new = || {
+            let (callers, removals) = (
+                FairSemaphore::new(MAX_CALLERS),
+                FairSemaphore::new(Lane::AgentRemoval.limit()),
+            );
+            Arc::new(KnownAgent {
+                namespaces: Mutex::default(),
+                callers,
+                removals,
+            })
+        };
+        self.known.lock().entry(agent).or_insert_with(new).clone()
+    }
+}

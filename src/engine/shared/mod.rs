@@ -1,0 +1,8 @@
+//! What all repairs share.
+
+pub mod agents;
+pub mod catalog_ids;
+pub mod engine;
+pub mod locks;
+pub mod queue;
+pub mod wait;

@@ -1,0 +1,189 @@
+//! What a queued removal obliges the shim to do.
+
+use std::time::Duration;
+
+use crate::clock::Moment;
+use crate::model::{Instance, Key};
+use crate::rules::policy::Policy;
+use crate::store::{Proof, QueuedRemoval, Record, Stage, Tables};
+
+/// After this, the rest of a repair is as old as any other queued removal.
+const BEGUN_BINDS_FOR: Duration = Duration::from_secs(10 * 60);
+
+/// What can still save an instance from its queued removal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SparedBy {
+    Nothing,
+    Checks,
+    ChecksOrPort,
+}
+
+/// `saw_return` says that this process has missed no register at the agent.
+pub fn spared_by(
+    removal: &QueuedRemoval,
+    instance: &Instance,
+    saw_return: bool,
+    policy: &Policy,
+    now: Moment,
+) -> SparedBy {
+    let is_spared_destination =
+        policy.spare_healthy && removal.follows.is_some() && instance.destination.is_none();
+    // Had the repair not been cut short, it would have asked no check.
+    let is_rest_of_a_repair = removal.was_begun && removal.recorded_at.age(now) < BEGUN_BINDS_FOR;
+    // The caller will not ask again, and a check may pass only because another process has taken the port.
+    let was_promised = removal.acknowledged && saw_return && !removal.node_was_chosen;
+    if removal.may_be_cancelled {
+        SparedBy::ChecksOrPort
+    } else if (is_rest_of_a_repair || was_promised) && !is_spared_destination {
+        SparedBy::Nothing
+    } else if removal.acknowledged || saw_return {
+        SparedBy::Checks
+    } else {
+        SparedBy::ChecksOrPort
+    }
+}
+
+/// Whether what the agent has under the ID is not what the removal was queued for.
+pub fn is_another_instance(record: &Record, found: &Instance) -> bool {
+    // Once the agent has let an instance go, one with that ID is a new one.
+    let has_left = record
+        .removal
+        .as_ref()
+        .is_some_and(|removal| removal.has_left());
+    // The catalog may have been behind the agent. A register since then would have cancelled the removal.
+    let was_registered = record.ledger.is_some() && record.is_of(found);
+    let differs =
+        |meant: &Instance| !(meant.describes(found) || was_registered && meant.name == found.name);
+    has_left || record.to_be_removed().is_some_and(differs)
+}
+
+/// A removal that is queued already is never weakened, and a client that retries does not restart its 72 hours.
+pub fn merge(
+    tables: &Tables,
+    key: &Key,
+    instance: Option<&Instance>,
+    new: QueuedRemoval,
+) -> QueuedRemoval {
+    let record = tables.record(key);
+    let is_same = instance.is_none_or(|meant| {
+        record
+            .to_be_removed()
+            .is_none_or(|it| it.describes(meant) || meant.describes(it))
+    });
+    let agent_has_accepted = matches!(new.stage, Stage::LeftAgent | Stage::FailingCheck);
+    let earlier = record
+        .removal
+        .as_deref()
+        .filter(|earlier| is_same && !earlier.has_left() && !agent_has_accepted);
+    let Some(earlier) = earlier else {
+        return new;
+    };
+    // Links that were registered between the two calls go with the second.
+    let root = key.neighbour(instance.map_or(&key.id, Instance::family_id));
+    let mut family = tables
+        .proxies_of(&root)
+        .map(|(_, proxy)| proxy)
+        .chain([tables.record(&root)]);
+    let starts_anew = new.stage == Stage::Unconfirmed
+        || family.any(|member| member.is_registered_since(earlier.recorded_at));
+    let has_proof = |removal: &QueuedRemoval| removal.proof != Proof::CallersToken;
+    let strength = |removal: &QueuedRemoval| {
+        (
+            !removal.has_left(),
+            has_proof(removal),
+            removal.follows.is_none(),
+            removal.stage != Stage::Unconfirmed,
+        )
+    };
+    QueuedRemoval {
+        recorded_at: if starts_anew {
+            new.recorded_at
+        } else {
+            earlier.recorded_at
+        },
+        acknowledged: earlier.acknowledged
+            || new.acknowledged && (has_proof(&new) || !has_proof(earlier)),
+        node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
+        takes_links: earlier.takes_links || new.takes_links,
+        ..if strength(&new) >= strength(earlier) {
+            new
+        } else {
+            earlier.clone()
+        }
+    }
+}
+
+/// Whether the record has not been queued anew. The watcher may have noted another instance in it.
+pub fn is_same_request(now: &QueuedRemoval, then: &QueuedRemoval) -> bool {
+    *now == QueuedRemoval {
+        other_instance: now.other_instance.clone(),
+        ..then.clone()
+    }
+}
+
+/// What a deregister for a dead member finds in the shim's record, when the catalog has no entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Promise {
+    /// The instance has left its agent, or a caller has been promised that it will.
+    pub is_made: bool,
+    /// Its links are promised too.
+    pub is_whole: bool,
+}
+
+pub fn promise(tables: &Tables, key: &Key, has_left_agent: bool) -> Promise {
+    let removal = tables.removal(key);
+    // A link stays if its leader stays, so it is as good as promised only while that is queued too.
+    let is_led = |removal: &QueuedRemoval| {
+        let leader = removal.follows.as_ref();
+        leader.is_none_or(|id| tables.removal(&key.neighbour(id)).is_some())
+    };
+    Promise {
+        is_made: has_left_agent
+            || removal.is_some_and(|removal| removal.acknowledged && is_led(removal)),
+        is_whole: removal
+            .is_some_and(|removal| removal.stage == Stage::Unsent && removal.takes_links),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+use super::*;
+use crate::engine::cases::facts::*;
+use crate::engine::cases::scene::{Scene, instance, key, removal};
+
+#[test]
+fn what_can_still_save_an_instance() {
+ for (details, saw_return, facts, expected) in [
+  (&[Got200][..], true, &[][..], SparedBy::Nothing),
+  (&[Got200], false, &[], SparedBy::Checks),
+  (&[Got200, NodeWasChosen], true, &[], SparedBy::Checks),
+  (&[Got200, After("p")], true, &[SpareHealthy], SparedBy::Checks),
+  (&[Got200, Begun], false, &[], SparedBy::Nothing),
+  (&[Got200, Begun, LongAgo], false, &[], SparedBy::Checks),
+  (&[Got200, Begun, MayBeCancelled], true, &[], SparedBy::ChecksOrPort),
+  (&[], true, &[], SparedBy::Checks),
+  (&[], false, &[], SparedBy::ChecksOrPort),
+ ] {
+  let removal = removal(details, Scene::caller(), Scene::now());
+  let verdict = spared_by(&removal, &instance("web"), saw_return, &Scene::new(facts).policy, Scene::now());
+  assert_eq!(verdict, expected, "{details:?} {saw_return}");
+ }
+}
+
+#[test]
+fn a_queued_removal_is_never_weakened() {
+ for (earlier, new, expected) in [
+  (&[Got200][..], &[JustNow][..], &[Got200][..]),
+  (&[], &[Got200, Unconfirmed, JustNow], &[Got200, JustNow]),
+  (&[After("p")], &[JustNow], &[]),
+  (&[NodeWasChosen], &[JustNow], &[]),
+  (&[Got200], &[LeftCatalog, WithLinks], &[Got200]),
+  (&[Got200], &[LeftAgent, JustNow], &[LeftAgent, JustNow]),
+  (&[LeftAgent], &[JustNow], &[JustNow]),
+ ] {
+  let scene = Scene::new(&[Queued(Here, "web", earlier)]);
+  let [new, expected] = [new, expected].map(|details| removal(details, Scene::caller(), Scene::now()));
+  assert_eq!(merge(&scene.tables, &key(Here, "web"), Some(&instance("web")), new), expected, "{earlier:?}");
+ }
+}
+}

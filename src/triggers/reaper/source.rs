@@ -1,0 +1,52 @@
+//! One place to look for suspects.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use crate::consul::Client;
+use crate::engine::Engine;
+use crate::live::Live;
+use crate::rules::Policy;
+use crate::rules::reaping::suspects::Suspect;
+use crate::telemetry::Area;
+
+/// Between two looks: a quarter of the shortest time that a suspect is given, within these bounds.
+pub const PAUSE: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
+
+pub trait SuspectSource {
+    const AREA: Area;
+
+    /// Waits until it is time for the next look. A reload of the settings ends the wait.
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>);
+
+    /// Fails with what keeps the shim from knowing.
+    async fn look(&mut self, engine: &Engine) -> Result<Look, String>;
+}
+
+#[derive(Default)]
+pub struct Look {
+    pub suspects: Vec<Suspect>,
+    /// Why nothing is reaped, if the brake holds.
+    pub brake: Option<String>,
+}
+
+pub async fn sleep_unless_reloaded(until: Instant, policy: &Live<Arc<Policy>>) {
+    let _either = timeout_at(until, policy.changes().changed()).await;
+}
+
+pub fn pause_for(graces: impl IntoIterator<Item = Duration>) -> Duration {
+    graces
+        .into_iter()
+        .min()
+        .map_or(PAUSE.end, |grace| (grace / 4).clamp(PAUSE.start, PAUSE.end))
+}
+
+pub fn reader(engine: &Engine) -> Client {
+    engine
+        .cluster
+        .agent
+        .with_token(engine.cluster.fallback_token())
+}
