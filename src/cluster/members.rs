@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Cluster;
+use crate::cache::Cached;
 use crate::consul::{Error, Member, Members};
 use crate::model::NodeName;
 
@@ -17,25 +17,13 @@ use crate::model::NodeName;
 const USED_FOR: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Locked across the read, so that concurrent callers share one.
-#[derive(Default)]
-pub(super) struct MemberCache(Mutex<Option<MemberList>>);
-
-struct MemberList {
-    members: Arc<Members>,
-    asked_at: Instant,
-    took: Duration,
-}
-
-impl MemberList {
-    fn is_recent(&self) -> bool {
-        self.asked_at.elapsed() < self.took + (self.took * 20).clamp(USED_FOR.start, USED_FOR.end)
-    }
+fn is_recent(list: &Cached<Arc<Members>>) -> bool {
+    list.age() < (list.took * 20).clamp(USED_FOR.start, USED_FOR.end)
 }
 
 impl Cluster {
     pub async fn members(&self) -> Result<Arc<Members>, Error> {
-        timeout(TIMEOUT, self.read_members(MemberList::is_recent))
+        timeout(TIMEOUT, self.read_members(is_recent))
             .await
             .unwrap_or(Err(Error::Timeout(TIMEOUT)))
     }
@@ -45,13 +33,11 @@ impl Cluster {
         let now = Instant::now();
         let reading = async {
             // Such reads get a fifth of the time, however many callers ask.
+            drop(self.members.turn().await);
             let rest_ends = self
                 .members
-                .0
-                .lock()
-                .await
-                .as_ref()
-                .map(|it| it.asked_at + it.took * 5);
+                .latest()
+                .map(|list| list.asked_at + list.took * 5);
             sleep_until(rest_ends.unwrap_or(now)).await;
             self.read_members(|list| list.asked_at >= now).await
         };
@@ -95,26 +81,18 @@ impl Cluster {
 
     async fn read_members(
         &self,
-        will_do: impl Fn(&MemberList) -> bool,
+        will_do: impl Fn(&Cached<Arc<Members>>) -> bool,
     ) -> Result<Arc<Members>, Error> {
-        let mut cache = self.members.0.lock().await;
-        if let Some(list) = cache.as_ref().filter(|it| will_do(it)) {
-            return Ok(list.members.clone());
-        }
-        let asked_at = Instant::now();
-        let members = Arc::new(
-            self.agent
+        let read = async {
+            let members = self
+                .agent
                 .with_any_token(self.fallback_token())
                 .members()
-                .await?,
-        );
-        let addresses: HashSet<IpAddr> = members.iter().map(|it| it.addr).collect();
-        self.member_agents.retain(|ip, _| addresses.contains(ip));
-        *cache = Some(MemberList {
-            members: members.clone(),
-            asked_at,
-            took: asked_at.elapsed(),
-        });
-        Ok(members)
+                .await?;
+            let addresses: HashSet<IpAddr> = members.iter().map(|member| member.addr).collect();
+            self.member_agents.retain(|ip, _| addresses.contains(ip));
+            Ok(Arc::new(members))
+        };
+        self.members.get(will_do, read).await
     }
 }

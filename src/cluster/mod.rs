@@ -17,12 +17,13 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
-use self::members::MemberCache;
+
 use self::scopes::TokenScopes;
 pub use self::scopes::{Endpoints, UnknownScope};
 use self::write_list::WriteList;
 pub use self::write_list::admits;
-use crate::consul::{Client, Error, Grants, Identity, Token};
+use crate::cache::Cache;
+use crate::consul::{Client, Error, Grants, Identity, Members, Token};
 use crate::model::{Id, NodeKey, NodeName, Scope};
 
 /// Makes a client for the agent of the member at an address.
@@ -35,7 +36,7 @@ pub struct Cluster {
     upstream: Mutex<Upstream>,
     fallback_grants: Mutex<Option<Grants>>,
     token_health: Mutex<Option<TokenHealth>>,
-    members: MemberCache,
+    members: Cache<Arc<Members>>,
     token_scopes: TokenScopes,
     write_list: WriteList,
     dial: Dial,
@@ -80,7 +81,7 @@ impl Cluster {
             upstream: Mutex::new(upstream),
             fallback_grants: Mutex::default(),
             token_health: Mutex::default(),
-            members: MemberCache::default(),
+            members: Cache::default(),
             token_scopes: TokenScopes::default(),
             write_list,
             dial,

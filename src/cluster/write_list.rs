@@ -1,13 +1,15 @@
 //! The agent's `allow_write_http_from`. The agent sees only the shim's address, so the shim has to apply it.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::Cluster;
+use crate::cache::Cache;
 use crate::consul::{Error, Identity};
 use crate::upstream::Epoch;
 
@@ -20,68 +22,62 @@ const LEAST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Only a restart changes the agent's list, so it is read once for each start.
 pub(super) struct WriteList {
-    known: Mutex<Known>,
-    asking: tokio::sync::Mutex<()>,
-}
-
-#[derive(Default)]
-struct Known {
     /// `None` until an agent has given its list.
-    networks: Option<Vec<IpNet>>,
-    asked: Option<(Epoch, Instant)>,
-    was_needed: bool,
+    networks: Mutex<Option<Vec<IpNet>>>,
+    /// The start of the agent that was last asked, whether it said or not.
+    asked: Cache<Epoch>,
+    was_needed: AtomicBool,
 }
 
 impl WriteList {
     pub fn new(last_identity: Option<&Identity>) -> Self {
-        let networks = last_identity.and_then(|it| it.allows_writes_from.clone());
+        let networks = last_identity.and_then(|identity| identity.allows_writes_from.clone());
         Self {
-            known: Mutex::new(Known {
-                networks,
-                ..Known::default()
-            }),
-            asking: tokio::sync::Mutex::default(),
+            networks: Mutex::new(networks),
+            asked: Cache::default(),
+            was_needed: false.into(),
         }
     }
 
     /// An agent that does not say keeps its last list.
     pub fn note(&self, identity: Option<&Identity>, epoch: Epoch) {
-        let mut known = self.known.lock();
-        known.asked = Some((epoch, Instant::now()));
-        if let Some(networks) = identity.and_then(|it| it.allows_writes_from.clone()) {
-            known.networks = Some(networks);
+        if let Some(networks) = identity.and_then(|identity| identity.allows_writes_from.clone()) {
+            *self.networks.lock() = Some(networks);
         }
+        self.asked.keep(epoch);
     }
 }
 
 impl Cluster {
     /// By the last list that the agent gave. Most agents have none, so if it will not say, every address passes.
     pub fn takes_writes_from(&self, address: IpAddr) -> bool {
-        let mut known = self.write_list.known.lock();
-        known.was_needed |= known.asked.is_some();
-        admits(known.networks.as_deref().unwrap_or_default(), address)
+        let list = &self.write_list;
+        list.was_needed
+            .fetch_or(list.asked.latest().is_some(), Relaxed);
+        admits(list.networks.lock().as_deref().unwrap_or_default(), address)
     }
 
     pub fn last_write_list(&self) -> Option<Vec<IpNet>> {
-        self.write_list.known.lock().networks.clone()
+        self.write_list.networks.lock().clone()
     }
 
     /// Whether another host's write has passed only because the agent would not give its list.
     pub fn lacks_write_list(&self) -> bool {
-        let known = self.write_list.known.lock();
-        known.was_needed && known.networks.is_none()
+        self.write_list.was_needed.load(Relaxed) && self.write_list.networks.lock().is_none()
     }
 
     /// `epoch` is that of the connections to the agent, as of now.
     pub fn has_current_write_list(&self, epoch: Epoch) -> bool {
-        let asked = self.write_list.known.lock().asked;
-        asked.is_some_and(|(asked_in, at)| asked_in == epoch || at.elapsed() < LEAST_PAUSE)
+        self.write_list
+            .asked
+            .latest()
+            .is_some_and(|asked| asked.value == epoch || asked.age() < LEAST_PAUSE)
     }
 
     /// Fails only if the agent is away.
     pub async fn read_write_list(&self, epoch: Epoch) -> Result<(), Error> {
         let reading = async {
-            let _one_at_a_time = self.write_list.asking.lock().await;
+            let _turn = self.write_list.asked.turn().await;
             if self.has_current_write_list(epoch) {
                 return Ok(());
             }

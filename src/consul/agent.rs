@@ -9,10 +9,9 @@ use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::time::Instant;
 
-use super::batches::Batches;
 use super::client::{Call, parse};
+use super::shared_reads::SharedReads;
 use super::wire::or_default;
 use super::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
@@ -90,7 +89,7 @@ impl Client {
         };
         let rows = self
             .shared_list(
-                &self.agent.rows,
+                &self.agent.services,
                 ("/v1/agent/services", "called"),
                 text,
                 filter,
@@ -102,7 +101,7 @@ impl Client {
     /// The proxies that name this ID.
     pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<ServiceEntry>, Error> {
         let rows = self.shared_list(
-            &self.agent.rows,
+            &self.agent.services,
             ("/v1/agent/services", "proxies"),
             destination,
             proxy_filter,
@@ -247,19 +246,19 @@ impl Client {
     /// Some builds from 1.10 to 1.12 do, and the version does not tell which.
     /// The agent's 404 echoes the ID as it read it.
     async fn decodes_twice(&self) -> Result<bool, Error> {
-        let known = *self.agent.decodes_twice.lock();
-        if let Some((it_does, _)) = known.filter(|(_, at)| at.elapsed() < DECODING_KNOWN_FOR) {
-            return Ok(it_does);
-        }
-        let reply = self
-            .call(Call::get("/v1/agent/service/consul-shim-probe-%2541"))
-            .await?;
-        if reply.0.status() != StatusCode::NOT_FOUND {
-            return Err(reply.into());
-        }
-        let it_does = String::from_utf8_lossy(reply.0.body()).contains("consul-shim-probe-A");
-        *self.agent.decodes_twice.lock() = Some((it_does, Instant::now()));
-        Ok(it_does)
+        let probe = async {
+            let reply = self
+                .call(Call::get("/v1/agent/service/consul-shim-probe-%2541"))
+                .await?;
+            if reply.0.status() != StatusCode::NOT_FOUND {
+                return Err(reply.into());
+            }
+            Ok(String::from_utf8_lossy(reply.0.body()).contains("consul-shim-probe-A"))
+        };
+        self.agent
+            .decodes_twice
+            .get(|known| known.age() < DECODING_KNOWN_FOR, probe)
+            .await
     }
 
     async fn agent_checks(
@@ -279,7 +278,7 @@ impl Client {
     /// `name` tells this filter from others of the same list.
     async fn shared_list<T: DeserializeOwned + Send + Sync + 'static>(
         &self,
-        batches: &Arc<Batches<Listing<T>>>,
+        shared: &Arc<SharedReads<Listing<T>>>,
         (path, name): (&'static str, &str),
         id: &Id,
         filter: impl Fn(&[Id]) -> String + Copy + Send + 'static,
@@ -287,7 +286,7 @@ impl Client {
         let read = move |client: Self, ids: Vec<Id>| async move {
             client.agent_map(path, Some(filter(&ids))).await
         };
-        self.shared(batches, &format!("{path} {name}"), id, read)
+        self.shared(shared, &format!("{path} {name}"), id, read)
             .await
     }
 

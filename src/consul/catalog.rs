@@ -150,18 +150,6 @@ impl Client {
         })
     }
 
-    /// Whether the node has no proxy for a service of this name. False proves nothing.
-    pub async fn lacks_proxies(&self, node: &NodeName, service: &str) -> Result<bool, Error> {
-        let Some(path) = path_with_name("/v1/catalog/connect/", service) else {
-            return Ok(false);
-        };
-        let call = Call::get(path).with(
-            "filter",
-            Some(&format!("Node=={}", escape::literal(node.as_str()))),
-        );
-        Ok(self.list::<IgnoredAny>(call).await?.items.is_empty())
-    }
-
     /// The whole datacenter.
     pub async fn all_nodes(&self) -> Result<Listing<Node>, Error> {
         match self.dump(None).await {

@@ -10,16 +10,18 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use strum::VariantArray;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tower::ServiceExt;
 
-use super::batches::{Batches, Topic};
-use super::identity::KnownIdentity;
+use super::identity::Identity;
 use super::request::TOKEN_HEADER;
+use super::shared_reads::{Pace, SharedReads, Topic};
 use super::stack::{self, CallOptions, Lane, Transport};
 use super::{Check, Error, Listing, Node, Reply, ServiceEntry, Token, Verdict, escape};
+use crate::cache::Cache;
 use crate::live::Live;
 use crate::model::{Id, Scope};
+use crate::upstream::Epoch;
 use crate::upstream::{Address, NewConnection};
 
 /// Anything larger would hold up other callers for a millisecond while it is parsed.
@@ -61,13 +63,16 @@ pub(super) struct Agent {
     call_limit: Live<Duration>,
     /// Those that the agent's `block_endpoints` covered when they were last called.
     blocked: Mutex<BTreeSet<String>>,
-    pub identity: KnownIdentity,
-    pub rows: Arc<Batches<Listing<ServiceEntry>>>,
-    pub checks: Arc<Batches<Listing<Check>>>,
-    pub entries: Arc<Batches<Listing<Node>>>,
-    pub searches: Arc<Batches<Listing<Node>>>,
-    /// Whether it decodes paths twice, and when that was found out.
-    pub decodes_twice: Mutex<Option<(bool, Instant)>>,
+    /// What it has said of itself, and in which of its starts.
+    pub identity: Cache<(Identity, Epoch)>,
+    /// As of its latest reply.
+    pub epoch: Mutex<Epoch>,
+    pub services: Arc<SharedReads<Listing<ServiceEntry>>>,
+    pub checks: Arc<SharedReads<Listing<Check>>>,
+    pub entries: Arc<SharedReads<Listing<Node>>>,
+    pub searches: Arc<SharedReads<Listing<Node>>>,
+    /// Whether it decodes paths twice.
+    pub decodes_twice: Cache<bool>,
 }
 
 /// A path and its query, to which the scope is added when it is sent.
@@ -134,12 +139,13 @@ impl Client {
             direct,
             call_limit: options.time_limit.clone(),
             blocked: Mutex::default(),
-            identity: KnownIdentity::default(),
-            rows: Batches::new(),
-            checks: Batches::new(),
-            entries: Batches::new(),
-            searches: Batches::rationed(),
-            decodes_twice: Mutex::default(),
+            identity: Cache::default(),
+            epoch: Mutex::default(),
+            services: SharedReads::new(Pace::Gathering),
+            checks: SharedReads::new(Pace::Gathering),
+            entries: SharedReads::new(Pace::Gathering),
+            searches: SharedReads::new(Pace::rationed()),
+            decodes_twice: Cache::default(),
         };
         Self {
             agent: Arc::new(agent),
@@ -282,7 +288,7 @@ impl Client {
     /// A read of `list` that also serves whoever else is asking about it with the same token.
     pub(super) async fn shared<T, F>(
         &self,
-        batches: &Arc<Batches<T>>,
+        shared: &Arc<SharedReads<T>>,
         list: &str,
         id: &Id,
         read: impl Fn(Self, Vec<Id>) -> F + Clone + Send + 'static,
@@ -294,7 +300,7 @@ impl Client {
         let (mut tokens, patience) = (self.tokens.iter().cloned(), self.patience_in_line());
         let mut token = tokens.next().flatten();
         loop {
-            let hash = token.as_ref().map(|it| blake3::hash(it.expose()));
+            let hash = token.as_ref().map(|token| blake3::hash(token.expose()));
             let topic = Topic {
                 list: list.to_owned(),
                 token: hash,
@@ -310,7 +316,7 @@ impl Client {
             );
             let asking = timeout(
                 patience,
-                batches.ask(topic, id, move |ids| read(client.clone(), ids)),
+                shared.ask(topic, Some(id), move |ids| read(client.clone(), ids)),
             );
             match (
                 asking.await.unwrap_or(Err(Error::Timeout(patience))),
@@ -355,7 +361,7 @@ impl Client {
     ) -> Result<Reply, Error> {
         let outcome = timeout(patience, transport.clone().oneshot(request)).await;
         let outcome = outcome.unwrap_or(Err(Error::Timeout(patience)));
-        self.agent.identity.note(&outcome);
+        self.note_exchange(&outcome);
         outcome
     }
 

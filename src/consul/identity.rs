@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use parking_lot::Mutex;
+
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::time::Instant;
 
 use super::client::{Call, parse};
 use super::wire::or_default;
@@ -74,30 +73,6 @@ impl Identity {
     }
 }
 
-#[derive(Default)]
-pub(super) struct KnownIdentity {
-    said: Mutex<Option<(Identity, Epoch, Instant)>>,
-    latest: Mutex<Epoch>,
-    asking: tokio::sync::Mutex<()>,
-}
-
-impl KnownIdentity {
-    /// Every exchange with the agent shows whether it may have restarted.
-    pub fn note(&self, outcome: &Result<Reply, Error>) {
-        if let Some(epoch) = outcome
-            .as_ref()
-            .ok()
-            .and_then(|reply| reply.0.extensions().get())
-        {
-            *self.latest.lock() = *epoch;
-        }
-        self.said.lock().take_if(|(_, epoch, _)| match outcome {
-            Ok(reply) => reply.0.extensions().get() != Some(&*epoch),
-            Err(error) => matches!(error, Error::Transport(_)),
-        });
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct AgentSelf {
@@ -141,7 +116,7 @@ impl Client {
     /// Asks only if the agent may have restarted since it last said. With many services in its
     /// configuration files, that call is the costliest that it has.
     pub async fn identity_of_this_start(&self) -> Result<Identity, Error> {
-        let _one_at_a_time = self.agent.identity.asking.lock().await;
+        let _turn = self.agent.identity.turn().await;
         match self.known_identity() {
             Some(identity) => Ok(identity),
             None => self.identity().await,
@@ -150,19 +125,34 @@ impl Client {
 
     /// What it last said, unless a reply since then may have come from a new process.
     pub fn known_identity(&self) -> Option<Identity> {
-        let said = self.agent.identity.said.lock();
-        let (identity, _, at) = said.as_ref()?;
-        (identity.is_dialled_directly || at.elapsed() < KNOWN_THROUGH_A_PROXY)
-            .then(|| identity.clone())
+        let said = self.agent.identity.latest()?;
+        let is_recent = said.age() < KNOWN_THROUGH_A_PROXY;
+        let (identity, _) = said.value;
+        (identity.is_dialled_directly || is_recent).then_some(identity)
     }
 
     /// As of its latest reply.
     pub fn epoch(&self) -> Epoch {
-        *self.agent.identity.latest.lock()
+        *self.agent.epoch.lock()
+    }
+
+    /// Every exchange with the agent shows whether it may have restarted.
+    pub(super) fn note_exchange(&self, outcome: &Result<Reply, Error>) {
+        let epoch: Option<&Epoch> = outcome
+            .as_ref()
+            .ok()
+            .and_then(|reply| reply.0.extensions().get());
+        if let Some(epoch) = epoch {
+            *self.agent.epoch.lock() = *epoch;
+        }
+        self.agent.identity.forget_if(|said| match outcome {
+            Ok(_) => epoch != Some(&said.value.1),
+            Err(error) => matches!(error, Error::Transport(_)),
+        });
     }
 
     pub fn forget_identity(&self) {
-        *self.agent.identity.said.lock() = None;
+        self.agent.identity.forget_if(|_| true);
     }
 
     /// Needs `agent:read`.
@@ -178,7 +168,7 @@ impl Client {
             ),
             Err(error) => return Err(error),
         };
-        *self.agent.identity.said.lock() = Some((identity.clone(), epoch, Instant::now()));
+        self.agent.identity.keep((identity.clone(), epoch));
         Ok(identity)
     }
 

@@ -3,7 +3,6 @@
 
 mod acl;
 mod agent;
-mod batches;
 mod catalog;
 mod client;
 mod definitions;
@@ -13,6 +12,7 @@ mod identity;
 mod members;
 mod reply;
 mod request;
+mod shared_reads;
 mod stack;
 mod token;
 mod txn;

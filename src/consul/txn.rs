@@ -61,24 +61,6 @@ impl Removal<'_> {
 }
 
 impl Client {
-    /// Whether the leader says that the node has no row with this instance's ID. False proves nothing.
-    pub async fn lacks_row(&self, node: &NodeName, instance: &Instance) -> Result<bool, Error> {
-        let service = self.scoped(json!({ "ID": instance.id, "Service": instance.name }));
-        let get = json!({ "Verb": "get", "Node": node, "Service": service });
-        let reply = self
-            .call(
-                Call::new(Method::PUT, "/v1/txn")
-                    .json(&json!([{ "Service": get }]))
-                    .consistent(),
-            )
-            .await?;
-        if reply.0.status() != StatusCode::CONFLICT {
-            return Ok(false);
-        }
-        let Rollback { conflicts } = parse(reply.0.into_body()).await?;
-        Ok(matches!(&conflicts[..], [only] if only.reason.ends_with("doesn't exist")))
-    }
-
     pub async fn remove_if_unchanged(&self, removal: Removal<'_>) -> Result<(), Error> {
         match self.remove_unchanged(&[removal]).await?.pop() {
             None => Ok(()),

@@ -103,7 +103,6 @@ pub struct AgentStatus {
     pub lists_are_whole: bool,
     /// The watcher's latest lists show no sign of a reload.
     pub agent_is_steady: bool,
-    pub services_on_agent: usize,
 }
 
 impl AgentStatus {

@@ -61,11 +61,31 @@ fn token() -> impl Strategy<Value = Option<Fingerprint>> {
 
 /// An instance, and a record that is about it more often than not.
 fn recorded() -> impl Strategy<Value = (Instance, Record)> {
- (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
-  let entry = LedgerEntry { token, at_agent: true, check_settle_times: BTreeMap::new(), registered_at: Default::default(), unconfirmed_since: None, first_registered_at: None, has_listened: false };
-  let recorded = other.map(|other| Instance { id: instance.id.clone(), ..other }).unwrap_or(instance.clone());
-  (instance, Record { instance: Some(recorded), ledger: Some(entry), ..Record::default() })
- })
+    (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
+        let entry = LedgerEntry {
+            token,
+            at_agent: true,
+            check_settle_times: BTreeMap::new(),
+            registered_at: Default::default(),
+            unconfirmed_since: None,
+            first_registered_at: None,
+            has_listened: false,
+        };
+        let recorded = other
+            .map(|other| Instance {
+                id: instance.id.clone(),
+                ..other
+            })
+            .unwrap_or(instance.clone());
+        (
+            instance,
+            Record {
+                instance: Some(recorded),
+                ledger: Some(entry),
+                ..Record::default()
+            },
+        )
+    })
 }
 
 fn points_at(proxy: &Instance, service: &Instance) -> bool {

@@ -18,7 +18,6 @@ pub trait Row: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static
 
 pub struct Table<V> {
     name: &'static str,
-
     rows: BTreeMap<Key, V>,
     /// Each index key with its record's key. `None` only ever starts a range.
     index: BTreeSet<(Key, Option<Key>)>,
@@ -35,7 +34,6 @@ impl<V: Row> Table<V> {
     pub(super) fn new(name: &'static str) -> Self {
         Self {
             name,
-
             rows: BTreeMap::new(),
             index: BTreeSet::new(),
             changed: BTreeMap::new(),
@@ -180,7 +178,7 @@ mod tests {
     use super::*;
     use crate::model::build::{id, key};
 
-    impl Record for u8 {
+    impl Row for u8 {
         fn index_keys(&self, own: &Key) -> Vec<Key> {
             vec![own.neighbour(&id(&self.to_string()))]
         }
@@ -191,23 +189,13 @@ mod tests {
     }
 
     #[test]
-    fn a_full_table_refuses_new_rows_and_still_replaces_old_ones() {
-        let mut table = Table::new("t");
-        table.set_limit(1);
-        assert_eq!(table.set(key("n", "a"), Some(1)), Ok(()));
-        assert_eq!(table.set(key("n", "b"), Some(1)), Err(Full("t")));
-        assert_eq!(table.set(key("N", "a"), Some(2)), Ok(()));
-        assert_eq!(values(table.iter()), [2]);
-    }
-
-    #[test]
     fn only_a_row_that_reached_the_disk_needs_deleting_there() {
         let mut table = Table::new("t");
-        table.set(key("n", "written"), Some(1)).unwrap();
+        table.set(key("n", "written"), Some(1));
         let written = table.take_changes()().unwrap().remove(0);
-        table.set(key("n", "fleeting"), Some(1)).unwrap();
-        table.set(key("n", "fleeting"), None).unwrap();
-        table.set(key("N", "written"), None).unwrap();
+        table.set(key("n", "fleeting"), Some(1));
+        table.set(key("n", "fleeting"), None);
+        table.set(key("N", "written"), None);
         let changes = table.take_changes()().unwrap();
         assert_eq!(changes.len(), 1);
         assert_eq!((&changes[0].key, &changes[0].row), (&written.key, &None));
@@ -224,7 +212,7 @@ mod tests {
         ];
         (0..)
             .zip(keys)
-            .for_each(|(value, key)| table.set(key, Some(value)).unwrap());
+            .for_each(|(value, key)| table.set(key, Some(value)));
         assert_eq!(values(table.on_any_node(&key("m", "web"))), [0, 1]);
     }
 
@@ -242,11 +230,9 @@ mod tests {
         ];
         let mut table = Table::new("t");
         for (value, scope) in (0..).zip(&scopes) {
-            ["\0", "web"].iter().for_each(|it| {
-                table
-                    .set(Key::on_this_agent(scope, &id(it)), Some(value))
-                    .unwrap()
-            });
+            ["\0", "web"]
+                .iter()
+                .for_each(|it| table.set(Key::on_this_agent(scope, &id(it)), Some(value)));
         }
         assert!(table.scopes().eq(&scopes));
         assert_eq!(values(table.in_scope(&scopes[1])), [1, 1]);
@@ -262,7 +248,7 @@ mod tests {
             ("a", Some(2)),
             ("b", None),
         ] {
-            table.set(key("n", name), value).unwrap();
+            table.set(key("n", name), value);
         }
         let found: Vec<&Key> = table
             .indexed_under(&key("n", "1"))

@@ -23,55 +23,145 @@ const TINY: Limits = Limits {
 const FORMATS: [&[u8]; 3] = [
     include_bytes!("../../tests/fixtures/format-1.redb"),
     include_bytes!("../../tests/fixtures/format-2.redb"),
-include_bytes!("../../tests/fixtures/format-3.redb"),
+    include_bytes!("../../tests/fixtures/format-3.redb"),
 ];
 
 fn state(presence: Presence, since: Moment) -> Edit {
- Edit::State(Some(InstanceState::new(presence, since, Some(&"Node".into()))))
+    Edit::State(Some(InstanceState::new(
+        presence,
+        since,
+        Some(&"Node".into()),
+    )))
 }
 
 /// One of everything, as the fixtures have it.
 fn fill(store: &Store, format: usize) {
- let at: Moment = serde_json::from_str(r#""2026-01-02T03:04:05Z""#).unwrap();
- let (fingerprint, here) = (store.fingerprint(&[b"token"]), |text: &str| Key::watched(&id(text)));
- let (token, web) = (Some(fingerprint), Edit::Instance(service("web", "web"), SeenAt::Agent));
- let entry = Edit::Ledger(Some(LedgerEntry { first_registered_at: None, has_listened: false, token, at_agent: true,
-   check_settle_times: BTreeMap::from([("service:web".to_owned(), Duration::from_millis(1500))]), registered_at: at, unconfirmed_since: Some(at) }));
- let scope = Scope { datacenter: Some("dc2".into()), partition: Some("p".into()), namespace: Some("team".into()) };
- let check = Key { scope, kind: Kind::Check, ..key("Node", "web") };
- let queued = |key: Key, stage: Stage, takes_links: bool, proof: Proof| {
-  let (since_format_2, since_format_3) = (matches!(stage, Stage::Unconfirmed | Stage::LeftCatalog), stage == Stage::LeftCatalog);
-  let removal = QueuedRemoval { stage, takes_links, follows: None, other_instance: since_format_3.then(|| service("e", "old")), node_id: "id".into(), proof, token, owner: token.filter(|_| since_format_3),
-    recorded_at: at, acknowledged: since_format_2, node_was_chosen: since_format_2, was_begun: since_format_3, may_be_cancelled: since_format_3, sender: None };
-  vec![Edit::Instance(service(key.id.as_str(), "web"), SeenAt::Agent).of(&key), Edit::Removal(Some(removal.into())).of(&key)]
- };
- let agent = LastAgent { allows_writes_from: None, node: "Node".into(), node_id: "id".into(), datacenter: "dc1".into(), partition: None, enterprise: false, acls: true };
- let in_format_1 = [
-  vec![web.clone().of(&check), entry.clone().of(&check)],
-  [web, entry, state(Presence::Present, at)].map(|edit| edit.of(&here("web"))).into(),
-  queued(here("a"), Stage::LeftAgent, false, Proof::Accepted),
-  queued(here("b"), Stage::Unsent, false, Proof::Ledger),
-  queued(here("c"), Stage::Unsent, true, Proof::AclsOff),
-  [Edit::Instance(proxy("p", "web", "web"), SeenAt::Agent), state(Presence::Present, Moment::default()), Edit::WatchLink(true)].map(|edit| edit.of(&here("p"))).into(),
-  vec![state(Presence::Removed { links_done: true }, at).of(&here("é/x"))],
-  vec![Change::Lease(here("web"), Some(Lease { owners: vec![(fingerprint, at)] })), Change::LastAgent(agent)],
- ];
- let in_format_2 = [
-  queued(key("Other", "d"), Stage::Unconfirmed, false, Proof::CallersToken),
-  vec![state(Presence::Vanished, at).of(&here("a")), state(Presence::MaybeRemoved, at).of(&key("Other", "b")), state(Presence::RemovedFromCatalog, at).of(&key("Other", "d"))],
- ];
- let in_format_3 = [
-  queued(key("Other", "e"), Stage::LeftCatalog, true, Proof::Accepted),
-  vec![Edit::Tags(vec!["tag".into()]).of(&here("web")), Change::ClockLead(SignedDuration::from_hours(-1))],
- ];
- let changes = [in_format_1.concat(), in_format_2.concat(), in_format_3.concat()];
- assert_eq!(store.tables().apply(changes[..format].concat()), []);
+    let at: Moment = serde_json::from_str(r#""2026-01-02T03:04:05Z""#).unwrap();
+    let (fingerprint, here) = (store.fingerprint(&[b"token"]), |text: &str| {
+        Key::watched(&id(text))
+    });
+    let (token, web) = (
+        Some(fingerprint),
+        Edit::Instance(service("web", "web"), SeenAt::Agent),
+    );
+    let entry = Edit::Ledger(Some(LedgerEntry {
+        first_registered_at: None,
+        has_listened: false,
+        token,
+        at_agent: true,
+        check_settle_times: BTreeMap::from([(
+            "service:web".to_owned(),
+            Duration::from_millis(1500),
+        )]),
+        registered_at: at,
+        unconfirmed_since: Some(at),
+    }));
+    let scope = Scope {
+        datacenter: Some("dc2".into()),
+        partition: Some("p".into()),
+        namespace: Some("team".into()),
+    };
+    let check = Key {
+        scope,
+        kind: Kind::Check,
+        ..key("Node", "web")
+    };
+    let queued = |key: Key, stage: Stage, takes_links: bool, proof: Proof| {
+        let (since_format_2, since_format_3) = (
+            matches!(stage, Stage::Unconfirmed | Stage::LeftCatalog),
+            stage == Stage::LeftCatalog,
+        );
+        let removal = QueuedRemoval {
+            stage,
+            takes_links,
+            follows: None,
+            other_instance: since_format_3.then(|| service("e", "old")),
+            node_id: "id".into(),
+            proof,
+            token,
+            owner: token.filter(|_| since_format_3),
+            recorded_at: at,
+            acknowledged: since_format_2,
+            node_was_chosen: since_format_2,
+            was_begun: since_format_3,
+            may_be_cancelled: since_format_3,
+            sender: None,
+        };
+        vec![
+            Edit::Instance(service(key.id.as_str(), "web"), SeenAt::Agent).of(&key),
+            Edit::Removal(Some(removal.into())).of(&key),
+        ]
+    };
+    let agent = LastAgent {
+        allows_writes_from: None,
+        node: "Node".into(),
+        node_id: "id".into(),
+        datacenter: "dc1".into(),
+        partition: None,
+        enterprise: false,
+        acls: true,
+    };
+    let in_format_1 = [
+        vec![web.clone().of(&check), entry.clone().of(&check)],
+        [web, entry, state(Presence::Present, at)]
+            .map(|edit| edit.of(&here("web")))
+            .into(),
+        queued(here("a"), Stage::LeftAgent, false, Proof::Accepted),
+        queued(here("b"), Stage::Unsent, false, Proof::Ledger),
+        queued(here("c"), Stage::Unsent, true, Proof::AclsOff),
+        [
+            Edit::Instance(proxy("p", "web", "web"), SeenAt::Agent),
+            state(Presence::Present, Moment::default()),
+            Edit::WatchLink(true),
+        ]
+        .map(|edit| edit.of(&here("p")))
+        .into(),
+        vec![state(Presence::Removed { links_done: true }, at).of(&here("é/x"))],
+        vec![
+            Change::Lease(
+                here("web"),
+                Some(Lease {
+                    owners: vec![(fingerprint, at)],
+                }),
+            ),
+            Change::LastAgent(agent),
+        ],
+    ];
+    let in_format_2 = [
+        queued(
+            key("Other", "d"),
+            Stage::Unconfirmed,
+            false,
+            Proof::CallersToken,
+        ),
+        vec![
+            state(Presence::Vanished, at).of(&here("a")),
+            state(Presence::MaybeRemoved, at).of(&key("Other", "b")),
+            state(Presence::RemovedFromCatalog, at).of(&key("Other", "d")),
+        ],
+    ];
+    let in_format_3 = [
+        queued(key("Other", "e"), Stage::LeftCatalog, true, Proof::Accepted),
+        vec![
+            Edit::Tags(vec!["tag".into()]).of(&here("web")),
+            Change::ClockLead(SignedDuration::from_hours(-1)),
+        ],
+    ];
+    let changes = [
+        in_format_1.concat(),
+        in_format_2.concat(),
+        in_format_3.concat(),
+    ];
+    assert_eq!(store.tables().apply(changes[..format].concat()), []);
 }
 
 fn contents(store: &Store) -> Value {
- let all = store.tables();
- let (records, leases) = (Vec::from_iter(all.records.iter()), Vec::from_iter(all.leases.iter()));
- serde_json::to_value((records, leases, &all.last_agent, all.clock_lead)).unwrap()
+    let all = store.tables();
+    let (records, leases) = (
+        Vec::from_iter(all.records.iter()),
+        Vec::from_iter(all.leases.iter()),
+    );
+    serde_json::to_value((records, leases, &all.last_agent, all.clock_lead)).unwrap()
 }
 
 #[tokio::test]
@@ -112,55 +202,67 @@ async fn every_format_opens_whole_and_then_opens_again() {
 
 #[tokio::test]
 async fn what_format_2_had_only_in_its_log_is_migrated_too() {
- let dir = tempfile::tempdir().unwrap();
- let path = dir.path().join("state.redb");
- fs::write(&path, FORMATS[1]).unwrap();
- let row = |id: &str| serde_json::to_string(&Key::watched(&self::id(id))).unwrap();
- let state = r#"{"state":"vanished","since":"2026-01-02T03:04:05Z","instance":null,"node":null}"#;
- let writes = serde_json::json!([
-   { "table": "pending", "key": row("b"), "row": null },
-   { "table": "history", "key": row("new"), "row": format!("[{},{state}]", row("new")) },
- ]);
- let lines = (0..9).map(|commit| format!("{{\"after_commit\":{commit},\"writes\":{writes}}}\n"));
- fs::write(dir.path().join("changes.log"), String::from_iter(lines)).unwrap();
- for _ in 0..2 {
-  let store = Store::open(dir.path(), LIMITS).unwrap();
-  let record = |text: &str| store.tables().record(&Key::watched(&id(text))).clone();
-  assert!(record("b").removal.is_none() && record("c").removal.is_some());
-  assert_eq!(record("new").presence(), Some(Presence::Vanished));
-  assert!(store.close().await);
- }
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("state.redb");
+    fs::write(&path, FORMATS[1]).unwrap();
+    let row = |id: &str| serde_json::to_string(&Key::watched(&self::id(id))).unwrap();
+    let state =
+        r#"{"state":"vanished","since":"2026-01-02T03:04:05Z","instance":null,"node":null}"#;
+    let writes = serde_json::json!([
+      { "table": "pending", "key": row("b"), "row": null },
+      { "table": "history", "key": row("new"), "row": format!("[{},{state}]", row("new")) },
+    ]);
+    let lines = (0..9).map(|commit| format!("{{\"after_commit\":{commit},\"writes\":{writes}}}\n"));
+    fs::write(dir.path().join("changes.log"), String::from_iter(lines)).unwrap();
+    for _ in 0..2 {
+        let store = Store::open(dir.path(), LIMITS).unwrap();
+        let record = |text: &str| store.tables().record(&Key::watched(&id(text))).clone();
+        assert!(record("b").removal.is_none() && record("c").removal.is_some());
+        assert_eq!(record("new").presence(), Some(Presence::Vanished));
+        assert!(store.close().await);
+    }
 }
 
 #[test]
 fn one_order_of_precedence_decides_what_is_known_under_an_id() {
- let (key, at) = (Key::watched(&id("web")), |port: i64| Instance { port, ..service("web", "web") });
- for (found, seen_at, is_another) in [
-  (at(0), SeenAt::Agent, false),
-  (at(2), SeenAt::Agent, true),
-  (at(2), SeenAt::Catalog, false),
-  (service("web", "other"), SeenAt::Catalog, true),
- ] {
-  let store = Store::new(Tables::new(LIMITS), [0; 32], None);
-  fill(&store, 3);
-  let mut tables = store.tables();
-  let removal = tables.removal(&Key::watched(&id("c"))).unwrap().clone();
-  let to_queue = tables.to_queue(&key, None, removal);
-  tables.apply([to_queue, vec![Edit::Instance(found.clone(), seen_at).of(&key)]].concat());
-  let record = tables.record(&key);
-  assert_eq!(record.instance, Some(if is_another { found } else { at(0) }));
-  assert_eq!(record.to_be_removed(), Some(&at(0)));
-  assert_eq!(record.ledger.is_none(), is_another);
-  assert_eq!(!tables.record(&Key::watched(&id("p"))).is_watched_link, is_another);
- }
+    let (key, at) = (Key::watched(&id("web")), |port: i64| Instance {
+        port,
+        ..service("web", "web")
+    });
+    for (found, seen_at, is_another) in [
+        (at(0), SeenAt::Agent, false),
+        (at(2), SeenAt::Agent, true),
+        (at(2), SeenAt::Catalog, false),
+        (service("web", "other"), SeenAt::Catalog, true),
+    ] {
+        let store = Store::new(Tables::new(LIMITS), [0; 32], None);
+        fill(&store, 3);
+        let mut tables = store.tables();
+        let removal = tables.removal(&Key::watched(&id("c"))).unwrap().clone();
+        let to_queue = tables.to_queue(&key, None, removal);
+        tables.apply(
+            [
+                to_queue,
+                vec![Edit::Instance(found.clone(), seen_at).of(&key)],
+            ]
+            .concat(),
+        );
+        let record = tables.record(&key);
+        assert_eq!(
+            record.instance,
+            Some(if is_another { found } else { at(0) })
+        );
+        assert_eq!(record.to_be_removed(), Some(&at(0)));
+        assert_eq!(record.ledger.is_none(), is_another);
+        assert_eq!(
+            !tables.record(&Key::watched(&id("p"))).is_watched_link,
+            is_another
+        );
+    }
 }
 
-#[tokio::test]
-async fn write_fixture() {
- let store = Store::open(Path::new("/tmp/f3"), LIMITS).unwrap(); fill(&store, 3); assert!(store.close().await);
-}
-
-#[test] fn the_log_outlives_a_crash_and_is_never_replayed_over_a_later_commit() {
+#[test]
+fn the_log_outlives_a_crash_and_is_never_replayed_over_a_later_commit() {
     let dir = tempfile::tempdir().unwrap();
     let row = |text: &str| {
         [Write {
@@ -203,11 +305,13 @@ fn a_full_memory_forgets_its_oldest_and_other_nodes_never_crowd_out_this_one() {
         .chain(["d", "e", "f"].map(|it| key("n", it)));
     for (second, key) in (0..).zip(keys) {
         let since = Moment::default() + Duration::from_secs(second);
-let refusals = tables.apply(vec![state(Presence::Vanished, since).of(&key)]);
-assert_eq!(refusals == [Full::Recent], second % 3 == 2);
+        let refusals = tables.apply(vec![state(Presence::Vanished, since).of(&key)]);
+        assert_eq!(refusals == [Full::Recent], second % 3 == 2);
     }
     assert!(
-        tables.records.iter()
+        tables
+            .records
+            .iter()
             .map(|(key, _)| key.id.as_str())
             .eq(["b", "c", "e", "f"])
     );

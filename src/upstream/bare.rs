@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::connection::{Connection, MAX_BUFFER, is_open_and_silent};
 use super::pool::{Lease, Pool};
-use super::{Error, Holder, Io};
+use super::{Error, Holder, Stream};
 
 thread_local! {
     /// A reply is mostly read and passed on in one go, so one buffer serves nearly all of them.
@@ -36,7 +36,7 @@ impl ReplyBuffer {
         self.0.len() >= MAX_BUFFER
     }
 
-    fn fill(&mut self, stream: &mut Box<dyn Io>) -> impl Future<Output = io::Result<usize>> {
+    fn fill(&mut self, stream: &mut Box<dyn Stream>) -> impl Future<Output = io::Result<usize>> {
         poll_fn(move |cx| {
             if self.0.is_empty() {
                 self.0 = SPARE.take();
@@ -79,7 +79,7 @@ impl Drop for ReplyBuffer {
 
 /// A connection with a reply on it. Dropping it closes it.
 pub struct BareConnection {
-    stream: Box<dyn Io>,
+    stream: Box<dyn Stream>,
     lease: Lease,
 }
 
@@ -135,7 +135,7 @@ impl Pool {
 }
 
 /// Returns false, with nothing written, if a pooled connection has ended while it was idle.
-async fn write(stream: &mut Box<dyn Io>, request: &[u8], is_pooled: bool) -> bool {
+async fn write(stream: &mut Box<dyn Stream>, request: &[u8], is_pooled: bool) -> bool {
     // One poll does both, so that nothing can be learned between the look and the write.
     let first = poll_fn(|cx| match is_pooled && !is_open_and_silent(stream) {
         true => Poll::Ready(None),
@@ -154,7 +154,7 @@ async fn write(stream: &mut Box<dyn Io>, request: &[u8], is_pooled: bool) -> boo
 }
 
 async fn read_until<T>(
-    stream: &mut Box<dyn Io>,
+    stream: &mut Box<dyn Stream>,
     buffer: &mut ReplyBuffer,
     read_head: &impl Fn(&[u8]) -> io::Result<Option<T>>,
 ) -> io::Result<T> {
@@ -177,11 +177,15 @@ mod tests {
 
     use super::*;
 
+    impl Stream for tokio::io::Join<tokio::io::Repeat, tokio::io::Sink> {
+        fn reset_on_close(&self) {}
+    }
+
     #[tokio::test]
     async fn a_buffer_that_has_grown_reads_no_more_than_before() {
         let (mut buffer, mut endless) = (
             ReplyBuffer::default(),
-            Box::new(join(repeat(0), sink())) as Box<dyn Io>,
+            Box::new(join(repeat(0), sink())) as Box<dyn Stream>,
         );
         for _ in 0..2 {
             assert_eq!(buffer.fill(&mut endless).await.unwrap(), MAX_BUFFER);

@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use super::handshake::off_the_worker;
 use super::{Address, Error};
@@ -32,6 +33,30 @@ const HTTP2: &[u8] = b"h2";
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// A connection to an agent.
+pub trait Stream: Io {
+    /// Has the kernel discard what it has not delivered. After a plain close it keeps trying for minutes.
+    fn reset_on_close(&self);
+}
+
+impl Stream for TcpStream {
+    fn reset_on_close(&self) {
+        // It fails only on a socket that is closed already.
+        let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+    }
+}
+
+impl Stream for TlsStream<Box<dyn Stream>> {
+    fn reset_on_close(&self) {
+        self.get_ref().0.reset_on_close();
+    }
+}
+
+impl Stream for UnixStream {
+    /// What is written is delivered at once.
+    fn reset_on_close(&self) {}
+}
+
 #[derive(Clone)]
 pub struct Tls {
     pub config: Arc<ClientConfig>,
@@ -47,7 +72,7 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub(super) async fn connect(&self, address: &Address) -> Result<Box<dyn Io>, Error> {
+    pub(super) async fn connect(&self, address: &Address) -> Result<Box<dyn Stream>, Error> {
         Ok(self.connect_offering(address, &[]).await?.0)
     }
 
@@ -55,7 +80,7 @@ impl Connector {
     pub(super) async fn connect_for_http2(
         &self,
         address: &Address,
-    ) -> Result<Option<Box<dyn Io>>, Error> {
+    ) -> Result<Option<Box<dyn Stream>>, Error> {
         let (stream, is_http2) = self
             .connect_offering(address, &[HTTP2, b"http/1.1"])
             .await?;
@@ -67,7 +92,7 @@ impl Connector {
         &self,
         address: &Address,
         protocols: &[&[u8]],
-    ) -> Result<(Box<dyn Io>, bool), Error> {
+    ) -> Result<(Box<dyn Stream>, bool), Error> {
         let stream = within(CONNECT_TIMEOUT, dial(address, self.source)).await;
         let stream = stream.map_err(|cause| Error::Connect {
             address: address.clone(),
@@ -89,9 +114,9 @@ impl Connector {
     async fn secure(
         &self,
         host: &str,
-        stream: Box<dyn Io>,
+        stream: Box<dyn Stream>,
         protocols: &[&[u8]],
-    ) -> io::Result<(Box<dyn Io>, bool)> {
+    ) -> io::Result<(Box<dyn Stream>, bool)> {
         let tls = self
             .tls
             .get()
@@ -116,7 +141,7 @@ impl Connector {
     }
 }
 
-async fn dial(address: &Address, source: Option<Ipv4Addr>) -> io::Result<Box<dyn Io>> {
+async fn dial(address: &Address, source: Option<Ipv4Addr>) -> io::Result<Box<dyn Stream>> {
     let stream = match (address, source) {
         (Address::Unix(path), _) => return Ok(Box::new(UnixStream::connect(path).await?)),
         (Address::Tcp { host, port, .. }, None) => {

@@ -14,23 +14,23 @@ use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use super::{Io, RequestBody};
+use super::{RequestBody, Stream};
 
 /// Caps what one streaming response may hold in memory.
 pub(super) const MAX_BUFFER: usize = 128 * 1024;
 
 /// It changes its form between requests, so that the relay and hyper share one pool.
 pub(super) enum Connection {
-    Bare(Box<dyn Io>),
+    Bare(Box<dyn Stream>),
     Hyper(Box<HyperConnection>),
 }
 
 impl Connection {
-    pub fn into_bare(self) -> Option<Box<dyn Io>> {
+    pub fn into_bare(self) -> Option<Box<dyn Stream>> {
         match self {
             Self::Bare(stream) => Some(stream),
-            Self::Hyper(connection) => {
-                let parts = connection.driver?.into_parts();
+            Self::Hyper(mut connection) => {
+                let parts = connection.driver.take()?.into_parts();
                 parts.read_buf.is_empty().then(|| parts.io.into_inner())
             }
         }
@@ -56,7 +56,7 @@ impl Connection {
 }
 
 /// This makes no system call unless the socket has had an event.
-pub(super) fn is_open_and_silent(stream: &mut Box<dyn Io>) -> bool {
+pub(super) fn is_open_and_silent(stream: &mut Box<dyn Stream>) -> bool {
     Pin::new(stream)
         .poll_read(
             &mut Context::from_waker(Waker::noop()),
@@ -68,11 +68,23 @@ pub(super) fn is_open_and_silent(stream: &mut Box<dyn Io>) -> bool {
 pub(super) struct HyperConnection {
     sender: http1::SendRequest<RequestBody>,
     /// `None` once the connection has ended.
-    driver: Option<http1::Connection<TokioIo<Box<dyn Io>>, RequestBody>>,
+    driver: Option<http1::Connection<TokioIo<Box<dyn Stream>>, RequestBody>>,
+    /// Set while a call is on its way that must not arrive late.
+    pub resets_if_dropped: bool,
+}
+
+impl Drop for HyperConnection {
+    fn drop(&mut self) {
+        if self.resets_if_dropped
+            && let Some(driver) = self.driver.take()
+        {
+            driver.into_parts().io.inner().reset_on_close();
+        }
+    }
 }
 
 impl HyperConnection {
-    async fn over(stream: Box<dyn Io>) -> hyper::Result<Box<Self>> {
+    async fn over(stream: Box<dyn Stream>) -> hyper::Result<Box<Self>> {
         // `send` is cheaper than `writev`, which passes through the kernel's file layer.
         let (sender, driver) = http1::Builder::new()
             .writev(false)
@@ -80,7 +92,11 @@ impl HyperConnection {
             .handshake(TokioIo::new(stream))
             .await?;
         let driver = Some(driver);
-        Ok(Box::new(Self { sender, driver }))
+        Ok(Box::new(Self {
+            sender,
+            driver,
+            resets_if_dropped: false,
+        }))
     }
 
     pub fn exchange(

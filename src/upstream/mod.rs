@@ -21,7 +21,7 @@ pub use address::{Address, without_needless_brackets};
 pub use bare::{BareConnection, ReplyBuffer};
 pub use body::{BodyError, RequestBody, ResponseBody, Upload};
 pub use callers::CallerPools;
-pub use connect::{Connector, Io, Tls, tune_socket};
+pub use connect::{Connector, Io, Stream, Tls, tune_socket};
 pub use handshake::off_the_worker;
 pub use pool::{Epoch, NewConnection, Pool};
 pub use pools::Pools;

@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::resend::Resend;
 use super::slots::{Class, Holder, Limit, Slots};
 use super::streams::Streams;
-use super::{Address, Connector, Error, Io, RequestBody, ResponseBody};
+use super::{Address, Connector, Error, RequestBody, ResponseBody, Stream};
 use crate::semaphore::{Semaphores, while_line_moves};
 
 /// How long a request waits for a connection while none comes free.
@@ -203,8 +203,11 @@ impl Pool {
             let mut connection = connection
                 .map_err(|error| Error::during_exchange(&self.address, &error, !reused))?;
             let resend = reused.then(|| Resend::of(&request)).flatten();
+            // A removal that was given up on could otherwise arrive after a later register.
+            connection.resets_if_dropped = holder.class == Class::Repair;
             match connection.exchange(request).await {
                 Ok(response) => {
+                    connection.resets_if_dropped = false;
                     lease.connection = Some(Connection::Hyper(connection));
                     return Ok(response.map(|body| ResponseBody {
                         body,
@@ -226,7 +229,7 @@ impl Pool {
         self.state.lock().epoch.0 += 1;
     }
 
-    pub(super) async fn open(&self, was_connected: bool) -> Result<Box<dyn Io>, Error> {
+    pub(super) async fn open(&self, was_connected: bool) -> Result<Box<dyn Stream>, Error> {
         {
             // Only a connection that has stayed open shows that this is still the same process.
             let mut state = self.state.lock();

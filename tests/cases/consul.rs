@@ -35,7 +35,9 @@ pub struct Consul {
 }
 
 fn reply(status: u16, body: impl ToString) -> Reply {
-    let response = Response::builder().status(status).extension(upstream::Epoch(0));
+    let response = Response::builder()
+        .status(status)
+        .extension(upstream::Epoch(0));
     Reply(response.body(body.to_string().into()).unwrap())
 }
 
@@ -55,19 +57,38 @@ pub fn member(node: Node) -> Value {
 
 impl Consul {
     pub fn new(facts: &[Fact]) -> Self {
-        let (mut agents, mut catalog) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let (mut agents, mut catalog) =
+            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         for fact in facts {
             if let Runs(node, all) | Has(node, all) = fact {
-                agents.entry(*node).or_default().extend(all.split(' ').map(instance));
+                agents
+                    .entry(*node)
+                    .or_default()
+                    .extend(all.split(' ').map(instance));
             }
             if let Runs(node, all) | Lists(node, all) = fact {
-                catalog.entry(*node).or_default().extend(all.split(' ').map(instance));
+                catalog
+                    .entry(*node)
+                    .or_default()
+                    .extend(all.split(' ').map(instance));
             }
             if let HasFailingCheck(text) = fact {
-                agents.entry(Here).or_default().push(Instance::named(id(text).failing_check(), ""));
+                agents
+                    .entry(Here)
+                    .or_default()
+                    .push(Instance::named(id(text).failing_check(), ""));
             }
         }
-        Self { facts: facts.to_vec(), agents, catalog, has_begun: false, is_in_a_storm: false, calls: 0, lists: 0, removals: Vec::new() }
+        Self {
+            facts: facts.to_vec(),
+            agents,
+            catalog,
+            has_begun: false,
+            is_in_a_storm: false,
+            calls: 0,
+            lists: 0,
+            removals: Vec::new(),
+        }
     }
 
     fn has(&self, fact: Fact) -> bool {
@@ -84,23 +105,35 @@ impl Consul {
 
     pub fn answer(&mut self, agent: Node, request: &Request<Bytes>) -> Result<Reply, Error> {
         self.calls += 1;
-        let path = percent_decode_str(request.uri().path()).decode_utf8().unwrap().into_owned();
+        let path = percent_decode_str(request.uri().path())
+            .decode_utf8()
+            .unwrap()
+            .into_owned();
         let at_agent = path.strip_prefix("/v1/agent/");
         let is_write = request.method() == Method::PUT;
         let timeout = Err(Error::Timeout(Default::default()));
-        if at_agent.is_some_and(|rest| rest != "members") && (self.fails_by(AgentIsAway) || self.fails_by(LookupsFail) && !is_write) {
+        if at_agent.is_some_and(|rest| rest != "members")
+            && (self.fails_by(AgentIsAway) || self.fails_by(LookupsFail) && !is_write)
+        {
             return timeout;
         }
         if path.ends_with("/authorize") {
             let questions: Vec<Value> = serde_json::from_slice(request.body()).unwrap();
-            return Ok(reply(200, json!(vec![json!({ "Allow": true }); questions.len()])));
+            return Ok(reply(
+                200,
+                json!(vec![json!({ "Allow": true }); questions.len()]),
+            ));
         }
         Ok(match at_agent {
             None if self.fails_by(LeaderIsLost) => reply(500, "No cluster leader"),
             _ if is_write => {
                 let answer = self.write(agent, &path, request);
                 let is_own = request.extensions().get::<OwnCall>().is_some();
-                return if is_own && self.has(ReplyIsLost) { timeout } else { Ok(answer) };
+                return if is_own && self.has(ReplyIsLost) {
+                    timeout
+                } else {
+                    Ok(answer)
+                };
             }
             Some(rest) => self.read_agent(agent, rest, request),
             None => self.read_catalog(&path),
@@ -112,19 +145,40 @@ impl Consul {
         let (verb, node, id, at_agent) = match path.split_once("/deregister/") {
             Some((_, id)) if id.contains("//") => return reply(301, ""),
             Some((_, id)) => ("remove", agent, Some(id), true),
-            None if path.ends_with("check/register") => ("fail", agent, body["ServiceID"].as_str(), true),
+            None if path.ends_with("check/register") => {
+                ("fail", agent, body["ServiceID"].as_str(), true)
+            }
             None => {
                 let (node, id) = match &body[0]["Service"] {
-                    Value::Null => (&body["Node"], body["ServiceID"].as_str().or(body["CheckID"].as_str())),
+                    Value::Null => (
+                        &body["Node"],
+                        body["ServiceID"].as_str().or(body["CheckID"].as_str()),
+                    ),
                     operation => (&operation["Node"], operation["Service"]["ID"].as_str()),
                 };
-                ("remove", Node::named(node.as_str().unwrap()).unwrap(), id, false)
+                (
+                    "remove",
+                    Node::named(node.as_str().unwrap()).unwrap(),
+                    id,
+                    false,
+                )
             }
         };
         let id = id.unwrap();
-        let is_fallback = request.headers().get("x-consul-token").is_some_and(|token| token == FALLBACK_TOKEN);
-        let place = if at_agent { &self.agents } else { &self.catalog };
-        let has_it = place.get(&node).into_iter().flatten().any(|it| it.id.as_str() == id);
+        let is_fallback = request
+            .headers()
+            .get("x-consul-token")
+            .is_some_and(|token| token == FALLBACK_TOKEN);
+        let place = if at_agent {
+            &self.agents
+        } else {
+            &self.catalog
+        };
+        let has_it = place
+            .get(&node)
+            .into_iter()
+            .flatten()
+            .any(|it| it.id.as_str() == id);
         if self.names(id, MeetsAnOverload) {
             return reply(429, "");
         } else if self.names(id, MeetsOne404) {
@@ -138,15 +192,27 @@ impl Consul {
             return reply(403, "Permission denied");
         }
         if request.extensions().get::<OwnCall>().is_none() {
-            let (place, token) = (if at_agent { "at" } else { "from" }, if is_fallback { " with the fallback token" } else { "" });
-            self.removals.push(format!("{verb} {id} {place} {}{token}", node.name()));
+            let (place, token) = (
+                if at_agent { "at" } else { "from" },
+                if is_fallback {
+                    " with the fallback token"
+                } else {
+                    ""
+                },
+            );
+            self.removals
+                .push(format!("{verb} {id} {place} {}{token}", node.name()));
         }
         let id = self::id(id);
         if verb == "fail" {
-            self.agents.entry(node).or_default().push(Instance::named(id.failing_check(), ""));
+            self.agents
+                .entry(node)
+                .or_default()
+                .push(Instance::named(id.failing_check(), ""));
             return reply(200, "");
         }
-        let takes_sidecar = at_agent && !self.facts.iter().any(|fact| matches!(fact, MeetsOne404(_)));
+        let takes_sidecar =
+            at_agent && !self.facts.iter().any(|fact| matches!(fact, MeetsOne404(_)));
         let stays = |it: &Instance| it.id != id && !(takes_sidecar && it.id == id.nested_sidecar());
         if at_agent {
             self.agents.entry(node).or_default().retain(stays);
@@ -158,22 +224,41 @@ impl Consul {
     }
 
     fn read_agent(&mut self, agent: Node, path: &str, request: &Request<Bytes>) -> Reply {
-        let is_new_connection = request.extensions().get::<upstream::NewConnection>().is_some();
-        let is_stranger = self.fails_by(AnotherAgentAnswers) || self.has(SeveralAgents) && self.calls.is_multiple_of(2);
+        let is_new_connection = request
+            .extensions()
+            .get::<upstream::NewConnection>()
+            .is_some();
+        let is_stranger = self.fails_by(AnotherAgentAnswers)
+            || self.has(SeveralAgents) && self.calls.is_multiple_of(2);
         let services = match is_stranger && is_new_connection {
             true => self.catalog.get(&agent),
             false => self.agents.get(&agent),
         };
         let mut services = services.cloned().unwrap_or_default();
-        let by_id = |items: Vec<Value>, field: &str| json!(BTreeMap::from_iter(items.into_iter().map(|it| (it[field].as_str().unwrap().to_owned(), it))));
+        let by_id = |items: Vec<Value>, field: &str| {
+            json!(BTreeMap::from_iter(
+                items
+                    .into_iter()
+                    .map(|it| (it[field].as_str().unwrap().to_owned(), it))
+            ))
+        };
         match path {
             "self" => {
-                let version = if self.has(AclsAreOff) { "1.7.3" } else { "1.16.3" };
+                let version = if self.has(AclsAreOff) {
+                    "1.7.3"
+                } else {
+                    "1.16.3"
+                };
                 let config = json!({ "NodeName": if is_stranger { "stranger" } else { agent.name() }, "Datacenter": "dc1", "Version": version });
                 // An agent that may be behind a balancer does not listen where it was dialled.
                 let is_direct = !self.has(SeveralAgents) && !self.has(AnotherAgentAnswers);
-                let addresses = Vec::from_iter(is_direct.then(|| format!("tcp://127.0.0.{}:8500", agent as u8 + 1)));
-                reply(200, json!({ "Config": config, "DebugConfig": { "ACLsEnabled": !self.has(AclsAreOff), "HTTPAddrs": addresses } }))
+                let addresses = Vec::from_iter(
+                    is_direct.then(|| format!("tcp://127.0.0.{}:8500", agent as u8 + 1)),
+                );
+                reply(
+                    200,
+                    json!({ "Config": config, "DebugConfig": { "ACLsEnabled": !self.has(AclsAreOff), "HTTPAddrs": addresses } }),
+                )
             }
             "members" => reply(200, json!([Here, Live, Dead].map(member))),
             "services" => {
@@ -182,10 +267,17 @@ impl Consul {
                 if self.has(Reloading) && query.is_empty() {
                     services.extend((0..4).map(|n| instance(&format!("churn-{}-{n}", self.lists))));
                 }
-                self.list(by_id(services.iter().map(wire).collect(), "ID"), query.contains("Proxy"))
+                self.list(
+                    by_id(services.iter().map(wire).collect(), "ID"),
+                    query.contains("Proxy"),
+                )
             }
             "checks" => {
-                let mut checks = if self.has(ChecksAreUnloaded) { Vec::new() } else { self.service_checks(agent) };
+                let mut checks = if self.has(ChecksAreUnloaded) {
+                    Vec::new()
+                } else {
+                    self.service_checks(agent)
+                };
                 checks.extend(services.iter().map(|it| as_check(agent, it)));
                 reply(200, by_id(checks, "CheckID"))
             }
@@ -194,11 +286,17 @@ impl Consul {
                     Some(id) => (id, false),
                     None => (path.strip_prefix("health/service/id/").unwrap(), true),
                 };
-                let checks = self.service_checks(agent).into_iter().filter(|check| check["ServiceID"] == id);
+                let checks = self
+                    .service_checks(agent)
+                    .into_iter()
+                    .filter(|check| check["ServiceID"] == id);
                 match services.iter().find(|it| it.id.as_str() == id) {
                     _ if id.contains("//") => reply(301, ""),
                     None => reply(404, "unknown service ID: "),
-                    Some(found) if with_checks => reply(200, json!({ "Service": wire(found), "Checks": Vec::from_iter(checks) })),
+                    Some(found) if with_checks => reply(
+                        200,
+                        json!({ "Service": wire(found), "Checks": Vec::from_iter(checks) }),
+                    ),
                     Some(found) => reply(200, wire(found)),
                 }
             }
@@ -206,19 +304,32 @@ impl Consul {
     }
 
     fn read_catalog(&self, path: &str) -> Reply {
-        let entries = |node: Node| self.catalog.get(&node).into_iter().flatten().filter(|_| !self.is_in_a_storm);
+        let entries = |node: Node| {
+            self.catalog
+                .get(&node)
+                .into_iter()
+                .flatten()
+                .filter(|_| !self.is_in_a_storm)
+        };
         let described = |node: Node| json!({ "Node": node.name(), "Address": node.name(), "Services": Vec::from_iter(entries(node).map(wire)) });
         let (route, name) = path.rsplit_once('/').unwrap();
         match (route, Node::named(name)) {
-            ("/v1/acl/token", _) if self.has(TokenIsDead) && !self.has(LeaderKnowsTheToken) => reply(403, "ACL not found"),
+            ("/v1/acl/token", _) if self.has(TokenIsDead) && !self.has(LeaderKnowsTheToken) => {
+                reply(403, "ACL not found")
+            }
             ("/v1/acl/token", _) => reply(200, "{}"),
             ("/v1/internal/ui", _) => self.list(json!(Node::ALL.map(described)), true),
-            ("/v1/catalog/node-services", Some(node)) => reply(200, json!({ "Node": described(node), "Services": described(node)["Services"] })),
+            ("/v1/catalog/node-services", Some(node)) => reply(
+                200,
+                json!({ "Node": described(node), "Services": described(node)["Services"] }),
+            ),
             ("/v1/health/node", Some(node)) => {
                 let mut checks = self.service_checks(node);
                 checks.extend(entries(node).map(|it| as_check(node, it)));
                 let status = if node == Dead { "critical" } else { "passing" };
-                checks.extend((node != K8s).then(|| json!({ "Node": node.name(), "CheckID": "serfHealth", "Status": status })));
+                checks.extend((node != K8s).then(
+                    || json!({ "Node": node.name(), "CheckID": "serfHealth", "Status": status }),
+                ));
                 reply(200, json!(checks))
             }
             _ => panic!("a case's Consul has no {path}"),
@@ -228,7 +339,9 @@ impl Consul {
     fn list(&self, body: Value, may_be_filtered: bool) -> Reply {
         let mut list = reply(200, body);
         if may_be_filtered && self.fails_by(ListsAreFiltered) {
-            list.0.headers_mut().insert("x-consul-results-filtered-by-acls", "true".parse().unwrap());
+            list.0
+                .headers_mut()
+                .insert("x-consul-results-filtered-by-acls", "true".parse().unwrap());
         }
         list
     }

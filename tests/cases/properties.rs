@@ -7,8 +7,20 @@ use proptest::test_runner::RngSeed;
 use super::facts::*;
 use super::run::run;
 
-const TIES: &[Fact] = &[Saw(Here, "web", Present), Saw(Here, "web", Vanish), Saw(Here, "web", MaybeRemoved), Saw(Here, "web", Removed), Has(Here, "web-1=web"), SeveralAgents];
-const MORE: &[Fact] = &[RouteToOwner, ListsAreFiltered, AclsAreOff, Saw(Dead, "web", Removed)];
+const TIES: &[Fact] = &[
+    Saw(Here, "web", Present),
+    Saw(Here, "web", Vanish),
+    Saw(Here, "web", MaybeRemoved),
+    Saw(Here, "web", Removed),
+    Has(Here, "web-1=web"),
+    SeveralAgents,
+];
+const MORE: &[Fact] = &[
+    RouteToOwner,
+    ListsAreFiltered,
+    AclsAreOff,
+    Saw(Dead, "web", Removed),
+];
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]

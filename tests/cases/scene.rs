@@ -7,9 +7,16 @@ use crate::clock::Moment;
 use crate::model::build::{id, proxy, service};
 use crate::model::{Instance, Key, Kind, NodeKey, Scope};
 use crate::rules::{AgentStatus, Caller, CatalogFallback, Policy, Trust};
-use crate::store::{Change, Edit, Fingerprint, InstanceState, Lease, LedgerEntry, Limits, Presence, Proof, QueuedRemoval, SeenAt, Stage, Tables};
+use crate::store::{
+    Change, Edit, Fingerprint, InstanceState, Lease, LedgerEntry, Limits, Presence, Proof,
+    QueuedRemoval, SeenAt, Stage, Tables,
+};
 
-pub const LIMITS: Limits = Limits { ledger: 99, pending: 99, recent: 99 };
+pub const LIMITS: Limits = Limits {
+    ledger: 99,
+    pending: 99,
+    recent: 99,
+};
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const TOKEN: Option<Fingerprint> = Some(Fingerprint([1; 16]));
 
@@ -34,7 +41,11 @@ impl Scene {
         };
         let mut tables = Tables::new(LIMITS);
         record(facts, &mut tables, Self::caller(), Self::now());
-        Self { policy: policy(facts), status, tables }
+        Self {
+            policy: policy(facts),
+            status,
+            tables,
+        }
     }
 
     pub fn now() -> Moment {
@@ -42,7 +53,11 @@ impl Scene {
     }
 
     pub fn caller() -> Caller {
-        Caller { token: TOKEN, owner: TOKEN, ..Caller::default() }
+        Caller {
+            token: TOKEN,
+            owner: TOKEN,
+            ..Caller::default()
+        }
     }
 
     pub fn apply(&mut self, changes: Vec<Change>) {
@@ -56,7 +71,10 @@ pub fn instance(text: &str) -> Instance {
         (_, Some((own, name))) => service(own, name),
         _ => {
             let (own, address) = text.split_once('@').unwrap_or((text, ""));
-            Instance { address: address.into(), ..service(own, own) }
+            Instance {
+                address: address.into(),
+                ..service(own, own)
+            }
         }
     }
 }
@@ -77,7 +95,11 @@ pub fn policy(facts: &[Fact]) -> Policy {
         route_copies: has(RouteCopies),
         spare_healthy: has(SpareHealthy),
         owner_lease: has(ProtectOwners).then_some(2 * MINUTE),
-        trust: if has(TrustAny) { Trust::Any } else { Trust::Registrant },
+        trust: if has(TrustAny) {
+            Trust::Any
+        } else {
+            Trust::Registrant
+        },
         catalog_fallback: match (has(NoCatalogFallback), has(FallBackOnOwnNode)) {
             (true, _) => CatalogFallback::Off,
             (_, true) => CatalogFallback::OwnNode,
@@ -89,10 +111,17 @@ pub fn policy(facts: &[Fact]) -> Policy {
 
 pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) {
     let about = |node: Node, text: &str, edit: Edit| {
-        vec![Edit::Instance(instance(text), SeenAt::Agent).of(&key(node, text)), edit.of(&key(node, text))]
+        vec![
+            Edit::Instance(instance(text), SeenAt::Agent).of(&key(node, text)),
+            edit.of(&key(node, text)),
+        ]
     };
     let saw = |node: Node, text: &str, seen: Seen| {
-        let then = if facts.contains(&HereWasDead) { Dead } else { node };
+        let then = if facts.contains(&HereWasDead) {
+            Dead
+        } else {
+            node
+        };
         let state = InstanceState::new(presence(seen), now - MINUTE, Some(&then.name().into()));
         about(node, text, Edit::State(Some(state)))
     };
@@ -101,7 +130,11 @@ pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) 
             token,
             at_agent: node != K8s,
             check_settle_times: Default::default(),
-            registered_at: if facts.contains(&RegistersAreNew) { now } else { Moment::default() },
+            registered_at: if facts.contains(&RegistersAreNew) {
+                now
+            } else {
+                Moment::default()
+            },
             first_registered_at: None,
             has_listened: false,
             unconfirmed_since: None,
@@ -110,15 +143,27 @@ pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) 
     };
     let lease = |text: &str, owner: Option<Fingerprint>, seconds: u64| {
         let owners = vec![(owner.unwrap(), now - Duration::from_secs(seconds))];
-        vec![Change::Lease(key(K8s, text).folded(), Some(Lease { owners }))]
+        vec![Change::Lease(
+            key(K8s, text).folded(),
+            Some(Lease { owners }),
+        )]
     };
     for fact in facts {
         let changes = match *fact {
             Saw(node, text, seen) => saw(node, text, seen),
             CallerRegistered(node, text) => registered(node, text, caller.token),
             AnotherRegistered(node, text) => registered(node, text, None),
-            Queued(node, text, details) => tables.to_queue(&key(node, text), Some(&instance(text)), removal(details, caller, now)),
-            Watched(text) => [saw(Here, instance(text).family_id().as_str(), Present), saw(Here, text, Present), about(Here, text, Edit::WatchLink(true))].concat(),
+            Queued(node, text, details) => tables.to_queue(
+                &key(node, text),
+                Some(&instance(text)),
+                removal(details, caller, now),
+            ),
+            Watched(text) => [
+                saw(Here, instance(text).family_id().as_str(), Present),
+                saw(Here, text, Present),
+                about(Here, text, Edit::WatchLink(true)),
+            ]
+            .concat(),
             LeasedByAnother(text, seconds) => lease(text, Some(Fingerprint([9; 16])), seconds),
             LeasedByCaller(text) => lease(text, caller.owner, 0),
             _ => continue,
@@ -140,9 +185,23 @@ fn presence(seen: Seen) -> Presence {
 
 pub fn removal(details: &[Detail], caller: Caller, now: Moment) -> QueuedRemoval {
     let has = |detail: Detail| details.contains(&detail);
-    let follows = details.iter().find_map(|detail| if let After(leader) = detail { Some(id(leader)) } else { None });
-    let stages = [(Unconfirmed, Stage::Unconfirmed), (WithFailingCheck, Stage::FailingCheck), (LeftAgent, Stage::LeftAgent), (LeftCatalog, Stage::LeftCatalog)];
-    let stage = stages.into_iter().find(|(detail, _)| has(*detail)).map_or(Stage::Unsent, |(_, stage)| stage);
+    let follows = details.iter().find_map(|detail| {
+        if let After(leader) = detail {
+            Some(id(leader))
+        } else {
+            None
+        }
+    });
+    let stages = [
+        (Unconfirmed, Stage::Unconfirmed),
+        (WithFailingCheck, Stage::FailingCheck),
+        (LeftAgent, Stage::LeftAgent),
+        (LeftCatalog, Stage::LeftCatalog),
+    ];
+    let stage = stages
+        .into_iter()
+        .find(|(detail, _)| has(*detail))
+        .map_or(Stage::Unsent, |(_, stage)| stage);
     QueuedRemoval {
         stage,
         takes_links: has(WithLinks) || stage == Stage::Unsent && follows.is_none(),

@@ -101,3 +101,23 @@ fn it_goes_by_a_deregister_or_a_purge_unless_it_is_registered_again() {
     assert_eq!(passing(&consul), stay);
     caller.deregister(URL).ok().did("already-removed");
 }
+
+#[test]
+fn the_log_claims_no_caller_when_the_reapers_failing_check_is_taken_away() {
+    let consul = Consul::start();
+    let mut app = App::start(&consul.net);
+    let shim = consul.shim("--reap-dead-after 1s");
+    shim.register([app.service(URL, "web")]);
+    eventually("it is seen to listen", || app.said("received") > 1);
+    app.kill();
+    shim.reaches("pending_removals", 1);
+    app.restart();
+    let checks = consul.get("/v1/agent/checks").json();
+    let check = checks.as_object().unwrap().keys().next().unwrap();
+    consul
+        .put(&format!("/v1/agent/check/deregister/{check}"), "")
+        .ok();
+    shim.logs(r#"skipped="changed""#);
+    shim.reaches("pending_removals", 0);
+    assert!(!shim.log().contains("had got 200"), "{}", shim.log());
+}

@@ -229,3 +229,36 @@ fn derived_calls_keep_the_namespace_and_stay_in_the_datacenter() {
     assert_eq!(double.seen("ns="), []);
     consul.has([]);
 }
+
+#[test]
+fn a_destination_that_gains_a_proxy_while_its_removal_is_in_flight_is_reported_as_removed() {
+    let consul = Consul::start();
+    let (double, gate) = (Double::to(&consul.net, consul.address), Gate::default());
+    let shim = consul.shim_for(double.address, "").identified();
+    shim.register([service("web", "web"), proxy("old", "web", "web")]);
+    double.script(gate.before("PUT", "/v1/agent/service/deregister/web"));
+    let mut deregister = shim.begin("PUT", "/v1/agent/service/deregister/old");
+    gate.wait_for_arrival();
+    let api: &Api = &shim;
+    std::thread::scope(|scope| {
+        scope.spawn(|| api.register([proxy("new", "web", "web")]));
+        // The register gives no sign that it is waiting.
+        std::thread::sleep(secs(2));
+        gate.open();
+    });
+    deregister.read().unwrap().ok();
+    consul.comes_to_have(["new"]);
+    shim.logs(r#"id="old""#);
+    let repairs = shim.status()["recent"].clone();
+    let repair = repairs
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["id"] == "old")
+        .unwrap();
+    assert_eq!(
+        (&repair["removed"], &repair["skipped"]),
+        (&json!(["web"]), &json!([])),
+        "{repair}"
+    );
+}

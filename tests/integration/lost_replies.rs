@@ -48,3 +48,79 @@ fn a_retry_finishes_the_links_with_the_callers_token() {
     b.deregister("api-proxy").ok();
     consul.has(["api"]);
 }
+
+#[test]
+fn a_link_that_a_partial_reply_has_left_goes_after_a_restart() {
+    for consul in [Consul::start(), Consul::with_acls()] {
+        let double = Double::to(&consul.net, consul.address);
+        let mut shim = consul
+            .shim_for(double.address, "--orphan-grace 1h")
+            .identified();
+        let caller = shim.token(ROOT);
+        for (named, link) in [("web", "web-proxy"), ("web-proxy", "web")] {
+            caller.register(pair("web").map(|side| side.and(ttl_check("1h", "passing"))));
+            let links_removal = format!("/v1/agent/service/deregister/{link}");
+            double.script(
+                move |exchange| match exchange.request.target() == links_removal {
+                    true => Reaction::Answer(Message::response(429, "too many")),
+                    false => exchange.pass(),
+                },
+            );
+            caller.deregister(named).ok().mentions("partial");
+            shim.kill();
+            assert_eq!(consul.services(), [link]);
+            double.heal();
+            shim.start();
+            consul.comes_to_have([]);
+        }
+    }
+}
+
+#[test]
+fn a_stall_during_the_look_does_not_tie_a_catalog_only_id_to_this_node() {
+    let consul = Consul::start();
+    consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "").identified();
+    shim.register([service("resident", "db")]);
+    // A second list shows that the first has been taken in.
+    double.forget();
+    eventually("the shim has listed its agent", || {
+        double.seen("/v1/agent/services ").len() > 1
+    });
+    double.script(|exchange| {
+        if exchange.is("GET", "/v1/agent/service") {
+            std::thread::sleep(secs(1));
+        }
+        exchange.pass()
+    });
+    shim.deregister("synced");
+    double.heal();
+    shim.deregister("synced").ok();
+    assert_eq!(consul.rows("k8s-sync"), NOTHING);
+}
+
+#[test]
+fn a_removal_that_is_given_up_on_is_reset_so_that_it_cannot_arrive_late() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul
+        .shim_for(double.address, "--write-timeout 1s")
+        .identified();
+    shim.register([&[service("api", "api")][..], &pair("web")].concat());
+    double.script(|exchange| {
+        match exchange.is("PUT", "/v1/agent/service/deregister/")
+            && !exchange.request.target().ends_with("/web")
+        {
+            true => Reaction::Stall,
+            false => exchange.pass(),
+        }
+    });
+    shim.deregister("api");
+    shim.deregister("web").ok();
+    for id in ["api", "web-proxy"] {
+        let ending = || double.ending_of_stalled(&format!("/deregister/{id} "));
+        eventually("the shim gives up", || ending().is_some());
+        assert_eq!(ending(), Some(std::io::ErrorKind::ConnectionReset), "{id}");
+    }
+}

@@ -15,6 +15,7 @@ mod balancer;
 mod blocked_endpoints;
 mod bystanders;
 mod catalog_fallback;
+mod clock_steps;
 mod conformance;
 mod dead_instances;
 mod disclosure;

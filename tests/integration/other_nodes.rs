@@ -159,3 +159,19 @@ fn a_routed_removal_takes_any_number_of_proxies() {
         .did("linked, routed");
     worker.has([]);
 }
+
+#[test]
+fn an_id_that_has_moved_to_another_agentless_node_is_removed_again() {
+    for consul in [Consul::start(), Consul::with_acls()] {
+        let shim = consul.shim("");
+        for node in ["k8s-a", "k8s-b"] {
+            consul.register_in_catalog(node, [service("synced", "web")]);
+            shim.token(ROOT).deregister("synced").ok().did("catalog");
+            assert_eq!(consul.rows(node), NOTHING);
+        }
+        shim.token(ROOT)
+            .deregister("synced")
+            .ok()
+            .did("already-removed");
+    }
+}

@@ -173,3 +173,60 @@ fn an_instance_whose_checks_are_unloaded_is_not_taken_for_one_without_checks() {
     double.heal();
     shim.logs(r#"skipped="healthy""#);
 }
+
+#[test]
+fn a_proxy_that_a_reload_hides_goes_however_slow_the_catalog_is() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    let passing = ttl_check("1h", "passing");
+    for (hidden, check) in [
+        (&["web-proxy"][..], json!({})),
+        (&["web-proxy"], passing.clone()),
+        (&["web", "web-proxy"], passing),
+    ] {
+        shim.register([
+            service("web", "web"),
+            proxy("web-proxy", "web", "web").and(check),
+        ]);
+        let reloading = unloaded(hidden);
+        double.script(move |exchange| {
+            if exchange.is("GET", "/v1/catalog/") {
+                thread::sleep(secs(3));
+            }
+            reloading(exchange)
+        });
+        let reply = shim.deregister("web");
+        double.heal();
+        if reply.status() != 200 {
+            shim.deregister("web").ok();
+        }
+        consul.comes_to_have([]);
+        shim.reaches("pending_removals", 0);
+    }
+}
+
+#[test]
+fn a_separate_proxy_with_a_nested_sidecars_id_is_not_taken_for_gone_on_one_404() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    shim.register([
+        service("web", "web"),
+        proxy("web-sidecar-proxy", "web", "web"),
+    ]);
+    let has_struck = AtomicBool::new(false);
+    double.script(move |exchange| {
+        let is_its_removal = exchange.is("PUT", "/v1/agent/service/deregister/web-sidecar-proxy");
+        match is_its_removal && !has_struck.swap(true, Relaxed) {
+            true => Reaction::Answer(Message::response(404, "Unknown service ID")),
+            false => exchange.pass(),
+        }
+    });
+    shim.deregister("web").ok().mentions("linked");
+    consul.comes_to_have([]);
+}

@@ -119,7 +119,7 @@ fn a_shim_with_a_damaged_or_newer_state_proxies_and_leaves_the_files_as_they_are
     let bad_row = |commit| {
         format!(
             "{}\n",
-            json!({ "after_commit": commit, "writes": [{ "table": "ledger", "key": "k", "row": "[1]" }] })
+            json!({ "after_commit": commit, "writes": [{ "table": "records", "key": "k", "row": "[1]" }] })
         )
     };
     for (damaged, contents, advice) in [
@@ -354,12 +354,9 @@ fn what_is_kept_for_a_dead_member_expires_after_72_hours() {
 
     let database = Database::open(shim.path("state/state.redb")).unwrap();
     let transaction = database.begin_write().unwrap();
-    for (name, fields) in [
-        ("pending", &["recorded_at"][..]),
-        ("ledger", &["registered_at", "unconfirmed_since"]),
-    ] {
+    {
         let mut table = transaction
-            .open_table(TableDefinition::<&[u8], &[u8]>::new(name))
+            .open_table(TableDefinition::<&[u8], &[u8]>::new("records"))
             .unwrap();
         let rows = table
             .iter()
@@ -368,9 +365,13 @@ fn what_is_kept_for_a_dead_member_expires_after_72_hours() {
             .map(|(key, row)| (key.value().to_vec(), row.value().to_vec()));
         for ((key, row), hours) in Vec::from_iter(rows).into_iter().zip(hours) {
             let mut row: Value = serde_json::from_slice(&row).unwrap();
-            fields.iter().for_each(|field| {
-                row[1][field] = json!(jiff::Timestamp::now() - secs(hours * 3600))
-            });
+            for (part, field) in [
+                ("removal", "recorded_at"),
+                ("ledger", "registered_at"),
+                ("ledger", "unconfirmed_since"),
+            ] {
+                row[1][part][field] = json!(jiff::Timestamp::now() - secs(hours * 3600));
+            }
             table.insert(&key[..], row.to_string().as_bytes()).unwrap();
         }
     }
@@ -385,4 +386,30 @@ fn what_is_kept_for_a_dead_member_expires_after_72_hours() {
     eventually_within(PATIENCE * 2, "one entry is left", || {
         shim.metric("ledger_entries") == 1.0
     });
+}
+
+#[test]
+fn a_removal_that_was_cancelled_while_the_disk_failed_spares_the_live_instance_after_a_restart() {
+    let consul = Consul::start();
+    let (double, app) = (
+        Double::to(&consul.net, consul.address),
+        App::start(&consul.net),
+    );
+    let mut shim = consul.shim_for(double.address, "").identified();
+    shim.register([app.service("web", "web")]);
+    let only_registers =
+        |exchange: &Exchange| match exchange.is("PUT", "/v1/agent/service/register") {
+            true => exchange.pass(),
+            false => Reaction::Reset,
+        };
+    double.script(only_registers);
+    shim.deregister("web").is(502).did("queued");
+    limit_files(&shim, Some(1));
+    shim.register([app.service("web", "web")]);
+    shim.reaches("store_ok", 0);
+    shim.crash_and_restart();
+    assert_eq!(shim.metric("pending_removals"), 1.0);
+    double.heal();
+    shim.reaches("pending_removals", 0);
+    consul.has(["web"]);
 }

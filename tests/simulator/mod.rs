@@ -174,7 +174,7 @@ fn a_seed_replays_exactly() {
 
 #[test]
 fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
-    use {Fault::*, Flaw::*, crate::safeguard::Safeguard::*};
+    use {crate::safeguard::Safeguard::*, Fault::*, Flaw::*};
     // Each search starts at a seed that is known to lead to the fault soon.
     for (flaw, faults, first, symptom) in [
         (
@@ -183,12 +183,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             0,
             "got 200, and is not gone",
         ),
-        (
-            Without(WaitOutA404),
-            &[Reloads],
-            0,
-            "and is not gone",
-        ),
+        (Without(WaitOutA404), &[Reloads], 0, "and is not gone"),
         (
             Without(WasHere),
             &[Neglect, Agents],
@@ -196,24 +191,14 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             "is the same ID on another node",
         ),
         (Without(NameNotId), &[], 0, "was only named"),
-        (
-            Without(Repeat),
-            &[Network, Kills],
-            85,
-            "is a link of",
-        ),
+        (Without(Repeat), &[Network, Kills], 85, "is a link of"),
         (
             Without(PromiseBinds),
             &[Agents],
             0,
             "got 200, and is not gone",
         ),
-        (
-            Without(TellAgentOnReturn),
-            &[Agents],
-            8,
-            "and is not gone",
-        ),
+        (Without(TellAgentOnReturn), &[Agents], 8, "and is not gone"),
         (Without(SpareHealthyOrphan), &[Neglect], 0, "is healthy"),
         (
             Without(SeveralAgents),

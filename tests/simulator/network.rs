@@ -16,6 +16,8 @@ use super::world::{Flaw, Shared, World};
 use crate::consul::{CallOptions, Client, Error, Lane, Reply, Transport};
 use crate::upstream::{self, Address, Epoch};
 
+const CATALOG_REMOVALS: usize = 8;
+
 /// Marks a caller's own request with its number, to tell it from the shim's.
 #[derive(Clone, Copy)]
 pub struct CallNumber(pub usize);
@@ -145,7 +147,9 @@ impl World {
         let calls = self.network.running.entry(ip).or_default();
         let is_twice = call.0 == Method::GET && calls.contains(call);
         calls.push(call.clone());
-        let lane_of = |(method, target, _): &(Method, Uri, _)| Lane::of(method, target.path());
+        let lane_of = |(method, target, _): &(Method, Uri, _)| {
+            (Lane::of(method, target.path()), method == Method::PUT)
+        };
         let (lane, running) = (
             lane_of(call),
             calls
@@ -153,13 +157,18 @@ impl World {
                 .filter(|it| lane_of(it) == lane_of(call))
                 .count(),
         );
-        if running == lane.limit() {
+        let limit = if lane == (Lane::Servers, true) {
+            CATALOG_REMOVALS
+        } else {
+            lane.0.limit()
+        };
+        if running == limit {
             self.tally.add("full lanes");
         }
         if call.1.query().is_some_and(|it| it.contains("matches")) {
             self.tally.add("shared reads");
         }
-        if is_twice || running > lane.limit() {
+        if is_twice || running > limit {
             self.break_promise(
                 "app-",
                 format!(

@@ -16,14 +16,14 @@ use super::network::{self, CallNumber};
 use super::promises::Due;
 use super::settings::{OWNER_LEASE, Setting};
 use super::world::{FALLBACK_TOKEN, Fault, Flaw, Shared, Variant, World};
-use crate::safeguard;
 use crate::cluster::Cluster;
 use crate::consul::write::Route;
 use crate::consul::{self, Token};
 use crate::engine::{self, Answer, Engine};
 use crate::live::Live;
 use crate::model::{Key, NodeKey};
-use crate::rules::{ Policy, Trust};
+use crate::rules::{Policy, Trust};
+use crate::safeguard;
 use crate::store::Limits;
 use crate::store::SimulatedDisk;
 use crate::telemetry::{Journal, Metrics};
@@ -51,7 +51,10 @@ struct Play {
 pub fn run(seed: u64, variant: Variant) -> World {
     // The jitter of the shim's backoff comes from this thread's generator.
     fastrand::seed(seed);
-    safeguard::TAKEN_OUT.set(match variant.flaw { Some(Flaw::Without(safeguard)) => Some(safeguard), _ => None });
+    safeguard::TAKEN_OUT.set(match variant.flaw {
+        Some(Flaw::Without(safeguard)) => Some(safeguard),
+        _ => None,
+    });
     let mut world = World::new(seed, variant);
     world.populate();
     let (world, disk, mut play) = (
@@ -181,7 +184,12 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         ..Policy::default()
     };
     let (started, for_clock) = (Instant::now(), world.clone());
-let wall_clock = Arc::new(move || Timestamp::constant(1_800_000_000, 0) + now + started.elapsed() + for_clock.lock().wall_clock_error);
+    let wall_clock = Arc::new(move || {
+        Timestamp::constant(1_800_000_000, 0)
+            + now
+            + started.elapsed()
+            + for_clock.lock().wall_clock_error
+    });
     let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
     Engine::new(
         Arc::new(cluster),
@@ -269,7 +277,8 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             // Behind a balancer, what was queued for the upstream before the shim found that out stays queued.
             let can_go = |key: &Key| key.node != NodeKey::ThisAgent || !world.has(Fault::Balancer);
             let queued = engine.read(|it| {
-                let (_, key) = it.queued().find(|(_, key)| can_go(key))?; Some((key.clone(), it.record(key).clone()))
+                let (_, key) = it.queued().find(|(_, key)| can_go(key))?;
+                Some((key.clone(), it.record(key).clone()))
             });
             // What a dry run pretends to reap stays a suspect, so its background work never ends.
             let is_working = match world.runs_with(Setting::DryRun) {

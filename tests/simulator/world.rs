@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::SignedDuration;
 use crate::safeguard::Safeguard;
+use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -107,8 +107,8 @@ pub struct World {
     pub broken: Option<Broken>,
     /// The world's time when the shim's own clock showed this.
     pub epoch: Option<(Duration, Instant)>,
-/// How far the wall clock is from the true time.
-pub wall_clock_error: SignedDuration,
+    /// How far the wall clock is from the true time.
+    pub wall_clock_error: SignedDuration,
 }
 
 impl Tally {
@@ -197,7 +197,8 @@ impl World {
             tally: Tally::default(),
             history: variant.keeps_history.then(Vec::new),
             broken: None,
-            epoch: None, wall_clock_error: SignedDuration::ZERO,
+            epoch: None,
+            wall_clock_error: SignedDuration::ZERO,
         };
         world.consul.namespace = world.setup.has_namespaces.then_some(NAMESPACE);
         world.consul.discards_check_output = world.setup.discards_check_output;

@@ -1,5 +1,6 @@
 //! A scripted server between the shim and an agent, for what a real agent cannot be made to do.
 
+use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -53,6 +54,8 @@ struct Shared {
     agent: Api,
     script: Mutex<Script>,
     requests: Mutex<Vec<Message>>,
+    /// The first line of each stalled request, with how its sender ended the connection.
+    stalled: Mutex<Vec<(String, ErrorKind)>>,
     stopped: AtomicBool,
 }
 
@@ -79,6 +82,7 @@ impl Double {
             agent: Api::at(agent),
             script: script.into(),
             requests: Mutex::default(),
+            stalled: Mutex::default(),
             stopped: false.into(),
         };
         let double = Self {
@@ -119,6 +123,14 @@ impl Double {
             .collect()
     }
 
+    pub fn ending_of_stalled(&self, text: &str) -> Option<ErrorKind> {
+        let stalled = self.shared.stalled.lock().unwrap();
+        stalled
+            .iter()
+            .find(|(line, _)| line.contains(text))
+            .map(|(_, ending)| *ending)
+    }
+
     pub fn forget(&self) {
         self.shared.requests.lock().unwrap().clear();
     }
@@ -133,6 +145,7 @@ impl Shared {
             let request = connection.read()?;
             self.requests.lock().unwrap().push(request.clone());
             let script = self.script.lock().unwrap().clone();
+            let first_line = request.first_line.clone();
             match script(&Exchange {
                 request,
                 agent: &self.agent,
@@ -141,7 +154,12 @@ impl Shared {
                 Reaction::Close(bytes) => return connection.write(bytes),
                 Reaction::Raw(bytes) => connection.write(bytes)?,
                 Reaction::Reset => return SockRef::from(&stream).set_linger(Some(Duration::ZERO)),
-                Reaction::Stall => drop(connection.read()?),
+                Reaction::Stall => drop(connection.read().inspect_err(|error| {
+                    self.stalled
+                        .lock()
+                        .unwrap()
+                        .push((first_line, error.kind()))
+                })?),
             }
         }
     }

@@ -36,7 +36,7 @@ impl Lane {
         }
     }
 
-    /// The most calls that run at once, at one agent.
+    /// The most calls that run at once, at one agent. Removals from the catalog are counted apart.
     pub const fn limit(self) -> usize {
         match self {
             Self::AgentLookup | Self::Servers => 16,
@@ -44,6 +44,11 @@ impl Lane {
             Self::AgentRemoval => 32,
         }
     }
+}
+
+/// Whether the call writes to an agent or the catalog. The shim's own writes all belong to a removal.
+pub fn is_removal(method: &Method, path: &str) -> bool {
+    method != Method::GET && !path.starts_with(AUTHORIZE)
 }
 
 /// How many calls have been sent in each lane, to all agents.

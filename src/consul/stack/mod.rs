@@ -2,25 +2,28 @@
 
 mod lanes;
 mod retry;
-mod share;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use http_body_util::{BodyExt, Limited};
 use tokio::time::timeout;
+use tower::ServiceExt;
+use tower::limit::ConcurrencyLimit;
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, service_fn};
 
-pub use self::lanes::{AUTHORIZE, CallCounts, Lane};
+pub use self::lanes::{AUTHORIZE, CallCounts, Lane, is_removal};
 pub use self::retry::OVERLOAD_BACKOFF;
 use self::retry::Retry;
-use self::share::ShareReads;
+use super::TOKEN_HEADER;
+use super::shared_reads::{Pace, SharedReads, Topic};
 use super::{Error, Reply};
 use crate::live::Live;
+use crate::model::Scope;
 use crate::upstream::{self, Class, Holder, Pool, RequestBody};
 
 /// A catalog of about 400,000 instances.
@@ -50,12 +53,7 @@ impl CallOptions {
 
 pub(super) fn layered(transport: Transport, lane: Lane, options: &CallOptions) -> Transport {
     let (limit, counts) = (options.time_limit.clone(), options.counts.clone());
-    let stack = ServiceBuilder::new()
-        // First, so that those who share a read also share its place in the queue.
-        .layer_fn(ShareReads::new)
-        // Consul has no defence of its own against many costly calls at once.
-        .concurrency_limit(lane.limit())
-        // Below the limit, so that waiting for a turn is not blamed on the agent.
+    let timed = ServiceBuilder::new()
         .map_future(move |call| {
             let limit = limit.get();
             timeout(limit, call).map(move |outcome| outcome.unwrap_or(Err(Error::Timeout(limit))))
@@ -67,7 +65,42 @@ pub(super) fn layered(transport: Transport, lane: Lane, options: &CallOptions) -
             request
         })
         .service(transport);
-    Transport::new(stack)
+    let timed = Transport::new(timed);
+    // Consul has no defence of its own against many costly calls at once. The limit is outside
+    // the timeout, so that waiting for a turn is not blamed on the agent.
+    let limited = Transport::new(ConcurrencyLimit::new(timed.clone(), lane.limit()));
+    let reads = SharedReads::new(Pace::BackToBack);
+    Transport::new(service_fn(move |request: Request<Bytes>| {
+        // A removal has had its turn from the engine, which must come before its last look.
+        let next = if is_removal(request.method(), request.uri().path()) {
+            timed.clone()
+        } else {
+            limited.clone()
+        };
+        share_if_a_read(reads.clone(), next, request)
+    }))
+}
+
+/// Those who share a read also share its place in the queue.
+async fn share_if_a_read(
+    reads: Arc<SharedReads<Reply>>,
+    next: Transport,
+    request: Request<Bytes>,
+) -> Result<Reply, Error> {
+    if request.method() != Method::GET {
+        return next.oneshot(request).await;
+    }
+    let token = request.headers().get(TOKEN_HEADER);
+    let topic = Topic {
+        list: request.uri().to_string(),
+        token: token.map(|token| blake3::hash(token.as_bytes())),
+        scope: Scope::default(),
+        is_unhurried: false,
+    };
+    let reply = reads
+        .ask(topic, None, move |_| next.clone().oneshot(request.clone()))
+        .await?;
+    Ok(Arc::unwrap_or_clone(reply))
 }
 
 pub fn over_pool(pool: Arc<Pool>) -> Transport {
@@ -93,7 +126,6 @@ mod tests {
     use futures_util::future::join_all;
     use parking_lot::Mutex;
     use tokio::time::{Instant, sleep};
-    use tower::ServiceExt;
 
     use super::*;
 
@@ -165,12 +197,12 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn writes_and_other_tokens_reads_are_never_shared_and_wait_their_turn() {
+    async fn other_tokens_reads_wait_their_turn_and_a_removal_waits_for_nothing() {
         let (stack, starts) = agent(200);
-        let tokens: Vec<String> = (0..MAX_CALLS).map(|n| n.to_string()).collect();
+        let tokens: Vec<String> = (0..=MAX_CALLS).map(|n| n.to_string()).collect();
         let reads = tokens.iter().map(|token| call(&stack, "GET", "/a", token));
-        join_all(reads.chain((0..MAX_CALLS).map(|_| call(&stack, "PUT", "/a", "t")))).await;
-        assert_eq!(*starts.lock(), [[0; MAX_CALLS], [1; MAX_CALLS]].concat());
+        join_all(reads.chain((0..2).map(|_| call(&stack, "PUT", "/a", "t")))).await;
+        assert_eq!(*starts.lock(), [&[0; MAX_CALLS + 2][..], &[1]].concat());
     }
 
     #[tokio::test(start_paused = true)]

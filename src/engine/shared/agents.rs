@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::locks::{ChangeCursor, KeyLocks};
+use crate::cache::{Cache, Cached, Turn};
 use crate::consul::{Client, Error, Lane, ServiceEntry};
 use crate::model::{Id, Key, Kind, NodeKey, Scope};
 use crate::rules::Agent;
@@ -23,8 +24,8 @@ const LIST_SHARED_FOR: std::ops::Range<Duration> =
 /// Callers' registers and deregisters that are at one agent at once. The agent does them
 /// one at a time, so more would only take connections from other requests.
 const MAX_CALLERS: usize = 64;
-/// Half of what the servers' lane takes, which leaves room for reads.
-const MAX_CATALOG_REMOVALS: usize = Lane::Servers.limit() / 2;
+/// Each is a write that the servers must agree on.
+const MAX_CATALOG_REMOVALS: usize = 8;
 /// Longer than the longest pause between two attempts at a removal.
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -46,14 +47,14 @@ struct KnownAgent {
 #[derive(Default)]
 struct Namespace {
     lists: Mutex<Lists>,
-    /// Held across the read, so that those who wait share the result.
-    latest_list: tokio::sync::Mutex<Option<LatestList>>,
+    latest_list: Cache<LatestList>,
 }
 
+#[derive(Clone)]
 struct LatestList {
     /// From just before it was asked for.
     cursor: Arc<ChangeCursor>,
-    shared_until: Instant,
+
     epoch: Epoch,
 }
 
@@ -69,7 +70,6 @@ pub struct Listed {
 pub struct Summary {
     pub is_watched_whole: bool,
     pub is_steady: bool,
-    pub services: usize,
 }
 
 /// How to list one agent.
@@ -99,7 +99,6 @@ impl Agents {
         Summary {
             is_watched_whole,
             is_steady: lists.steady_for() >= SETTLES_IN,
-            services: lists.len(),
         }
     }
 
@@ -127,30 +126,25 @@ impl Agents {
     pub fn interrupt(&self, agent: Agent) {
         for known in self.of(agent).namespaces.lock().values() {
             known.lists.lock().interrupt();
-            // If the lock is taken, a fresh read is under way.
-            known
-                .latest_list
-                .try_lock()
-                .iter_mut()
-                .for_each(|it| **it = None);
+            known.latest_list.forget_if(|_| true);
         }
     }
 
     pub async fn sighting(&self, source: ListSource<'_>, id: &Id) -> Result<Sighting, Error> {
         let known = self.namespace(source.agent, source.scope);
-        let mut latest = known.latest_list.lock().await;
-        if latest
-            .as_ref()
-            .is_none_or(|it| it.shared_until <= Instant::now())
-        {
-            self.read_list(&known, &mut latest, source).await?;
+        let turn = known.latest_list.turn().await;
+        let is_recent = |list: Cached<LatestList>| {
+            list.age() < (list.took * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end)
+        };
+        if !known.latest_list.latest().is_some_and(is_recent) {
+            self.read_list(&known, turn, source).await?;
         }
         Ok(known.lists.lock().sighting(id))
     }
 
     pub async fn list(&self, source: ListSource<'_>) -> Result<Listed, Error> {
         let known = self.namespace(source.agent, source.scope);
-        self.read_list(&known, &mut *known.latest_list.lock().await, source)
+        self.read_list(&known, known.latest_list.turn().await, source)
             .await
     }
 
@@ -159,11 +153,9 @@ impl Agents {
         self.known.lock().retain(|agent, known| {
             let mut namespaces = known.namespaces.lock();
             namespaces.retain(|scope, namespace| {
-                let Ok(mut latest) = namespace.latest_list.try_lock() else {
-                    return true;
-                };
-                latest.take_if(|it| it.shared_until.elapsed() > IDLE);
-                latest.is_some() || *agent == Agent::Upstream && *scope == Scope::default()
+                namespace.latest_list.forget_if(|list| list.age() > IDLE);
+                !namespace.latest_list.is_unused()
+                    || *agent == Agent::Upstream && *scope == Scope::default()
             });
             !namespaces.is_empty() || known.callers.is_in_use() || known.removals.is_in_use()
         });
@@ -172,7 +164,7 @@ impl Agents {
     async fn read_list(
         &self,
         known: &Namespace,
-        latest: &mut Option<LatestList>,
+        turn: Turn<'_, LatestList>,
         source: ListSource<'_>,
     ) -> Result<Listed, Error> {
         let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
@@ -182,6 +174,7 @@ impl Agents {
             .into_iter()
             .map(|it| (it.instance.id.clone(), it))
             .collect();
+        let latest = known.latest_list.latest().map(|list| list.value);
         let is_touched = |id: &Id| {
             let key = Key::new(source.scope, source.node_key, Kind::Service, id);
             latest
@@ -199,11 +192,8 @@ impl Agents {
             is_explained,
             asked_at - self.started,
         );
-        let shared_for =
-            (asked_at.elapsed() * 10).clamp(LIST_SHARED_FOR.start, LIST_SHARED_FOR.end);
-        *latest = Some(LatestList {
+        turn.keep(LatestList {
             cursor: cursor.clone(),
-            shared_until: Instant::now() + shared_for,
             epoch,
         });
         Ok(Listed {

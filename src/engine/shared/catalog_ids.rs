@@ -2,11 +2,13 @@
 //! It only ever says that an ID was nowhere, which removes nothing. An ID that it has gets a fresh search.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::cache::Cache;
 use crate::consul::Client;
 use crate::model::Id;
 
@@ -25,26 +27,10 @@ const SEARCH_EVERY: Duration = Duration::from_millis(750);
 pub struct CatalogIds {
     /// When each of the latest was asked about.
     not_found: Mutex<VecDeque<Instant>>,
-    /// Held across the read, so that those who wait share it.
-    latest: tokio::sync::Mutex<Option<List>>,
-}
-
-struct List {
-    /// `None` if it could not be read whole, or is too old.
-    ids: Option<HashSet<String>>,
-    asked_at: Instant,
-    next_at: Instant,
-}
-
-impl List {
-    fn recent_ids(&self) -> Option<(&HashSet<String>, Instant)> {
-        Some((
-            self.ids
-                .as_ref()
-                .filter(|_| self.asked_at.elapsed() < LIST_USED_FOR)?,
-            self.asked_at,
-        ))
-    }
+    /// `None` inside if the list could not be read whole.
+    list: Cache<Option<Arc<HashSet<String>>>>,
+    /// No list is read before then.
+    next_list_at: Mutex<Option<Instant>>,
 }
 
 impl CatalogIds {
@@ -54,35 +40,28 @@ impl CatalogIds {
             sleep(STORM_SHOWS_IN).await;
         }
         let is_storm = self.not_found.lock().len() > STORM;
-        let mut latest = self.latest.lock().await;
+        let turn = self.list.turn().await;
         if is_storm
-            && latest
-                .as_ref()
-                .is_none_or(|it| it.next_at <= Instant::now())
+            && self
+                .next_list_at
+                .lock()
+                .is_none_or(|at| at <= Instant::now())
         {
             let asked_at = Instant::now();
             // If its asker gives up, Consul goes on working on the list.
-            *latest = Some(List {
-                ids: None,
-                asked_at,
-                next_at: asked_at + LIST_USED_FOR * REST_FACTOR,
-            });
+            *self.next_list_at.lock() = Some(asked_at + LIST_USED_FOR * REST_FACTOR);
             let listing = catalog
                 .clone()
                 .within(LIST_USED_FOR)
                 .all_service_ids()
                 .await;
-            let ids = listing
-                .ok()
-                .filter(|it| !it.partial)
-                .map(|it| it.items.into_iter().collect());
-            *latest = Some(List {
-                ids,
-                asked_at,
-                next_at: asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR),
-            });
+            let whole = listing.ok().filter(|listing| !listing.partial);
+            turn.keep(whole.map(|listing| Arc::new(listing.items.into_iter().collect())));
+            *self.next_list_at.lock() =
+                Some(asked_at + LIST_USED_FOR.max(asked_at.elapsed() * REST_FACTOR));
         }
-        let Some((ids, asked_at)) = latest.as_ref().and_then(List::recent_ids) else {
+        drop(turn);
+        let Some((ids, asked_at)) = self.recent_list() else {
             return false;
         };
         if !ids.contains(id.as_str()) {
@@ -90,15 +69,21 @@ impl CatalogIds {
         }
         let beats = asked_at.elapsed().div_duration_f64(SEARCH_EVERY).ceil();
         let next_search = asked_at + SEARCH_EVERY.mul_f64(beats);
-        drop(latest);
+
         sleep_until(next_search).await;
         false
     }
 
     pub fn is_recent(&self) -> bool {
-        self.latest
-            .try_lock()
-            .is_ok_and(|latest| latest.as_ref().and_then(List::recent_ids).is_some())
+        self.recent_list().is_some()
+    }
+
+    fn recent_list(&self) -> Option<(Arc<HashSet<String>>, Instant)> {
+        let list = self
+            .list
+            .latest()
+            .filter(|list| list.asked_at.elapsed() < LIST_USED_FOR)?;
+        Some((list.value?, list.asked_at))
     }
 
     pub fn note_found(&self) {
@@ -106,13 +91,8 @@ impl CatalogIds {
     }
 
     pub fn forget_if_old(&self) {
-        let Ok(mut latest) = self.latest.try_lock() else {
-            return;
-        };
-        latest
-            .iter_mut()
-            .filter(|it| it.recent_ids().is_none())
-            .for_each(|it| it.ids = None);
+        self.list
+            .forget_if(|list| list.asked_at.elapsed() >= LIST_USED_FOR);
     }
 
     /// Whether that makes a storm.

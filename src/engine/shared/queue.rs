@@ -348,7 +348,7 @@ mod tests {
             let since = Instant::now();
             let (key, _) = queue.next().await;
             delays.push(since.elapsed().as_secs_f64());
-            queue.finish(&key, Ending::Wait(Pause::Stuck("no".into())));
+            queue.finish(&key, Err(Wait::Stuck("no".into())));
         }
         assert!(delays[1] <= 0.51 && delays[5] > 3.0, "{delays:?}");
         let late = &delays[8..];
@@ -377,10 +377,7 @@ mod tests {
     async fn a_new_removal_goes_ahead_of_stuck_ones() {
         let queue = queue_of(many("n", 50));
         for _ in 0..50 {
-            queue.finish(
-                &queue.next().await.0,
-                Ending::Wait(Pause::Stuck("no".into())),
-            );
+            queue.finish(&queue.next().await.0, Err(Wait::Stuck("no".into())));
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
         queue.push(&key("n", "new"), Duration::ZERO, false);
@@ -390,7 +387,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn while_an_agent_is_unreachable_one_attempt_stands_for_all() {
         let queue = queue_of(many("n", 300));
-        let unreachable = || Ending::Wait(Pause::Failed(Error::Timeout(Duration::ZERO)));
+        let unreachable = || Err(Wait::Failed(Error::Timeout(Duration::ZERO)));
         started(&queue)
             .await
             .iter()
@@ -398,7 +395,7 @@ mod tests {
         assert_eq!((queue.stuck(), started(&queue).await.len()), (300, 0));
         let (probe, _) = queue.next().await;
         assert_eq!(started(&queue).await, []);
-        queue.finish(&probe, Ending::Done);
+        queue.finish(&probe, Ok(()));
         assert_eq!(
             (queue.stuck(), started(&queue).await.len()),
             (0, ATTEMPTS_PER_NODE)
@@ -411,7 +408,7 @@ mod tests {
         started(&queue)
             .await
             .iter()
-            .for_each(|key| drop(queue.finish(key, Ending::Wait(Pause::ForAgent))));
+            .for_each(|key| drop(queue.finish(key, Err(Wait::ForAgent))));
         queue.remove(&key("n", "cancelled"));
         assert!(
             timeout(Duration::from_secs(3600), queue.next())
@@ -423,7 +420,7 @@ mod tests {
             .iter()
             .for_each(|node_key| queue.unpark(node_key));
         assert_eq!(queue.next().await, (key("n", "a"), true));
-        queue.finish(&key("n", "a"), Ending::Done);
+        queue.finish(&key("n", "a"), Ok(()));
         assert!(queue.0.lock().lines.is_empty());
     }
 }

@@ -161,10 +161,15 @@ pub fn at_owner(
 
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::model::build::service;
+    use super::*;
+    use crate::model::build::service;
 
-fn is_explicit(address: &str) -> bool { has_explicit_address(&Instance { address: address.into(), ..service("web", "web") }) }
+    fn is_explicit(address: &str) -> bool {
+        has_explicit_address(&Instance {
+            address: address.into(),
+            ..service("web", "web")
+        })
+    }
 
     #[test]
     fn an_address_that_means_another_host_on_each_node_is_not_explicit() {

@@ -59,29 +59,84 @@ fn by_answer(call: &OwnCall, status: &AgentStatus, lists_are_whole: bool) -> Tie
 
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, instance, key};
-use crate::consul::{Error, Verdict};
-use crate::rules::records::presence::recent_removal;
+    use super::*;
+    use crate::consul::{Error, Verdict};
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, instance, key};
+    use crate::rules::records::presence::recent_removal;
 
-#[test]
-fn what_ties_an_id_to_this_node() {
- let failed = || Look::Failed(Error::Unaddressable);
- for (facts, look, verdict, lists_are_whole, expected) in [
-  (&[][..], Look::Absent, Verdict::Unknown, true, Tie::None),
-  (&[Saw(Here, "web", Removed)], Look::Absent, Verdict::Unknown, true, Tie::Repeat),
-  (&[Saw(Here, "web", Vanish)], Look::Absent, Verdict::Unknown, true, Tie::WasHere),
-  (&[Saw(Here, "web", Present), AclsAreOff], Look::Absent, Verdict::Accepted, true, Tie::WasHereUntilNow(instance("web"))),
-  (&[], Look::Absent, Verdict::Accepted, true, Tie::RemovedUnseen(Presence::Removed { links_done: true })),
-  (&[AclsAreOff], Look::Absent, Verdict::Accepted, true, Tie::None),
-  (&[AclsAreOff], failed(), Verdict::Accepted, true, Tie::CannotTell { lists_never_had_it: true }),
-  (&[AclsAreOff], failed(), Verdict::Accepted, false, Tie::CannotTell { lists_never_had_it: false }),
- ] {
-  let scene = Scene::new(facts);
-  let earlier = scene.tables.record(&key(Here, "web")).clone();
-  let call = OwnCall { repeats: recent_removal(&earlier, Scene::now()), earlier, look, outcome: Some(Ok(verdict)) };
-  assert_eq!(tie(&call, &scene.status, lists_are_whole), expected, "{facts:?}");
- }
-}
+    #[test]
+    fn what_ties_an_id_to_this_node() {
+        let failed = || Look::Failed(Error::Unaddressable);
+        for (facts, look, verdict, lists_are_whole, expected) in [
+            (&[][..], Look::Absent, Verdict::Unknown, true, Tie::None),
+            (
+                &[Saw(Here, "web", Removed)],
+                Look::Absent,
+                Verdict::Unknown,
+                true,
+                Tie::Repeat,
+            ),
+            (
+                &[Saw(Here, "web", Vanish)],
+                Look::Absent,
+                Verdict::Unknown,
+                true,
+                Tie::WasHere,
+            ),
+            (
+                &[Saw(Here, "web", Present), AclsAreOff],
+                Look::Absent,
+                Verdict::Accepted,
+                true,
+                Tie::WasHereUntilNow(instance("web")),
+            ),
+            (
+                &[],
+                Look::Absent,
+                Verdict::Accepted,
+                true,
+                Tie::RemovedUnseen(Presence::Removed { links_done: true }),
+            ),
+            (
+                &[AclsAreOff],
+                Look::Absent,
+                Verdict::Accepted,
+                true,
+                Tie::None,
+            ),
+            (
+                &[AclsAreOff],
+                failed(),
+                Verdict::Accepted,
+                true,
+                Tie::CannotTell {
+                    lists_never_had_it: true,
+                },
+            ),
+            (
+                &[AclsAreOff],
+                failed(),
+                Verdict::Accepted,
+                false,
+                Tie::CannotTell {
+                    lists_never_had_it: false,
+                },
+            ),
+        ] {
+            let scene = Scene::new(facts);
+            let earlier = scene.tables.record(&key(Here, "web")).clone();
+            let call = OwnCall {
+                repeats: recent_removal(&earlier, Scene::now()),
+                earlier,
+                look,
+                outcome: Some(Ok(verdict)),
+            };
+            assert_eq!(
+                tie(&call, &scene.status, lists_are_whole),
+                expected,
+                "{facts:?}"
+            );
+        }
+    }
 }

@@ -114,10 +114,6 @@ impl Lists {
         self.restarts
     }
 
-    pub fn len(&self) -> usize {
-        self.ids.len()
-    }
-
     pub fn steady_for(&self) -> Duration {
         self.run.map_or(Duration::ZERO, |(_, latest)| {
             latest.saturating_sub(self.steady_since)

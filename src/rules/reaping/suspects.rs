@@ -288,13 +288,13 @@ impl GraceTimers {
 
 #[cfg(test)]
 mod tests {
-    use globset::Glob;
+    use globset::{Glob, GlobSet};
 
     use super::*;
-    use crate::model::Endpoint;
     use crate::engine::cases::facts::{CallerRegistered, Here};
-use crate::engine::cases::scene::{Scene, instance, key};
-use crate::rules::Reaping;
+    use crate::engine::cases::scene::{Scene, instance, key};
+    use crate::model::Endpoint;
+    use crate::rules::Reaping;
 
     const MINUTE: Duration = Duration::from_secs(60);
 
@@ -314,12 +314,21 @@ use crate::rules::Reaping;
         }
     }
 
-    fn suspect(policy: &Policy, text: &'static str, finding: Finding, is_through_shim: bool) -> Suspect {
-        let tables = Scene::new(&Vec::from_iter(is_through_shim.then_some(CallerRegistered(Here, text)))).tables;
+    fn suspect(
+        policy: &Policy,
+        text: &'static str,
+        finding: Finding,
+        is_through_shim: bool,
+    ) -> Suspect {
+        let tables = Scene::new(&Vec::from_iter(
+            is_through_shim.then_some(CallerRegistered(Here, text)),
+        ))
+        .tables;
         Suspect::new(
             policy,
             &tables,
-            key(Here, text), &"here".into(),
+            key(Here, text),
+            &"here".into(),
             &instance(text).into(),
             finding,
         )
@@ -328,7 +337,9 @@ use crate::rules::Reaping;
     fn dead(policy: &Policy, text: &str) -> Suspect {
         suspect(
             policy,
-            text.to_owned().leak(), Finding::NotListening(Endpoint::default()), true,
+            text.to_owned().leak(),
+            Finding::NotListening(Endpoint::default()),
+            true,
         )
     }
 

@@ -240,8 +240,8 @@ fn on_one_socket<'a>(sharers: &[(&Seen<'a>, Registered)]) -> Vec<(&'a Id, Findin
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Instance;
     use crate::engine::cases::scene::instance;
+    use crate::model::Instance;
 
     /// Each instance is its ID and name, and then words. They were registered in this order, on port 80.
     fn node(text: &str) -> (Vec<ServiceEntry>, Vec<Check>) {
@@ -334,7 +334,7 @@ mod tests {
                 format!(
                     "{} {} {}",
                     id.as_str(),
-                    <&str>::from(Suspicion::from(&finding)),
+                    finding.name(),
                     other.instance.id.as_str()
                 )
             };

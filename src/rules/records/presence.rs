@@ -134,38 +134,77 @@ pub fn expired(tables: &Tables, now: Moment) -> impl Iterator<Item = Change> {
 
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, instance, key};
+    use super::*;
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, instance, key};
 
-#[test]
-fn what_the_watchers_lists_change() {
- for (facts, listed, seconds, expected) in [
-  (&[][..], "web", 0, Presence::Present),
-  (&[Saw(Here, "web", Removed)], "web", 0, Presence::Present),
-  (&[Saw(Here, "web", Present)], "web", 0, Presence::Present),
-  (&[Saw(Here, "web", Removed), RegisteredMeanwhile("web")], "web", 0, Presence::Removed { links_done: true }),
-  (&[Saw(Here, "web", Present)], "other", 4, Presence::Present),
-  (&[Saw(Here, "web", Present)], "other", 6, Presence::Vanished),
-  (&[Saw(Here, "web", MaybeRemoved)], "other", 6, Presence::MaybeRemoved),
- ] {
-  let (mut scene, mut lists) = (Scene::new(facts), absence::Lists::default());
-  let entries = BTreeMap::from([(instance(listed).id, instance(listed).into())]);
-  for second in 0..=seconds { lists.add(entries.keys().cloned().collect(), |_| false, Duration::from_secs(second)); }
-  let is_contested = &|_: &Key| facts.contains(&RegisteredMeanwhile("web"));
-  let list = AgentList { scope: &Scope::default(), entries: &entries, lists: &lists, is_whole: true, is_contested };
-  let after_it = |scene: &Scene| after_list(&scene.tables, &list, Some(&"here".into()), Scene::now());
-  scene.apply(after_it(&scene));
-  assert_eq!(scene.tables.record(&key(Here, "web")).presence(), Some(expected), "{facts:?}");
-  assert_eq!(after_it(&scene), []);
- }
-}
+    #[test]
+    fn what_the_watchers_lists_change() {
+        for (facts, listed, seconds, expected) in [
+            (&[][..], "web", 0, Presence::Present),
+            (&[Saw(Here, "web", Removed)], "web", 0, Presence::Present),
+            (&[Saw(Here, "web", Present)], "web", 0, Presence::Present),
+            (
+                &[Saw(Here, "web", Removed), RegisteredMeanwhile("web")],
+                "web",
+                0,
+                Presence::Removed { links_done: true },
+            ),
+            (&[Saw(Here, "web", Present)], "other", 4, Presence::Present),
+            (&[Saw(Here, "web", Present)], "other", 6, Presence::Vanished),
+            (
+                &[Saw(Here, "web", MaybeRemoved)],
+                "other",
+                6,
+                Presence::MaybeRemoved,
+            ),
+        ] {
+            let (mut scene, mut lists) = (Scene::new(facts), absence::Lists::default());
+            let entries = BTreeMap::from([(instance(listed).id, instance(listed).into())]);
+            for second in 0..=seconds {
+                lists.add(
+                    entries.keys().cloned().collect(),
+                    |_| false,
+                    Duration::from_secs(second),
+                );
+            }
+            let is_contested = &|_: &Key| facts.contains(&RegisteredMeanwhile("web"));
+            let list = AgentList {
+                scope: &Scope::default(),
+                entries: &entries,
+                lists: &lists,
+                is_whole: true,
+                is_contested,
+            };
+            let after_it = |scene: &Scene| {
+                after_list(&scene.tables, &list, Some(&"here".into()), Scene::now())
+            };
+            scene.apply(after_it(&scene));
+            assert_eq!(
+                scene.tables.record(&key(Here, "web")).presence(),
+                Some(expected),
+                "{facts:?}"
+            );
+            assert_eq!(after_it(&scene), []);
+        }
+    }
 
-#[test]
-fn this_nodes_states_last_72_hours_and_anothers_ten_minutes() {
- let scene = Scene::new(&[Saw(Here, "a", Vanish), Saw(Here, "b", Present), Saw(K8s, "c", Removed)]);
- for (minutes, expected) in [(8, 0), (10, 1), (71 * 60, 1), (72 * 60, 2)] {
-  assert_eq!(expired(&scene.tables, Scene::now() + Duration::from_secs(minutes * 60)).count(), expected);
- }
-}
+    #[test]
+    fn this_nodes_states_last_72_hours_and_anothers_ten_minutes() {
+        let scene = Scene::new(&[
+            Saw(Here, "a", Vanish),
+            Saw(Here, "b", Present),
+            Saw(K8s, "c", Removed),
+        ]);
+        for (minutes, expected) in [(8, 0), (10, 1), (71 * 60, 1), (72 * 60, 2)] {
+            assert_eq!(
+                expired(
+                    &scene.tables,
+                    Scene::now() + Duration::from_secs(minutes * 60)
+                )
+                .count(),
+                expected
+            );
+        }
+    }
 }

@@ -88,28 +88,49 @@ fn exists(entry: &LedgerEntry, found: Whereabouts, status: &AgentStatus) -> Opti
     }
 }
 
-
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, key};
+    use super::*;
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, key};
 
-#[test]
-fn an_entry_goes_only_when_every_place_that_could_restore_its_instance_lacks_it() {
- for (node, more, in_catalog, on_agent, stays) in [
-  (Here, &[][..], Some(false), Some(false), false),
-  (Here, &[], Some(true), Some(false), true),
-  (Here, &[], None, Some(false), true),
-  (Here, &[NoFallbackToken], None, Some(false), false),
-  (Here, &[Queued(Here, "web", &[])], Some(false), Some(false), true),
-  (Dead, &[], Some(false), None, true),
-  (K8s, &[], Some(false), None, false),
- ] {
-  let mut scene = Scene::new(&[&[CallerRegistered(node, "web")], more].concat());
-  let (key, found) = (key(node, "web"), Whereabouts { in_catalog, on_agent });
-  scene.apply(after_lookup(&key, scene.tables.record(&key), found, &scene.status, Scene::now()));
-  assert_eq!(scene.tables.record(&key).ledger.is_some(), stays, "{node:?} {more:?} {found:?}");
- }
-}
+    #[test]
+    fn an_entry_goes_only_when_every_place_that_could_restore_its_instance_lacks_it() {
+        for (node, more, in_catalog, on_agent, stays) in [
+            (Here, &[][..], Some(false), Some(false), false),
+            (Here, &[], Some(true), Some(false), true),
+            (Here, &[], None, Some(false), true),
+            (Here, &[NoFallbackToken], None, Some(false), false),
+            (
+                Here,
+                &[Queued(Here, "web", &[])],
+                Some(false),
+                Some(false),
+                true,
+            ),
+            (Dead, &[], Some(false), None, true),
+            (K8s, &[], Some(false), None, false),
+        ] {
+            let mut scene = Scene::new(&[&[CallerRegistered(node, "web")], more].concat());
+            let (key, found) = (
+                key(node, "web"),
+                Whereabouts {
+                    in_catalog,
+                    on_agent,
+                },
+            );
+            scene.apply(after_lookup(
+                &key,
+                scene.tables.record(&key),
+                found,
+                &scene.status,
+                Scene::now(),
+            ));
+            assert_eq!(
+                scene.tables.record(&key).ledger.is_some(),
+                stays,
+                "{node:?} {more:?} {found:?}"
+            );
+        }
+    }
 }

@@ -232,47 +232,111 @@ fn ledger_entry(
     }
 }
 
-
 #[cfg(test)]
 mod tests {
-use super::Outcome::*;
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, instance, key};
+    use super::Outcome::*;
+    use super::*;
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, instance, key};
 
-/// What the records of `web` and its proxy `p` have.
-fn parts(tables: &Tables) -> String {
- let mut parts = Vec::new();
- for id in ["web", "p"] {
-  let record = tables.record(&key(Here, id));
-  parts.extend(record.presence().filter(|_| id == "web").map(|presence| format!("{presence:?}")));
-  parts.extend(record.ledger.as_ref().map(|_| "in the ledger".to_owned()));
-  parts.extend(record.removal.as_ref().map(|it| format!("{id} queued{}", if it.takes_links { "" } else { " alone" })));
-  parts.extend(record.is_watched_link.then(|| "watched".to_owned()));
- }
- parts.join(", ")
-}
+    /// What the records of `web` and its proxy `p` have.
+    fn parts(tables: &Tables) -> String {
+        let mut parts = Vec::new();
+        for id in ["web", "p"] {
+            let record = tables.record(&key(Here, id));
+            parts.extend(
+                record
+                    .presence()
+                    .filter(|_| id == "web")
+                    .map(|presence| format!("{presence:?}")),
+            );
+            parts.extend(record.ledger.as_ref().map(|_| "in the ledger".to_owned()));
+            parts.extend(
+                record
+                    .removal
+                    .as_ref()
+                    .map(|it| format!("{id} queued{}", if it.takes_links { "" } else { " alone" })),
+            );
+            parts.extend(record.is_watched_link.then(|| "watched".to_owned()));
+        }
+        parts.join(", ")
+    }
 
-#[test]
-fn what_a_register_of_web_changes() {
- let (own, stranger) = (Scene::caller(), Caller::default());
- for (facts, caller, is_readable, outcome, expected) in [
-  (&[][..], own, true, Accepted, "Present, in the ledger"),
-  (&[Queued(Here, "web", &[])], own, true, Failed, ""),
-  (&[Queued(Here, "web", &[])], stranger, true, Failed, "web queued"),
-  (&[Queued(Here, "web", &[])], stranger, true, Unknown, "Present"),
-  (&[Queued(Here, "p>web", &[])], own, true, Failed, "p queued alone"),
-  (&[Watched("p>web")], own, true, Accepted, "Present, in the ledger"),
-  (&[Saw(Here, "web", Removed)], own, false, Accepted, "Vanished"),
-  (&[CallerRegistered(Here, "web=other")], own, true, Unknown, "in the ledger"),
- ] {
-  let mut scene = Scene::new(facts);
-  let definition = Definition { instance: instance("web"), tags: Vec::new(), token: caller.token, check_settle_times: BTreeMap::new() };
-  let item = Item { key: key(Here, "web"), definition: is_readable.then_some(definition) };
-  let register = Register { caller, at_agent: true, items: vec![item] };
-  scene.apply(before(&scene.tables, &register));
-  scene.apply(after(&scene.policy, &scene.status, &scene.tables, &register, outcome, Scene::now()));
-  assert_eq!(parts(&scene.tables), expected, "{facts:?} {outcome:?}");
- }
-}
+    #[test]
+    fn what_a_register_of_web_changes() {
+        let (own, stranger) = (Scene::caller(), Caller::default());
+        for (facts, caller, is_readable, outcome, expected) in [
+            (&[][..], own, true, Accepted, "Present, in the ledger"),
+            (&[Queued(Here, "web", &[])], own, true, Failed, ""),
+            (
+                &[Queued(Here, "web", &[])],
+                stranger,
+                true,
+                Failed,
+                "web queued",
+            ),
+            (
+                &[Queued(Here, "web", &[])],
+                stranger,
+                true,
+                Unknown,
+                "Present",
+            ),
+            (
+                &[Queued(Here, "p>web", &[])],
+                own,
+                true,
+                Failed,
+                "p queued alone",
+            ),
+            (
+                &[Watched("p>web")],
+                own,
+                true,
+                Accepted,
+                "Present, in the ledger",
+            ),
+            (
+                &[Saw(Here, "web", Removed)],
+                own,
+                false,
+                Accepted,
+                "Vanished",
+            ),
+            (
+                &[CallerRegistered(Here, "web=other")],
+                own,
+                true,
+                Unknown,
+                "in the ledger",
+            ),
+        ] {
+            let mut scene = Scene::new(facts);
+            let definition = Definition {
+                instance: instance("web"),
+                tags: Vec::new(),
+                token: caller.token,
+                check_settle_times: BTreeMap::new(),
+            };
+            let item = Item {
+                key: key(Here, "web"),
+                definition: is_readable.then_some(definition),
+            };
+            let register = Register {
+                caller,
+                at_agent: true,
+                items: vec![item],
+            };
+            scene.apply(before(&scene.tables, &register));
+            scene.apply(after(
+                &scene.policy,
+                &scene.status,
+                &scene.tables,
+                &register,
+                outcome,
+                Scene::now(),
+            ));
+            assert_eq!(parts(&scene.tables), expected, "{facts:?} {outcome:?}");
+        }
+    }
 }

@@ -46,39 +46,54 @@ pub fn simplify_scopes(tables: &Tables, own_partition: Option<&str>) -> Vec<Chan
     })
 }
 
-
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, key};
-use crate::model::Scope;
+    use super::*;
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, key};
+    use crate::model::Scope;
 
-fn queued(scene: &Scene) -> Vec<Key> { scene.tables.queued().map(|(_, key)| key.clone()).collect() }
+    fn queued(scene: &Scene) -> Vec<Key> {
+        scene.tables.queued().map(|(_, key)| key.clone()).collect()
+    }
 
-#[test]
-fn a_record_that_spells_out_its_scope_is_found_by_a_call_that_does_not() {
- let mut scene = Scene::new(&[Queued(Here, "web", &[])]);
- let scope = Scope { partition: Some("edge".into()), ..Scope::of_namespace("default") };
- scene.apply(scene.tables.rekeyed(|key| Key { scope: scope.clone(), ..key.clone() }));
- assert_ne!(queued(&scene), [key(Here, "web")]);
- scene.apply(simplify_scopes(&scene.tables, Some("edge")));
- assert_eq!(queued(&scene), [key(Here, "web")]);
-}
+    #[test]
+    fn a_record_that_spells_out_its_scope_is_found_by_a_call_that_does_not() {
+        let mut scene = Scene::new(&[Queued(Here, "web", &[])]);
+        let scope = Scope {
+            partition: Some("edge".into()),
+            ..Scope::of_namespace("default")
+        };
+        scene.apply(scene.tables.rekeyed(|key| Key {
+            scope: scope.clone(),
+            ..key.clone()
+        }));
+        assert_ne!(queued(&scene), [key(Here, "web")]);
+        scene.apply(simplify_scopes(&scene.tables, Some("edge")));
+        assert_eq!(queued(&scene), [key(Here, "web")]);
+    }
 
-#[test]
-fn a_queued_removal_stays_with_its_machine() {
- let agent = |node: &str, node_id: &str| LastAgent { node: node.into(), node_id: node_id.into(), datacenter: "dc1".into(), partition: None, enterprise: false, acls: false, allows_writes_from: None };
- for (queued_on, before, after, expected) in [
-  (Here, Some(agent("dead", "1")), agent("live", "1"), Here),
-  (Here, Some(agent("dead", "1")), agent("dead", "2"), Here),
-  (Here, Some(agent("dead", "1")), agent("live", "2"), Dead),
-  (Live, None, agent("live", "1"), Here),
- ] {
-  let mut scene = Scene::new(&[Queued(queued_on, "web", &[])]);
-  scene.apply(Vec::from_iter(before.map(Change::LastAgent)));
-  scene.apply(after_identity(&scene.tables, after));
-  assert_eq!(queued(&scene), [key(expected, "web")]);
- }
-}
+    #[test]
+    fn a_queued_removal_stays_with_its_machine() {
+        let agent = |node: &str, node_id: &str| LastAgent {
+            node: node.into(),
+            node_id: node_id.into(),
+            datacenter: "dc1".into(),
+            partition: None,
+            enterprise: false,
+            acls: false,
+            allows_writes_from: None,
+        };
+        for (queued_on, before, after, expected) in [
+            (Here, Some(agent("dead", "1")), agent("live", "1"), Here),
+            (Here, Some(agent("dead", "1")), agent("dead", "2"), Here),
+            (Here, Some(agent("dead", "1")), agent("live", "2"), Dead),
+            (Live, None, agent("live", "1"), Here),
+        ] {
+            let mut scene = Scene::new(&[Queued(queued_on, "web", &[])]);
+            scene.apply(Vec::from_iter(before.map(Change::LastAgent)));
+            scene.apply(after_identity(&scene.tables, after));
+            assert_eq!(queued(&scene), [key(expected, "web")]);
+        }
+    }
 }

@@ -85,4 +85,3 @@ pub fn leases_on_node(
 pub fn has_ended(policy: &Policy, lease: &Lease, now: Moment) -> bool {
     held_against(policy, lease, Caller::default(), now).is_none()
 }
-

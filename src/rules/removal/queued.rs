@@ -147,43 +147,69 @@ pub fn promise(tables: &Tables, key: &Key, has_left_agent: bool) -> Promise {
 
 #[cfg(test)]
 mod tests {
-use super::*;
-use crate::engine::cases::facts::*;
-use crate::engine::cases::scene::{Scene, instance, key, removal};
+    use super::*;
+    use crate::engine::cases::facts::*;
+    use crate::engine::cases::scene::{Scene, instance, key, removal};
 
-#[test]
-fn what_can_still_save_an_instance() {
- for (details, saw_return, facts, expected) in [
-  (&[Got200][..], true, &[][..], SparedBy::Nothing),
-  (&[Got200], false, &[], SparedBy::Checks),
-  (&[Got200, NodeWasChosen], true, &[], SparedBy::Checks),
-  (&[Got200, After("p")], true, &[SpareHealthy], SparedBy::Checks),
-  (&[Got200, Begun], false, &[], SparedBy::Nothing),
-  (&[Got200, Begun, LongAgo], false, &[], SparedBy::Checks),
-  (&[Got200, Begun, MayBeCancelled], true, &[], SparedBy::ChecksOrPort),
-  (&[], true, &[], SparedBy::Checks),
-  (&[], false, &[], SparedBy::ChecksOrPort),
- ] {
-  let removal = removal(details, Scene::caller(), Scene::now());
-  let verdict = spared_by(&removal, &instance("web"), saw_return, &Scene::new(facts).policy, Scene::now());
-  assert_eq!(verdict, expected, "{details:?} {saw_return}");
- }
-}
+    #[test]
+    fn what_can_still_save_an_instance() {
+        for (details, saw_return, facts, expected) in [
+            (&[Got200][..], true, &[][..], SparedBy::Nothing),
+            (&[Got200], false, &[], SparedBy::Checks),
+            (&[Got200, NodeWasChosen], true, &[], SparedBy::Checks),
+            (
+                &[Got200, After("p")],
+                true,
+                &[SpareHealthy],
+                SparedBy::Checks,
+            ),
+            (&[Got200, Begun], false, &[], SparedBy::Nothing),
+            (&[Got200, Begun, LongAgo], false, &[], SparedBy::Checks),
+            (
+                &[Got200, Begun, MayBeCancelled],
+                true,
+                &[],
+                SparedBy::ChecksOrPort,
+            ),
+            (&[], true, &[], SparedBy::Checks),
+            (&[], false, &[], SparedBy::ChecksOrPort),
+        ] {
+            let removal = removal(details, Scene::caller(), Scene::now());
+            let verdict = spared_by(
+                &removal,
+                &instance("web"),
+                saw_return,
+                &Scene::new(facts).policy,
+                Scene::now(),
+            );
+            assert_eq!(verdict, expected, "{details:?} {saw_return}");
+        }
+    }
 
-#[test]
-fn a_queued_removal_is_never_weakened() {
- for (earlier, new, expected) in [
-  (&[Got200][..], &[JustNow][..], &[Got200][..]),
-  (&[], &[Got200, Unconfirmed, JustNow], &[Got200, JustNow]),
-  (&[After("p")], &[JustNow], &[]),
-  (&[NodeWasChosen], &[JustNow], &[]),
-  (&[Got200], &[LeftCatalog, WithLinks], &[Got200]),
-  (&[Got200], &[LeftAgent, JustNow], &[LeftAgent, JustNow]),
-  (&[LeftAgent], &[JustNow], &[JustNow]),
- ] {
-  let scene = Scene::new(&[Queued(Here, "web", earlier)]);
-  let [new, expected] = [new, expected].map(|details| removal(details, Scene::caller(), Scene::now()));
-  assert_eq!(merge(&scene.tables, &key(Here, "web"), Some(&instance("web")), new), expected, "{earlier:?}");
- }
-}
+    #[test]
+    fn a_queued_removal_is_never_weakened() {
+        for (earlier, new, expected) in [
+            (&[Got200][..], &[JustNow][..], &[Got200][..]),
+            (&[], &[Got200, Unconfirmed, JustNow], &[Got200, JustNow]),
+            (&[After("p")], &[JustNow], &[]),
+            (&[NodeWasChosen], &[JustNow], &[]),
+            (&[Got200], &[LeftCatalog, WithLinks], &[Got200]),
+            (&[Got200], &[LeftAgent, JustNow], &[LeftAgent, JustNow]),
+            (&[LeftAgent], &[JustNow], &[JustNow]),
+        ] {
+            let scene = Scene::new(&[Queued(Here, "web", earlier)]);
+            let [new, expected] =
+                [new, expected].map(|details| removal(details, Scene::caller(), Scene::now()));
+            assert_eq!(
+                merge(
+                    &scene.tables,
+                    &key(Here, "web"),
+                    Some(&instance("web")),
+                    new
+                ),
+                expected,
+                "{earlier:?}"
+            );
+        }
+    }
 }

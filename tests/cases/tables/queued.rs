@@ -5,73 +5,318 @@ use crate::engine::cases::run::{check, run};
 
 #[test]
 fn health_spares_an_instance_unless_its_caller_got_200() {
-check(&[
-(&[Queued(Live, "web", &[Got200]), Runs(Live, "web"), Passing("web")], Deliver(Live, "web"), "remove web at live with the fallback token"),
-(&[Queued(Live, "web", &[]), Runs(Live, "web"), Passing("web")], Deliver(Live, "web"), "skipped=healthy"),
-(&[Queued(Live, "web", &[]), Runs(Live, "web"), Critical("web")], Deliver(Live, "web"), "remove web at live with the fallback token"),
-(&[Queued(Live, "web", &[Got200, NodeWasChosen]), Runs(Live, "web"), Passing("web")], Deliver(Live, "web"), "skipped=healthy; dropped"),
-(&[Queued(Live, "web", &[Got200]), Runs(Live, "web"), Passing("web"), ShimWasDown], Deliver(Live, "web"), "skipped=healthy; dropped"),
-(&[Queued(Live, "web", &[]), Runs(Live, "web"), Passing("web"), ChecksAreUnloaded], Deliver(Live, "web"), "waits: Watching"),
-]);
+    check(&[
+        (
+            &[
+                Queued(Live, "web", &[Got200]),
+                Runs(Live, "web"),
+                Passing("web"),
+            ],
+            Deliver(Live, "web"),
+            "remove web at live with the fallback token",
+        ),
+        (
+            &[Queued(Live, "web", &[]), Runs(Live, "web"), Passing("web")],
+            Deliver(Live, "web"),
+            "skipped=healthy",
+        ),
+        (
+            &[Queued(Live, "web", &[]), Runs(Live, "web"), Critical("web")],
+            Deliver(Live, "web"),
+            "remove web at live with the fallback token",
+        ),
+        (
+            &[
+                Queued(Live, "web", &[Got200, NodeWasChosen]),
+                Runs(Live, "web"),
+                Passing("web"),
+            ],
+            Deliver(Live, "web"),
+            "skipped=healthy; dropped",
+        ),
+        (
+            &[
+                Queued(Live, "web", &[Got200]),
+                Runs(Live, "web"),
+                Passing("web"),
+                ShimWasDown,
+            ],
+            Deliver(Live, "web"),
+            "skipped=healthy; dropped",
+        ),
+        (
+            &[
+                Queued(Live, "web", &[]),
+                Runs(Live, "web"),
+                Passing("web"),
+                ChecksAreUnloaded,
+            ],
+            Deliver(Live, "web"),
+            "waits: Watching",
+        ),
+    ]);
 }
 
 #[test]
 fn it_goes_only_to_the_same_instance_on_the_same_agent() {
-check(&[
-(&[Queued(Dead, "web", &[])], Deliver(Dead, "web"), "waits: ForAgent"),
-(&[Queued(Dead, "web", &[LeftAgent]), Lists(Dead, "web")], Deliver(Dead, "web"), "remove web from dead with the fallback token; catalog"),
-(&[Queued(Dead, "web", &[Got200, LongAgo])], Deliver(Dead, "web"), "skipped=expired; dropped"),
-(&[Queued(Here, "web", &[Got200]), Runs(Here, "web=other")], Deliver(Here, "web"), "skipped=changed; dropped"),
-(&[Queued(Here, "web", &[BeforeAWipe]), Runs(Here, "web")], Deliver(Here, "web"), "skipped=changed"),
-(&[Queued(Here, "web", &[LeftAgent]), Runs(Here, "web")], Deliver(Here, "web"), "skipped=changed"),
-(&[Queued(Live, "web", &[]), Runs(Live, "web"), AnotherAgentAnswers], Deliver(Live, "web"), "waits: Stuck"),
-(&[Queued(Here, "web", &[]), Reloading], Deliver(Here, "web"), "waits: Watching"),
-(&[Queued(Here, "web", &[]), Runs(Here, "web"), TokenIsUnexamined], Deliver(Here, "web"), "waits: Watching"),
-(&[Queued(Here, "web", &[Got200, Unconfirmed]), Runs(Here, "web=other")], Deliver(Here, "web"), "skipped=changed"),
-(&[Queued(Here, "web", &[]), Lists(Here, "web")], Deliver(Here, "web"), "remove web from here with the fallback token; catalog"),
-]);
+    check(&[
+        (
+            &[Queued(Dead, "web", &[])],
+            Deliver(Dead, "web"),
+            "waits: ForAgent",
+        ),
+        (
+            &[Queued(Dead, "web", &[LeftAgent]), Lists(Dead, "web")],
+            Deliver(Dead, "web"),
+            "remove web from dead with the fallback token; catalog",
+        ),
+        (
+            &[Queued(Dead, "web", &[Got200, LongAgo])],
+            Deliver(Dead, "web"),
+            "skipped=expired; dropped",
+        ),
+        (
+            &[Queued(Here, "web", &[Got200]), Runs(Here, "web=other")],
+            Deliver(Here, "web"),
+            "skipped=changed; dropped",
+        ),
+        (
+            &[Queued(Here, "web", &[BeforeAWipe]), Runs(Here, "web")],
+            Deliver(Here, "web"),
+            "skipped=changed",
+        ),
+        (
+            &[Queued(Here, "web", &[LeftAgent]), Runs(Here, "web")],
+            Deliver(Here, "web"),
+            "skipped=changed",
+        ),
+        (
+            &[
+                Queued(Live, "web", &[]),
+                Runs(Live, "web"),
+                AnotherAgentAnswers,
+            ],
+            Deliver(Live, "web"),
+            "waits: Stuck",
+        ),
+        (
+            &[Queued(Here, "web", &[]), Reloading],
+            Deliver(Here, "web"),
+            "waits: Watching",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[]),
+                Runs(Here, "web"),
+                TokenIsUnexamined,
+            ],
+            Deliver(Here, "web"),
+            "waits: Watching",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, Unconfirmed]),
+                Runs(Here, "web=other"),
+            ],
+            Deliver(Here, "web"),
+            "skipped=changed",
+        ),
+        (
+            &[Queued(Here, "web", &[]), Lists(Here, "web")],
+            Deliver(Here, "web"),
+            "remove web from here with the fallback token; catalog",
+        ),
+    ]);
 }
 
 #[test]
 fn the_watch_for_a_reload_is_as_short_and_as_careful_as_it_can_be() {
-check(&[
-(&[Queued(Here, "web", &[Got200, Unconfirmed, JustNow])], Deliver(Here, "web"), ""),
-(&[Queued(Here, "web", &[Got200, Unconfirmed, JustNow]), Reloading], Deliver(Here, "web"), "waits: Watching"),
-(&[Queued(Live, "web", &[Got200, Unconfirmed, JustNow])], Deliver(Live, "web"), "waits: Watching"),
-(&[Queued(Here, "web", &[Got200, Unconfirmed]), Runs(Here, "web"), Passing("web")], Deliver(Here, "web"), "remove web at here with the fallback token"),
-(&[Queued(Live, "web", &[Got200, Unconfirmed, NodeWasChosen]), Runs(Live, "web"), Passing("web")], Deliver(Live, "web"), "skipped=healthy; dropped"),
-]);
+    check(&[
+        (
+            &[Queued(Here, "web", &[Got200, Unconfirmed, JustNow])],
+            Deliver(Here, "web"),
+            "",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, Unconfirmed, JustNow]),
+                Reloading,
+            ],
+            Deliver(Here, "web"),
+            "waits: Watching",
+        ),
+        (
+            &[Queued(Live, "web", &[Got200, Unconfirmed, JustNow])],
+            Deliver(Live, "web"),
+            "waits: Watching",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, Unconfirmed]),
+                Runs(Here, "web"),
+                Passing("web"),
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token",
+        ),
+        (
+            &[
+                Queued(Live, "web", &[Got200, Unconfirmed, NodeWasChosen]),
+                Runs(Live, "web"),
+                Passing("web"),
+            ],
+            Deliver(Live, "web"),
+            "skipped=healthy; dropped",
+        ),
+    ]);
 }
 
 #[test]
 fn a_link_goes_only_after_what_it_follows() {
-check(&[
-(&[Queued(Here, "web", &[]), Runs(Here, "web p>web"), CallerRegistered(Here, "p>web")], Deliver(Here, "web"), "remove web at here with the fallback token; queue p Unsent; queued"),
-(&[Queued(Here, "web", &[]), Runs(Here, "web p>web")], Deliver(Here, "web"), "remove web at here with the fallback token; skipped=no-proof"),
-(&[Queued(Here, "web", &[]), Queued(Here, "p>web", &[After("web")]), Runs(Here, "web p>web")], Deliver(Here, "p"), "waits: Watching"),
-(&[Queued(Here, "p>web", &[After("web")]), Runs(Here, "web p>web")], Deliver(Here, "p"), "skipped=changed"),
-(&[Queued(Here, "p>web", &[After("web")]), Runs(Here, "p>web"), Reloading], Deliver(Here, "p"), "waits: Watching"),
-(&[Queued(Here, "p>web", &[After("web")]), Runs(Here, "p>web")], Deliver(Here, "p"), "remove p at here with the fallback token"),
-(&[Queued(Here, "web", &[After("a")]), Runs(Here, "web b>web")], Deliver(Here, "web"), "skipped=changed"),
-(&[Queued(Here, "a>web", &[Got200]), Queued(Here, "b>web", &[Unconfirmed, After("web")]), Runs(Here, "web a>web b>web"), AclsAreOff], Deliver(Here, "a"), "remove a at here"),
-(&[Queued(Here, "web", &[Got200, After("a")]), Queued(Here, "b>web", &[Unconfirmed, After("web")]), Runs(Here, "web b>web")], Deliver(Here, "web"), "skipped=changed; dropped"),
-(&[Queued(Here, "p>web", &[Got200]), Queued(Here, "web", &[]), Runs(Here, "web p>web"), AclsAreOff], Deliver(Here, "p"), "remove p at here; queue web Unsent with links; queued"),
-]);
+    check(&[
+        (
+            &[
+                Queued(Here, "web", &[]),
+                Runs(Here, "web p>web"),
+                CallerRegistered(Here, "p>web"),
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token; queue p Unsent; queued",
+        ),
+        (
+            &[Queued(Here, "web", &[]), Runs(Here, "web p>web")],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token; skipped=no-proof",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[]),
+                Queued(Here, "p>web", &[After("web")]),
+                Runs(Here, "web p>web"),
+            ],
+            Deliver(Here, "p"),
+            "waits: Watching",
+        ),
+        (
+            &[
+                Queued(Here, "p>web", &[After("web")]),
+                Runs(Here, "web p>web"),
+            ],
+            Deliver(Here, "p"),
+            "skipped=changed",
+        ),
+        (
+            &[
+                Queued(Here, "p>web", &[After("web")]),
+                Runs(Here, "p>web"),
+                Reloading,
+            ],
+            Deliver(Here, "p"),
+            "waits: Watching",
+        ),
+        (
+            &[Queued(Here, "p>web", &[After("web")]), Runs(Here, "p>web")],
+            Deliver(Here, "p"),
+            "remove p at here with the fallback token",
+        ),
+        (
+            &[Queued(Here, "web", &[After("a")]), Runs(Here, "web b>web")],
+            Deliver(Here, "web"),
+            "skipped=changed",
+        ),
+        (
+            &[
+                Queued(Here, "a>web", &[Got200]),
+                Queued(Here, "b>web", &[Unconfirmed, After("web")]),
+                Runs(Here, "web a>web b>web"),
+                AclsAreOff,
+            ],
+            Deliver(Here, "a"),
+            "remove a at here",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, After("a")]),
+                Queued(Here, "b>web", &[Unconfirmed, After("web")]),
+                Runs(Here, "web b>web"),
+            ],
+            Deliver(Here, "web"),
+            "skipped=changed; dropped",
+        ),
+        (
+            &[
+                Queued(Here, "p>web", &[Got200]),
+                Queued(Here, "web", &[]),
+                Runs(Here, "web p>web"),
+                AclsAreOff,
+            ],
+            Deliver(Here, "p"),
+            "remove p at here; queue web Unsent with links; queued",
+        ),
+    ]);
 }
 
 #[test]
 fn the_rest_of_a_repair_goes_on_after_a_restart() {
- check(&[
-  (&[Queued(Here, "web", &[Got200, Begun, LeftAgent, WithLinks]), Runs(Here, "p>web"), AclsAreOff, ShimWasDown], Deliver(Here, "web"), "queue p Unsent; queued"),
-  (&[Queued(Here, "p>web", &[Got200, Begun, After("web")]), Runs(Here, "p>web"), Passing("p"), ShimWasDown], Deliver(Here, "p"), "remove p at here with the fallback token"),
-  (&[Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]), Lists(K8s, "p>web"), CallerRegistered(K8s, "p>web")], Deliver(K8s, "web"), "remove p from k8s with the fallback token; linked, catalog"),
-  (&[Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]), Lists(K8s, "p>web")], Deliver(K8s, "web"), "skipped=no-proof"),
-  (&[Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]), Lists(K8s, "web p>web"), AclsAreOff], Deliver(K8s, "web"), "skipped=changed"),
- ]);
+    check(&[
+        (
+            &[
+                Queued(Here, "web", &[Got200, Begun, LeftAgent, WithLinks]),
+                Runs(Here, "p>web"),
+                AclsAreOff,
+                ShimWasDown,
+            ],
+            Deliver(Here, "web"),
+            "queue p Unsent; queued",
+        ),
+        (
+            &[
+                Queued(Here, "p>web", &[Got200, Begun, After("web")]),
+                Runs(Here, "p>web"),
+                Passing("p"),
+                ShimWasDown,
+            ],
+            Deliver(Here, "p"),
+            "remove p at here with the fallback token",
+        ),
+        (
+            &[
+                Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]),
+                Lists(K8s, "p>web"),
+                CallerRegistered(K8s, "p>web"),
+            ],
+            Deliver(K8s, "web"),
+            "remove p from k8s with the fallback token; linked, catalog",
+        ),
+        (
+            &[
+                Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]),
+                Lists(K8s, "p>web"),
+            ],
+            Deliver(K8s, "web"),
+            "skipped=no-proof",
+        ),
+        (
+            &[
+                Queued(K8s, "web", &[Got200, LeftCatalog, WithLinks]),
+                Lists(K8s, "web p>web"),
+                AclsAreOff,
+            ],
+            Deliver(K8s, "web"),
+            "skipped=changed",
+        ),
+    ]);
 }
 
 #[test]
 fn a_failing_check_that_no_caller_asked_for_is_not_owed_to_one() {
- check(&[(&[Queued(Here, "a//b", &[WithFailingCheck]), Runs(Here, "a//b")], Deliver(Here, "a//b"), "skipped=changed")]);
- assert!(!run(&[Runs(Here, "a//b")], ReapNotListening("a//b")).queued[0].acknowledged);
+    check(&[(
+        &[
+            Queued(Here, "a//b", &[WithFailingCheck]),
+            Runs(Here, "a//b"),
+        ],
+        Deliver(Here, "a//b"),
+        "skipped=changed",
+    )]);
+    assert!(!run(&[Runs(Here, "a//b")], ReapNotListening("a//b")).queued[0].acknowledged);
 }

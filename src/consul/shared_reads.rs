@@ -1,8 +1,10 @@
-//! Lets repairs that need the same list share one read of it.
+//! Lets all who need the same read share one.
 //!
-//! Consul goes through a whole list to answer a filter, so asking about a hundred IDs
-//! costs it little more than asking about one. Whoever asks while a read is running
-//! waits for the next, so every answer comes from a read that began after it was asked for.
+//! Whoever asks while a read is running waits for the next, so every answer comes from a read that
+//! began after it was asked for. A read goes on when its askers give up, as Consul's work on it does.
+//!
+//! Consul goes through a whole list to answer a filter, so asking about a hundred IDs costs it
+//! little more than asking about one. Those who ask about different IDs of one list share too.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -18,7 +20,7 @@ use crate::model::{Id, Scope};
 const MAX_IDS: usize = 128;
 /// The text of the IDs in one filter.
 const MAX_BYTES: usize = 8 * 1024;
-/// The next read does not wait longer than this for one that hangs, unless they are rationed.
+/// The next read does not wait longer than this for one that hangs, while askers gather.
 const SLOW_READ: Duration = Duration::from_secs(2);
 /// After a read, a crowd is left to gather for as long as the read took, times a quarter of its size, within these bounds.
 const MAX_REST_FACTOR: usize = 9;
@@ -35,7 +37,7 @@ const RATION_BURST: Duration = Duration::from_secs(2 * RATION as u64);
 /// What those who share a read have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Topic {
-    /// The list and the field that is filtered.
+    /// What is read, and the field that is filtered by the IDs.
     pub list: String,
     pub token: Option<blake3::Hash>,
     pub scope: Scope,
@@ -45,42 +47,50 @@ pub(super) struct Topic {
 
 type Outcome<T> = Result<Arc<T>, Error>;
 /// Also told whether the read was for other IDs too.
-type Asker<T> = (Id, oneshot::Sender<(Outcome<T>, bool)>);
+type Asker<T> = (Option<Id>, oneshot::Sender<(Outcome<T>, bool)>);
 
-pub(super) struct Batches<T> {
+pub(super) struct SharedReads<T> {
     /// A topic is here for as long as a task is serving it.
     waiting: DashMap<Topic, VecDeque<Asker<T>>>,
-    /// If set, reads run one at a time whatever their topic, and this is when their cost will have been paid off.
-    ration: Option<Mutex<Instant>>,
+    pace: Pace,
 }
 
-impl<T: Send + Sync + 'static> Batches<T> {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            waiting: DashMap::new(),
-            ration: None,
-        })
-    }
+/// When the next read of a topic may start.
+pub(super) enum Pace {
+    /// When the last has ended, so that none runs twice at once.
+    BackToBack,
+    /// After a rest in which more askers gather.
+    Gathering,
+    /// The same, for a read that costs the leader a pass through the whole catalog. Such reads run one
+    /// at a time whatever their topic, and this is when their cost will have been paid off.
+    Rationed(Mutex<Instant>),
+}
 
-    /// For a read that costs the leader a pass through the whole catalog.
-    pub fn rationed() -> Arc<Self> {
+impl Pace {
+    pub fn rationed() -> Self {
+        Self::Rationed(Mutex::new(Instant::now()))
+    }
+}
+
+impl<T: Send + Sync + 'static> SharedReads<T> {
+    pub fn new(pace: Pace) -> Arc<Self> {
         Arc::new(Self {
             waiting: DashMap::new(),
-            ration: Some(Mutex::new(Instant::now())),
+            pace,
         })
     }
 
     /// The result may cover other IDs as well.
-    pub async fn ask<R, F>(self: &Arc<Self>, topic: Topic, id: &Id, read: R) -> Outcome<T>
+    pub async fn ask<R, F>(self: &Arc<Self>, topic: Topic, id: Option<&Id>, read: R) -> Outcome<T>
     where
         R: Fn(Vec<Id>) -> F + Clone + Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
         let (asker, answered) = oneshot::channel();
         match self.waiting.entry(topic.clone()) {
-            Entry::Occupied(mut line) => line.get_mut().push_back((id.clone(), asker)),
+            Entry::Occupied(mut line) => line.get_mut().push_back((id.cloned(), asker)),
             Entry::Vacant(line) => {
-                line.insert([(id.clone(), asker)].into());
+                line.insert([(id.cloned(), asker)].into());
                 tokio::spawn(self.clone().serve(topic, read.clone()));
             }
         }
@@ -90,7 +100,7 @@ impl<T: Send + Sync + 'static> Batches<T> {
         {
             // A proxy in front of the agent may refuse so long a filter.
             (Err(error), true) if error.verdict() == Some(Verdict::Rejected) => {
-                read(vec![id.clone()]).await.map(Arc::new)
+                read(Vec::from_iter(id.cloned())).await.map(Arc::new)
             }
             (outcome, _) => outcome,
         }
@@ -105,9 +115,9 @@ impl<T: Send + Sync + 'static> Batches<T> {
             .remove_if(&topic, |_, line| line.is_empty())
             .is_none()
         {
-            let mut paid_off_at = match &self.ration {
-                Some(ration) => Some(ration.lock().await),
-                None => None,
+            let mut paid_off_at = match &self.pace {
+                Pace::Rationed(ration) => Some(ration.lock().await),
+                Pace::BackToBack | Pace::Gathering => None,
             };
             if let Some(due) = paid_off_at
                 .as_ref()
@@ -128,22 +138,20 @@ impl<T: Send + Sync + 'static> Batches<T> {
                     .for_each(|(_, asker)| drop(asker.send((outcome.clone(), is_shared))));
                 outcome.is_ok()
             });
-            // A failure, such as a wait for a leader, has cost Consul no work.
-            let patience = if paid_off_at.is_some() {
-                Duration::MAX
-            } else {
-                SLOW_READ
+            let patience = match self.pace {
+                Pace::Gathering => SLOW_READ,
+                Pace::BackToBack | Pace::Rationed(_) => Duration::MAX,
             };
+            // A failure, such as a wait for a leader, has cost Consul no work.
             let has_failed = matches!(timeout(patience, answering).await, Ok(Ok(false)));
             let took = if has_failed {
                 Duration::ZERO
             } else {
                 started.elapsed()
             };
-            paid_off_at
-                .take()
-                .into_iter()
-                .for_each(|mut it| *it = started.max(*it) + took.min(MOST_CHARGED) * RATION);
+            if let Some(mut paid_off_at) = paid_off_at.take() {
+                *paid_off_at = started.max(*paid_off_at) + took.min(MOST_CHARGED) * RATION;
+            }
             let factor = ((served + self.line_length(&topic)) / 4).min(MAX_REST_FACTOR);
             let least = if topic.is_unhurried {
                 UNHURRIED_REST.min(took * MAX_REST_FACTOR as u32)
@@ -151,7 +159,7 @@ impl<T: Send + Sync + 'static> Batches<T> {
                 Duration::ZERO
             };
             let rest = (took * factor as u32).clamp(least, MAX_REST);
-            if !is_full && !rest.is_zero() {
+            if !is_full && !rest.is_zero() && !matches!(self.pace, Pace::BackToBack) {
                 sleep(rest).await;
             }
         }
@@ -171,11 +179,11 @@ impl<T: Send + Sync + 'static> Batches<T> {
             && let Some((id, asker)) = line.pop_front()
         {
             if !asker.is_closed() {
-                bytes += if ids.insert(id.clone()) {
-                    id.as_str().len()
-                } else {
-                    0
-                };
+                if let Some(id) = &id
+                    && ids.insert(id.clone())
+                {
+                    bytes += id.as_str().len();
+                }
                 askers.push((id, asker));
             }
         }
@@ -195,7 +203,7 @@ mod tests {
     type Reads = Arc<parking_lot::Mutex<Vec<(u128, usize)>>>;
 
     struct Consul {
-        batches: Arc<Batches<u128>>,
+        shared: Arc<SharedReads<u128>>,
         reads: Reads,
         epoch: Instant,
         takes: Duration,
@@ -203,14 +211,14 @@ mod tests {
     }
 
     impl Consul {
-        fn new(batches: Arc<Batches<u128>>, milliseconds: u64) -> Self {
+        fn new(shared: Arc<SharedReads<u128>>, milliseconds: u64) -> Self {
             let (reads, epoch, takes) = (
                 Reads::default(),
                 Instant::now(),
                 Duration::from_millis(milliseconds),
             );
             Self {
-                batches,
+                shared,
                 reads,
                 epoch,
                 takes,
@@ -255,8 +263,8 @@ mod tests {
                 is_unhurried: false,
             };
             *self
-                .batches
-                .ask(topic, &id(&number.to_string()), read)
+                .shared
+                .ask(topic, Some(&id(&number.to_string())), read)
                 .await
                 .unwrap()
         }
@@ -264,7 +272,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_crowd_shares_a_read_that_begins_after_it_has_asked() {
-        let consul = Consul::new(Batches::new(), 10);
+        let consul = Consul::new(SharedReads::new(Pace::Gathering), 10);
         let began = join_all((0..50).map(|n| consul.ask(if n == 0 { 0 } else { 5 }, "a", n))).await;
         assert!(began[1..].iter().all(|it| *it >= 5));
         assert_eq!(*consul.reads.lock(), [(0, 1), (100, 49)]);
@@ -272,7 +280,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_few_callers_are_never_made_to_wait_and_nor_is_the_rest_of_a_full_batch() {
-        let consul = Consul::new(Batches::new(), 10);
+        let consul = Consul::new(SharedReads::new(Pace::Gathering), 10);
         join_all([
             consul.ask(0, "a", 0),
             consul.ask(5, "a", 1),
@@ -290,7 +298,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_read_that_hangs_holds_up_the_next_for_two_seconds() {
-        let consul = Consul::new(Batches::new(), 30_000);
+        let consul = Consul::new(SharedReads::new(Pace::Gathering), 30_000);
         assert_eq!(
             join_all([consul.ask(0, "a", 0), consul.ask(5, "a", 1)]).await,
             [0, 2000]
@@ -299,7 +307,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn searches_get_a_fifth_of_the_time_whoever_asks() {
-        let consul = Consul::new(Batches::rationed(), 100);
+        let consul = Consul::new(SharedReads::new(Pace::rationed()), 100);
         let tokens: Vec<String> = (0..200).map(|n| n.to_string()).collect();
         join_all(tokens.iter().map(|token| consul.ask(0, token, 0))).await;
         let began: Vec<u128> = consul.reads.lock().iter().map(|(at, _)| *at).collect();
@@ -310,7 +318,7 @@ mod tests {
     async fn each_asks_alone_if_the_shared_filter_is_refused() {
         let consul = Consul {
             longest_filter: 1,
-            ..Consul::new(Batches::new(), 10)
+            ..Consul::new(SharedReads::new(Pace::Gathering), 10)
         };
         assert_eq!(
             join_all((0..3).map(|n| consul.ask(0, "a", n))).await,
