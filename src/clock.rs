@@ -8,6 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use crate::safeguard::Safeguard;
+
 /// A time on the shim's own clock. It is not for display: see [`Clock::time_of_day`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(Timestamp);
@@ -61,7 +63,10 @@ impl Clock {
     }
 
     pub fn now(&self) -> Moment {
-        self.started_at + self.started.elapsed()
+        match Safeguard::OwnClock.is_on() {
+            true => self.started_at + self.started.elapsed(),
+            false => Moment(self.wall()),
+        }
     }
 
     pub fn started_at(&self) -> Moment {

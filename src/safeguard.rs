@@ -12,6 +12,8 @@ pub enum Safeguard {
     SpareHealthyOrphan,
     SeveralAgents,
     HandOver,
+    DoubtAfterDiskFailure,
+    OwnClock,
 }
 
 #[cfg(test)]

@@ -101,7 +101,7 @@ impl Stage {
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let engine = Engine::new(
             Arc::new(cluster),
-            SimulatedDisk::new().open(LIMITS, || ()),
+            SimulatedDisk::default().open(LIMITS, || ()),
             journal,
             options,
         );

@@ -314,7 +314,34 @@ impl Both {
             "redis" => service("redis-1", "redis"),
             _ => proxy("proxy", "web", "web"),
         };
-        let (path, body) = match random.u8(..16) {
+        let (path, body) = match random.u8(..20) {
+            16 => (
+                format!(
+                    "/v1/agent/check/deregister/{}",
+                    random.choice(["service:api", "failing"]).unwrap()
+                ),
+                Some(json!(null)),
+            ),
+            17 if self.model.agents[agent].services.contains_key("web-2") => (
+                "/v1/agent/check/register".to_owned(),
+                Some(
+                    json!({ "ID": "failing", "Name": "failing", "ServiceID": "web-2", "Status": "critical", "TTL": "3600s" }),
+                ),
+            ),
+            18 => (
+                "/v1/agent/service/deregister/a%2F%2Fb".to_owned(),
+                Some(json!(null)),
+            ),
+            19 if self.model.agents[agent].services.contains_key(id) && token == "syncer" => {
+                let (real, modelled) = self.send(
+                    agent,
+                    token,
+                    &format!("/v1/agent/health/service/id/{id}"),
+                    None,
+                );
+                // A real agent leaves each check's type out of this reply.
+                return assert_eq!(real[..3], modelled[..3]);
+            }
             0..3 => ("/v1/agent/service/register".to_owned(), Some(body)),
             3..5 => (
                 format!("/v1/agent/service/deregister/{id}"),

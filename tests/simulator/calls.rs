@@ -1,7 +1,6 @@
 //! Records every call between the callers, the shim and Consul, for the judges. It checks promise 1 itself.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use http::{Method, Request, Response};
@@ -9,64 +8,17 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::clients::{Family, Order, Repeat};
-use super::consul::{Check, CheckKind, Local, filter::Filter};
-use super::network::CallNumber;
+use super::consul::filter::Filter;
+use super::consul::{Check, CheckKind, Local};
+use super::ledger::{ACTIONS, Call, MOMENT};
+use super::network::{CallNumber, is_from_a_command};
 use super::settings::Setting;
 use super::world::{AGENTS, Fault, World};
 
-const ACTIONS: [&str; 8] = [
-    "linked",
-    "catalog",
-    "fallback-token",
-    "routed",
-    "retried",
-    "already-removed",
-    "queued",
-    "partial",
-];
-/// For the shim to act on what it has been told, or for a check's status to stop being news.
-pub const MOMENT: Duration = Duration::from_millis(500);
-
-#[derive(Default)]
-pub struct Ledger {
-    /// This round's.
-    pub calls: Vec<Call>,
-    /// By serial, when the call began that registered an instance through the shim and got 200.
-    pub registered_through_shim: BTreeMap<u64, Duration>,
-    /// By serial, when the watcher was first shown an instance of its agent.
-    pub listed: BTreeMap<u64, Duration>,
-    /// By serial, when the shim was last shown a passing check that it had reason to believe.
-    pub shown_healthy: BTreeMap<u64, Duration>,
-    /// By node and ID, how many instances had left when the shim last sent a read of that family's entries.
-    pub entries_read_after: BTreeMap<(String, String), usize>,
-    /// The IDs that the shim cannot have missed on its own node.
-    pub ties: BTreeSet<String>,
-    pub ever_registered: BTreeSet<String>,
-    pub killed_at: Option<Duration>,
-    /// By node.
-    pub wiped_at: BTreeMap<&'static str, Duration>,
-}
-
-pub struct Call {
-    pub order: Order,
-    pub began: Duration,
-    pub ended: Option<Duration>,
-    /// Zero if there was no answer.
-    pub status: u16,
-    pub summary: String,
-    /// The family as the call found it.
-    pub found: Vec<Local>,
-    /// How many instances had left by then.
-    pub departures: usize,
-    /// The IDs of that family whose catalog entry was of an earlier definition, or an earlier machine, then.
-    pub outdated: Vec<String>,
-    pub forwarded: u32,
-    pub was_delayed: bool,
-    pub consuls_reply: Option<(u16, Bytes)>,
-    /// The instances that the caller's own request added or removed.
-    pub changed: Vec<u64>,
-    /// How many instances had left once that request had been served.
-    pub served_after: usize,
+pub fn path_of(request: &Request<Bytes>) -> String {
+    percent_decode_str(request.uri().path())
+        .decode_utf8_lossy()
+        .into_owned()
 }
 
 pub fn readable(request: &Request<Bytes>) -> String {
@@ -86,83 +38,6 @@ fn is_for_a_repair(request: &Request<Bytes>) -> bool {
 
 pub fn token_of(request: &Request<Bytes>) -> Option<&str> {
     request.headers().get("x-consul-token")?.to_str().ok()
-}
-
-impl Ledger {
-    pub fn has_had(&self, id: &str) -> bool {
-        self.ever_registered.contains(id)
-    }
-
-    pub fn note_delay(&mut self, request: &Request<Bytes>) {
-        self.call_of(request)
-            .into_iter()
-            .for_each(|call| call.was_delayed = true);
-    }
-
-    fn call_of(&mut self, request: &Request<Bytes>) -> Option<&mut Call> {
-        self.calls
-            .get_mut(request.extensions().get::<CallNumber>()?.0)
-    }
-
-    /// Whether the shim has had every chance to know of this instance.
-    pub fn is_known(&self, local: &Local, now: Duration) -> bool {
-        let serial = local.service.serial;
-        self.registered_through_shim.contains_key(&serial)
-            || self
-                .listed
-                .get(&serial)
-                .is_some_and(|at| *at + MOMENT <= now)
-    }
-
-    /// The deregisters of `id`, by callers with the right, that did not end before `local` was registered through the shim.
-    pub fn asks<'l>(&'l self, id: &'l str, local: &Local) -> impl Iterator<Item = &'l Call> {
-        let registered = self
-            .registered_through_shim
-            .get(&local.service.serial)
-            .copied();
-        let is_later = move |call: &&Call| {
-            registered
-                .zip(call.ended)
-                .is_none_or(|(registered, ended)| registered <= ended)
-        };
-        self.calls
-            .iter()
-            .filter(move |it| it.order.id == id && it.order.is_rightful && !it.order.is_register())
-            .filter(is_later)
-    }
-
-    pub fn is_asked_for(&self, local: &Local) -> bool {
-        self.asks(&local.service.id, local).next().is_some()
-    }
-}
-
-impl Call {
-    pub fn says(&self, word: &str) -> bool {
-        self.summary.split(", ").any(|it| it == word)
-    }
-
-    /// An old agent says 200 of an unknown ID too, which is no claim of the shim's.
-    pub fn is_acknowledged(&self) -> bool {
-        self.status == 200
-            && (!self.changed.is_empty() || ACTIONS[..7].iter().any(|it| self.says(it)))
-    }
-
-    pub fn subject(&self) -> Option<&Local> {
-        self.found.iter().find(|it| it.service.id == self.order.id)
-    }
-
-    /// What fan-out must take along.
-    pub fn links(&self) -> Vec<&Local> {
-        let (proxies, destination): (Vec<_>, Vec<_>) = self
-            .found
-            .iter()
-            .partition(|it| it.service.destination.is_some());
-        match self.subject() {
-            Some(subject) if subject.service.destination.is_none() => proxies,
-            Some(_) if proxies.len() == 1 => destination,
-            _ => Vec::new(),
-        }
-    }
 }
 
 impl World {
@@ -190,6 +65,7 @@ impl World {
             .into_iter()
             .flat_map(|it| self.members_of(it))
             .cloned()
+            .chain(self.listed_copies(&order.id))
             .collect();
         let entry_of = |local: &Local| self.consul.entry(family?.node, &local.service.id);
         let listed_id = family.and_then(|it| self.consul.catalog.get(it.node)?.id.clone());
@@ -210,6 +86,9 @@ impl World {
             .extend(found.iter().map(|it| it.service.id.clone()));
         let (ended, status, summary, forwarded, was_delayed, consuls_reply, changed) =
             Default::default();
+        self.ledger
+            .ever_asked_for
+            .extend((!order.is_register()).then(|| order.id.clone()));
         let order = order.clone();
         let call = Call {
             order,
@@ -218,6 +97,7 @@ impl World {
             status,
             summary,
             found,
+            found_at_end: Vec::new(),
             departures: self.consul.departures.len(),
             outdated,
             forwarded,
@@ -232,7 +112,9 @@ impl World {
 
     pub fn end_call(&mut self, number: usize, status: u16, body: Option<&Bytes>, summary: &str) {
         let now = self.now();
+        let copies = self.listed_copies(&self.ledger.calls[number].order.id);
         let call = &mut self.ledger.calls[number];
+        call.found_at_end = copies.iter().map(|it| it.service.serial).collect();
         (call.ended, call.status, call.summary) = (Some(now), status, summary.to_owned());
         let call = &self.ledger.calls[number];
         let counted = ACTIONS
@@ -261,9 +143,9 @@ impl World {
             self.ledger
                 .registered_through_shim
                 .extend(call.changed.iter().map(|serial| (*serial, began)));
-            self.ledger
-                .ties
-                .extend(order.forwarded_to.is_none().then(|| order.id.clone()));
+            if order.forwarded_to.is_none() && order.path.contains("/agent/") {
+                self.ledger.ties.entry(order.id.clone()).or_insert(now);
+            }
         }
         self.note(|| {
             format!(
@@ -274,6 +156,7 @@ impl World {
             )
         });
         self.judge_freshness(number);
+        self.judge_header(number);
         if !is_explained || is_granted {
             self.break_promise(
                 order.id.get(..6).unwrap_or(&order.id),
@@ -293,9 +176,8 @@ impl World {
 
     /// The shim has died under its callers.
     pub fn abandon_calls(&mut self) {
-        let now = self.consul.now;
-        self.ledger.killed_at = Some(now);
-        self.ledger.listed.retain(|_, at| *at + MOMENT <= now);
+        self.ledger
+            .note_kill(self.consul.now, self.disk_fails_since);
         for number in 0..self.ledger.calls.len() {
             if self.ledger.calls[number].ended.is_none() {
                 self.end_call(number, 0, None, "");
@@ -306,6 +188,9 @@ impl World {
     /// The shim is sending this.
     pub fn watch_call(&mut self, agent: usize, request: &Request<Bytes>) {
         self.judge_by_settings(request);
+        let (path, body) = (path_of(request), || {
+            serde_json::from_slice::<Value>(request.body()).unwrap()
+        });
         if let Some(call) = self.ledger.call_of(request) {
             call.forwarded += 1;
             if call.forwarded > 1 {
@@ -318,10 +203,22 @@ impl World {
                     format!("{} is for another namespace", readable(request)),
                 );
             }
-        } else if let Some(id) = request
-            .uri()
-            .path()
+        } else if let Some(id) = path.strip_prefix("/v1/agent/check/deregister/") {
+            self.judge_check_removal(AGENTS[agent], id, request);
+        } else if path == "/v1/agent/check/register" {
+            let local = self.consul.agents[agent]
+                .services
+                .get(body()["ServiceID"].as_str().unwrap())
+                .cloned();
+            self.tally.add("failing checks");
+            self.judge_removal(AGENTS[agent], local, request);
+        } else if path == "/v1/catalog/deregister"
+            && let Some(id) = body()["CheckID"].as_str()
+        {
+            self.judge_check_removal(body()["Node"].as_str().unwrap(), id, request);
+        } else if let Some(id) = path
             .strip_prefix("/v1/agent/service/deregister/")
+            .filter(|id| !id.contains("//"))
         {
             let local = self.consul.agents[agent].services.get(id).cloned();
             self.judge_removal(AGENTS[agent], local, request);
@@ -344,13 +241,13 @@ impl World {
             let read = read.map(|id| ((node.to_owned(), id), self.consul.departures.len()));
             self.ledger.entries_read_after.extend(read);
         } else if request.uri().path() == "/v1/txn" {
-            let operation = &serde_json::from_slice::<Value>(request.body()).unwrap()[0]["Service"];
+            let operation = &body()[0]["Service"];
             self.judge_entry_removal(
                 operation["Node"].as_str().unwrap(),
                 operation["Service"]["ID"].as_str().unwrap(),
             );
         } else if request.uri().path() == "/v1/catalog/deregister" {
-            let body: Value = serde_json::from_slice(request.body()).unwrap();
+            let body = body();
             let (node, id) = (
                 body["Node"].as_str().unwrap(),
                 body["ServiceID"].as_str().unwrap(),
@@ -379,7 +276,10 @@ impl World {
     ) {
         let (status, now) = (response.status().as_u16(), self.consul.now);
         if self.history.is_some()
-            && (request.method() == Method::PUT || readable(request).contains("app-"))
+            && (request.method() == Method::PUT
+                || ["app-", "copy-", "checked-"]
+                    .iter()
+                    .any(|it| readable(request).contains(it)))
         {
             let (body, token) = (
                 String::from_utf8_lossy(response.body()),
@@ -387,6 +287,8 @@ impl World {
             );
             let who = if request.extensions().get::<CallNumber>().is_some() {
                 "for its caller"
+            } else if is_from_a_command(request) {
+                "by a command"
             } else {
                 "by itself"
             };
@@ -399,7 +301,35 @@ impl World {
                 )
             });
         }
-        if request.uri().path() == "/v1/agent/checks" && status == 200 && is_for_a_repair(request) {
+        if is_from_a_command(request) {
+            return;
+        }
+        let path = path_of(request);
+        // The shim reads an instance with its checks just before it tries the port.
+        if let Some(id) = path.strip_prefix("/v1/agent/health/service/id/").or(path
+            .strip_prefix("/v1/agent/service/")
+            .filter(|id| id.contains("//")))
+        {
+            let agent = &self.consul.agents[agent];
+            let listening = agent
+                .services
+                .get(id)
+                .filter(|it| it.check.is_none() && agent.is_answering(it.service.port));
+            self.ledger
+                .shown_healthy
+                .extend(listening.map(|it| (it.service.serial, now)));
+        }
+        if path.starts_with("/v1/agent/service/deregister/")
+            && request.extensions().get::<CallNumber>().is_none()
+        {
+            self.ledger.removed_by_shim.extend(
+                self.consul
+                    .departures
+                    .get(departures)
+                    .map(|it| (it.service.id.clone(), now)),
+            );
+        }
+        if path == "/v1/agent/checks" && status == 200 && is_for_a_repair(request) {
             let agent = &self.consul.agents[agent];
             // A TTL comes back from a restart with its saved status.
             let is_believable = |it: &&Local| {
@@ -425,7 +355,10 @@ impl World {
             && self.consul.is_about_the_instances(request);
         if let Some(call) = self.ledger.call_of(request) {
             call.consuls_reply = Some((status, response.body().clone()));
-            let node = call.order.family.map_or("", |it| self.families[it].node);
+            let node = call
+                .order
+                .family
+                .map_or(AGENTS[0], |it| self.families[it].node);
             let is_added = |it: &&Local| {
                 let id = &it.service.id;
                 *id == call.order.id
@@ -443,7 +376,16 @@ impl World {
                 .map(|it| it.service.serial);
             call.served_after = self.consul.departures.len();
             call.changed = added.map(|it| it.service.serial).chain(removed).collect();
-        } else if agent == 0 && status == 200 && is_whole_list && !self.network.is_flaky {
+        } else if agent == 0
+            && status == 200
+            && is_whole_list
+            && !self.network.is_flaky
+            && self
+                .consul
+                .rights_of(token_of(request))
+                .is_some_and(|it| it.reads_all)
+        {
+            self.ledger.has_whole_list_since.get_or_insert(now);
             // The shim sets a list aside for whatever a call is touching just then.
             let is_busy = |id: &str| {
                 self.ledger.calls.iter().rev().take(50).any(|it| {

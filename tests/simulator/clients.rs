@@ -63,6 +63,20 @@ impl Family {
 }
 
 impl Order {
+    /// A call at the shim's own agent that is about no family.
+    pub fn plain(id: String, path: String, token: Option<String>) -> Self {
+        Self {
+            family: None,
+            id,
+            path,
+            body: String::new(),
+            token,
+            is_rightful: true,
+            forwarded_to: None,
+            is_from_rival: false,
+        }
+    }
+
     pub fn is_register(&self) -> bool {
         self.path.ends_with("/register")
     }
@@ -120,11 +134,13 @@ impl World {
             json!({ "ID": AMBIGUOUS_NAME, "Name": AMBIGUOUS_NAME }),
             "root",
         );
-        self.put_directly(
-            "k8s",
-            json!({ "ID": "resident", "Name": "resident" }),
-            "root",
-        );
+        for node in ["k8s", "k8s-2"] {
+            self.put_directly(
+                node,
+                json!({ "ID": "resident", "Name": "resident" }),
+                "root",
+            );
+        }
         for number in 0..FAMILIES {
             let worker = AGENTS[self.random.usize(1..AGENTS.len())];
             let (client, node) = match self.random.u8(..10) {
@@ -133,8 +149,9 @@ impl World {
                 7..9 => (Client::Syncer, "k8s"),
                 _ => (Client::Script, worker),
             };
+            let is_odd = self.runs_with(Setting::OddIds) && number % 2 == 0;
             let (id, port, token) = (
-                format!("app-{number:02}"),
+                format!("app-{number:02}{}", if is_odd { "//x" } else { "" }),
                 1000 * (number as u64 + 1),
                 self.tokens[0].clone(),
             );
@@ -196,6 +213,12 @@ impl World {
         }
         if self.has(Fault::Deaths) && !self.has(Fault::Balancer) && self.one_in(80) {
             return Some(self.restart_with_a_new_id());
+        }
+        if !self.has(Fault::Balancer) && self.one_in(25) {
+            return Some(self.order_about_a_check());
+        }
+        if self.runs_with(Setting::RouteCopies) && self.one_in(40) {
+            return Some(self.order_about_a_copy());
         }
         let number = self.random.usize(..FAMILIES);
         let family = Some(self.families[number].clone()).filter(|it| !it.is_resting)?;
@@ -266,10 +289,18 @@ impl World {
                 "maintenance",
                 format!("/v1/agent/service/maintenance/{}?enable=true", family.id),
             ),
-            _ => (
-                "calls around the shim",
-                format!("/v1/agent/service/deregister/{id}"),
-            ),
+            _ => {
+                let failing_check = self.consul.agents[agent].services[id]
+                    .failing_check
+                    .as_ref();
+                let path = failing_check.map_or(format!("service/deregister/{id}"), |it| {
+                    format!("check/deregister/{}", it.id)
+                });
+                if failing_check.is_some() {
+                    self.ledger.reprieved.insert(id.clone());
+                }
+                ("calls around the shim", format!("/v1/agent/{path}"))
+            }
         };
         if kind == "maintenance" {
             self.processes
@@ -296,8 +327,10 @@ impl World {
             &self.tokens[self.tokens.len() - self.random.usize(1..3)]
         };
         let is_from_rival = self.runs_with(Setting::ProtectOwners) && self.random.bool();
-        let (path, body) = match family.client {
-            Client::Syncer if id != AMBIGUOUS_NAME && self.random.bool() => (
+        let knows_node = family.client == Client::Syncer
+            || family.client == Client::Script && self.runs_with(Setting::RouteCatalog);
+        let (path, body) = match knows_node {
+            true if id != AMBIGUOUS_NAME && self.random.bool() => (
                 "/v1/catalog/deregister".to_owned(),
                 json!({ "Node": family.node, "ServiceID": id }).to_string(),
             ),
@@ -322,7 +355,11 @@ impl World {
             self.tokens[self.tokens.len() - self.random.usize(1..3)].clone(),
             self.one_in(6),
         );
+        let is_empty = self.members_of(&self.families[number]).next().is_none();
         let family = &mut self.families[number];
+        if family.client == Client::Syncer && is_empty && moves {
+            family.node = if family.node == "k8s" { "k8s-2" } else { "k8s" };
+        }
         (family.token, family.port) = (token.clone(), family.port + if moves { 2 } else { 0 });
         let Family {
             id,
@@ -336,12 +373,14 @@ impl World {
             || client == Client::App && self.has(Fault::Balancer)
             || self.has(Fault::Neglect) && self.one_in(5);
         let probe = json!({ "TCP": "", "Interval": "2s", "DeregisterCriticalServiceAfter": "60s" });
-        let mut body = match self.random.u8(..5) {
-            0..3 => json!({ "ID": id, "Name": id, "Port": port }),
-            letter => json!({
-                "ID": format!("{id}-{}", if letter == 3 { 'a' } else { 'b' }), "Name": format!("{id}-proxy"), "Port": port + 1,
-                "Kind": "connect-proxy", "Proxy": { "DestinationServiceID": id, "DestinationServiceName": id },
-            }),
+        let mut body = match self.random.usize(..11) {
+            0..6 => json!({ "ID": id, "Name": id, "Port": port }),
+            // A separate proxy may have the ID of a nested one.
+            pick => {
+                json!({ "ID": format!("{id}-{}", ["a", "b", "a", "b", "sidecar-proxy"][pick - 6]), "Name": format!("{id}-proxy"), "Port": port + 1,
+                    "Kind": "connect-proxy", "Proxy": { "DestinationServiceID": id, "DestinationServiceName": id },
+                })
+            }
         };
         if client != Client::Syncer && body["ID"] == id {
             match self.random.u8(..4) {
@@ -392,7 +431,7 @@ impl World {
         }
     }
 
-    fn put_directly(&mut self, node: &str, service: Value, token: &str) {
+    pub fn put_directly(&mut self, node: &str, service: Value, token: &str) {
         let (path, body) = registration(node, service);
         self.call_directly(
             AGENTS.iter().position(|it| *it == node).unwrap_or(2),

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
+
 use super::consul::Liveness;
 use super::world::{AGENTS, Fault, World};
 
@@ -39,6 +41,12 @@ impl World {
             }
             Fault::Neglect => (0..3).for_each(|_| self.neglect()),
             Fault::Deaths => (0..3).for_each(|_| self.strike_a_process()),
+            Fault::Commands => self.commands.is_due |= self.random.u8(..3) == 0,
+            Fault::Clock => self.set_the_clock(),
+            Fault::Disk => {
+                let fails = self.disk_fails_since.is_none() && self.one_in(2);
+                self.set_disk_failing(fails);
+            }
             Fault::Kills | Fault::Tokens | Fault::Balancer => {}
         }
     }
@@ -46,6 +54,7 @@ impl World {
     pub fn mend(&mut self) {
         (self.network.is_flaky, self.kill_in) = (false, None);
         self.elect();
+        self.set_disk_failing(false);
         (0..AGENTS.len()).for_each(|agent| self.resume(agent));
     }
 
@@ -56,6 +65,32 @@ impl World {
             .agents
             .iter_mut()
             .for_each(|it| it.full_sync_at = Duration::ZERO);
+    }
+
+    fn set_the_clock(&mut self) {
+        let step = SignedDuration::from_mins(self.random.i64(-60..=60));
+        self.operation("clock steps", || format!("{step:#}"));
+        if !self.spares_clock {
+            self.wall_clock_error += step;
+        }
+    }
+
+    fn set_disk_failing(&mut self, fails: bool) {
+        if fails != self.disk_fails_since.is_some() {
+            self.operation(
+                if fails {
+                    "disk failures"
+                } else {
+                    "disk repairs"
+                },
+                String::new,
+            );
+            self.disk.set_failing(fails);
+            self.ledger
+                .unsaved
+                .extend(self.disk_fails_since.map(|since| since..self.consul.now));
+            self.disk_fails_since = fails.then_some(self.consul.now);
+        }
     }
 
     fn elect(&mut self) {

@@ -5,12 +5,17 @@
 //! `SIM_SEED` replays one seed. `SIM_OPERATIONS` sets how long a search is.
 
 mod calls;
+mod checks;
 mod clients;
+mod commands;
 mod consul;
+mod copies;
 mod faults;
+mod ledger;
 mod network;
 mod promises;
 mod removals;
+mod reports;
 mod run;
 mod settings;
 mod world;
@@ -45,7 +50,9 @@ fn explain(seed: u64) -> String {
     );
     let broken = world.broken.as_ref().expect("a seed must replay exactly");
     let is_relevant = |line: &&String| {
-        let is_about_an_instance = line.contains("app-") || line.contains("redis");
+        let is_about_an_instance = ["app-", "redis", "copy-", "checked-"]
+            .iter()
+            .any(|it| line.contains(it));
         !is_about_an_instance
             || line
                 .split("->")

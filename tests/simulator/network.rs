@@ -22,6 +22,17 @@ const CATALOG_REMOVALS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct CallNumber(pub usize);
 
+/// Marks each request with who sends it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Process {
+    Shim,
+    Command,
+}
+
+pub fn is_from_a_command(request: &Request<Bytes>) -> bool {
+    request.extensions().get() == Some(&Process::Command)
+}
+
 #[derive(Default)]
 pub struct Network {
     pub is_flaky: bool,
@@ -69,7 +80,7 @@ impl Network {
     }
 }
 
-pub fn client(world: &Shared, ip: IpAddr, call_limit: Duration) -> Client {
+pub fn client(world: &Shared, ip: IpAddr, call_limit: Duration, process: Process) -> Client {
     let (world, address) = (
         world.clone(),
         Address::Tcp {
@@ -79,8 +90,10 @@ pub fn client(world: &Shared, ip: IpAddr, call_limit: Duration) -> Client {
         },
     );
     let dialled = address.clone();
-    let transport =
-        tower::service_fn(move |request| exchange(world.clone(), ip, dialled.clone(), request));
+    let transport = tower::service_fn(move |mut request: Request<Bytes>| {
+        request.extensions_mut().insert(process);
+        exchange(world.clone(), ip, dialled.clone(), request)
+    });
     Client::new(
         address,
         Transport::new(transport),
@@ -94,7 +107,7 @@ async fn exchange(
     address: Address,
     request: Request<Bytes>,
 ) -> Result<Reply, Error> {
-    let is_own = request.extensions().get::<CallNumber>().is_none();
+    let is_own = request.extensions().get::<CallNumber>().is_none() && !is_from_a_command(&request);
     let call = (
         request.method().clone(),
         request.uri().clone(),
@@ -204,7 +217,11 @@ impl World {
         {
             return Outcome::Answer(earlier.clone());
         }
-        self.watch_call(agent, &request);
+        if is_from_a_command(&request) {
+            self.watch_command(agent, &request);
+        } else {
+            self.watch_call(agent, &request);
+        }
         if let Some(response) = is_cached
             .then(|| self.serve(agent, &request, false))
             .flatten()

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::calls::Call;
 use super::clients::{Client, Family};
 use super::consul::Local;
+use super::ledger::Call;
 use super::world::{Fault, World};
 
 const IDENTITY_READ_WITHIN: Duration = Duration::from_secs(12);
@@ -57,13 +57,26 @@ impl World {
             .iter()
             .filter(|it| it.order.is_rightful && !it.order.is_register())
             .find_map(|call| {
-                let family = &self.families[call.order.family?];
+                let Some(family) = call.order.family.map(|it| &self.families[it]) else {
+                    let what = self
+                        .check_left(call)
+                        .or(self.copy_left(call))
+                        .filter(|_| due == Due::InTheEnd)?;
+                    return Some((
+                        call.order.id.trim_start_matches("service:").to_owned(),
+                        format!(
+                            "{what}: {:.3}, {:?}",
+                            call.began.as_secs_f64(),
+                            call.summary
+                        ),
+                    ));
+                };
                 let links = self
                     .links_left(family, call)
                     .filter(|_| due == Due::InTheEnd);
                 let what = self.subject_left(family, call, due).or(links)?;
                 Some((
-                    family.id.clone(),
+                    family.id[..6].to_owned(),
                     format!(
                         "{what}: {} of {:.3}, {:?}",
                         call.order.path,
@@ -77,6 +90,8 @@ impl World {
         }
         if due == Due::InTheEnd {
             self.ledger.calls.clear();
+            self.ledger.reprieved.clear();
+            self.ledger.removed_by_shim.clear();
         }
     }
 
@@ -95,11 +110,14 @@ impl World {
             call.says("already-removed") || call.says("queued") && !call.says("catalog");
         let met_reload =
             family.client == Client::App && self.has(Fault::Reloads) && call.changed.is_empty();
-        let is_mistaken =
-            (went_by_memory || met_reload) && !self.ledger.is_known(subject, call.began);
+        let is_mistaken = (went_by_memory || met_reload)
+            && family.client != Client::Syncer
+            && !self.ledger.is_known(subject, call.began);
         let is_owed = call.is_acknowledged() && !is_mistaken || is_queued && due == Due::InTheEnd;
         let is_left = self.is_on_node(family, subject)
-            || self.is_in_catalog(family, subject) && !call.summary.contains("skipped");
+            || self.is_in_catalog(family, subject)
+                && !call.summary.contains("skipped")
+                && !subject.service.id.contains("//") | (due == Due::InTheEnd);
         let got = if call.is_acknowledged() {
             "got 200"
         } else {
@@ -132,14 +150,11 @@ impl World {
         };
         let is_own_tie =
             last.says("skipped=was-here") && matches!(family.client, Client::App | Client::Mesos);
-        let is_clean = !last.says("partial")
-            && last.summary.matches("skipped").count() == usize::from(is_own_tie);
+        let is_clean = last.summary.matches("skipped").count() == usize::from(is_own_tie);
         let is_known = |it: &Local| self.ledger.is_known(it, call.began);
         let is_first = !call.says("already-removed") && call.subject().is_some_and(is_known);
         let is_renewed = self.ledger.calls.iter().any(|it| {
-            it.order.family == call.order.family
-                && it.order.is_register()
-                && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
+            it.order.family == call.order.family && it.order.is_register() && it.may_follow(call)
         });
         let departed = self.consul.departures[call.departures..]
             .iter()
@@ -183,8 +198,15 @@ impl World {
     }
 
     fn is_on_node(&self, family: &Family, local: &Local) -> bool {
+        // One with a failing check takes no traffic, and the calm lasts until it has been reaped.
         self.members_of(family)
-            .any(|it| it.service.serial == local.service.serial)
+            .any(|it| it.service.serial == local.service.serial && it.failing_check.is_none())
+    }
+
+    /// What only the caller's own token may remove stays if that is deleted, or the shim is killed.
+    pub fn has_lost_callers_token(&self, call: &Call) -> bool {
+        self.ledger.killed_at.is_some_and(|at| at >= call.began)
+            || self.consul.rights_of(call.order.token.as_deref()).is_none()
     }
 
     fn is_in_catalog(&self, family: &Family, local: &Local) -> bool {
@@ -203,9 +225,7 @@ impl World {
         let is_wanted_again = self.ledger.calls.iter().any(|it| {
             let names_it = it.order.id == local.service.id
                 || local.service.id.strip_suffix("-sidecar-proxy") == Some(&it.order.id);
-            it.order.is_register()
-                && names_it
-                && (it.was_delayed || it.ended.is_none_or(|at| at >= call.began))
+            it.order.is_register() && names_it && it.may_follow(call)
         });
         let was_killed = self.ledger.killed_at.is_some_and(|at| at >= call.began);
         let health_counts =
@@ -227,7 +247,8 @@ impl World {
             .chain(self.members_of(family))
             .filter(speaks_for_it)
             .any(was_shown_healthy);
-        let may_be_a_replica = family.client == Client::Script && !self.setup.route_to_owner;
+        let may_be_a_replica =
+            family.client == Client::Script && !self.setup.route_to_owner && !call.says("routed");
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
         let is_just_wiped = self
             .ledger
@@ -245,8 +266,7 @@ impl World {
             || call.order.id == local.service.id
                 && call.says("catalog")
                 && !call.says("already-removed");
-        let has_lost_token =
-            was_killed || self.consul.rights_of(call.order.token.as_deref()).is_none();
+        let has_lost_token = self.has_lost_callers_token(call);
         let was_unloaded =
             |it: &Local| it.service.serial == local.service.serial && it.unloaded.end > call.began;
         let met_reload = self.has(Fault::Reloads) && call.changed.is_empty()
@@ -257,12 +277,18 @@ impl World {
             && call.says("catalog");
         // Without proof of its own, it is queued only as a link, and stays if what it follows is registered again.
         let is_renewed = |it: &Call| {
-            let is_later = it.was_delayed || it.ended.is_none_or(|at| at >= call.began);
+            let is_later = it.may_follow(call);
             it.order.family == call.order.family && it.order.is_register() && is_later
         };
         let has_lost_leader =
             !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
-        is_wanted_again
+        self.ledger.is_forgotten(call)
+            && (call.says("queued")
+                || call.says("partial")
+                || met_reload
+                || !call.is_acknowledged())
+            || self.ledger.reprieved.contains(&local.service.id)
+            || is_wanted_again
             || has_lost_leader
             || has_changed
             || !is_proven && has_lost_token && met_reload

@@ -3,10 +3,11 @@
 use bytes::Bytes;
 use http::Request;
 
-use super::calls::{MOMENT, token_of};
+use super::calls::token_of;
 use super::clients::{AMBIGUOUS_NAME, Client, Family};
 use super::consul::Local;
-use super::world::{AGENTS, World};
+use super::ledger::{Call, MOMENT};
+use super::world::{AGENTS, Fault, World};
 
 impl World {
     /// Promises 3 and 4.
@@ -29,6 +30,7 @@ impl World {
             {
                 Ok("removals of an ID that the shim could not tie to its node")
             }
+            None if id.starts_with("copy-") => self.justify_copy(&local),
             None => Err("was only named"),
         };
         match verdict.or_else(|why| self.justify_reaping(node, &local).ok_or(why)) {
@@ -59,11 +61,36 @@ impl World {
                 .get(&serial)
                 .is_some_and(|at| *at + MOMENT <= self.consul.now)
         };
-        self.ledger.ties.contains(id) || had.any(|it| was_listed(it.serial))
+        self.ledger.ties.contains_key(id) || had.any(|it| was_listed(it.serial))
+    }
+
+    /// The shim cannot know that such a register has cancelled a removal, so the instance's life has to save it.
+    fn is_alive_after_a_forgotten_register(&self, family: &Family, local: &Local) -> bool {
+        let Some(registered) = self.ledger.forgotten_registers.get(&local.service.serial) else {
+            return false;
+        };
+        let is_later_ask = |it: &Call| {
+            it.order.id.starts_with(&family.id)
+                && !it.order.is_register()
+                && it.ended.is_none_or(|at| at >= *registered)
+        };
+        let listens = self
+            .consul
+            .agent_named(family.node)
+            .is_some_and(|it| it.is_answering(local.service.port));
+        listens
+            && local.check.is_none()
+            && local.service.destination.is_none()
+            && !self.has(Fault::Deaths)
+            && !self.ledger.calls.iter().any(is_later_ask)
+            && self.ledger.asks(&local.service.id, local).next().is_some()
     }
 
     fn justify(&self, family: &Family, local: &Local) -> Result<&'static str, &'static str> {
         let (ledger, now) = (&self.ledger, self.consul.now);
+        if self.is_alive_after_a_forgotten_register(family, local) {
+            return Err("is alive, and was registered while the disk failed");
+        }
         if ledger.is_asked_for(local) {
             return Ok("removals that were asked for");
         }

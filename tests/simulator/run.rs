@@ -1,18 +1,21 @@
 //! Plays one seed. Each life of the shim has a runtime of its own, so dropping that is `kill -9`.
 
+use std::cell::Cell;
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
+use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
 use super::clients::Order;
-use super::network::{self, CallNumber};
+use super::commands;
+use super::network::{self, CallNumber, Process};
 use super::promises::Due;
 use super::settings::{OWNER_LEASE, Setting};
 use super::world::{FALLBACK_TOKEN, Fault, Flaw, Shared, Variant, World};
@@ -57,11 +60,9 @@ pub fn run(seed: u64, variant: Variant) -> World {
     });
     let mut world = World::new(seed, variant);
     world.populate();
-    let (world, disk, mut play) = (
-        Arc::new(Mutex::new(world)),
-        SimulatedDisk::new(),
-        Play::default(),
-    );
+    let (disk, mut play) = (world.disk.clone(), Play::default());
+    let world = Arc::new(Mutex::new(world));
+    let panics = count_panics();
     let log = variant.keeps_history.then(|| add_log_to_history(&world));
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -69,7 +70,7 @@ pub fn run(seed: u64, variant: Variant) -> World {
             .start_paused(true)
             .build()
             .unwrap();
-        runtime.block_on(async {
+        LocalSet::new().block_on(&runtime, async {
             let killed = world.lock().start_shim();
             tokio::select! {
                 biased;
@@ -83,7 +84,22 @@ pub fn run(seed: u64, variant: Variant) -> World {
         world.lock().pass_time_without_shim(&mut play);
     }
     drop(log);
+    assert_eq!(count_panics(), panics, "a task of seed {seed} has panicked");
     Arc::into_inner(world).unwrap().into_inner()
+}
+
+/// On this thread so far. tokio keeps a task's panic to itself.
+fn count_panics() -> u32 {
+    thread_local!(static PANICS: Cell<u32> = const { Cell::new(0) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let earlier = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICS.set(PANICS.get() + 1);
+            earlier(panic);
+        }));
+    });
+    PANICS.get()
 }
 
 /// The shim's own log says why it did what it did.
@@ -119,6 +135,9 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
     .await;
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let now = world.lock().now();
+        if play.storm_ends_at.is_none() && world.lock().runs_with(Setting::RouteCopies) {
+            world.lock().spread_copies();
+        }
         let storm_ends_at = *play.storm_ends_at.get_or_insert(now + STORM);
         while world.lock().now() < storm_ends_at && world.lock().broken.is_none() {
             let pause = world.lock().storm(play);
@@ -126,6 +145,10 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
             orders
                 .into_iter()
                 .for_each(|order| drop(tasks.spawn(call(world.clone(), engine.clone(), order))));
+            let command = world.lock().next_command();
+            if let Some(command) = command {
+                tasks.spawn_local(commands::run(world.clone(), command));
+            }
             sleep(pause).await;
         }
         calm(world, &engine, &tasks, play).await;
@@ -164,9 +187,15 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
     );
     let is_set = |setting| setup.setting == Some(setting) && flaw != Some(Flaw::IgnoresSetting);
     let cluster = Cluster::new(
-        network::client(world, upstream.into(), WRITE_TIMEOUT),
-        Box::new(move |address| network::client(&for_members, address, WRITE_TIMEOUT)),
-        watch::channel(Token::new(FALLBACK_TOKEN.as_bytes()).filter(|_| setup.has_acls)).1,
+        network::client(world, upstream.into(), WRITE_TIMEOUT, Process::Shim),
+        Box::new(move |address| {
+            network::client(&for_members, address, WRITE_TIMEOUT, Process::Shim)
+        }),
+        watch::channel(
+            Token::new(FALLBACK_TOKEN.as_bytes())
+                .filter(|_| setup.has_acls && !is_set(Setting::NoFallbackToken)),
+        )
+        .1,
         engine::last_identity(&store),
     );
     let policy = Policy {
@@ -174,6 +203,8 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         spare_healthy: setup.spare_healthy,
         owner_lease: is_set(Setting::ProtectOwners).then_some(OWNER_LEASE),
         dry_run: is_set(Setting::DryRun),
+        route_catalog: is_set(Setting::RouteCatalog),
+        route_copies: is_set(Setting::RouteCopies),
         orphan_grace: ORPHAN_GRACE,
         reaping,
         trust: if flaw == Some(Flaw::TrustsAnyToken) {
@@ -282,7 +313,10 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
             });
             // What a dry run pretends to reap stays a suspect, so its background work never ends.
             let is_working = match world.runs_with(Setting::DryRun) {
-                true => world.ledger.calls.iter().any(|it| it.ended.is_none()),
+                true => {
+                    world.ledger.calls.iter().any(|it| it.ended.is_none())
+                        || world.commands.running.is_some()
+                }
                 false => !tasks.is_empty(),
             };
             if is_reloading || queued.is_some() || is_working || !world.network.is_quiet() {
@@ -307,6 +341,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
         world.lock().hasten_full_sync();
     }
     let mut world = world.lock();
+    world.judge_log(&engine.journal.recent());
     world.check_promises(Due::InTheEnd);
     world.repeats.clear();
     world
@@ -355,6 +390,7 @@ impl World {
         }
         self.operation("shim kills", String::new);
         self.abandon_calls();
+        self.commands.running = None;
         for _ in 0..self.random.u8(..12) {
             self.consul.now += TICK;
             self.tick(play);

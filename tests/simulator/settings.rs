@@ -6,7 +6,8 @@ use bytes::Bytes;
 use http::{Method, Request};
 use serde_json::Value;
 
-use super::calls::{Call, readable};
+use super::calls::readable;
+use super::ledger::Call;
 use super::network::CallNumber;
 use super::world::World;
 
@@ -18,14 +19,26 @@ pub const OWNER_LEASE: Duration = Duration::from_secs(4);
 pub enum Setting {
     DryRun,
     ProtectOwners,
+    RouteCatalog,
+    RouteCopies,
+    NoFallbackToken,
+    /// Some clients have IDs that no path can hold.
+    OddIds,
 }
 
 impl Setting {
-    pub const ALL: [Self; 2] = [Self::DryRun, Self::ProtectOwners];
+    pub const ALL: [Self; 6] = [
+        Self::DryRun,
+        Self::ProtectOwners,
+        Self::RouteCatalog,
+        Self::RouteCopies,
+        Self::NoFallbackToken,
+        Self::OddIds,
+    ];
 
     /// The divisor is a prime that picks no other part of the world, so each setting meets every kind of world.
     pub fn of_seed(seed: u64) -> Option<Self> {
-        Self::ALL.get(seed as usize % 11).copied()
+        Self::ALL.get(seed as usize % 13).copied()
     }
 }
 
@@ -47,7 +60,7 @@ impl World {
             let body: Value = serde_json::from_slice(request.body()).unwrap();
             let (node, id) = (
                 body["Node"].as_str().unwrap(),
-                body["ServiceID"].as_str().unwrap(),
+                body["ServiceID"].as_str().unwrap_or_default(),
             );
             if self.is_leased_against_all_who_ask(node, id) {
                 self.break_promise(

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::commands::{Commands, OPERATOR_TOKEN};
 use crate::safeguard::Safeguard;
+use crate::store::SimulatedDisk;
 use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::calls::Ledger;
 use super::clients::{Family, Repeat};
 use super::consul::{Cluster, Rights};
+use super::ledger::Ledger;
 use super::network::Network;
 use super::settings::Setting;
 use super::zombies::Processes;
@@ -33,6 +35,8 @@ pub struct Variant {
     /// It goes with those faults, in place of the seed's own choice.
     pub setting: Option<Setting>,
     pub keeps_history: bool,
+    /// The steps of the clock are all zero.
+    pub spares_clock: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +61,12 @@ pub enum Fault {
     Neglect,
     /// Processes die, hang, return and make new IDs, and the shim reaps.
     Deaths,
+    /// An operator runs `sweep` and `purge`.
+    Commands,
+    /// The wall clock is set, either way.
+    Clock,
+    /// The state directory takes no writes for a while.
+    Disk,
     /// The upstream is a load balancer over `here` and `w1`.
     Balancer,
 }
@@ -88,6 +98,7 @@ pub struct Broken {
 pub struct World {
     pub setup: Setup,
     pub flaw: Option<Flaw>,
+    pub spares_clock: bool,
     pub random: fastrand::Rng,
     pub consul: Cluster,
     pub network: Network,
@@ -96,6 +107,9 @@ pub struct World {
     pub repeats: Vec<Repeat>,
     pub ledger: Ledger,
     pub processes: Processes,
+    pub commands: Commands,
+    pub disk: SimulatedDisk,
+    pub disk_fails_since: Option<Duration>,
     /// All but the last two have been deleted.
     pub tokens: Vec<String>,
     /// How many more steps the shim takes before it is killed.
@@ -146,6 +160,9 @@ impl World {
             Fault::Tokens,
             Fault::Neglect,
             Fault::Deaths,
+            Fault::Commands,
+            Fault::Clock,
+            Fault::Disk,
         ];
         let faults = match random.u8(..16) {
             0 | 1 => vec![Fault::Reloads],
@@ -173,7 +190,7 @@ impl World {
             minor,
             has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping,
             discards_check_output: seed % 5 == 4 && !is_reaping,
-            has_acls: random.u8(..3) > 0,
+            has_acls: random.u8(..3) > 0 || setting == Some(Setting::NoFallbackToken),
             tokens_write_nodes: random.u8(..4) == 0,
             route_to_owner: random.bool(),
             spare_healthy: random.u8(..6) == 0,
@@ -184,6 +201,10 @@ impl World {
             consul: Cluster::new(setup.minor, setup.has_acls, &AGENTS),
             setup,
             flaw: variant.flaw,
+            spares_clock: variant.spares_clock,
+            disk: SimulatedDisk::default(),
+            disk_fails_since: None,
+            commands: Commands::default(),
             random,
             network: Network::default(),
             families: Vec::new(),
@@ -212,6 +233,13 @@ impl World {
             ..rights("", true)
         };
         let standing = [
+            (
+                OPERATOR_TOKEN,
+                Rights {
+                    is_of_namespace: true,
+                    ..root.clone()
+                },
+            ),
             ("root", root),
             (FALLBACK_TOKEN, rights("", true)),
             ("weak", rights("other", false)),

@@ -8,9 +8,9 @@ use futures_util::FutureExt;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::calls::MOMENT;
 use super::clients::Order;
 use super::consul::{Liveness, Local};
+use super::ledger::MOMENT;
 use super::world::{AGENTS, Fault, Flaw, Shared, World};
 use crate::model::Probe;
 use crate::probe::Prober;
@@ -86,21 +86,19 @@ impl World {
             json!({ "ID": id, "Name": name, "Port": port }).to_string(),
         );
         Order {
-            family: None,
-            id,
-            path,
             body,
-            token,
-            is_rightful: true,
-            forwarded_to: None,
-            is_from_rival: false,
+            ..Order::plain(id, path, token)
         }
     }
 
     /// A process that hangs takes no more connections once its backlog is full.
     fn probe(&mut self, port: u64) -> (Probe, Duration) {
         self.tally.add("probes");
-        let agent = &self.consul.agents[0];
+        let agents = &self.consul.agents;
+        let agent = agents
+            .iter()
+            .find(|it| it.listening.contains(&port))
+            .unwrap_or(&agents[0]);
         match (agent.listening.contains(&port), agent.hung.contains(&port)) {
             (true, true) if self.flaw == Some(Flaw::SilenceIsDeath) => {
                 (Probe::Refused, Duration::ZERO)

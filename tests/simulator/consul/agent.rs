@@ -9,12 +9,14 @@ pub const ALIVE: u8 = 1;
 pub const LEFT: u8 = 3;
 pub const FAILED: u8 = 4;
 pub const FULL_SYNC_EVERY: Duration = Duration::from_secs(60);
+const FAILING_CHECK_REAPS_IN: Duration = Duration::from_secs(61);
 const GOSSIP_NOTICES_IN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub id: String,
     pub name: String,
+    pub address: String,
     pub port: u64,
     /// A proxy's destination ID and name.
     pub destination: Option<(String, String)>,
@@ -43,12 +45,20 @@ pub struct Check {
     pub due_at: Duration,
 }
 
+#[derive(Clone, Debug)]
+pub struct FailingCheck {
+    pub id: String,
+    pub added_at: Duration,
+}
+
 /// A service with what its agent knows of it.
 #[derive(Clone, Debug)]
 pub struct Local {
     pub service: Service,
     pub check: Option<Check>,
     pub is_in_maintenance: bool,
+    /// One more check, which never passes and has it reaped. A register keeps it.
+    pub failing_check: Option<FailingCheck>,
     pub is_synced: bool,
     /// Its part of the latest reload.
     pub unloaded: Range<Duration>,
@@ -97,8 +107,21 @@ impl Local {
             service,
             check,
             is_in_maintenance: false,
+            failing_check: None,
             is_synced: false,
             unloaded: Range::default(),
+        }
+    }
+
+    /// Its own check, or its failing one.
+    pub fn has_check(&self, id: &str) -> bool {
+        self.check.is_some() && id.strip_prefix("service:") == Some(&self.service.id)
+            || self.failing_check.as_ref().is_some_and(|it| it.id == id)
+    }
+
+    pub fn remove_check(&mut self, id: &str) {
+        if self.failing_check.take_if(|it| it.id == id).is_none() && self.has_check(id) {
+            self.check = None;
         }
     }
 
@@ -183,6 +206,11 @@ impl Agent {
         now < self.reload_ends_at
     }
 
+    /// A reload brings the checks back last.
+    pub fn shows_checks_of(&self, local: &Local, now: Duration) -> bool {
+        !self.is_reloading(now) || now < local.unloaded.start
+    }
+
     /// Returns what went, which includes a nested sidecar.
     pub(super) fn remove(&mut self, id: &str) -> Vec<Service> {
         let Some(local) = self.services.remove(id) else {
@@ -218,6 +246,13 @@ impl Agent {
             return reaped;
         }
         for local in self.services.values_mut() {
+            if local
+                .failing_check
+                .as_ref()
+                .is_some_and(|it| now >= it.added_at + FAILING_CHECK_REAPS_IN)
+            {
+                reaped.push(local.service.id.clone());
+            }
             let Some(check) = &mut local.check else {
                 continue;
             };

@@ -38,15 +38,15 @@ impl Cluster {
         }
         let agent = &mut self.agents[index];
         for local in new {
-            let is_in_maintenance = agent
-                .services
-                .get(&local.service.id)
-                .is_some_and(|it| it.is_in_maintenance);
+            let earlier = agent.services.get(&local.service.id);
+            let is_in_maintenance = earlier.is_some_and(|it| it.is_in_maintenance);
+            let failing_check = earlier.and_then(|it| it.failing_check.clone());
             agent.deleted.remove(&local.service.id);
             agent.services.insert(
                 local.service.id.clone(),
                 Local {
                     is_in_maintenance,
+                    failing_check,
                     ..local
                 },
             );
@@ -181,8 +181,7 @@ impl Cluster {
                 self.list(call, format!("{{{}}}", joined(items)), has_hidden)
             }
             "checks" => {
-                let with_checks = loaded()
-                    .filter(|it| !agent.is_reloading(self.now) || self.now < it.unloaded.start);
+                let with_checks = loaded().filter(|it| agent.shows_checks_of(it, self.now));
                 let checks = with_checks.flat_map(|it| {
                     checks_of(&agent.name, it, &filter, !self.discards_check_output)
                         .into_iter()
@@ -194,6 +193,34 @@ impl Cluster {
                     .into_iter()
                     .map(|(_, (id, json))| format!("\"{id}\":{json}"));
                 self.list(call, format!("{{{}}}", joined(items)), !hidden.is_empty())
+            }
+            _ if path.starts_with("health/service/id/") => {
+                let id = &path["health/service/id/".len()..];
+                let Some(local) = agent.services.get(id).filter(|it| it.is_loaded(self.now)) else {
+                    return reply(404, format!("ServiceId {id} not found"));
+                };
+                if !rights.reads(&local.service.name) {
+                    return denied();
+                }
+                let checks =
+                    checks_of(&agent.name, local, &filter, !self.discards_check_output).into_iter();
+                let checks = joined(
+                    checks
+                        .filter(|_| agent.shows_checks_of(local, self.now))
+                        .map(|(_, json)| json),
+                );
+                let (status, word) = if checks.contains("critical") {
+                    (503, "critical")
+                } else {
+                    (200, "passing")
+                };
+                let service = self.service_json(&local.service, false);
+                reply(
+                    status,
+                    format!(
+                        r#"{{"AggregatedStatus":"{word}","Service":{service},"Checks":[{checks}]}}"#
+                    ),
+                )
             }
             _ => {
                 let id = path

@@ -15,7 +15,9 @@ impl Cluster {
         match (route, name) {
             ("/v1/catalog", "register") => self.register_in_catalog(&call.json(), rights),
             ("/v1/catalog", "deregister") => self.deregister_in_catalog(&call.json(), rights),
-            ("/v1", "txn") => self.remove_with_check_and_set(&call.json()[0]["Service"], rights),
+            ("/v1", "txn") => {
+                self.remove_with_check_and_set(call.json().as_array().unwrap(), rights)
+            }
             ("/v1/health/state", "critical") => {
                 let failed = self
                     .catalog
@@ -153,19 +155,37 @@ impl Cluster {
         reply(200, "true")
     }
 
-    fn remove_with_check_and_set(&mut self, operation: &Value, rights: &Rights) -> Response<Bytes> {
-        let (node, id) = (&operation["Node"], &operation["Service"]["ID"]);
-        let entry = self.entry(node.as_str().unwrap(), id.as_str().unwrap());
-        if entry.is_none_or(|it| operation["Service"]["ModifyIndex"] != it.service.modify_index()) {
-            return reply(409, r#"{"Errors":[{"OpIndex":0,"What":"index is stale"}]}"#);
+    fn remove_with_check_and_set(
+        &mut self,
+        operations: &[Value],
+        rights: &Rights,
+    ) -> Response<Bytes> {
+        let operations = operations
+            .iter()
+            .map(|it| (&it["Service"]["Node"], &it["Service"]["Service"]));
+        let is_stale = |(node, service): &(&Value, &Value)| {
+            let entry = self.entry(node.as_str().unwrap(), service["ID"].as_str().unwrap());
+            entry.is_none_or(|it| service["ModifyIndex"] != it.service.modify_index())
+        };
+        if let Some(place) = operations.clone().position(|it| is_stale(&it)) {
+            return reply(
+                409,
+                format!(r#"{{"Errors":[{{"OpIndex":{place},"What":"index is stale"}}]}}"#),
+            );
         }
-        self.deregister_in_catalog(
-            &serde_json::json!({ "Node": node, "ServiceID": id }),
-            rights,
-        )
+        let replies = operations.map(|(node, service)| {
+            self.deregister_in_catalog(
+                &serde_json::json!({ "Node": node, "ServiceID": service["ID"] }),
+                rights,
+            )
+        });
+        replies.max_by_key(Response::status).unwrap()
     }
 
     fn deregister_in_catalog(&mut self, body: &Value, rights: &Rights) -> Response<Bytes> {
+        if let Some(id) = body["CheckID"].as_str() {
+            return self.deregister_check(body["Node"].as_str().unwrap(), id, rights);
+        }
         let (node, id) = (
             body["Node"].as_str().unwrap(),
             body["ServiceID"].as_str().unwrap(),
@@ -186,6 +206,23 @@ impl Cluster {
                 service: entry.service,
                 at: self.now,
             });
+        }
+        reply(200, "true")
+    }
+
+    fn deregister_check(&mut self, node: &str, id: &str, rights: &Rights) -> Response<Bytes> {
+        let mut entries = self
+            .catalog
+            .get_mut(node)
+            .into_iter()
+            .flat_map(|it| it.entries.values_mut());
+        match entries.find(|it| it.has_check(id)) {
+            Some(entry) if rights.writes_nodes || rights.writes(&entry.service.name) => {
+                entry.remove_check(id)
+            }
+            Some(_) => return denied(),
+            None if rights.writes_nodes => {}
+            None => return reply(500, format!("Unknown check '{id}'")),
         }
         reply(200, "true")
     }

@@ -1,10 +1,10 @@
 //! As much of Consul's filter language as the shim uses: `==`, `matches` with a list of starts, `and` and `or`.
 
-/// Any one of these must hold in full. Each term is a field, and how it may start, with `$` for its end.
+/// Any one of these must hold in full. Each term is a field, and how it may start, with `$` for its end and `.` for any letter.
 pub struct Filter(Vec<Vec<(String, Vec<String>)>>);
 
 impl Filter {
-    /// The shim escapes every byte of a literal that could be read as syntax, and the model's IDs have none.
+    /// The shim escapes every byte of a literal that could be read as syntax. Of those, the model's IDs have only `/` and `:`.
     pub fn parse(text: Option<&str>) -> Self {
         let Some(text) = text else {
             return Self(vec![Vec::new()]);
@@ -22,9 +22,12 @@ impl Filter {
         values_of: impl Fn(&str) -> V,
     ) -> bool {
         let fits = |value: &str, start: &String| {
-            start
-                .strip_suffix('$')
-                .map_or(value.starts_with(start), |it| it == value)
+            let mut letters = value.chars().chain(['$']);
+            start.chars().all(|wanted| {
+                letters
+                    .next()
+                    .is_some_and(|it| wanted == it || wanted == '.' && it != '$')
+            })
         };
         let holds = |(field, starts): &(String, Vec<String>)| {
             values_of(field)
@@ -53,6 +56,12 @@ fn term(text: &str) -> (String, Vec<String>) {
     let (field, literal) = text.split_once("==").unwrap();
     (
         field.to_owned(),
-        vec![format!("{}$", literal.trim_matches('"'))],
+        vec![format!(
+            "{}$",
+            literal
+                .trim_matches('"')
+                .replace(r"\x2f", "/")
+                .replace(r"\x3a", ":")
+        )],
     )
 }

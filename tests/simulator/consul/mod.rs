@@ -7,6 +7,7 @@
 mod agent;
 mod agent_api;
 mod catalog_api;
+mod check_api;
 pub mod filter;
 mod wire;
 
@@ -17,7 +18,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 
-pub use self::agent::{Agent, Check, CheckKind, Liveness, Local, Service};
+pub use self::agent::{Agent, Check, CheckKind, FailingCheck, Liveness, Local, Service};
 use self::wire::{Call, reply};
 
 /// What a token may write. It may read the same, and with `reads_all` everything else.
@@ -176,12 +177,19 @@ impl Cluster {
         call: &Call,
         is_checked: bool,
     ) -> Result<Response<Bytes>, Blocked> {
+        // Go's router cleans the path before anything else sees it.
+        if call.path.contains("//") {
+            return Ok(reply(301, ""));
+        }
         let rights = match self.rights_of(call.token) {
             Some(rights) => rights,
             None if is_checked => Rights::default(),
             None => return Ok(reply(403, "ACL not found")),
         };
         match call.path.strip_prefix("/v1/agent/") {
+            Some(path) if path.starts_with("check/") => {
+                self.check_api(agent, path, call, &rights, is_checked)
+            }
             Some(path) => self.agent_api(agent, path, call, &rights, is_checked),
             None if !self.has_leader && !call.path.ends_with("/authorize") => {
                 Ok(reply(500, "No cluster leader"))

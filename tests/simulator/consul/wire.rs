@@ -12,7 +12,7 @@ use super::{Check, CheckKind, Cluster, Local, Rights, Service};
 
 pub struct Call<'a> {
     pub is_write: bool,
-    pub path: &'a str,
+    pub path: String,
     pub token: Option<&'a str>,
     namespace_header: Option<&'a str>,
     query: &'a str,
@@ -23,7 +23,9 @@ impl<'a> Call<'a> {
     pub fn of(request: &'a Request<Bytes>) -> Self {
         Self {
             is_write: request.method() != http::Method::GET,
-            path: request.uri().path(),
+            path: percent_decode_str(request.uri().path())
+                .decode_utf8_lossy()
+                .into_owned(),
             token: request
                 .headers()
                 .get("x-consul-token")
@@ -108,21 +110,28 @@ pub fn checks_of(
             "tcp"
         };
         (
-            "service:",
+            format!("service:{service}"),
             kind,
             if it.is_passing { "passing" } else { "critical" },
             if has_output { it.output } else { "" },
         )
     });
-    let maintenance =
-        local
-            .is_in_maintenance
-            .then_some(("_service_maintenance:", "maintenance", "critical", ""));
-    let describe = |(prefix, kind, status, output)| {
-        let id = format!("{prefix}{service}");
+    let maintenance = local.is_in_maintenance.then(|| {
+        (
+            format!("_service_maintenance:{service}"),
+            "maintenance",
+            "critical",
+            "",
+        )
+    });
+    let failing = local
+        .failing_check
+        .as_ref()
+        .map(|it| (it.id.clone(), "ttl", "critical", ""));
+    let describe = |(id, kind, status, output): (String, _, _, _)| {
         filter.matches(|field| [if field == "ServiceID" { service } else { &id }.as_str()]).then(|| {
             let json = format!(
-                r#"{{"Node":"{node}","CheckID":"{prefix}{service}","ServiceID":"{service}","ServiceName":"{name}","Status":"{status}","Output":"{output}","Type":"{kind}"}}"#
+                r#"{{"Node":"{node}","CheckID":"{id}","ServiceID":"{service}","ServiceName":"{name}","Status":"{status}","Output":"{output}","Type":"{kind}"}}"#
             );
             (id.clone(), json)
         })
@@ -130,6 +139,7 @@ pub fn checks_of(
     maintenance
         .into_iter()
         .chain(own)
+        .chain(failing)
         .filter_map(describe)
         .collect()
 }
@@ -140,6 +150,7 @@ impl Cluster {
         let Service {
             id,
             name,
+            address,
             port,
             destination,
             ..
@@ -157,7 +168,7 @@ impl Cluster {
         };
         let (index, namespace) = (service.modify_index(), self.namespace.unwrap_or_default());
         format!(
-            r#"{{"ID":"{id}","Service":"{name}","Namespace":"{namespace}","ModifyIndex":{index},{details}}}"#
+            r#"{{"ID":"{id}","Service":"{name}","Address":"{address}","Namespace":"{namespace}","ModifyIndex":{index},{details}}}"#
         )
     }
 
@@ -220,6 +231,7 @@ impl Cluster {
         let service = Service {
             id: text(&body["ID"]),
             name: text(&body[name_field]),
+            address: text(&body["Address"]),
             port: body["Port"]
                 .as_u64()
                 .or(body["Ports"][1]["Port"].as_u64())

@@ -1,0 +1,94 @@
+//! What the shim says of a repair, in its header and its log, is what happened.
+
+use super::clients::Client;
+use super::ledger::{Call, MOMENT};
+use super::world::{Fault, World};
+use crate::telemetry::RepairEvent;
+
+impl World {
+    pub fn judge_header(&mut self, number: usize) {
+        let call = &self.ledger.calls[number];
+        let Some(family) = call
+            .order
+            .family
+            .map(|it| &self.families[it])
+            .filter(|_| !call.order.is_register())
+        else {
+            return;
+        };
+        let wrong = if self.says_was_here_of_a_stranger(call, family.client) {
+            "says was-here of an ID that the shim's lists never had"
+        } else if self.hides_a_removed_link(call, &family.id) {
+            "does not say that a link was removed"
+        } else {
+            return;
+        };
+        self.break_promise(
+            &family.id[..6].to_owned(),
+            format!("the reply for {} {wrong}", call.order.id),
+        );
+    }
+
+    /// The log says that a caller had got 200 only if one had asked.
+    pub fn judge_log(&mut self, recent: &[RepairEvent]) {
+        for event in recent.iter().filter(|it| it.dropped) {
+            let family = &event.id[..event.id.len().min(6)];
+            if !self
+                .ledger
+                .ever_asked_for
+                .iter()
+                .any(|id| id.starts_with(family))
+            {
+                self.break_promise(
+                    family,
+                    format!("the log says that a caller had got 200 for {}", event.id),
+                );
+            }
+        }
+    }
+
+    fn says_was_here_of_a_stranger(&self, call: &Call, client: Client) -> bool {
+        // Any call from before the shim knew its agent may have left a tie.
+        let first = self
+            .ledger
+            .calls
+            .iter()
+            .find(|it| it.order.id == call.order.id && !it.order.is_register())
+            .unwrap_or(call);
+        let knew_its_agent = self.ledger.killed_at.is_none()
+            && self
+                .ledger
+                .has_whole_list_since
+                .is_some_and(|at| at < MOMENT.min(first.began));
+        matches!(client, Client::Syncer | Client::Script)
+            && call.says("skipped=was-here")
+            && knew_its_agent
+    }
+
+    /// Only where no reply is lost, and nothing else removes links.
+    fn hides_a_removed_link(&self, call: &Call, family: &str) -> bool {
+        let is_calm = [
+            Fault::Network,
+            Fault::Agents,
+            Fault::Neglect,
+            Fault::Deaths,
+            Fault::Commands,
+        ]
+        .iter()
+        .all(|it| !self.has(*it));
+        let deregisters = self
+            .ledger
+            .calls
+            .iter()
+            .filter(|it| it.order.family == call.order.family && !it.order.is_register());
+        let is_link = |(id, at): &(String, _)| {
+            id.starts_with(family) && *id != call.order.id && *at > call.began
+        };
+        is_calm
+            && call.status == 200
+            && !call.says("partial")
+            && !call.says("linked")
+            && deregisters.count() == 1
+            && self.ledger.removed_by_shim.iter().any(is_link)
+    }
+}
