@@ -35,7 +35,7 @@ pub(super) struct History {
 }
 
 #[derive(Deserialize)]
-struct Report {
+struct HistoryReply {
     entries: Vec<Departure>,
     left_out: usize,
     kept_since: Option<Timestamp>,
@@ -66,7 +66,7 @@ impl History {
         };
         let (report, json) = self
             .shim
-            .ask::<Report>("history", &serde_urlencoded::to_string(filter)?)
+            .ask::<HistoryReply>("history", &serde_urlencoded::to_string(filter)?)
             .await?;
         output::print(&if self.json { json } else { render(&report) })?;
         Ok(ExitCode::SUCCESS)
@@ -74,12 +74,12 @@ impl History {
 }
 
 fn render(
-    Report {
+    HistoryReply {
         entries,
         left_out,
         kept_since,
         your_token,
-    }: &Report,
+    }: &HistoryReply,
 ) -> String {
     let header = [
         "TIME", "NODE", "ID", "SERVICE", "ADDRESS", "TAGS", "CAUSE", "FOLLOWED", "CALLER",

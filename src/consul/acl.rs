@@ -70,7 +70,7 @@ impl Grants {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Answer {
+struct Authorization {
     allow: bool,
 }
 
@@ -196,7 +196,7 @@ impl Client {
         match self
             .clone()
             .in_scope(&Scope::default())
-            .read::<Vec<Answer>>(call)
+            .read::<Vec<Authorization>>(call)
             .await
         {
             Ok((answers, _)) if answers.len() == questions.len() => {

@@ -87,7 +87,7 @@ impl Client {
                 escape::any_of("Service", ids)
             )
         };
-        let rows = self
+        let entries = self
             .shared_list(
                 &self.agent.services,
                 ("/v1/agent/services", "called"),
@@ -95,24 +95,28 @@ impl Client {
                 filter,
             )
             .await?;
-        Ok(rows.only(|row| row.instance.id == *text || row.instance.name == text.as_str()))
+        Ok(
+            entries
+                .only(|entry| entry.instance.id == *text || entry.instance.name == text.as_str()),
+        )
     }
 
     /// The proxies that name this ID.
     pub async fn agent_proxies(&self, destination: &Id) -> Result<Listing<ServiceEntry>, Error> {
-        let rows = self.shared_list(
+        let entries = self.shared_list(
             &self.agent.services,
             ("/v1/agent/services", "proxies"),
             destination,
             proxy_filter,
         );
-        let names_it = |row: &ServiceEntry| {
-            row.instance
+        let names_it = |entry: &ServiceEntry| {
+            entry
+                .instance
                 .destination
                 .as_ref()
                 .is_some_and(|it| it.id == *destination)
         };
-        Ok(rows.await?.only(names_it))
+        Ok(entries.await?.only(names_it))
     }
 
     /// The checks of one service.
@@ -166,7 +170,7 @@ impl Client {
 
     async fn service_by_path(&self, id: &Id) -> Result<Option<ServiceEntry>, Error> {
         if is_another_route(id) {
-            return Ok(self.health_by_path(id).await?.map(|(row, _)| row));
+            return Ok(self.health_by_path(id).await?.map(|(entry, _)| entry));
         }
         let reply = self
             .call(Call::get(self.path_to("/v1/agent/service/", id).await?))

@@ -40,7 +40,7 @@ struct OnlyId {
 }
 
 impl Client {
-    /// A node with all its rows, or one family's. The list is empty for a node
+    /// A node with all its entries, or one family's. The list is empty for a node
     /// that is absent or hidden.
     pub async fn catalog_node(
         &self,
@@ -64,7 +64,7 @@ impl Client {
         })
     }
 
-    /// A node with the rows of all its namespaces.
+    /// A node with the entries of all its namespaces.
     pub async fn node_in_every_namespace(&self, name: &NodeName) -> Result<Listing<Node>, Error> {
         let everywhere = self
             .clone()
@@ -357,7 +357,7 @@ pub(super) fn path_with_name(route: &str, name: &str) -> Option<String> {
 fn local_only(mut items: Vec<Node>, partial: bool) -> Listing<Node> {
     items.retain(|node| node.peer_name.is_empty());
     for node in &mut items {
-        node.services.retain(|row| !row.imported);
+        node.services.retain(|entry| !entry.imported);
     }
     Listing { items, partial }
 }

@@ -15,7 +15,7 @@ use tower::ServiceExt;
 
 use super::identity::Identity;
 use super::request::TOKEN_HEADER;
-use super::shared_reads::{Pace, SharedReads, Topic};
+use super::shared_reads::{Pace, ReadKey, SharedReads};
 use super::stack::{self, CallOptions, Lane, Transport};
 use super::{Check, Error, Listing, Node, Reply, ServiceEntry, Token, Verdict, escape};
 use crate::cache::Cache;
@@ -43,7 +43,7 @@ const NAMED_IN_PATH: [&str; 10] = [
 
 #[derive(Clone)]
 pub struct Client {
-    pub(super) agent: Arc<Agent>,
+    pub(super) agent: Arc<Transports>,
     /// Tried in order while Consul objects to them. `None` sends no token.
     tokens: Vec<Option<Token>>,
     pub(super) scope: Scope,
@@ -55,7 +55,7 @@ pub struct Client {
     is_unhurried: bool,
 }
 
-pub(super) struct Agent {
+pub(super) struct Transports {
     address: Address,
     direct: Transport,
     /// By lane.
@@ -130,7 +130,7 @@ fn push_parameter(target: &mut String, name: &str, value: &[u8]) {
 
 impl Client {
     pub fn new(address: Address, direct: Transport, options: &CallOptions) -> Self {
-        let agent = Agent {
+        let agent = Transports {
             address,
             layered: Lane::VARIANTS
                 .iter()
@@ -301,7 +301,7 @@ impl Client {
         let mut token = tokens.next().flatten();
         loop {
             let hash = token.as_ref().map(|token| blake3::hash(token.expose()));
-            let topic = Topic {
+            let topic = ReadKey {
                 list: list.to_owned(),
                 token: hash,
                 scope: self.scope.clone(),

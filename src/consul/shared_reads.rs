@@ -36,7 +36,7 @@ const RATION_BURST: Duration = Duration::from_secs(2 * RATION as u64);
 
 /// What those who share a read have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Topic {
+pub(super) struct ReadKey {
     /// What is read, and the field that is filtered by the IDs.
     pub list: String,
     pub token: Option<blake3::Hash>,
@@ -45,13 +45,13 @@ pub(super) struct Topic {
     pub is_unhurried: bool,
 }
 
-type Outcome<T> = Result<Arc<T>, Error>;
+type ReadResult<T> = Result<Arc<T>, Error>;
 /// Also told whether the read was for other IDs too.
-type Asker<T> = (Option<Id>, oneshot::Sender<(Outcome<T>, bool)>);
+type Asker<T> = (Option<Id>, oneshot::Sender<(ReadResult<T>, bool)>);
 
 pub(super) struct SharedReads<T> {
     /// A topic is here for as long as a task is serving it.
-    waiting: DashMap<Topic, VecDeque<Asker<T>>>,
+    waiting: DashMap<ReadKey, VecDeque<Asker<T>>>,
     pace: Pace,
 }
 
@@ -81,7 +81,12 @@ impl<T: Send + Sync + 'static> SharedReads<T> {
     }
 
     /// The result may cover other IDs as well.
-    pub async fn ask<R, F>(self: &Arc<Self>, topic: Topic, id: Option<&Id>, read: R) -> Outcome<T>
+    pub async fn ask<R, F>(
+        self: &Arc<Self>,
+        topic: ReadKey,
+        id: Option<&Id>,
+        read: R,
+    ) -> ReadResult<T>
     where
         R: Fn(Vec<Id>) -> F + Clone + Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
@@ -106,7 +111,7 @@ impl<T: Send + Sync + 'static> SharedReads<T> {
         }
     }
 
-    async fn serve<F>(self: Arc<Self>, topic: Topic, read: impl Fn(Vec<Id>) -> F)
+    async fn serve<F>(self: Arc<Self>, topic: ReadKey, read: impl Fn(Vec<Id>) -> F)
     where
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
@@ -165,11 +170,11 @@ impl<T: Send + Sync + 'static> SharedReads<T> {
         }
     }
 
-    fn line_length(&self, topic: &Topic) -> usize {
+    fn line_length(&self, topic: &ReadKey) -> usize {
         self.waiting.get(topic).map_or(0, |line| line.len())
     }
 
-    fn next_batch(&self, topic: &Topic) -> (Vec<Id>, Vec<Asker<T>>) {
+    fn next_batch(&self, topic: &ReadKey) -> (Vec<Id>, Vec<Asker<T>>) {
         let (mut ids, mut askers, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
         let Some(mut line) = self.waiting.get_mut(topic) else {
             return Default::default();
@@ -256,7 +261,7 @@ mod tests {
                     }
                 }
             };
-            let topic = Topic {
+            let topic = ReadKey {
                 list: list.into(),
                 token: None,
                 scope: Scope::default(),

@@ -1,5 +1,5 @@
 //! Transactions: check-and-set removals, which leave alone whatever changed
-//! since it was read, and the only read of one row that scans no others.
+//! since it was read.
 
 use http::{Method, StatusCode};
 use serde::Deserialize;
@@ -34,7 +34,7 @@ struct Rollback {
 }
 
 impl Conflict {
-    /// The row has changed or gone, as opposed to being refused.
+    /// The entry has changed or gone, as opposed to being refused.
     pub fn is_stale(&self) -> bool {
         self.reason.ends_with("index is stale") || self.reason.starts_with("Unknown service")
     }

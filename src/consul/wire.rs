@@ -237,7 +237,7 @@ impl Check {
     }
 }
 
-/// A catalog node with as many of its rows and checks as were asked for.
+/// A catalog node with as many of its entries and checks as were asked for.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Node {
@@ -265,7 +265,7 @@ pub enum NodeState {
 
 impl Node {
     pub fn entry(&self, id: &Id) -> Option<&ServiceEntry> {
-        self.services.iter().find(|row| row.instance.id == *id)
+        self.services.iter().find(|entry| entry.instance.id == *id)
     }
 
     /// Every agent gives its node this key, which it does before the leader adds `serfHealth`.
@@ -278,7 +278,7 @@ impl Node {
         let family = self
             .services
             .iter()
-            .filter(|row| row.instance.id == *id || row.instance.family_id() == id);
+            .filter(|entry| entry.instance.id == *id || entry.instance.family_id() == id);
         let (name, meta, peer_name) =
             (self.name.clone(), self.meta.clone(), self.peer_name.clone());
         let (id, services, checks) = (self.id.clone(), family.cloned().collect(), Vec::new());
@@ -297,14 +297,14 @@ impl Node {
     pub fn instances(&self) -> Vec<Instance> {
         self.services
             .iter()
-            .map(|row| row.instance.clone())
+            .map(|entry| entry.instance.clone())
             .collect()
     }
 }
 
 impl NodeState {
     /// `member_alive` is `None` for a node that is not in the member list. An
-    /// agent that has just joined has rows before it has a `serfHealth` check.
+    /// agent that has just joined has entries before it has a `serfHealth` check.
     pub fn of(checks: &[Check], member_alive: Option<bool>) -> Self {
         let serf = checks.iter().find(|check| check.id == SERF_HEALTH);
         match (serf.map(Check::is_critical), member_alive) {

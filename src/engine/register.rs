@@ -10,7 +10,7 @@ use super::shared::engine::Engine;
 use crate::consul::{Error, ServiceEntry, Token, Verdict};
 use crate::model::{Key, Kind};
 use crate::rules::deregister::abandoned::was_known_before;
-use crate::rules::records::register::{self, Outcome, Register};
+use crate::rules::records::register::{self, Register, RegisterOutcome};
 use crate::rules::{Agent, NodeRoute};
 use crate::semaphore::Requester;
 use crate::store::{Change, Durability, Edit};
@@ -60,19 +60,21 @@ impl Engine {
             .await;
         // The agent must not reap the new instance. A failure here is mended after the call.
         let spared = self
-            .remove_failing_checks(agent, &register, (&token, None))
+            .remove_failing_checks(agent, &register, &token, None)
             .await
             .unwrap_or_default();
         let mut answer = self.forward(route, request).await;
         drop(turn);
         let outcome = match &answer {
-            Answer::PassThrough(reply) if reply.verdict() == Verdict::Accepted => Outcome::Accepted,
-            Answer::Failed(error) if error.may_have_arrived() => Outcome::Unknown,
-            _ => Outcome::Failed,
+            Answer::PassThrough(reply) if reply.verdict() == Verdict::Accepted => {
+                RegisterOutcome::Accepted
+            }
+            Answer::Failed(error) if error.may_have_arrived() => RegisterOutcome::Unknown,
+            _ => RegisterOutcome::Failed,
         };
         for (key, agent) in spared
             .iter()
-            .filter(|_| outcome == Outcome::Failed)
+            .filter(|_| outcome == RegisterOutcome::Failed)
             .filter_map(|key| Some((key, agent?)))
         {
             // The old instance must still go. If this fails too, the queued removal is dropped with a warning.
@@ -83,14 +85,14 @@ impl Engine {
                 .add_failing_check(&key.id)
                 .await;
         }
-        if outcome != Outcome::Failed {
+        if outcome != RegisterOutcome::Failed {
             guard.mark_registered(register.keys(), register.destinations());
         }
-        if outcome == Outcome::Accepted {
+        if outcome == RegisterOutcome::Accepted {
             register = complete(register).await;
             // A reload hides checks, and holds up a register until it is over.
             if let Err(error) = self
-                .remove_failing_checks(agent, &register, (&token, self.cluster.fallback_token()))
+                .remove_failing_checks(agent, &register, &token, self.cluster.fallback_token())
                 .await
             {
                 answer = Answer::Failed(error);
@@ -168,7 +170,8 @@ impl Engine {
         &self,
         agent: Option<Agent>,
         register: &Register,
-        (token, spare_token): (&Option<Token>, Option<Token>),
+        token: &Option<Token>,
+        spare_token: Option<Token>,
     ) -> Result<Vec<Key>, Error> {
         let mut spared = Vec::new();
         let services = register

@@ -19,7 +19,7 @@ pub mod target;
 mod upload;
 mod write;
 
-pub use admin::{FINGERPRINT_HEADER, Health};
+pub use admin::{FINGERPRINT_HEADER, HealthReport};
 pub use allowed::AllowedTargets;
 #[cfg(any(test, fuzzing))]
 pub use http1::differential;

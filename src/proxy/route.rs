@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 use super::access::Wanted;
 use super::peer::{Peer, Role};
 use super::respond::{Refusal, Response};
-use super::target::{self, Target};
+use super::target::{self, ForwardTarget};
 use super::{admin, pass, write};
 use crate::consul::write::Route;
 use crate::model::NodeKey;
@@ -36,7 +36,7 @@ pub(super) async fn handle(peer: Arc<Peer>, request: Request<Incoming>) -> Respo
             pass::pass(&peer, proxy.upstream(), request).await,
         )
     } else {
-        Box::pin(dispatch(&peer, Target::Upstream, request)).await
+        Box::pin(dispatch(&peer, ForwardTarget::Upstream, request)).await
     };
     conclude(&peer, traffic, outcome, is_http2)
 }
@@ -71,20 +71,22 @@ async fn forward(peer: &Peer, request: Request<Incoming>) -> (Traffic, Result<Re
 
 async fn dispatch(
     peer: &Peer,
-    target: Target,
+    target: ForwardTarget,
     request: Request<Incoming>,
 ) -> (Traffic, Result<Response, Refusal>) {
     let proxy = &peer.proxy;
     let forwarded_to = match target {
-        Target::Allowed(pool) => return (Traffic::Pass, pass::pass(peer, &pool, request).await),
-        Target::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
+        ForwardTarget::Allowed(pool) => {
+            return (Traffic::Pass, pass::pass(peer, &pool, request).await);
+        }
+        ForwardTarget::Upstream if request.uri().path().starts_with(admin::PREFIX) => {
             return (
                 Traffic::Shim,
                 admin::answer(peer, request.into_parts().0).await,
             );
         }
-        Target::Upstream => None,
-        Target::Members(members) => Some(members),
+        ForwardTarget::Upstream => None,
+        ForwardTarget::Members(members) => Some(members),
     };
     let route = (request.method() == Method::PUT)
         .then(|| Route::of(request.uri().path()))

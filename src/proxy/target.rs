@@ -14,7 +14,7 @@ use crate::consul::write::Route;
 use crate::model::Kind;
 use crate::upstream::{Address, Pool};
 
-pub(super) enum Target {
+pub(super) enum ForwardTarget {
     Upstream,
     /// One that is alive, or all the dead ones that have had the address. None is the upstream's agent.
     Members(Vec<Member>),
@@ -32,7 +32,11 @@ pub fn host_and_port(uri: &Uri) -> Option<(String, u16)> {
     }
 }
 
-pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<Target, Refusal> {
+pub(super) async fn resolve(
+    peer: &Peer,
+    method: &Method,
+    uri: &Uri,
+) -> Result<ForwardTarget, Refusal> {
     let (options, cluster) = (peer.proxy.options.get(), &peer.proxy.engine.cluster);
     let refuse = |why: &'static str| {
         // Without the credentials that the authority may hold.
@@ -53,10 +57,10 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
     };
     let is_at = |address: &Address| matches!(address, Address::Tcp { host: h, port: p, .. } if (h, *p) == (&host, port));
     if peer.ends.is_some_and(|ends| names(&host, port, ends.local)) {
-        return Ok(Target::Upstream);
+        return Ok(ForwardTarget::Upstream);
     }
     if is_at(peer.proxy.upstream().address()) {
-        return Ok(Target::Members(Vec::new()));
+        return Ok(ForwardTarget::Members(Vec::new()));
     }
     if !options.forward_proxy {
         return refuse("it is another host, and --forward-proxy is off");
@@ -71,7 +75,7 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
             .allowed_targets
             .find(&target)
             .await
-            .map(Target::Allowed)
+            .map(ForwardTarget::Allowed)
     };
     if port != peer.proxy.pools.agent_port() {
         let why = "the port is not --agent-port, and --forward-allow does not list it";
@@ -104,7 +108,7 @@ pub(super) async fn resolve(peer: &Peer, method: &Method, uri: &Uri) -> Result<T
         ([first, _, ..], _) if first.is_alive() => {
             refuse("several live members share that address")
         }
-        _ => Ok(Target::Members(members)),
+        _ => Ok(ForwardTarget::Members(members)),
     }
 }
 

@@ -20,7 +20,7 @@ use crate::engine::{Answer, Outcome};
 use crate::semaphore::FairPermit;
 use crate::store::Sender;
 use crate::store::departures::shortened;
-use crate::triggers::request::{self, Call};
+use crate::triggers::request::{self, CallersWrite};
 use crate::upstream::{self, BodyError, Upload};
 
 const MAX_BODY: usize = 1024 * 1024;
@@ -54,7 +54,7 @@ pub(super) async fn handle(
         head.headers.remove(ACCEPT_ENCODING);
     }
     let is_catalog = route == Route::DeregisterInCatalog;
-    let call = Call {
+    let call = CallersWrite {
         route,
         token: consul::token_of(&head),
         scope: consul::scope_of(&head),

@@ -42,7 +42,8 @@ pub enum Reason {
     Reserved,
     LinkRefused,
     CopyLeft,
-    RowRefused,
+    #[strum(serialize = "row-refused")]
+    EntryRefused,
     Changed,
     Healthy,
     OwnerProtected,

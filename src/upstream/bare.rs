@@ -12,7 +12,7 @@ use bytes::BufMut;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::connection::{Connection, MAX_BUFFER, is_open_and_silent};
-use super::pool::{Lease, Pool};
+use super::pool::{Pool, PoolSlot};
 use super::{Error, Holder, Stream};
 
 thread_local! {
@@ -80,7 +80,7 @@ impl Drop for ReplyBuffer {
 /// A connection with a reply on it. Dropping it closes it.
 pub struct BareConnection {
     stream: Box<dyn Stream>,
-    lease: Lease,
+    lease: PoolSlot,
 }
 
 impl BareConnection {

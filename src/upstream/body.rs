@@ -9,7 +9,7 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
 use super::connection::Connection;
-use super::pool::Lease;
+use super::pool::PoolSlot;
 use super::streams::Stream;
 use crate::stall::Stall;
 
@@ -119,7 +119,7 @@ pub struct ResponseBody {
 }
 
 pub(super) enum Hold {
-    Connection(Lease),
+    Connection(PoolSlot),
     Stream { _stream: Stream },
 }
 
@@ -137,7 +137,7 @@ impl Body for ResponseBody {
         match (next(cx), hold) {
             (
                 Poll::Pending,
-                Hold::Connection(Lease {
+                Hold::Connection(PoolSlot {
                     connection: Some(Connection::Hyper(connection)),
                     ..
                 }),

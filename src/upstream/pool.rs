@@ -44,7 +44,7 @@ pub struct Pool {
     host: HeaderValue,
     pub(super) connector: Connector,
     streams: Streams,
-    state: Mutex<State>,
+    state: Mutex<PoolState>,
     /// The pools of one cluster's agents share it.
     limit: Arc<AtomicUsize>,
     /// Only the first of each holder's waiting requests competes for a slot.
@@ -53,14 +53,14 @@ pub struct Pool {
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     slots: Slots,
     /// Oldest first. The newest is reused first, so that the surplus ages out.
     idle: Vec<(Connection, Instant)>,
     epoch: Epoch,
 }
 
-impl State {
+impl PoolState {
     fn drop_closed_connections(&mut self) {
         let before = self.idle.len();
         self.idle
@@ -70,7 +70,7 @@ impl State {
 }
 
 /// A slot in the pool, and the connection that fills it.
-pub(super) struct Lease {
+pub(super) struct PoolSlot {
     pool: Arc<Pool>,
     holder: Holder,
     pub connection: Option<Connection>,
@@ -90,9 +90,9 @@ impl Pool {
         let pool = Arc::new(Self {
             host: host.unwrap_or(HeaderValue::from_static("localhost")),
             address,
-            state: Mutex::new(State {
+            state: Mutex::new(PoolState {
                 slots: Slots::new(connector.source.is_some()),
-                ..State::default()
+                ..PoolState::default()
             }),
             connector,
             streams: Streams::default(),
@@ -243,14 +243,14 @@ impl Pool {
             .inspect_err(|_| self.note_broken_connection())
     }
 
-    pub(super) async fn lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
+    pub(super) async fn lease(self: &Arc<Self>, holder: Holder) -> Result<PoolSlot, Error> {
         match self.try_lease(holder) {
             Some(lease) => Ok(lease),
             None => Box::pin(self.wait_for_lease(holder)).await,
         }
     }
 
-    fn try_lease(self: &Arc<Self>, holder: Holder) -> Option<Lease> {
+    fn try_lease(self: &Arc<Self>, holder: Holder) -> Option<PoolSlot> {
         let mut state = self.state.lock();
         let may_reuse = holder.class != Class::Parked
             || !self.is_shared()
@@ -258,7 +258,7 @@ impl Pool {
         state
             .slots
             .take(holder, Limit(self.limit()))
-            .then(|| Lease {
+            .then(|| PoolSlot {
                 pool: self.clone(),
                 holder,
                 connection: state
@@ -268,7 +268,7 @@ impl Pool {
             })
     }
 
-    async fn wait_for_lease(self: &Arc<Self>, holder: Holder) -> Result<Lease, Error> {
+    async fn wait_for_lease(self: &Arc<Self>, holder: Holder) -> Result<PoolSlot, Error> {
         let waiting = async {
             let _first_in_line = self.lines.of(holder).acquire_owned().await;
             while self
@@ -295,7 +295,7 @@ impl Pool {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PoolSlot {
     fn drop(&mut self) {
         let reusable = self.connection.take_if(|it| it.is_reusable());
         let mut state = self.pool.state.lock();

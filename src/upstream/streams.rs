@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
 use super::body::Hold;
-use super::pool::{Lease, Pool};
+use super::pool::{Pool, PoolSlot};
 use super::resend::Resend;
 use super::{Class, Error, Holder, RequestBody, ResponseBody};
 
@@ -37,7 +37,7 @@ struct Connection {
     has_answered: AtomicBool,
     has_failed: AtomicBool,
     /// The lock is never taken. It only lets threads share this.
-    _lease: Mutex<Lease>,
+    _lease: Mutex<PoolSlot>,
 }
 
 /// A place on a connection, which stays open for as long as one is held.

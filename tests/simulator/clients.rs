@@ -11,6 +11,7 @@ use super::world::{AGENTS, Fault, NAMESPACE, World};
 const FAMILIES: usize = 20;
 /// On each agent, and never deregistered.
 const RESIDENTS: usize = 5;
+pub const SYNCER_NODES: [&str; 2] = ["k8s", "k8s-2"];
 /// A resident of the shim's agent has this name, and an agentless node has it as an ID.
 pub const AMBIGUOUS_NAME: &str = "redis";
 
@@ -35,7 +36,7 @@ pub struct Family {
     /// Nobody touches it for the rest of the round, so that what it was promised can be checked.
     pub is_resting: bool,
     pub port: u64,
-    token: String,
+    pub token: String,
 }
 
 /// A register or deregister for the shim.
@@ -134,7 +135,7 @@ impl World {
             json!({ "ID": AMBIGUOUS_NAME, "Name": AMBIGUOUS_NAME }),
             "root",
         );
-        for node in ["k8s", "k8s-2"] {
+        for node in SYNCER_NODES {
             self.put_directly(
                 node,
                 json!({ "ID": "resident", "Name": "resident" }),

@@ -137,6 +137,18 @@ fn the_promises_hold() {
         "late calls",
         "orphans removed",
     ];
+    let other_work = [
+        "check deregisters",
+        "checks removed",
+        "sweeps",
+        "purges",
+        "copies removed",
+        "failing checks",
+        "clock steps",
+        "disk failures",
+        "skipped=dry-run",
+        "skipped=owner-protected",
+    ];
     let reaped = [
         "dead instances reaped",
         "replaced instances reaped",
@@ -151,6 +163,7 @@ fn the_promises_hold() {
     for expected in repairs
         .into_iter()
         .chain(faults)
+        .chain(other_work)
         .chain(reaped)
         .chain(load)
         .filter(|_| operations >= USUAL_OPERATIONS)
@@ -177,6 +190,37 @@ fn a_seed_replays_exactly() {
         });
         assert!(first.len() > 500 && first == second, "seed {seed}");
     }
+}
+
+#[test]
+fn no_step_of_the_clock_changes_what_the_shim_does() {
+    use Fault::*;
+    let history = |seed, flaw, spares_clock| {
+        let faults = Some(&[Clock, Deaths, Agents, Reloads, Neglect][..]);
+        let world = run(
+            seed,
+            Variant {
+                flaw,
+                faults,
+                spares_clock,
+                keeps_history: true,
+                ..Variant::default()
+            },
+        );
+        Vec::from_iter(
+            world
+                .history
+                .unwrap()
+                .into_iter()
+                .filter(|line| !line.contains("log: ")),
+        )
+    };
+    let differs = |seed, flaw| history(seed, flaw, false) != history(seed, flaw, true);
+    assert_eq!((0..3).find(|seed| differs(*seed, None)), None);
+    assert!(differs(
+        0,
+        Some(Flaw::Without(crate::safeguard::Safeguard::OwnClock))
+    ));
 }
 
 #[test]
@@ -212,6 +256,18 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             &[Balancer],
             2,
             "got 200, and is not gone",
+        ),
+        (
+            Without(HandOver),
+            &[Kills, Network, Leader],
+            0,
+            "is a link of",
+        ),
+        (
+            Without(DoubtAfterDiskFailure),
+            &[Disk, Kills, Agents],
+            0,
+            "was registered while the disk failed",
         ),
         (SilenceIsDeath, &[Deaths], 4, "the shim removes"),
         (StaleReads, &[], 0, "on a read from before"),

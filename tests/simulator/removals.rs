@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::Request;
 
 use super::calls::token_of;
-use super::clients::{AMBIGUOUS_NAME, Client, Family};
+use super::clients::{AMBIGUOUS_NAME, Client, Family, SYNCER_NODES};
 use super::consul::Local;
 use super::ledger::{Call, MOMENT};
 use super::world::{AGENTS, Fault, World};
@@ -19,6 +19,17 @@ impl World {
         let id = &local.service.id;
         let verdict = match self.families.iter().find(|it| id.starts_with(&it.id)) {
             Some(family) if family.node == node => self.justify(family, &local),
+            // A register that was under way when its syncer moved lands on the former node.
+            Some(family) if family.client == Client::Syncer => {
+                let node = SYNCER_NODES.into_iter().find(|it| *it == node).unwrap();
+                self.justify(
+                    &Family {
+                        node,
+                        ..family.clone()
+                    },
+                    &local,
+                )
+            }
             Some(family) if family.client == Client::App && !self.has_tie(id) => {
                 Ok("removals of an ID that the shim could not tie to its node")
             }

@@ -30,7 +30,7 @@ use crate::safeguard;
 use crate::store::Limits;
 use crate::store::SimulatedDisk;
 use crate::telemetry::{Journal, Metrics};
-use crate::triggers::request::{self, Call};
+use crate::triggers::request::{self, CallersWrite};
 use crate::triggers::{self, Monitor};
 
 const ROUNDS: u32 = 4;
@@ -252,7 +252,7 @@ async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
         consul::token_of(&head),
         consul::scope_of(&head),
     );
-    let call = Call {
+    let call = CallersWrite {
         route,
         token,
         scope,

@@ -22,7 +22,7 @@ const RESULTS: [&str; 7] = [
 ];
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct JsonReport<'a> {
     applied: bool,
     instances: Vec<InstanceLine<'a>>,
     nodes: Vec<NodeLine<'a>>,
@@ -110,7 +110,7 @@ pub fn print(
                 .count(),
         )
     };
-    let report = Report {
+    let report = JsonReport {
         applied,
         instances: plan
             .items
@@ -170,7 +170,7 @@ pub fn print(
     Ok(())
 }
 
-fn render(report: &Report) -> String {
+fn render(report: &JsonReport) -> String {
     if report.instances.is_empty() && report.nodes.is_empty() {
         return "Nothing to remove.\n".to_owned();
     }

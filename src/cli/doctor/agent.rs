@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::watch;
 
-use super::{Findings, Status};
+use super::{Diagnoses, Grade};
 use crate::cli::connect;
 use crate::cluster::Cluster;
 use crate::config::{self, Listen, ServeSettings};
@@ -15,12 +15,12 @@ use crate::upstream;
 const EXPIRES_SOON: SignedDuration = SignedDuration::from_hours(7 * 24);
 const POLICY: &str = "give it the rules in fallback-policy.hcl";
 
-pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings) {
+pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Diagnoses) {
     const TLS_FIX: &str = "check that this is the agent's HTTPS port, and CONSUL_CACERT, CONSUL_TLS_SERVER_NAME, CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY against the agent's TLS settings";
     let address = &settings.consul.upstream;
     let pools = match connect::pools(&settings.consul) {
         Ok(pools) => pools,
-        Err(error) => return found.flag(Status::Fail, "tls", error, TLS_FIX),
+        Err(error) => return found.flag(Grade::Fail, "tls", error, TLS_FIX),
     };
     let (fallback, operator) = (
         settings.fallback_token(),
@@ -46,11 +46,11 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
                 upstream::Error::Tls { .. } | upstream::Error::Broken { .. },
             ),
         ) if address.is_tls() => {
-            return found.flag(Status::Fail, "tls", error, TLS_FIX);
+            return found.flag(Grade::Fail, "tls", error, TLS_FIX);
         }
         Err(error) => {
             return found.flag(
-                Status::Fail,
+                Grade::Fail,
                 "agent",
                 error,
                 "start the agent, or correct --upstream and its scheme",
@@ -67,7 +67,7 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
     );
     match (&identity, cluster.several_agents()) {
         (_, Some(several)) => found.flag(
-            Status::Fail,
+            Grade::Fail,
             "agent",
             several,
             "run one shim beside each agent, and put the balancer in front of the shims",
@@ -79,13 +79,13 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
             }
         }
         (None, None) if !agent.blocked_endpoints().is_empty() => found.flag(
-            Status::Warn,
+            Grade::Warn,
             "agent",
             format!("{address} answers, and does not give its node's name, so its catalog entries are not repaired"),
             "unblock /v1/agent/self, or give the agent a check, which has that name",
         ),
         (None, None) => found.flag(
-            Status::Warn,
+            Grade::Warn,
             "agent",
             format!("{address} answers, and no token here may read its name, version or limits, or tell if it is a load balancer"),
             "set a fallback token, or CONSUL_HTTP_TOKEN, with agent:read",
@@ -106,14 +106,14 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
     );
     match fallback {
         Err(error) => found.flag(
-            if acls { Status::Fail } else { Status::Warn },
+            if acls { Grade::Fail } else { Grade::Warn },
             "fallback-token",
             error,
             "put the token, alone, in that file",
         ),
         Ok(_) if !acls => {}
         Ok(None) => found.flag(
-            if settings.forward_proxy { Status::Fail } else { Status::Warn },
+            if settings.forward_proxy { Grade::Fail } else { Grade::Warn },
             "fallback-token",
             "none is set: no rescue, no queued removals and no forward-proxy mode, and lookups may see less",
             &format!("create a token, {POLICY}, and set --fallback-token-file"),
@@ -125,7 +125,7 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Findings)
             "the agent's block_endpoints covers {endpoint}, so the shim does what it can without it"
         );
         found.flag(
-            Status::Warn,
+            Grade::Warn,
             "blocked-endpoint",
             detail,
             "unblock it, for every repair to work",
@@ -138,7 +138,7 @@ async fn check_write_list(
     settings: &ServeSettings,
     agent: &Client,
     identity: Option<&Identity>,
-    found: &mut Findings,
+    found: &mut Diagnoses,
 ) {
     const CHECK: &str = "allow-write-from";
     if !settings.allow_write_from.is_empty() {
@@ -156,7 +156,7 @@ async fn check_write_list(
             found.ok(CHECK, format!("the agent's list applies to other hosts: {}", networks.join(", ")));
         }
         None if settings.listen.iter().any(Listen::is_beyond_loopback) => found.flag(
-            Status::Fail,
+            Grade::Fail,
             CHECK,
             "the shim listens beyond loopback, and cannot read the agent's allow_write_http_from, so any host may write",
             "set --allow-write-from, or let the fallback token read /v1/agent/self",
@@ -169,7 +169,7 @@ async fn check_agent(
     settings: &ServeSettings,
     agent: &Client,
     identity: &Identity,
-    found: &mut Findings,
+    found: &mut Diagnoses,
 ) {
     let Identity {
         node,
@@ -187,7 +187,7 @@ async fn check_agent(
     let release = identity.release();
     if release < (1, 7) {
         return found.flag(
-            Status::Fail,
+            Grade::Fail,
             "version",
             format!("Consul {version} is not supported"),
             "upgrade to 1.7 or later",
@@ -210,7 +210,7 @@ async fn check_agent(
                 "the fallback token shows every proxy, which from 1.20.2 a narrow token cannot",
             ),
             false => found.flag(
-                Status::Warn,
+                Grade::Warn,
                 "fan-out",
                 detail,
                 &format!("set a fallback token, and {POLICY}"),
@@ -245,14 +245,11 @@ async fn check_agent(
         match reader.nodes_with(&probe).await {
             Ok(_) => found.ok("catalog", "it has a leader, and can be searched by ID"),
             Err(error) if error.is_denial() => {}
-            Err(error) if error.is_transient() => found.flag(
-                Status::Fail,
-                "catalog",
-                error,
-                "restore the servers' leader",
-            ),
+            Err(error) if error.is_transient() => {
+                found.flag(Grade::Fail, "catalog", error, "restore the servers' leader")
+            }
             Err(error) => found.flag(
-                Status::Warn,
+                Grade::Warn,
                 "catalog",
                 error,
                 "unblock it, for IDs to be found on other nodes",
@@ -267,7 +264,7 @@ async fn check_agent(
     ) {
         (Some(limit @ 1..), Some(stated)) if stated == 0 || stated > limit => {
             found.flag(
-                Status::Fail,
+                Grade::Fail,
                 LIMIT,
                 format!("the agent allows {limit} connections, fewer than --upstream-max-conns"),
                 "lower or remove that setting",
@@ -283,7 +280,7 @@ async fn check_agent(
             found.ok(LIMIT, format!("all callers share {limit} connections"))
         }
         (limit, _) => found.flag(
-            Status::Warn,
+            Grade::Warn,
             LIMIT,
             format!(
                 "all callers share {} connections, and each blocking query holds one",
@@ -299,7 +296,7 @@ async fn check_member(
     cluster: &Cluster,
     own: &Identity,
     operator: Option<&Token>,
-    found: &mut Findings,
+    found: &mut Diagnoses,
 ) {
     const CHECK: &str = "members";
     let tokens = || {
@@ -320,7 +317,7 @@ async fn check_member(
     else {
         let fix = "run this again when one has joined, with a token that has node:read";
         return found.flag(
-            Status::Warn,
+            Grade::Warn,
             CHECK,
             "no other live member is visible, so none was tried",
             fix,
@@ -346,7 +343,7 @@ async fn check_member(
         ),
     };
     found.flag(
-        Status::Fail,
+        Grade::Fail,
         CHECK,
         format!("the agent of {name} cannot be used: {problem}"),
         &fix,
@@ -357,7 +354,7 @@ async fn check_token(
     agent: &Client,
     token: Token,
     identity: Option<&Identity>,
-    found: &mut Findings,
+    found: &mut Diagnoses,
 ) {
     const CHECK: &str = "fallback-token";
     let client = agent.with_token(Some(token));
@@ -374,7 +371,7 @@ async fn check_token(
     match grants.as_ref().ok().filter(|_| identity.is_some_and(|it| it.enterprise)) {
         Some(grants) if grants.every_namespace => found.ok("namespaces", "the fallback token covers all of them"),
         Some(_) => found.flag(
-            Status::Warn,
+            Grade::Warn,
             "namespaces",
             "the fallback token does not cover all of them, so repairs may do less outside the default one",
             "give it the rules in fallback-policy-enterprise.hcl",
@@ -388,20 +385,20 @@ async fn check_token(
             "it may read services and nodes; the agent will not say whether it may write",
         ),
         Err(error @ consul::Error::Blocked(_)) => {
-            found.flag(Status::Warn, CHECK, error, "unblock it")
+            found.flag(Grade::Warn, CHECK, error, "unblock it")
         }
         Ok(lacking) if lacking.is_empty() => {
             found.ok(CHECK, "it may read agents and nodes, and write services")
         }
         Ok(lacking) => found.flag(
-            Status::Fail,
+            Grade::Fail,
             CHECK,
             format!("it lacks {}", lacking.join(", ")),
             POLICY,
         ),
         Err(error) => {
             return found.flag(
-                Status::Fail,
+                Grade::Fail,
                 CHECK,
                 error,
                 &format!("create a new token, and {POLICY}"),
@@ -414,16 +411,16 @@ async fn check_token(
             found.ok("token-expiry", format!("it expires at {at:.0}"))
         }
         Ok(Some(at)) => found.flag(
-            Status::Warn,
+            Grade::Warn,
             "token-expiry",
             format!("it expires at {at:.0}"),
             "replace the file before then; the shim reloads it",
         ),
         Err(error @ consul::Error::Blocked(_)) => {
-            found.flag(Status::Warn, "token-expiry", error, "unblock it")
+            found.flag(Grade::Warn, "token-expiry", error, "unblock it")
         }
         Err(error) => found.flag(
-            Status::Warn,
+            Grade::Warn,
             "token-expiry",
             error,
             "run this again when Consul has a leader",

@@ -6,21 +6,21 @@ use std::path::Path;
 
 use rustix::fs::{Access, Mode};
 
-use super::{Findings, Status};
+use super::{Diagnoses, Grade};
 use crate::config::{Listen, ServeSettings, tls};
 use crate::store::{OpenError, Store};
 
-pub(super) fn check_settings(settings: &ServeSettings, found: &mut Findings) {
+pub(super) fn check_settings(settings: &ServeSettings, found: &mut Diagnoses) {
     match settings
         .validate()
         .and_then(|()| settings.refuse_loop(&settings.listen))
     {
         Ok(()) => found.ok("settings", "consistent"),
-        Err(error) => found.flag(Status::Fail, "settings", error, "change that setting"),
+        Err(error) => found.flag(Grade::Fail, "settings", error, "change that setting"),
     }
     for risk in settings.risks(settings.listen.iter().any(Listen::is_beyond_loopback)) {
         found.flag(
-            Status::Warn,
+            Grade::Warn,
             "settings",
             risk,
             "make sure that this is meant",
@@ -30,7 +30,7 @@ pub(super) fn check_settings(settings: &ServeSettings, found: &mut Findings) {
         Ok(None) => {}
         Ok(Some(_)) => found.ok("listener-tls", "the certificate and its key load"),
         Err(error) => found.flag(
-            Status::Fail,
+            Grade::Fail,
             "listener-tls",
             error,
             "correct --tls-cert, --tls-key or --tls-client-ca",
@@ -38,7 +38,7 @@ pub(super) fn check_settings(settings: &ServeSettings, found: &mut Findings) {
     }
 }
 
-pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
+pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Diagnoses) {
     const CHECK: &str = "token-file";
     const FIX: &str = "give it to the shim's user, and chmod 600 it";
     let Some(path) = &settings.fallback_token_file else {
@@ -56,14 +56,14 @@ pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
     });
     if mode.contains(Mode::ROTH) {
         found.flag(
-            Status::Warn,
+            Grade::Warn,
             CHECK,
             format!("any user can read {path:?}, and that token can remove any service"),
             FIX,
         );
     } else if is_hidden_from_shim {
         found.flag(
-            Status::Warn,
+            Grade::Warn,
             CHECK,
             format!("the owner of the state directory cannot read {path:?}"),
             FIX,
@@ -71,11 +71,11 @@ pub(super) fn check_token_file(settings: &ServeSettings, found: &mut Findings) {
     }
 }
 
-pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
+pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Diagnoses) {
     const CHECK: &str = "state-dir";
     let dir = match settings.state_dir() {
         Ok(dir) => dir,
-        Err(error) => return found.flag(Status::Fail, CHECK, error, "set --state-dir"),
+        Err(error) => return found.flag(Grade::Fail, CHECK, error, "set --state-dir"),
     };
     let nearest = dir
         .ancestors()
@@ -89,15 +89,15 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Findings) {
             if path == dir && cause.kind() == ErrorKind::PermissionDenied =>
         {
             found.flag(
-                Status::Warn,
+                Grade::Warn,
                 CHECK,
                 format!("this user cannot look into {dir:?}"),
                 "run this as root, or as the shim's user",
             )
         }
-        Err(error) => found.flag(Status::Fail, CHECK, error, "do that, and run this again"),
+        Err(error) => found.flag(Grade::Fail, CHECK, error, "do that, and run this again"),
         Ok(_) if !is_writable => found.flag(
-            Status::Fail,
+            Grade::Fail,
             CHECK,
             format!("this user cannot write in {nearest:?}"),
             "run as the shim's user, or choose another --state-dir",

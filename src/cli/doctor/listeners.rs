@@ -8,16 +8,16 @@ use bytes::Bytes;
 use http::Request;
 use rustix::fs::Access;
 
-use super::{Findings, Status};
+use super::{Diagnoses, Grade};
 use crate::cli::{connect, running};
 use crate::config::{Listen, ServeSettings, UpstreamSettings};
 use crate::consul::CallOptions;
-use crate::proxy::Health;
+use crate::proxy::HealthReport;
 use crate::store::{OpenError, Store};
 
 const CHECK: &str = "listen";
 
-pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Findings) {
+pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Diagnoses) {
     let has_tls = settings.tls_cert.is_some();
     let main = settings.listen.iter().map(|address| (address, has_tls));
     let mut running_shim = None;
@@ -34,7 +34,7 @@ pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Findin
                 match is_shims {
                     true => found.ok(CHECK, format!("a running shim listens on {address}")),
                     false => found.flag(
-                        Status::Warn,
+                        Grade::Warn,
                         CHECK,
                         format!("{address} is in use, and no shim answers there"),
                         "choose another address, or if that is the shim's systemd socket, see why its service fails",
@@ -43,7 +43,7 @@ pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Findin
                 running_shim = running_shim.or(health);
             }
             Err(error) => found.flag(
-                Status::Fail,
+                Grade::Fail,
                 CHECK,
                 format!("{address}: {error}"),
                 "change --listen",
@@ -52,7 +52,7 @@ pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Findin
     }
     for problem in running_shim.into_iter().flat_map(|health| health.problems) {
         found.flag(
-            Status::Warn,
+            Grade::Warn,
             "running-shim",
             problem,
             "mend that, and reload or restart the shim",
@@ -78,7 +78,11 @@ fn try_to_listen(address: &Listen) -> io::Result<()> {
 }
 
 /// No token is sent, so it does not matter whose certificate is there.
-async fn health_at(address: &Listen, has_tls: bool, tls: &UpstreamSettings) -> Option<Health> {
+async fn health_at(
+    address: &Listen,
+    has_tls: bool,
+    tls: &UpstreamSettings,
+) -> Option<HealthReport> {
     let tls = UpstreamSettings {
         upstream_verify: false,
         ..tls.clone()

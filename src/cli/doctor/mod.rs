@@ -27,35 +27,35 @@ pub(super) struct Doctor {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum Grade {
     Ok,
     Warn,
     Fail,
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct Diagnosis {
     check: &'static str,
-    status: Status,
+    status: Grade,
     detail: String,
     fix: Option<String>,
 }
 
 #[derive(Default)]
-struct Findings(Vec<Finding>);
+struct Diagnoses(Vec<Diagnosis>);
 
-impl Findings {
+impl Diagnoses {
     fn ok(&mut self, check: &'static str, detail: impl ToString) {
-        self.0.push(Finding {
+        self.0.push(Diagnosis {
             check,
-            status: Status::Ok,
+            status: Grade::Ok,
             detail: detail.to_string(),
             fix: None,
         });
     }
 
-    fn flag(&mut self, status: Status, check: &'static str, detail: impl ToString, fix: &str) {
-        self.0.push(Finding {
+    fn flag(&mut self, status: Grade, check: &'static str, detail: impl ToString, fix: &str) {
+        self.0.push(Diagnosis {
             check,
             status,
             detail: detail.to_string(),
@@ -66,13 +66,13 @@ impl Findings {
 
 impl Doctor {
     pub(super) async fn run(self) -> Finished {
-        let (settings, mut found) = (&self.settings, Findings::default());
+        let (settings, mut found) = (&self.settings, Diagnoses::default());
         check_settings(settings, &mut found);
         check_listeners(settings, &mut found).await;
         check_consul(settings, &mut found).await;
         check_token_file(settings, &mut found);
         check_state_dir(settings, &mut found);
-        let passed = found.0.iter().all(|it| it.status != Status::Fail);
+        let passed = found.0.iter().all(|it| it.status != Grade::Fail);
         if self.json {
             output::print_json(&json!({ "ok": passed, "checks": found.0 }))?;
         } else {

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::state::State;
+use super::state::OpenedState;
 use crate::config::{Listen, Stated, default_state_dir};
 
 const FILE: &str = "last-good.toml";
@@ -25,7 +25,7 @@ pub(super) struct LastGood {
 
 impl LastGood {
     /// A shim that is started by hand writes nowhere but in its own state directory.
-    pub fn new(state: &State, addresses: Vec<Listen>, are_passed_by_systemd: bool) -> Self {
+    pub fn new(state: &OpenedState, addresses: Vec<Listen>, are_passed_by_systemd: bool) -> Self {
         let dir = directory().filter(|dir| {
             state
                 .dir

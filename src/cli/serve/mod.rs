@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use self::last_good::LastGood;
 use self::reload::{ReadSettings, Reloader};
-use self::state::State;
+use self::state::OpenedState;
 use self::wiring::Wiring;
 use super::Finished;
 use crate::config::{self, FollowedFiles, Listen, ServeSettings, Stated};
@@ -77,7 +77,7 @@ pub(super) async fn serve(
     ) = choose_settings(given, &passed_addresses)?;
     let logs = Arc::new(Logs::start(settings.log_format, settings.log_level));
     files.load_token(&settings);
-    let state = State::open(&settings).await?;
+    let state = OpenedState::open(&settings).await?;
     let listeners = if passed.is_empty() {
         bind(&settings.listen)?
     } else {

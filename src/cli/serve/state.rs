@@ -15,14 +15,14 @@ use crate::store::{Limits, OpenError, Store};
 /// Callers wait meanwhile. Reading full tables takes a few seconds.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct State {
+pub(super) struct OpenedState {
     pub store: Arc<Store>,
     pub history: Location,
     /// `None` if there is none, or it is another shim's, or its disk does not answer.
     pub dir: Option<PathBuf>,
 }
 
-impl State {
+impl OpenedState {
     pub async fn open(settings: &ServeSettings) -> io::Result<Self> {
         let limits = limits(settings);
         let dir = match settings.state_dir() {

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::lookup_host;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::state::{self, State};
+use super::state::{self, OpenedState};
 use crate::cli::connect;
 use crate::config::{self, FollowedFiles, ServeSettings};
 use crate::consul::CallOptions;
@@ -53,7 +53,7 @@ impl Wiring {
     pub fn new(
         settings: &ServeSettings,
         files: &FollowedFiles,
-        State { store, history, .. }: State,
+        OpenedState { store, history, .. }: OpenedState,
         logs: Arc<Logs>,
     ) -> Result<Self, Box<dyn Error>> {
         let upstream =

@@ -20,7 +20,7 @@ pub use self::lanes::{AUTHORIZE, CallCounts, Lane, is_removal};
 pub use self::retry::OVERLOAD_BACKOFF;
 use self::retry::Retry;
 use super::TOKEN_HEADER;
-use super::shared_reads::{Pace, SharedReads, Topic};
+use super::shared_reads::{Pace, ReadKey, SharedReads};
 use super::{Error, Reply};
 use crate::live::Live;
 use crate::model::Scope;
@@ -91,7 +91,7 @@ async fn share_if_a_read(
         return next.oneshot(request).await;
     }
     let token = request.headers().get(TOKEN_HEADER);
-    let topic = Topic {
+    let topic = ReadKey {
         list: request.uri().to_string(),
         token: token.map(|token| blake3::hash(token.as_bytes())),
         scope: Scope::default(),

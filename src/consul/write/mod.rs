@@ -70,14 +70,15 @@ pub struct NewService {
     pub tags: Vec<String>,
     /// A nested sidecar's own token.
     pub token: Option<Token>,
-    /// By check ID, how long after a restart each check needs to reach its true state.
-    pub check_settle_times: BTreeMap<String, Duration>,
+    /// The checks that come with it, in a register at an agent.
+    pub checks: Vec<NewCheck>,
 }
 
 #[derive(Debug)]
 pub struct NewCheck {
     pub id: Id,
     pub service_id: Option<Id>,
+    /// How long after a restart it needs to reach its true state.
     pub settle_time: Option<Duration>,
 }
 
@@ -87,6 +88,12 @@ pub struct CatalogDeregistration {
     pub node: NodeName,
     /// `None` removes the whole node.
     pub subject: Option<(Kind, Id)>,
+}
+
+/// By check ID, for those that have one.
+pub fn settle_times(checks: &[NewCheck]) -> BTreeMap<String, Duration> {
+    let with_id = |check: &NewCheck| Some((check.id.as_str().to_owned(), check.settle_time?));
+    checks.iter().filter_map(with_id).collect()
 }
 
 impl Registration {
@@ -138,9 +145,8 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
     let parent = instance(body, "Name")?;
     let connect = body.object("Connect")?.unwrap_or_default();
     let sidecar = connect.object(connect.spelling("SidecarService", "sidecar_service")?)?;
-    let check_settle_times = check_settle_times(body, &parent.id)?;
     let parent = NewService {
-        check_settle_times,
+        checks: service_checks(body, &parent.id)?,
         instance: parent,
         tags: tags(body),
         token: None,
@@ -172,7 +178,7 @@ fn nested_sidecar(
     let (destination_id, destination_name) = destination(body)?;
     let id = parent.id.nested_sidecar();
     Ok(NewService {
-        check_settle_times: check_settle_times(body, &id)?,
+        checks: service_checks(body, &id)?,
         tags: Some(tags(body))
             .filter(|it| !it.is_empty())
             .unwrap_or_else(|| parents_tags.clone()),
@@ -220,7 +226,7 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
             instance,
             tags: tags(&service),
             token: None,
-            check_settle_times: BTreeMap::new(),
+            checks: Vec::new(),
         });
     }
     for check in body
@@ -277,22 +283,25 @@ fn destination(service: &Object) -> Result<(String, String), Unreadable> {
 }
 
 /// Names a service's checks as the agent does.
-fn check_settle_times(service: &Object, id: &Id) -> Result<BTreeMap<String, Duration>, Unreadable> {
+fn service_checks(service: &Object, id: &Id) -> Result<Vec<NewCheck>, Unreadable> {
     let mut checks = service.list("Checks")?;
-    checks.splice(
-        0..0,
-        Some(service.inline("Check")?).filter(|it| !it.is_empty()),
-    );
-    let mut check_settle_times = BTreeMap::new();
-    for (number, check) in (1..).zip(&checks) {
+    let single = service.inline("Check")?;
+    if !single.is_empty() {
+        checks.insert(0, single);
+    }
+    let read = |(number, check): (usize, &Object)| {
         let name = match check.value::<String>("CheckID")? {
             stated if !stated.is_empty() => stated,
             _ if checks.len() == 1 => format!("service:{}", id.as_str()),
             _ => format!("service:{}:{number}", id.as_str()),
         };
-        check_settle_times.extend(settle_time(check).map(|settle_time| (name, settle_time)));
-    }
-    Ok(check_settle_times)
+        Ok(NewCheck {
+            id: Id::new(&name).ok_or(Unreadable)?,
+            service_id: Some(id.clone()),
+            settle_time: settle_time(check),
+        })
+    };
+    (1..).zip(&checks).map(read).collect()
 }
 
 /// A TTL, or as many intervals as it takes to change the status plus any stated timeout.

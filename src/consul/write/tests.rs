@@ -96,11 +96,12 @@ fn a_nested_sidecar_gets_the_agents_defaults_and_keeps_its_own_token() {
 fn each_check_gets_the_time_it_needs_to_show_its_true_state() {
     let body = br#"{"Name":"w","Check":{"TTL":"1m30s"},"Checks":[
         {"Interval":"1.5s"},{"CheckID":"c","Interval":2000000000,"Timeout":"500ms","SuccessBeforePassing":3}]}"#;
-    let check_settle_times = Registration::read(&Route::RegisterService, body)
+    let checks = Registration::read(&Route::RegisterService, body)
         .unwrap()
         .services
         .remove(0)
-        .check_settle_times;
+        .checks;
+    let check_settle_times = settle_times(&checks);
     let millis: Vec<_> = check_settle_times
         .iter()
         .map(|(id, settle_time)| (id.as_str(), settle_time.as_millis()))

@@ -5,9 +5,9 @@ use super::item::REGISTERED_AGAIN;
 use crate::consul::{Client, Conflict, Error, MAX_TXN_OPERATIONS, Removal, ServiceEntry};
 use crate::model::{NodeName, SERF_HEALTH};
 
-type Entries<'a> = Vec<(&'a NodeName, &'a ServiceEntry, &'a mut ItemResult)>;
+type Removals<'a> = Vec<(&'a NodeName, &'a ServiceEntry, &'a mut ItemResult)>;
 
-pub(super) async fn remove_entries(catalog: &Client, mut entries: Entries<'_>) {
+pub(super) async fn remove_entries(catalog: &Client, mut entries: Removals<'_>) {
     while !entries.is_empty() {
         remove_unchanged(
             catalog,
@@ -18,7 +18,7 @@ pub(super) async fn remove_entries(catalog: &Client, mut entries: Entries<'_>) {
 }
 
 /// A transaction is all or nothing, so whatever stands in its way is taken out and the rest sent again.
-async fn remove_unchanged(catalog: &Client, mut entries: Entries<'_>) {
+async fn remove_unchanged(catalog: &Client, mut entries: Removals<'_>) {
     while !entries.is_empty() {
         let removals: Vec<Removal> = entries
             .iter()

@@ -9,7 +9,7 @@ use crate::model::{Id, Instance, Kind};
 use crate::rules::Reason;
 use crate::rules::deregister::abandoned;
 
-enum Verdict {
+enum AbandonedVerdict {
     /// It is the instance that the shim knew, with no sign of life.
     Dead,
     Undecided(Instance),
@@ -19,9 +19,9 @@ enum Verdict {
 impl Repair {
     pub(super) async fn is_still_meant(&self, started_at: Moment) -> Attempt<bool> {
         let (reason, to_queue) = match Box::pin(self.examine(started_at)).await {
-            Ok(Verdict::Dead) => return Ok(true),
-            Ok(Verdict::Undecided(instance)) => (Reason::Healthy, Some(instance)),
-            Ok(Verdict::Stays(reason)) => (reason, None),
+            Ok(AbandonedVerdict::Dead) => return Ok(true),
+            Ok(AbandonedVerdict::Undecided(instance)) => (Reason::Healthy, Some(instance)),
+            Ok(AbandonedVerdict::Stays(reason)) => (reason, None),
             Err(Wait::Failed(error)) => {
                 let known =
                     abandoned::known_before(&self.record(&self.intent.key), started_at).cloned();
@@ -41,14 +41,14 @@ impl Repair {
         Ok(false)
     }
 
-    async fn examine(&self, started_at: Moment) -> Attempt<Verdict> {
+    async fn examine(&self, started_at: Moment) -> Attempt<AbandonedVerdict> {
         let key = &self.intent.key;
         if key.kind == Kind::Check {
             // Nothing tells a check from a newer one with its ID.
-            return Ok(Verdict::Stays(Reason::Changed));
+            return Ok(AbandonedVerdict::Stays(Reason::Changed));
         }
         let Some(named) = self.look_up(&key.id).await? else {
-            return Ok(Verdict::Stays(Reason::NotFound));
+            return Ok(AbandonedVerdict::Stays(Reason::NotFound));
         };
         let instance = named.0.instance.clone();
         // The destination's life counts too, since it would follow its proxy. A proxy serves nothing by itself.
@@ -64,11 +64,11 @@ impl Repair {
             .chain(&proxies);
         if !family.all(|member| abandoned::was_known_before(&record_of(member), member, started_at))
         {
-            return Ok(Verdict::Stays(Reason::Changed));
+            return Ok(AbandonedVerdict::Stays(Reason::Changed));
         }
         for (entry, checks) in &at_stake {
             if self.port_accepts(entry, checks).await? {
-                return Ok(Verdict::Stays(Reason::Healthy));
+                return Ok(AbandonedVerdict::Stays(Reason::Healthy));
             }
         }
         let is_on_an_agent = self.intent.route.agent.is_some();
@@ -81,9 +81,9 @@ impl Repair {
             )
         };
         Ok(if at_stake.iter().any(may_be_alive) {
-            Verdict::Undecided(instance)
+            AbandonedVerdict::Undecided(instance)
         } else {
-            Verdict::Dead
+            AbandonedVerdict::Dead
         })
     }
 

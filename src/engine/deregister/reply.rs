@@ -115,7 +115,7 @@ impl Repair {
             self.status(),
             self.account.lock().seen.clone(),
         );
-        let reply = disclosure::Reply {
+        let reply = disclosure::PendingReply {
             intent: &self.intent,
             call,
             report,

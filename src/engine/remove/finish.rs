@@ -250,7 +250,7 @@ impl Repair {
                 return Err(Wait::Failed(error));
             }
             Sent::Stays(Stays::Failed(error)) => {
-                self.skip(Reason::RowRefused);
+                self.skip(Reason::EntryRefused);
                 self.note_error(error.to_string());
             }
             Sent::Stays(_) => {}

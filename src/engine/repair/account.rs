@@ -33,7 +33,7 @@ impl Repair {
         } = &removed.target;
         let record = self.record(key);
         let account = self.account.lock();
-        let told = departures::account_of(removed, &self.intent, &account.report);
+        let told = departures::explain(removed, &self.intent, &account.report);
         let Some(told) = told.filter(|_| !is_pretended(&account.pretended, key)) else {
             return;
         };

@@ -11,19 +11,19 @@ use crate::model::Key;
 /// Locks on sets of keys. A set is taken whole or not at all, which rules out
 /// deadlock, and in order of arrival, so a register never overtakes a deregister.
 #[derive(Clone, Default)]
-pub struct KeyLocks(Arc<Mutex<State>>);
+pub struct KeyLocks(Arc<Mutex<LockTable>>);
 
 #[derive(Default)]
-struct State {
+struct LockTable {
     clock: u64,
-    queues: HashMap<Key, Queue>,
+    queues: HashMap<Key, KeyQueue>,
     /// Only what some living cursor could ask about.
     touched_keys: HashMap<Key, Touched>,
     cursors: BTreeSet<u64>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct KeyQueue {
     held: bool,
     waiting: BTreeMap<u64, Arc<Notify>>,
 }
@@ -51,7 +51,7 @@ pub struct ChangeCursor {
     own_releases: HashMap<Key, u64>,
 }
 
-impl State {
+impl LockTable {
     fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
@@ -125,7 +125,7 @@ impl KeyGuard {
             for key in self.keys.iter().filter(|_| was_held) {
                 state.queues.entry(key.clone()).or_default().held = false;
             }
-            // The catalog ignores letter case, so `WEB` and `web` share a entry and a lock.
+            // The catalog ignores letter case, so `WEB` and `web` share an entry and a lock.
             self.keys.extend(keys.into_iter().map(|key| key.folded()));
             for key in &self.keys {
                 let queue = state.queues.entry(key.clone()).or_default();
@@ -156,7 +156,7 @@ impl KeyGuard {
     fn try_take(&mut self) -> bool {
         let mut state = self.locks.0.lock();
         let is_next =
-            |queue: &Queue| !queue.held && queue.waiting.keys().next() == Some(&self.ticket);
+            |queue: &KeyQueue| !queue.held && queue.waiting.keys().next() == Some(&self.ticket);
         self.held = self
             .keys
             .iter()
@@ -170,7 +170,7 @@ impl KeyGuard {
     }
 }
 
-impl Queue {
+impl KeyQueue {
     fn wake_first(&self) {
         if let Some(first) = self.waiting.values().next() {
             first.notify_one();

@@ -34,7 +34,7 @@ pub struct Queue(Mutex<Schedule>);
 
 #[derive(Default)]
 struct Schedule {
-    lines: BTreeMap<NodeKey, NodeLine>,
+    lines: BTreeMap<NodeKey, NodeQueue>,
     timers: DelayQueue<Timer>,
     /// NodeLines that may have something to start.
     stirred: BTreeSet<NodeKey>,
@@ -48,7 +48,7 @@ enum Timer {
 }
 
 #[derive(Default)]
-struct NodeLine {
+struct NodeQueue {
     attempts: BTreeMap<Key, Entry>,
     /// What has not failed goes first, so that stuck removals delay no others.
     ready: BTreeMap<(bool, u64), Key>,
@@ -214,7 +214,7 @@ impl Queue {
     }
 
     pub fn stuck(&self) -> usize {
-        let of = |line: &NodeLine| {
+        let of = |line: &NodeQueue| {
             if line.outage.is_some() {
                 line.attempts.len() - line.parked.len()
             } else {
@@ -252,7 +252,7 @@ impl Schedule {
             }
         }
         while let Some(node_key) = self.stirred.first() {
-            match self.lines.get_mut(node_key).and_then(NodeLine::start) {
+            match self.lines.get_mut(node_key).and_then(NodeQueue::start) {
                 Some(started) => return Poll::Ready(started),
                 None => drop(self.stirred.pop_first()),
             }
@@ -300,7 +300,7 @@ impl Schedule {
     }
 }
 
-impl NodeLine {
+impl NodeQueue {
     fn start(&mut self) -> Option<(Key, bool)> {
         let room = self
             .outage

@@ -16,7 +16,7 @@ const NO_WRITE_LIST: &str = "other hosts write unchecked, as the agent's allow_w
                              set a fallback token, or --allow-write-from";
 
 #[derive(Serialize, Deserialize)]
-pub struct Health {
+pub struct HealthReport {
     /// `ok`, or `degraded` if there are problems.
     pub status: String,
     /// `ok`, or why the state directory takes no writes.
@@ -27,7 +27,7 @@ pub struct Health {
     pub blocked_endpoints: Vec<String>,
 }
 
-impl Health {
+impl HealthReport {
     pub(super) fn of(proxy: &Proxy) -> Self {
         let store_failure = proxy.engine.store_failure();
         let about_store = store_failure
@@ -57,7 +57,7 @@ pub(super) fn health(proxy: &Proxy) -> Response {
     respond(
         StatusCode::OK,
         JSON,
-        format!("{:#}\n", json!(Health::of(proxy))),
+        format!("{:#}\n", json!(HealthReport::of(proxy))),
     )
 }
 
@@ -79,7 +79,6 @@ pub(super) async fn readiness(proxy: &Proxy) -> Response {
     let agent = failure
         .as_ref()
         .map_or("ok".to_owned(), ToString::to_string);
-    let body =
-        json!({ "ready": failure.is_none(), "agent": agent, "store": Health::of(proxy).store });
+    let body = json!({ "ready": failure.is_none(), "agent": agent, "store": HealthReport::of(proxy).store });
     respond(status, JSON, format!("{body:#}\n"))
 }

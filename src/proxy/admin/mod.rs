@@ -8,7 +8,7 @@ mod reports;
 use http::Method;
 use http::request::Parts;
 
-pub use self::health::Health;
+pub use self::health::HealthReport;
 pub use self::reports::FINGERPRINT_HEADER;
 use super::peer::{Peer, Role};
 use super::respond::{Refusal, Response};

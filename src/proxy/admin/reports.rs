@@ -13,7 +13,7 @@ use http_body_util::StreamBody;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::health::Health;
+use super::health::HealthReport;
 use super::readers::Reader;
 use crate::consul::{Token, token_of};
 use crate::model::Names;
@@ -42,12 +42,12 @@ fn status_of(proxy: &Proxy) -> Status {
         brake,
         unknown: suspects_unknown,
     } = proxy.engine.suspects.all();
-    let Health {
+    let HealthReport {
         store,
         problems,
         blocked_endpoints,
         ..
-    } = Health::of(proxy);
+    } = HealthReport::of(proxy);
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         dry_run: proxy.engine.policy.get().dry_run,

@@ -44,7 +44,7 @@ impl Concerned {
 }
 
 /// What the shim is about to tell a caller that has not shown a right to the instance.
-pub struct Reply<'a> {
+pub struct PendingReply<'a> {
     pub intent: &'a Intent,
     pub call: &'a OwnCall,
     pub report: &'a Report,
@@ -63,7 +63,7 @@ pub struct Secret {
 
 /// `None` if anybody may have the reply as it is.
 pub fn secret(
-    reply: &Reply<'_>,
+    reply: &PendingReply<'_>,
     policy: &Policy,
     status: &AgentStatus,
     tables: &Tables,
@@ -175,7 +175,7 @@ fn remembered(tables: &Tables, key: &Key) -> Vec<Concerned> {
     concerned
 }
 
-fn public_report(reply: &Reply<'_>, policy: &Policy, status: &AgentStatus) -> Report {
+fn public_report(reply: &PendingReply<'_>, policy: &Policy, status: &AgentStatus) -> Report {
     let mut public = Report::default();
     public
         .actions
@@ -195,7 +195,7 @@ fn public_report(reply: &Reply<'_>, policy: &Policy, status: &AgentStatus) -> Re
 
 /// It depends on the settings and on Consul's own answer, and on nothing that the shim has found.
 fn reason_for_an_unknown_id(
-    Reply { intent, call, .. }: &Reply<'_>,
+    PendingReply { intent, call, .. }: &PendingReply<'_>,
     policy: &Policy,
     status: &AgentStatus,
 ) -> Option<Reason> {

@@ -226,7 +226,7 @@ pub fn apply_brake<'a>(
 pub struct GraceTimers(BTreeMap<(Key, &'static str), GraceTimer>);
 
 struct GraceTimer {
-    of: Subject,
+    of: SuspectIdentity,
     since: Moment,
     /// `None` while it is spared.
     exposed_since: Option<Moment>,
@@ -234,7 +234,7 @@ struct GraceTimer {
 
 /// A change in any of this starts the timer again.
 #[derive(PartialEq)]
-struct Subject {
+struct SuspectIdentity {
     instance: Instance,
     modify_index: u64,
     registered_at: Option<Moment>,
@@ -248,7 +248,7 @@ impl GraceTimers {
         let mut earlier = std::mem::take(&mut self.0);
         for suspect in suspects {
             let key = (suspect.key.clone(), suspect.finding.name());
-            let of = Subject {
+            let of = SuspectIdentity {
                 instance: suspect.entry.instance.clone(),
                 modify_index: suspect.entry.modify_index,
                 registered_at: suspect.registered_at,

@@ -20,13 +20,13 @@ pub struct Register {
     pub caller: Caller,
     /// It was sent to an agent, as opposed to the catalog.
     pub at_agent: bool,
-    /// A nested sidecar comes after its parent.
-    pub items: Vec<Item>,
+    /// A nested sidecar comes after its parent, and checks come last.
+    pub items: Vec<RegisterItem>,
 }
 
 /// One service or check that a register is about.
 #[derive(Debug)]
-pub struct Item {
+pub struct RegisterItem {
     pub key: Key,
     /// `None` unless the shim is sure that it reads the register as Consul does.
     pub definition: Option<Definition>,
@@ -41,11 +41,20 @@ pub struct Definition {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum RegisterOutcome {
     Accepted,
     /// The reply was lost.
     Unknown,
     Failed,
+}
+
+impl RegisterItem {
+    pub fn undefined(key: Key) -> Self {
+        Self {
+            key,
+            definition: None,
+        }
+    }
 }
 
 impl Register {
@@ -65,7 +74,7 @@ impl Register {
 }
 
 /// A register whose namespace is unknown vouches for nothing, and cancels whatever it might be about.
-pub fn in_any_scope(tables: &Tables, items: &[Item]) -> Vec<Item> {
+pub fn in_any_scope(tables: &Tables, items: &[RegisterItem]) -> Vec<RegisterItem> {
     let keys = tables.records.scopes().flat_map(|scope| {
         items.iter().map(|item| Key {
             scope: scope.clone(),
@@ -73,10 +82,7 @@ pub fn in_any_scope(tables: &Tables, items: &[Item]) -> Vec<Item> {
         })
     });
     keys.filter(|key| tables.removal(key).is_some() || tables.record(key).ledger.is_some())
-        .map(|key| Item {
-            key,
-            definition: None,
-        })
+        .map(RegisterItem::undefined)
         .collect()
 }
 
@@ -110,23 +116,29 @@ pub fn after(
     status: &AgentStatus,
     tables: &Tables,
     register: &Register,
-    outcome: Outcome,
+    outcome: RegisterOutcome,
     now: Moment,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for Item { key, definition } in register.items.iter().filter(|_| outcome != Outcome::Failed) {
+    for RegisterItem { key, definition } in register
+        .items
+        .iter()
+        .filter(|_| outcome != RegisterOutcome::Failed)
+    {
         let record = tables.record(key);
         changes.extend(record.removal.as_ref().map(|_| Edit::Removal(None).of(key)));
         if key.kind == Kind::Service && register.at_agent {
             // Registering one side ends its old links. The watcher finds the ones that still hold.
             changes.extend(watched_links::end(tables, key));
         }
-        if outcome == Outcome::Accepted {
+        if outcome == RegisterOutcome::Accepted && record.ledger.is_some() {
             changes.push(Edit::Ledger(None).of(key));
         }
         // A register whose reply was lost may never have arrived, so it does not end what the ledger vouches for.
         let is_in_doubt = |new: &Definition| {
-            outcome == Outcome::Unknown && record.ledger.is_some() && !record.is_of(&new.instance)
+            outcome == RegisterOutcome::Unknown
+                && record.ledger.is_some()
+                && !record.is_of(&new.instance)
         };
         let definition = definition.as_ref().filter(|new| !is_in_doubt(new));
         let seen_at = if register.at_agent {
@@ -144,10 +156,10 @@ pub fn after(
                 now,
             ));
         }
-        if outcome == Outcome::Accepted {
+        if outcome == RegisterOutcome::Accepted {
             let entry =
                 definition.map(|new| ledger_entry(record, new, register.at_agent, status, now));
-            changes.push(Edit::Ledger(entry).of(key));
+            changes.extend(entry.map(|entry| Edit::Ledger(Some(entry)).of(key)));
             if !register.at_agent && key.kind == Kind::Service {
                 changes.extend(owners::take_lease(
                     policy,
@@ -160,16 +172,17 @@ pub fn after(
         }
     }
     if let [
-        Item {
+        RegisterItem {
             definition: Some(parent),
             ..
         },
-        Item {
+        RegisterItem {
             key,
             definition: Some(sidecar),
         },
+        ..,
     ] = &register.items[..]
-        && outcome == Outcome::Accepted
+        && outcome == RegisterOutcome::Accepted
         && key.is_on_this_agent()
         && is_link(&sidecar.instance, &parent.instance)
     {
@@ -234,7 +247,7 @@ fn ledger_entry(
 
 #[cfg(test)]
 mod tests {
-    use super::Outcome::*;
+    use super::RegisterOutcome::*;
     use super::*;
     use crate::engine::cases::facts::*;
     use crate::engine::cases::scene::{Scene, instance, key};
@@ -318,7 +331,7 @@ mod tests {
                 token: caller.token,
                 check_settle_times: BTreeMap::new(),
             };
-            let item = Item {
+            let item = RegisterItem {
                 key: key(Here, "web"),
                 definition: is_readable.then_some(definition),
             };

@@ -8,14 +8,14 @@ use crate::rules::report::{Action, Reason, Report};
 use crate::store::Stage;
 use crate::store::departures::Cause;
 
-pub struct Account {
+pub struct Explanation {
     pub cause: Cause,
     pub details: Vec<&'static str>,
     pub followed: Option<Id>,
 }
 
 /// `None` if its departure is told at another time, or there is none.
-pub fn account_of(removed: &Removed, intent: &Intent, report: &Report) -> Option<Account> {
+pub fn explain(removed: &Removed, intent: &Intent, report: &Report) -> Option<Explanation> {
     let Removed {
         target,
         left,
@@ -64,7 +64,7 @@ pub fn account_of(removed: &Removed, intent: &Intent, report: &Report) -> Option
     if intent.is_call() && target.route.restores_entries() {
         details.push(Reason::LiveNode.into());
     }
-    Some(Account {
+    Some(Explanation {
         cause,
         details,
         followed,

@@ -14,14 +14,14 @@ use super::write::Write;
 pub(super) const LOG_FILE: &str = "changes.log";
 
 #[derive(Serialize, Deserialize)]
-struct Line<'a> {
+struct LoggedChange<'a> {
     /// A line that an earlier commit followed is already in the state file, and may be out of date.
     after_commit: u64,
     writes: Cow<'a, [Write]>,
 }
 
 pub(super) fn append(mut file: &File, after_commit: u64, writes: &[Write]) -> io::Result<()> {
-    let mut line = serde_json::to_vec(&Line {
+    let mut line = serde_json::to_vec(&LoggedChange {
         after_commit,
         writes: writes.into(),
     })?;
@@ -39,7 +39,7 @@ pub(super) fn parse(log: &[u8], commit: u64) -> Result<Vec<Write>, usize> {
         log.split_inclusive(|byte| *byte == b'\n')
             .take_while(is_whole),
     ) {
-        let line: Line<'_> = serde_json::from_slice(line).map_err(|_| number)?;
+        let line: LoggedChange<'_> = serde_json::from_slice(line).map_err(|_| number)?;
         if line.after_commit == commit {
             writes.extend(line.writes.into_owned());
         }

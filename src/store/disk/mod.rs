@@ -67,7 +67,7 @@ pub(super) struct Disk {
 }
 
 /// What a state directory holds, in the current format.
-pub(super) struct Found {
+pub(super) struct StateOnDisk {
     pub tables: Tables,
     pub hash_key: HashKey,
     /// The part of that which the state file lacks: its log, or its migration.
@@ -84,7 +84,7 @@ fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
 impl Disk {
     /// Locks the directory, and creates it and the state file if need be.
     /// Nothing is written to the files that were there unless all of them can be read.
-    pub fn open(dir: &Path, limits: Limits) -> Result<(Self, Found), OpenError> {
+    pub fn open(dir: &Path, limits: Limits) -> Result<(Self, StateOnDisk), OpenError> {
         let [lock_path, path, log_path] =
             [LOCK_FILE, STATE_FILE, LOG_FILE].map(|name| dir.join(name));
         DirBuilder::new()
@@ -160,7 +160,7 @@ pub(super) fn find_unlocked(dir: &Path) -> Result<Option<PathBuf>, OpenError> {
 
 /// Reads and verifies a copy in memory. Even opening the file itself would
 /// write to it, and a file that is refused must stay exactly as it was.
-pub(super) fn read(path: &Path, limits: Limits) -> Result<Found, OpenError> {
+pub(super) fn read(path: &Path, limits: Limits) -> Result<StateOnDisk, OpenError> {
     let bytes = fs::read(path).map_err(unusable(path))?;
     let corrupt = |cause: String| OpenError::Corrupt {
         path: path.into(),
@@ -201,7 +201,7 @@ pub(super) fn read(path: &Path, limits: Limits) -> Result<Found, OpenError> {
     let hash_key = hash_key.ok_or_else(|| corrupt("it has no hash key".to_owned()))?;
     let tables =
         Tables::load(&mut contents, limits).map_err(|error| corrupt(unreadable(&error)))?;
-    Ok(Found {
+    Ok(StateOnDisk {
         tables,
         hash_key,
         uncommitted,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::source::{Look, PAUSE, SuspectSource, pause_for, reader, sleep_unless_reloaded};
+use super::source::{PAUSE, Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::{Error, ServiceEntry};
 use crate::engine::Engine;
 use crate::live::Live;
@@ -99,10 +99,10 @@ impl SuspectSource for DeadNodes {
         sleep_unless_reloaded(Instant::now() + pause, policy).await;
     }
 
-    async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
+    async fn look(&mut self, engine: &Engine) -> Result<Sightings, String> {
         self.read(engine).await.map_err(|error| error.to_string())?;
         let policy = engine.policy.get();
-        let mut look = Look::default();
+        let mut look = Sightings::default();
         for (name, entry) in self
             .nodes
             .iter()

@@ -13,10 +13,10 @@ use tokio_util::task::TaskTracker;
 
 use self::dead_nodes::DeadNodes;
 use self::own_agent::OwnAgent;
-use self::source::{Look, SuspectSource};
+use self::source::{Sightings, SuspectSource};
 use super::schedule::{self, Attempts};
 use super::suspects::SuspectQueue;
-use super::watcher::LatestList;
+use super::watcher::WatchersList;
 use crate::engine::{Engine, Queue};
 use crate::model::Scope;
 use crate::rules::life::absence::Lists;
@@ -24,7 +24,7 @@ use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::suspects::Suspect;
 use crate::telemetry::{Findings, SuspectRow};
 
-pub(super) async fn run(engine: Arc<Engine>, list: LatestList, tasks: TaskTracker) {
+pub(super) async fn run(engine: Arc<Engine>, list: WatchersList, tasks: TaskTracker) {
     tokio::join!(biased; watch(OwnAgent::new(list), &engine, &tasks), watch(DeadNodes::default(), &engine, &tasks));
 }
 
@@ -42,7 +42,7 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
                 None => source.look(engine).await,
             };
             let unknown = look.as_ref().err().cloned();
-            let Look {
+            let Sightings {
                 suspects: mut found,
                 brake,
             } = look.unwrap_or_default();

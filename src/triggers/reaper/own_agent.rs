@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::leftovers::Leftovers;
 use super::probes::Probes;
-use super::source::{Look, SuspectSource, pause_for, reader, sleep_unless_reloaded};
+use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::live::Live;
@@ -18,20 +18,20 @@ use crate::rules::reaping::suspects::{self, Spared, Suspect};
 use crate::rules::reaping::zombies::{self};
 use crate::store::Stage;
 use crate::telemetry::Area;
-use crate::triggers::watcher::LatestList;
+use crate::triggers::watcher::WatchersList;
 
 /// A look goes through every instance and its checks, so a large agent gets fewer.
 const PAUSE_FOR_EACH_INSTANCE: Duration = Duration::from_millis(4);
 
 pub(super) struct OwnAgent {
-    list: LatestList,
+    list: WatchersList,
     leftovers: Leftovers,
     probes: Probes,
     next_look: Instant,
 }
 
 impl OwnAgent {
-    pub fn new(list: LatestList) -> Self {
+    pub fn new(list: WatchersList) -> Self {
         Self {
             list,
             leftovers: Leftovers::default(),
@@ -69,7 +69,7 @@ impl SuspectSource for OwnAgent {
         self.next_look = Instant::now() + pause.max(PAUSE_FOR_EACH_INSTANCE * instances as u32);
     }
 
-    async fn look(&mut self, engine: &Engine) -> Result<Look, String> {
+    async fn look(&mut self, engine: &Engine) -> Result<Sightings, String> {
         let listed = self
             .list
             .borrow()
@@ -147,6 +147,6 @@ impl SuspectSource for OwnAgent {
         let brake = held.map(|count| {
             format!("{count} of the agent's {} instances look dead at once, which is more likely an outage", all.len())
         });
-        Ok(Look { suspects, brake })
+        Ok(Sightings { suspects, brake })
     }
 }

@@ -23,11 +23,11 @@ pub trait SuspectSource {
     async fn rest(&mut self, policy: &Live<Arc<Policy>>);
 
     /// Fails with what keeps the shim from knowing.
-    async fn look(&mut self, engine: &Engine) -> Result<Look, String>;
+    async fn look(&mut self, engine: &Engine) -> Result<Sightings, String>;
 }
 
 #[derive(Default)]
-pub struct Look {
+pub struct Sightings {
     pub suspects: Vec<Suspect>,
     /// Why nothing is reaped, if the brake holds.
     pub brake: Option<String>,

@@ -29,7 +29,7 @@ const PAUSE: Range<Duration> = Duration::from_secs(2)..Duration::from_millis(350
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
 /// `None` while the agent cannot be listed.
-pub(super) type LatestList = watch::Receiver<Option<Arc<Listed>>>;
+pub(super) type WatchersList = watch::Receiver<Option<Arc<Listed>>>;
 
 pub(super) struct Watcher {
     engine: Arc<Engine>,
@@ -48,7 +48,7 @@ impl Watcher {
         }
     }
 
-    pub fn latest_list(&self) -> LatestList {
+    pub fn latest_list(&self) -> WatchersList {
         self.latest.subscribe()
     }
 

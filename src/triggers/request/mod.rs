@@ -1,23 +1,24 @@
 //! A caller's register or deregister.
 
+mod register;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Request;
 
 use crate::cluster::{Endpoints, UnknownScope};
-use crate::consul::write::{self, CatalogDeregistration, NewCheck, Registration, Route};
+use crate::consul::write::{CatalogDeregistration, Route};
 use crate::consul::{Access, Member, NodeState, Resource, StatedScope, Token, Verdict};
 use crate::engine::{Answer, CallersRequest, Engine, LOOK_TIMEOUT, Outcome, Responder};
-use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, Scope};
-use crate::rules::records::register::{self, Definition, Item, Register};
+use crate::model::{Key, NodeKey, NodeName, Scope};
 use crate::rules::removal::owners;
 use crate::rules::{Caller, Intent, NodeRoute, Origin, Reason};
 use crate::store::departures::Departure;
 use crate::store::{Fingerprint, Sender};
 
 /// A register or deregister, as the caller sent it.
-pub struct Call {
+pub struct CallersWrite {
     pub route: Route,
     pub request: Request<Bytes>,
     pub token: Option<Token>,
@@ -34,7 +35,7 @@ pub struct Call {
 }
 
 /// Answers through `responder`, and may go on working after that.
-pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
+pub async fn handle(engine: &Arc<Engine>, call: CallersWrite, responder: Responder) {
     let mut routes = routes_of(engine, &call).await.into_iter();
     let route = routes.next().unwrap_or_else(|| engine.own_route());
     let gone_before = call.is_abandoned.then_some(engine.clock.started_at());
@@ -93,7 +94,7 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
         _ => {
             return answer(
                 responder,
-                register(engine, &route, routes.collect(), call, caller)
+                register::handle(engine, &route, routes.collect(), call, caller)
                     .await
                     .into(),
             );
@@ -119,7 +120,7 @@ pub async fn handle(engine: &Arc<Engine>, call: Call, responder: Responder) {
     Box::pin(engine.deregister(intent, request, responder)).await;
 }
 
-fn sender_of(call: &Call, caller: Caller) -> Option<Arc<Sender>> {
+fn sender_of(call: &CallersWrite, caller: Caller) -> Option<Arc<Sender>> {
     Some(Arc::new(Sender {
         token: caller.token.map(Fingerprint::short),
         ..call.sender.clone()
@@ -132,7 +133,7 @@ fn answer(responder: Responder, outcome: Outcome) {
 }
 
 /// The members that a call is addressed to. There are none for the upstream.
-async fn routes_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
+async fn routes_of(engine: &Engine, call: &CallersWrite) -> Vec<NodeRoute> {
     let members = call.forwarded_to.as_deref().unwrap_or_default();
     let is_deregister = matches!(
         call.route,
@@ -149,7 +150,12 @@ async fn routes_of(engine: &Engine, call: &Call) -> Vec<NodeRoute> {
 }
 
 /// Where a call applies, and whether a part of that is unknown.
-async fn scope_of(engine: &Engine, call: &Call, in_body: &Scope, at: Endpoints) -> (Scope, bool) {
+async fn scope_of(
+    engine: &Engine,
+    call: &CallersWrite,
+    in_body: &Scope,
+    at: Endpoints,
+) -> (Scope, bool) {
     match engine
         .cluster
         .scope_of(call.scope.clone().under(in_body), call.token.as_ref(), at)
@@ -173,7 +179,7 @@ async fn remove_node(
     engine: &Engine,
     route: &NodeRoute,
     body: Option<CatalogDeregistration>,
-    call: Call,
+    call: CallersWrite,
     caller: Caller,
 ) -> Outcome {
     if call.is_abandoned {
@@ -226,155 +232,4 @@ async fn remove_node(
         engine.journal.record(departure.into());
     }
     answer.into()
-}
-
-async fn register(
-    engine: &Engine,
-    route: &NodeRoute,
-    also_dead: Vec<NodeRoute>,
-    call: Call,
-    caller: Caller,
-) -> Answer {
-    let body = Registration::read(&call.route, call.request.body());
-    let at = if call.route.registers_at_agent().is_some() {
-        Endpoints::Agent
-    } else {
-        Endpoints::Catalog
-    };
-    let in_body = body.as_ref().map(|it| it.scope.clone()).unwrap_or_default();
-    let (scope, is_scope_unknown) = scope_of(engine, &call, &in_body, at).await;
-    let node = body.as_ref().and_then(|it| it.node.as_ref());
-    let node_key = node.map_or(route.key.clone(), |node| node_key_of(engine, &scope, node));
-    let item = |kind: Kind, id: &Id, definition: Option<Definition>| Item {
-        key: Key::new(&scope, &node_key, kind, id),
-        definition,
-    };
-    let mut items = Vec::new();
-    for new in body.iter().flat_map(|it| &it.services) {
-        let (token, check_settle_times) = (
-            engine.fingerprint(new.token.as_ref()).or(caller.token),
-            new.check_settle_times.clone(),
-        );
-        items.push(item(
-            Kind::Service,
-            &new.instance.id,
-            Some(Definition {
-                instance: new.instance.clone(),
-                tags: new.tags.clone(),
-                token,
-                check_settle_times,
-            }),
-        ));
-    }
-    items.extend(
-        body.iter()
-            .flat_map(|it| &it.checks)
-            .map(|new| item(Kind::Check, &new.id, None)),
-    );
-    if let (None, Some(kind)) = (&body, call.route.registers_at_agent()) {
-        items.extend(
-            write::possible_ids(call.request.body())
-                .iter()
-                .map(|id| item(kind, id, None)),
-        );
-    }
-    let on_others = also_dead.iter().flat_map(|route| {
-        items.iter().map(|it| Item {
-            key: it.key.on(&route.key),
-            definition: None,
-        })
-    });
-    items.extend(on_others.collect::<Vec<_>>());
-
-    if is_scope_unknown {
-        items = engine.read(|tables| register::in_any_scope(tables, &items));
-    }
-
-    let register = Register {
-        caller,
-        at_agent: at == Endpoints::Agent,
-        items,
-    };
-    let checks = body
-        .filter(|_| !is_scope_unknown)
-        .map(|it| it.checks)
-        .unwrap_or_default();
-    let token = call.token.clone();
-    let name_checks = async move |mut register: Register| {
-        for new in &checks {
-            let name = service_name_of(engine, route, &register, new, token.as_ref()).await;
-            let definition = name.map(|name| Definition {
-                instance: Instance::named(new.id.clone(), &name),
-                tags: Vec::new(),
-                token: caller.token,
-                check_settle_times: new
-                    .settle_time
-                    .map(|time| (new.id.as_str().to_owned(), time))
-                    .into_iter()
-                    .collect(),
-            });
-            let item = register
-                .items
-                .iter_mut()
-                .find(|it| it.key.kind == Kind::Check && it.key.id == new.id);
-            item.into_iter()
-                .zip([definition])
-                .for_each(|(item, definition)| item.definition = definition);
-        }
-        register
-    };
-    engine
-        .register(
-            route,
-            CallersRequest {
-                request: call.request,
-                token: call.token,
-                agent: route.agent,
-            },
-            call.sender.address.into(),
-            register,
-            name_checks,
-        )
-        .await
-}
-
-/// The name that ACLs judge a check by: its service's, or none for a node's check.
-async fn service_name_of(
-    engine: &Engine,
-    route: &NodeRoute,
-    register: &Register,
-    check: &NewCheck,
-    token: Option<&Token>,
-) -> Option<String> {
-    let Some(service_id) = &check.service_id else {
-        return Some(String::new());
-    };
-    let service = register.items.first()?.key.neighbour(service_id);
-    if !register.at_agent {
-        // The ledger is exact for a catalog register, whose service came in the same call or an earlier one.
-        let in_call = register
-            .items
-            .iter()
-            .find(|it| it.key == service)
-            .and_then(|it| it.definition.as_ref());
-        let registered = engine.read(|tables| {
-            let record = tables.record(&service);
-            let is_callers =
-                record.ledger.is_some() && record.registrant() == register.caller.token;
-            record.instance.clone().filter(|_| is_callers)
-        });
-        return in_call
-            .map(|new| new.instance.name.clone())
-            .or(registered.map(|instance| instance.name));
-    }
-    if token.is_none() {
-        // Nothing will be vouched for, and the entry only keeps the check's interval.
-        return Some(String::new());
-    }
-    let reader = engine
-        .client(route.agent?)
-        .with_token(token.cloned())
-        .in_scope(&service.scope)
-        .within(LOOK_TIMEOUT);
-    Some(reader.agent_check(&check.id).await.ok()??.name)
 }

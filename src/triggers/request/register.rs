@@ -1,0 +1,165 @@
+//! Reads which services and checks a caller's register is about.
+
+use std::slice;
+
+use super::{CallersWrite, node_key_of, scope_of};
+use crate::cluster::Endpoints;
+use crate::consul::Token;
+use crate::consul::write::{self, NewCheck, Registration};
+use crate::engine::{Answer, CallersRequest, Engine, LOOK_TIMEOUT};
+use crate::model::{Id, Instance, Key, Kind};
+use crate::rules::records::register::{self, Definition, Register, RegisterItem};
+use crate::rules::{Caller, NodeRoute};
+
+/// `also_dead` are the other dead members that have had the address which the call is for.
+pub(super) async fn handle(
+    engine: &Engine,
+    route: &NodeRoute,
+    also_dead: Vec<NodeRoute>,
+    call: CallersWrite,
+    caller: Caller,
+) -> Answer {
+    let body = Registration::read(&call.route, call.request.body());
+    let at_agent = call.route.registers_at_agent();
+    let endpoints = if at_agent.is_some() {
+        Endpoints::Agent
+    } else {
+        Endpoints::Catalog
+    };
+    let in_body = body
+        .as_ref()
+        .map(|body| body.scope.clone())
+        .unwrap_or_default();
+    let (scope, is_scope_unknown) = scope_of(engine, &call, &in_body, endpoints).await;
+    let node = body.as_ref().and_then(|body| body.node.as_ref());
+    let node_key = node.map_or(route.key.clone(), |node| node_key_of(engine, &scope, node));
+    let key_of = |kind: Kind, id: &Id| Key::new(&scope, &node_key, kind, id);
+
+    let mut items = match (&body, at_agent) {
+        (Some(body), _) => items_in(engine, body, caller, key_of),
+        (None, Some(kind)) => {
+            let possible = write::possible_ids(call.request.body());
+            possible
+                .iter()
+                .map(|id| RegisterItem::undefined(key_of(kind, id)))
+                .collect()
+        }
+        (None, None) => Vec::new(),
+    };
+    let keys: Vec<Key> = items.iter().map(|item| item.key.clone()).collect();
+    for member in &also_dead {
+        items.extend(
+            keys.iter()
+                .map(|key| RegisterItem::undefined(key.on(&member.key))),
+        );
+    }
+    if is_scope_unknown {
+        items = engine.read(|tables| register::in_any_scope(tables, &items));
+    }
+
+    let checks = body
+        .filter(|_| !is_scope_unknown)
+        .map(|body| body.checks)
+        .unwrap_or_default();
+    let token = call.token.clone();
+    let define_checks = async move |mut register: Register| {
+        for check in &checks {
+            let name = service_name_of(engine, route, &register, check, token.as_ref()).await;
+            let is_that_check =
+                |item: &&mut RegisterItem| item.key.kind == Kind::Check && item.key.id == check.id;
+            if let (Some(name), Some(item)) = (name, register.items.iter_mut().find(is_that_check))
+            {
+                item.definition = Some(Definition {
+                    instance: Instance::named(check.id.clone(), &name),
+                    tags: Vec::new(),
+                    token: caller.token,
+                    check_settle_times: write::settle_times(slice::from_ref(check)),
+                });
+            }
+        }
+        register
+    };
+    let register = Register {
+        caller,
+        at_agent: at_agent.is_some(),
+        items,
+    };
+    let request = CallersRequest {
+        request: call.request,
+        token: call.token,
+        agent: route.agent,
+    };
+    engine
+        .register(
+            route,
+            request,
+            call.sender.address.into(),
+            register,
+            define_checks,
+        )
+        .await
+}
+
+fn items_in(
+    engine: &Engine,
+    body: &Registration,
+    caller: Caller,
+    key_of: impl Fn(Kind, &Id) -> Key,
+) -> Vec<RegisterItem> {
+    let services = body.services.iter().map(|service| RegisterItem {
+        key: key_of(Kind::Service, &service.instance.id),
+        definition: Some(Definition {
+            instance: service.instance.clone(),
+            tags: service.tags.clone(),
+            token: engine.fingerprint(service.token.as_ref()).or(caller.token),
+            check_settle_times: write::settle_times(&service.checks),
+        }),
+    });
+    // A service brings its checks back, which cancels their removals too.
+    let of_services = body.services.iter().flat_map(|service| &service.checks);
+    let checks = of_services
+        .chain(&body.checks)
+        .map(|check| RegisterItem::undefined(key_of(Kind::Check, &check.id)));
+    services.chain(checks).collect()
+}
+
+/// The name that ACLs judge a check by: its service's, or none for a node's check.
+async fn service_name_of(
+    engine: &Engine,
+    route: &NodeRoute,
+    register: &Register,
+    check: &NewCheck,
+    token: Option<&Token>,
+) -> Option<String> {
+    let Some(service_id) = &check.service_id else {
+        return Some(String::new());
+    };
+    let service = register.items.first()?.key.neighbour(service_id);
+    if !register.at_agent {
+        // The ledger is exact for a catalog register, whose service came in the same call or an earlier one.
+        let in_call = register
+            .items
+            .iter()
+            .find(|it| it.key == service)
+            .and_then(|it| it.definition.as_ref());
+        let registered = engine.read(|tables| {
+            let record = tables.record(&service);
+            let is_callers =
+                record.ledger.is_some() && record.registrant() == register.caller.token;
+            record.instance.clone().filter(|_| is_callers)
+        });
+        return in_call
+            .map(|new| new.instance.name.clone())
+            .or(registered.map(|instance| instance.name));
+    }
+    if token.is_none() {
+        // Nothing will be vouched for, and the entry only keeps the check's interval.
+        return Some(String::new());
+    }
+    let reader = engine
+        .client(route.agent?)
+        .with_token(token.cloned())
+        .in_scope(&service.scope)
+        .within(LOOK_TIMEOUT);
+    Some(reader.agent_check(&check.id).await.ok()??.name)
+}
