@@ -97,7 +97,7 @@ impl World {
             status,
             summary,
             found,
-            found_at_end: Vec::new(),
+
             departures: self.consul.departures.len(),
             outdated,
             forwarded,
@@ -112,9 +112,9 @@ impl World {
 
     pub fn end_call(&mut self, number: usize, status: u16, body: Option<&Bytes>, summary: &str) {
         let now = self.now();
-        let copies = self.listed_copies(&self.ledger.calls[number].order.id);
+
         let call = &mut self.ledger.calls[number];
-        call.found_at_end = copies.iter().map(|it| it.service.serial).collect();
+
         (call.ended, call.status, call.summary) = (Some(now), status, summary.to_owned());
         let call = &self.ledger.calls[number];
         let counted = ACTIONS
@@ -305,6 +305,9 @@ impl World {
             return;
         }
         let path = path_of(request);
+        if path == "/v1/internal/ui/nodes" {
+            self.forget_unlisted_copies();
+        }
         // The shim reads an instance with its checks just before it tries the port.
         if let Some(id) = path.strip_prefix("/v1/agent/health/service/id/").or(path
             .strip_prefix("/v1/agent/service/")

@@ -48,6 +48,18 @@ impl World {
             .collect()
     }
 
+    /// The shim is searching the catalog, which lacks a copy whose agent has synced during a reload.
+    pub fn forget_unlisted_copies(&mut self) {
+        let is_open = |call: &&mut Call| call.ended.is_none() && call.order.id.starts_with("copy-");
+        for call in self.ledger.calls.iter_mut().filter(is_open) {
+            let entries = AGENTS
+                .iter()
+                .filter_map(|node| self.consul.entry(node, &call.order.id));
+            let listed = Vec::from_iter(entries.map(|it| it.service.serial));
+            call.found.retain(|it| listed.contains(&it.service.serial));
+        }
+    }
+
     pub fn justify_copy(&self, local: &Local) -> Result<&'static str, &'static str> {
         match local.service.address == ADDRESS {
             true if self.ledger.is_asked_for(local) => Ok("copies removed"),
@@ -61,7 +73,7 @@ impl World {
             && !call.says("partial")
             && !call.summary.contains("skipped")
             && !self.ledger.is_forgotten(call);
-        let stayed_listed = |copy: &&Local| call.found_at_end.contains(&copy.service.serial);
+
         let is_there = |copy: &&Local| {
             AGENTS
                 .iter()
@@ -72,7 +84,6 @@ impl World {
             .found
             .iter()
             .filter(|_| is_clean && call.order.id.starts_with("copy-"))
-            .filter(stayed_listed)
             .find(is_there)?;
         Some(format!("a copy of {} is not gone", copy.service.id))
     }

@@ -66,8 +66,7 @@ pub struct Call {
     pub summary: String,
     /// The family as the call found it.
     pub found: Vec<Local>,
-    /// The serials of the copies that the catalog still listed at the reply.
-    pub found_at_end: Vec<u64>,
+
     /// How many instances had left by then.
     pub departures: usize,
     /// The IDs of that family whose catalog entry was of an earlier definition, or an earlier machine, then.

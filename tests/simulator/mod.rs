@@ -260,7 +260,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             Without(HandOver),
             &[Kills, Network, Leader],
-            0,
+            13,
             "is a link of",
         ),
         (

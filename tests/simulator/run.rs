@@ -49,6 +49,7 @@ struct Play {
     round: u32,
     storm_ends_at: Option<Duration>,
     ticked_at: Duration,
+    earlier_panics: u32,
 }
 
 pub fn run(seed: u64, variant: Variant) -> World {
@@ -60,9 +61,13 @@ pub fn run(seed: u64, variant: Variant) -> World {
     });
     let mut world = World::new(seed, variant);
     world.populate();
-    let (disk, mut play) = (world.disk.clone(), Play::default());
+    let disk = world.disk.clone();
+    let mut play = Play {
+        earlier_panics: count_panics(),
+        ..Play::default()
+    };
     let world = Arc::new(Mutex::new(world));
-    let panics = count_panics();
+
     let log = variant.keeps_history.then(|| add_log_to_history(&world));
     while play.round < ROUNDS && world.lock().broken.is_none() {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -84,7 +89,7 @@ pub fn run(seed: u64, variant: Variant) -> World {
         world.lock().pass_time_without_shim(&mut play);
     }
     drop(log);
-    assert_eq!(count_panics(), panics, "a task of seed {seed} has panicked");
+
     Arc::into_inner(world).unwrap().into_inner()
 }
 
@@ -366,6 +371,9 @@ impl World {
         if now >= play.ticked_at + TICK {
             play.ticked_at = now;
             self.consul.advance(now);
+        }
+        if count_panics() > play.earlier_panics {
+            self.break_promise("", "a task has panicked".to_owned());
         }
         self.deliver_held();
         now

@@ -53,6 +53,26 @@ impl Cluster {
                     node.is_some(),
                 ),
             },
+            ("/v1/catalog", "nodes") => {
+                let shown = self.catalog.iter().filter_map(|(name, node)| {
+                    let address = self
+                        .agent_named(name)
+                        .map(|it| it.address.to_string())
+                        .unwrap_or_default();
+                    let id = node.id.as_deref().unwrap_or_default();
+                    let is_picked = filter.matches(|field| {
+                        Some(if field == "Node" {
+                            name.as_str()
+                        } else {
+                            &address
+                        })
+                    });
+                    (is_picked && rights.reads_nodes()).then(|| {
+                        format!(r#"{{"Node":"{name}","ID":"{id}","Address":"{address}"}}"#)
+                    })
+                });
+                self.list(call, format!("[{}]", joined(shown)), !rights.reads_nodes())
+            }
             ("/v1/health/node", _) => {
                 let every = |rights: &Rights| {
                     node.map(|node| self.checks(name, node, rights, &filter))
