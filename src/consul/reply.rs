@@ -11,6 +11,8 @@ const DEAD_TOKEN: [&str; 2] = [
     "ACL not found",
     "ACL system must be bootstrapped before making any requests that require authorization: ACL not found",
 ];
+/// The last is the answer to a check for a service that the agent lacks.
+const UNKNOWN: [&str; 3] = ["Unknown service", "Unknown check", "ServiceID \""];
 const NO_SUCH_SERVICE: [&str; 2] = ["unknown service ID: ", "ServiceId "];
 /// How much of a reply goes into a log line or an error.
 const QUOTED_CHARACTERS: usize = 200;
@@ -43,8 +45,7 @@ impl Reply {
         }
         let body = String::from_utf8_lossy(self.0.body());
         let message = body.trim_end().trim_start_matches(RPC_PREFIX);
-        let unknown =
-            message.starts_with("Unknown service") || message.starts_with("Unknown check");
+        let unknown = UNKNOWN.iter().any(|start| message.starts_with(start));
         match status.as_u16() {
             403 | 404 | 500 if unknown => Verdict::Unknown,
             403 if DEAD_TOKEN.contains(&message) => Verdict::DeadToken,

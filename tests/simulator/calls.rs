@@ -146,6 +146,7 @@ impl World {
             if order.forwarded_to.is_none() && order.path.contains("/agent/") {
                 self.ledger.ties.entry(order.id.clone()).or_insert(now);
             }
+            self.kill_before_the_disk_has(&order);
         }
         self.note(|| {
             format!(

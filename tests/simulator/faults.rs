@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 
+use super::clients::Order;
 use super::consul::Liveness;
+use super::ledger::Call;
 use super::world::{AGENTS, Fault, World};
 
 /// With fewer services than this, no reload is slow.
@@ -48,6 +50,17 @@ impl World {
                 self.set_disk_failing(fails);
             }
             Fault::Kills | Fault::Tokens | Fault::Balancer => {}
+        }
+    }
+
+    /// A kill hurts most just after a register has cancelled a removal in memory alone, which chance would seldom hit.
+    pub fn kill_before_the_disk_has(&mut self, register: &Order) {
+        let has_cancelled = |call: &Call| call.order.id == register.id && call.says("queued");
+        if self.has(Fault::Kills)
+            && self.disk_fails_since.is_some()
+            && self.ledger.calls.iter().any(has_cancelled)
+        {
+            self.kill_in = Some(0);
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::clients::{Client, Family};
 use super::consul::Local;
 use super::ledger::Call;
+use super::settings::Setting;
 use super::world::{Fault, World};
 
 const IDENTITY_READ_WITHIN: Duration = Duration::from_secs(12);
@@ -170,7 +171,8 @@ impl World {
                     .iter()
                     .all(|found| found.service.serial != it.serial)
         });
-        if !is_clean
+        if self.runs_with(Setting::DryRun)
+            || !is_clean
             || !is_first
             || is_renewed
             || has_newcomer
@@ -179,8 +181,10 @@ impl World {
             return None;
         }
         // With ACLs on, a link that is removed later needs proof of its own.
+        let is_later =
+            call.says("queued") || call.says("partial") && self.has_lost_callers_token(call);
         let is_provable = |link: &Local| {
-            !call.says("queued") || !self.setup.has_acls || link.service.token == call.order.token
+            !is_later || !self.setup.has_acls || link.service.token == call.order.token
         };
         let is_spared =
             |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();
@@ -247,8 +251,9 @@ impl World {
             .chain(self.members_of(family))
             .filter(speaks_for_it)
             .any(was_shown_healthy);
+        let tells_agent = self.setup.route_to_owner && !call.says("skipped=store-failed");
         let may_be_a_replica =
-            family.client == Client::Script && !self.setup.route_to_owner && !call.says("routed");
+            family.client == Client::Script && !tells_agent && !call.says("routed");
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
         let is_just_wiped = self
             .ledger

@@ -89,6 +89,7 @@ impl World {
         };
         let holds_lease = |it: &&Call| {
             it.status == 200
+                && !self.ledger.is_forgotten(it)
                 && it.changed.contains(&serial)
                 && it.began + OWNER_LEASE > self.consul.now
         };

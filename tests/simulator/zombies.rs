@@ -123,7 +123,11 @@ impl World {
             return None;
         }
         let is_orphaned = |(id, _): &(String, String)| {
-            self.processes.reaped.contains(id) && !agent.services.contains_key(id)
+            self.processes.reaped.contains(id)
+                && agent
+                    .services
+                    .get(id)
+                    .is_none_or(|it| it.failing_check.is_some())
         };
         if service.destination.as_ref().is_some_and(is_orphaned) {
             return Some("proxies of reaped instances removed");

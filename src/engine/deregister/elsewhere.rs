@@ -153,6 +153,10 @@ impl Repair {
             return Ok(None);
         };
         let route = self.route_to(&node).await?;
+        if self.entries(&node, &key.id).await?.is_hidden {
+            // The ID may be back on that node, or on any other.
+            return Ok(Some(self.leave(Reason::PartialView)));
+        }
         match elsewhere::repeat(&earlier, route.state, found, &key.id, policy.route_copies) {
             elsewhere::Repeat::IsANewCall => return Ok(None),
             elsewhere::Repeat::Unclear(reason) => return Ok(Some(self.leave(reason))),
@@ -193,6 +197,9 @@ impl Repair {
     /// Answers a repeat, and takes up whatever the earlier call may have left undone.
     pub(super) fn continue_removal(&self, route: &NodeRoute, earlier: &Record) -> Located {
         self.did(Action::AlreadyRemoved);
+        if route.name.is_none() {
+            self.skip(Reason::OwnNodeUnknown);
+        }
         let (Some(instance), Some(state)) = (&earlier.instance, &earlier.state) else {
             return Located::Settled(None);
         };

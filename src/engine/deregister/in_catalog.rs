@@ -40,6 +40,10 @@ impl Repair {
         }
 
         let Some(entry) = entry else {
+            if self.is_named_node_hidden().await? {
+                // Consul may have removed an entry that the shim cannot see, and left its links.
+                return Ok(self.leave(Reason::PartialView));
+            }
             if call.repeats.is_none() {
                 return Ok(Located::NOTHING);
             }
@@ -111,6 +115,16 @@ impl Repair {
             (AtOwner::Failed(error), _) => self.note_error(error.with_advice()),
         }
         Ok(None)
+    }
+
+    async fn is_named_node_hidden(&self) -> Attempt<bool> {
+        let (key, route) = (&self.intent.key, &self.intent.route);
+        Ok(match &route.name {
+            Some(node) if key.kind == Kind::Service && !self.status().sees_all => {
+                self.entries(node, &key.id).await?.is_hidden
+            }
+            _ => false,
+        })
     }
 
     /// The caller addressed the catalog, so the node's agent is left out of it.

@@ -67,10 +67,9 @@ impl Repair {
                 self.count_as_removed(target);
                 Ok(Ok(target.clone().has_left(Left::Agent, Evidence::Accepted)))
             }
-            // It was there a moment ago, so this may well be a reload. The next attempt finds out.
-            Sent::Unknown if !self.intent.is_call() => Err(Wait::Watching),
+
             // The agent takes a nested sidecar along at once, whatever the token may do to it.
-            Sent::Unknown if target.may_be_nested && !was_there => {
+            Sent::Unknown if self.intent.is_call() && target.may_be_nested && !was_there => {
                 // In a dry run it would look as if the shim had acted.
                 if !self.policy().dry_run {
                     self.count_as_removed(target);
@@ -79,7 +78,7 @@ impl Repair {
                     .clone()
                     .has_left(Left::Agent, Evidence::WentWithParent)))
             }
-            Sent::Unknown => self.remove_entry(target).await,
+            Sent::Unknown => self.agent_lacks(target).await,
             // A register looks for a failing check only under such an ID, so no other may be given one.
             Sent::Stays(Stays::Failed(Error::Unaddressable))
                 if target.key.kind == Kind::Service && target.key.id.may_be_unaddressable() =>
@@ -87,6 +86,14 @@ impl Repair {
                 self.remove_by_failing_check(target, agent).await
             }
             Sent::Stays(why) => self.stays(target, why),
+        }
+    }
+
+    /// The agent may only be reloading. A caller cannot wait for that, so the entry goes now and the agent is watched.
+    async fn agent_lacks(&self, target: &Target) -> Attempt<Result<Removed, Stays>> {
+        match self.intent.is_call() {
+            true => self.remove_entry(target).await,
+            false => Err(Wait::Watching),
         }
     }
 
@@ -108,7 +115,7 @@ impl Repair {
                 .await?
             {
                 Sent::Accepted => Evidence::Accepted,
-                Sent::Unknown => return Ok(Err(Stays::Skipped)),
+                Sent::Unknown => return self.agent_lacks(target).await,
                 Sent::Stays(why) => return self.stays(target, why),
             }
         };
@@ -227,11 +234,14 @@ impl Repair {
         } else {
             return false;
         };
+        // A repeat leaves the record as it is, unless that is only a link's, which its leader's return would undo.
+        let is_repeated = |queued: Box<QueuedRemoval>| {
+            queued.stage == Stage::FailingCheck
+                && (queued.follows.is_none() || target.follows.is_some())
+        };
         if stage == Stage::FailingCheck
-            && self
-                .record(&target.key)
-                .removal
-                .is_some_and(|queued| queued.stage == stage)
+            && removed.evidence != Evidence::Accepted
+            && self.record(&target.key).removal.is_some_and(is_repeated)
         {
             return false;
         }

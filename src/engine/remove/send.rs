@@ -360,7 +360,9 @@ impl Repair {
             matches!(error, Error::Changed) || error.verdict() == Some(Verdict::Unknown)
         });
         match place {
-            Place::Agent(_) if is_unknown => self.note_on_agent(agent, key.kind, &key.id, None),
+            Place::Agent(_) | Place::AgentsReaper(_) if is_unknown => {
+                self.note_on_agent(agent, key.kind, &key.id, None)
+            }
             Place::Agent(_) if outcome.is_ok() => self.forget_what_a_removal_changes(Some(&key.id)),
             Place::AgentsReaper(_) => self.forget_what_a_removal_changes(None),
             _ => {}

@@ -37,7 +37,7 @@ impl Cluster {
             (None, None) => {
                 return Ok(reply(
                     if self.minor >= 11 { 404 } else { 500 },
-                    "ServiceID does not exist",
+                    r#"ServiceID "x" does not exist"#,
                 ));
             }
         };
