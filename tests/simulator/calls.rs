@@ -146,7 +146,12 @@ impl World {
             if order.forwarded_to.is_none() && order.path.contains("/agent/") {
                 self.ledger.ties.entry(order.id.clone()).or_insert(now);
             }
-            self.kill_before_the_disk_has(&order);
+            if self.has(Fault::Kills)
+                && self.disk_fails_since.is_some()
+                && self.may_cancel_a_removal(&order)
+            {
+                self.kill_in = Some(0);
+            }
         }
         self.note(|| {
             format!(

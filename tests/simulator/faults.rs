@@ -53,15 +53,20 @@ impl World {
         }
     }
 
-    /// A kill hurts most just after a register has cancelled a removal in memory alone, which chance would seldom hit.
-    pub fn kill_before_the_disk_has(&mut self, register: &Order) {
-        let has_cancelled = |call: &Call| call.order.id == register.id && call.says("queued");
-        if self.has(Fault::Kills)
-            && self.disk_fails_since.is_some()
-            && self.ledger.calls.iter().any(has_cancelled)
-        {
-            self.kill_in = Some(0);
+    /// A failing disk hurts most when a register cancels a removal, which chance alone would seldom hit.
+    pub fn strike_at(&mut self, order: &Order) {
+        if self.has(Fault::Disk) && self.may_cancel_a_removal(order) && self.one_in(3) {
+            self.set_disk_failing(true);
         }
+    }
+
+    pub fn may_cancel_a_removal(&self, order: &Order) -> bool {
+        let is_answered = |call: &&Call| {
+            call.order.id == order.id && call.ended.is_some() && !call.order.is_register()
+        };
+        let latest = self.ledger.calls.iter().rfind(is_answered);
+        order.is_register()
+            && latest.is_some_and(|call| call.says("queued") || call.says("catalog"))
     }
 
     pub fn mend(&mut self) {

@@ -231,26 +231,26 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             Without(WatchForReload),
             &[Reloads][..],
-            0,
+            1,
             "got 200, and is not gone",
         ),
-        (Without(WaitOutA404), &[Reloads], 0, "and is not gone"),
+        (Without(WaitOutA404), &[Reloads], 1, "and is not gone"),
         (
             Without(WasHere),
             &[Neglect, Agents],
-            4,
+            8,
             "is the same ID on another node",
         ),
         (Without(NameNotId), &[], 0, "was only named"),
-        (Without(Repeat), &[Network, Kills], 85, "is a link of"),
+        (Without(Repeat), &[Network, Kills], 92, "is a link of"),
         (
             Without(PromiseBinds),
             &[Agents],
-            0,
+            3,
             "got 200, and is not gone",
         ),
-        (Without(TellAgentOnReturn), &[Agents], 8, "and is not gone"),
-        (Without(SpareHealthyOrphan), &[Neglect], 0, "is healthy"),
+        (Without(TellAgentOnReturn), &[Agents], 19, "and is not gone"),
+        (Without(SpareHealthyOrphan), &[Neglect], 2, "is healthy"),
         (
             Without(SeveralAgents),
             &[Balancer],
@@ -265,13 +265,13 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         ),
         (
             Without(DoubtAfterDiskFailure),
-            &[Disk, Kills, Agents],
-            0,
+            &[Disk, Kills, Agents, Reloads],
+            93,
             "was registered while the disk failed",
         ),
-        (SilenceIsDeath, &[Deaths], 4, "the shim removes"),
+        (SilenceIsDeath, &[Deaths], 6, "the shim removes"),
         (StaleReads, &[], 0, "on a read from before"),
-        (TrustsAnyToken, &[], 0, "nobody with the right asked"),
+        (TrustsAnyToken, &[], 1, "nobody with the right asked"),
     ] {
         let broken = |seed: u64, flaw: Option<Flaw>| {
             run(

@@ -183,8 +183,12 @@ impl World {
         // With ACLs on, a link that is removed later needs proof of its own.
         let is_later =
             call.says("queued") || call.says("partial") && self.has_lost_callers_token(call);
+        let can_borrow =
+            !self.runs_with(Setting::NoFallbackToken) || !self.has_lost_callers_token(call);
         let is_provable = |link: &Local| {
-            !is_later || !self.setup.has_acls || link.service.token == call.order.token
+            !is_later
+                || !self.setup.has_acls
+                || link.service.token == call.order.token && can_borrow
         };
         let is_spared =
             |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();

@@ -242,6 +242,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
 
 /// Does what the proxy does with a register or deregister.
 async fn call(world: Shared, engine: Arc<Engine>, order: Order) {
+    world.lock().strike_at(&order);
     let number = world.lock().begin_call(&order);
     let forwarded_to = match order.forwarded_to {
         Some(worker) => match engine.cluster.members_at(worker).await {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::engine::repair::Repair;
 use crate::engine::shared::engine::Engine;
-use crate::engine::shared::wait::Attempt;
+use crate::engine::shared::wait::{Attempt, Wait};
 use crate::rules::reaping::finding::Finding;
-use crate::rules::{Intent, Origin};
+use crate::rules::{Intent, Origin, Reason};
 
 impl Engine {
     /// Whoever schedules the intent tries again if this has to wait.
@@ -32,9 +32,20 @@ impl Engine {
 
 impl Repair {
     async fn run_in_background(&self) -> Attempt {
-        self.attempt(|| self.judge_and_remove()).await?;
-        let has_left = !self.unfinished.lock().is_empty();
-        self.attempt(|| Box::pin(self.finish())).await?;
+        let mut has_left = false;
+        let work = async {
+            self.attempt(|| self.judge_and_remove()).await?;
+            has_left = !self.unfinished.lock().is_empty();
+            self.attempt(|| Box::pin(self.finish())).await
+        };
+        match work.await {
+            Err(Wait::Failed(error))
+                if error.is_denial() && self.has_only_a_dead_token().await? =>
+            {
+                self.skip(Reason::Expired)
+            }
+            outcome => outcome?,
+        }
         match &self.intent.origin {
             Origin::Queue { removal, .. } => self.close_queued(removal, has_left),
             Origin::Suspect(_, Finding::Orphan(lost)) => self.end_links_to(lost),

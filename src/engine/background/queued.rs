@@ -59,16 +59,22 @@ impl Repair {
         self.remove(&self.target(route, &instance)).await.map(drop)
     }
 
+    /// A removal that rests on its caller's token alone can never be delivered once that is dead.
+    pub(super) async fn has_only_a_dead_token(&self) -> Attempt<bool> {
+        let needs_it = self
+            .intent
+            .queued()
+            .is_some_and(|removal| removal.proof == Proof::CallersToken);
+        Ok(needs_it && self.token.is_some() && self.is_token_dead().await?)
+    }
+
     /// Drops the record that the attempt began with, unless it has been queued anew meanwhile.
     pub(super) fn close_queued(&self, removal: &QueuedRemoval, has_left: bool) {
-        let key = &self.intent.key;
-        let record = self.record(key);
-        if !record
-            .removal
-            .is_some_and(|now| queued::is_same_request(&now, removal))
-        {
+        if !self.is_as_queued() {
             return;
         }
+        let key = &self.intent.key;
+        let record = self.record(key);
         let mut account = self.account.lock();
         let skipped = &account.report.skipped;
         let is_seen_again =
@@ -222,6 +228,8 @@ impl Repair {
                 .await?
         {
             self.remove_failing_check(agent).await?;
+            self.skip(Reason::Changed);
+            return Ok(());
         }
         Err(Wait::Watching)
     }

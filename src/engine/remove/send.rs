@@ -11,7 +11,7 @@ use crate::model::{Key, NodeName, Probe};
 use crate::rules::reaping::finding::Finding;
 use crate::rules::removal::links::is_link;
 use crate::rules::removal::target::{Stays, Target};
-use crate::rules::removal::{authority, owners, queued};
+use crate::rules::removal::{authority, owners};
 use crate::rules::{Action, Agent, Origin, Reason};
 use crate::semaphore::{FairPermit, Requester};
 use crate::store::{Presence, Proof};
@@ -62,9 +62,7 @@ impl Repair {
             self.skip(reason);
             return Ok(refusal);
         }
-        // An agent that cannot reach a server calls every token dead, so the leader has to say it too.
-        let as_caller = self.reader(Agent::Upstream).with_token(self.token.clone());
-        if !self.ask(as_caller.token_is_dead()).await? {
+        if !self.is_token_dead().await? {
             return Ok(refusal);
         }
         match self
@@ -112,6 +110,10 @@ impl Repair {
     pub async fn remove_failing_check(&self, agent: Agent) -> Attempt {
         let (key, place) = (&self.intent.key, Place::Agent(agent));
         let turn = self.take_turn(&place).await?;
+        self.lock(vec![key.clone()]).await?;
+        if !self.is_as_queued() {
+            return Err(Wait::Watching);
+        }
         match self
             .call_consul(
                 &key.check(&key.id.failing_check()),
@@ -214,13 +216,9 @@ impl Repair {
         let is_superseded =
             self.is_registered_again(&target.key) || !has_left && self.is_needed_again(target);
         if let Some(removal) = self.intent.queued() {
-            let is_as_queued = self
-                .record(&self.intent.key)
-                .removal
-                .is_some_and(|now| queued::is_same_request(&now, removal));
             // A register cancels what it should by itself, so the next attempt sees what is left.
             if is_superseded
-                || !is_as_queued
+                || !self.is_as_queued()
                 || self.is_linked_again(&target.key, removal.follows.as_ref())
             {
                 return Err(Wait::Watching);

@@ -368,6 +368,12 @@ impl Repair {
         .await
     }
 
+    /// An agent that cannot reach a server calls every token dead, so this asks the leader.
+    pub async fn is_token_dead(&self) -> Result<bool, Error> {
+        let as_caller = self.reader(Agent::Upstream).with_token(self.token.clone());
+        self.ask(as_caller.token_is_dead()).await
+    }
+
     /// The port is tried again after any wait, so the answer is always from just now.
     pub async fn probe(&self, endpoint: &Endpoint) -> Probe {
         if let Some(known) = self.known.lock().probes.get(endpoint) {

@@ -188,6 +188,13 @@ impl Repair {
         self.apply(ends.collect());
     }
 
+    /// Whether the queued removal that this attempt delivers has been neither cancelled nor queued anew.
+    pub fn is_as_queued(&self) -> bool {
+        let now = self.record(&self.intent.key).removal;
+        now.zip(self.intent.queued())
+            .is_some_and(|(now, then)| queued::is_same_request(&now, then))
+    }
+
     /// A queued removal for this intent's caller, on that node.
     pub fn removal(&self, route: &NodeRoute, stage: Stage, proof: Proof) -> QueuedRemoval {
         let for_a_call = QueuedRemoval {
