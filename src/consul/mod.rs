@@ -3,6 +3,7 @@
 
 mod acl;
 mod agent;
+mod agent_self;
 mod catalog;
 mod client;
 mod definitions;

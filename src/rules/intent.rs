@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::finding::Finding;
 use super::policy::AgentStatus;
-use super::reaping::finding::Finding;
 use crate::clock::Moment;
 use crate::consul::{Member, NodeState, ServiceEntry};
 use crate::model::{Id, Key, NodeKey, NodeName};

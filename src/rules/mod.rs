@@ -2,6 +2,7 @@
 //! Nothing here knows tokio, HTTP, a clock, the disk, or the order of a repair.
 
 pub mod deregister;
+mod finding;
 mod intent;
 pub mod life;
 mod policy;
@@ -13,6 +14,7 @@ mod report;
 #[cfg(test)]
 mod properties;
 
+pub use finding::Finding;
 pub use intent::{Agent, Caller, Intent, NodeRoute, Origin};
 pub use policy::{AgentStatus, CatalogFallback, FanOut, Policy, Reaping, Trust};
 pub use report::{Action, Reason, Report};

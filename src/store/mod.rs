@@ -4,6 +4,7 @@
 
 pub mod departures;
 mod disk;
+mod encoded;
 mod records;
 mod table;
 mod tables;
@@ -24,9 +25,9 @@ use self::disk::Disk;
 pub use self::disk::OpenError;
 #[cfg(test)]
 pub use self::disk::simulated::SimulatedDisk;
-use self::disk::write::{HashKey, Write};
 pub use self::disk::writer::Durability;
 use self::disk::writer::{Request, Source, Writer};
+use self::encoded::{HashKey, Write};
 pub use self::records::{
     Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence, Proof, QueuedRemoval,
     Record, SeenAt, Sender, Stage,

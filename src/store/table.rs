@@ -6,7 +6,7 @@ use std::ops::Bound;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::disk::write::{Contents, Write};
+use super::encoded::{Contents, Write};
 use crate::model::{Key, NodeKey, Scope};
 
 pub trait Row: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {

@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::disk::write::{Contents, META, Write};
+use super::encoded::{Contents, META, Write};
 use super::records::{
     InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
 };

@@ -10,9 +10,8 @@ use super::schedule::Attempts;
 use crate::consul::NodeState;
 use crate::engine::{Attempt, Engine, Queue};
 use crate::model::Key;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::suspects::{GraceTimers, Suspect};
-use crate::rules::{Caller, Intent, NodeRoute, Origin};
+use crate::rules::{Caller, Finding, Intent, NodeRoute, Origin};
 use crate::store::Presence;
 
 pub(super) struct SuspectQueue {

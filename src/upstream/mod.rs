@@ -12,18 +12,17 @@ mod pool;
 mod pools;
 mod resend;
 mod slots;
-mod streams;
 
 use std::io;
 use std::sync::Arc;
 
 pub use address::{Address, without_needless_brackets};
 pub use bare::{BareConnection, ReplyBuffer};
-pub use body::{BodyError, RequestBody, ResponseBody, Upload};
+pub use body::{BodyError, RequestBody, Upload};
 pub use callers::CallerPools;
 pub use connect::{Connector, Io, Stream, Tls, tune_socket};
 pub use handshake::off_the_worker;
-pub use pool::{Epoch, NewConnection, Pool};
+pub use pool::{Epoch, NewConnection, Pool, ResponseBody};
 pub use pools::Pools;
 pub use slots::{Class, Holder};
 

@@ -218,7 +218,7 @@ fn an_app_that_listens_outlives_its_reaped_proxy() {
         app.service("web", "web"),
         proxy("proxy", "web", "web").and(at_envoy),
     ]);
-    shim.saves("destination\":{\"id\":\"web\",\"name\":\"web\",\"address");
+    shim.saves("is_watched_link");
     envoy.kill();
     consul.comes_to_have(["web"]);
     stays(WATCHED, "it stays", || consul.services() == ["web"]);

@@ -131,7 +131,7 @@ fn background_work_and_removals_around_the_shim_are_each_told_once() {
             .chain([service("late", "late")])
             .map(tagged),
     );
-    shim.saves(r#""proxy":{"id":"web-proxy""#);
+    shim.saves("is_watched_link");
     consul.deregister("web-proxy").ok();
     consul.comes_to_have(["late"]);
     consul.server.kill();

@@ -116,7 +116,7 @@ fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
     let double = Double::to(&consul.net, consul.address);
     let shim = consul.shim_for(double.address, SHORT_GRACE);
     shim.register(pair("web"));
-    shim.saves("destination\":{\"id\":\"web\",\"name\":\"web\",\"address");
+    shim.saves("is_watched_link");
     for hidden in [&["web-proxy"][..], &["web"], &["web", "web-proxy"]] {
         double.script(move |it| {
             let response = it.forward().unwrap();

@@ -23,10 +23,8 @@ impl World {
         } else {
             return;
         };
-        self.break_promise(
-            &family.id[..6].to_owned(),
-            format!("the reply for {} {wrong}", call.order.id),
-        );
+        let subject = family.id[..6].to_owned();
+        self.break_promise(&subject, format!("the reply for {} {wrong}", call.order.id));
     }
 
     /// The log says that a caller had got 200 only if one had asked.

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use crate::engine::repair::Repair;
 use crate::engine::shared::engine::Engine;
 use crate::engine::shared::wait::{Attempt, Wait};
-use crate::rules::reaping::finding::Finding;
-use crate::rules::{Intent, Origin, Reason};
+use crate::rules::{Finding, Intent, Origin, Reason};
 
 impl Engine {
     /// Whoever schedules the intent tries again if this has to wait.

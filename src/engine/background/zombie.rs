@@ -5,10 +5,9 @@ use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Id, Kind, NodeName, Probe};
 use crate::rules::life::absence::{LONGEST_RELOAD, SETTLES_IN};
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::zombies;
 use crate::rules::removal::target::{Evidence, Left};
-use crate::rules::{Agent, NodeRoute, Reason};
+use crate::rules::{Agent, Finding, NodeRoute, Reason};
 use crate::store::Presence;
 
 impl Repair {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::model::{Id, NodeName};
-use crate::rules::reaping::finding::Finding;
+use crate::rules::Finding;
 
 pub const REGISTERED_AGAIN: &str = "it was registered again";
 

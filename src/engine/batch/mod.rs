@@ -26,8 +26,7 @@ use crate::consul::{
     Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, ServiceEntry,
 };
 use crate::model::{Id, Key, Kind, NodeName, Scope};
-use crate::rules::reaping::finding::Finding;
-use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin};
+use crate::rules::{Agent, Caller, Finding, Intent, NodeRoute, Origin};
 
 pub use self::item::{Item, ItemResult, RemoveAt};
 const CONCURRENT_NODES: usize = 16;

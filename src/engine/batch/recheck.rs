@@ -10,11 +10,10 @@ use crate::engine::repair::Repair;
 use crate::engine::shared::wait::Attempt;
 use crate::model::{Instance, Kind};
 use crate::rules::life::absence::SETTLES_IN;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::stale;
 use crate::rules::removal::links::are_linked;
 use crate::rules::removal::target::Left;
-use crate::rules::{Agent, Reason};
+use crate::rules::{Agent, Finding, Reason};
 
 const NO_LONGER_STALE: &str = "it is no longer stale";
 

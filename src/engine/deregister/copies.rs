@@ -16,11 +16,14 @@ use crate::rules::removal::authority;
 use crate::rules::removal::target::{Stays, Target};
 use crate::rules::{Action, Origin, Reason};
 
+/// By node, what has become of each copy. `None` while its removal has not ended.
+type Outcomes = BTreeMap<NodeName, Option<Result<(), Stays>>>;
+
 pub struct Copies<'a> {
     instance: Instance,
     subject: &'a Mutex<Subject>,
-    /// By node, what has become of each. `None` until they have been searched for.
-    outcomes: Mutex<Option<BTreeMap<NodeName, Option<Result<(), Stays>>>>>,
+    /// `None` until they have been searched for.
+    outcomes: Mutex<Option<Outcomes>>,
 }
 
 impl Repair {
@@ -79,10 +82,7 @@ impl<'a> Copies<'a> {
         attempt.and(repair.finish().await)
     }
 
-    async fn search(
-        &self,
-        repair: &Repair,
-    ) -> Attempt<BTreeMap<NodeName, Option<Result<(), Stays>>>> {
+    async fn search(&self, repair: &Repair) -> Attempt<Outcomes> {
         let found = repair.search(&self.instance.id).await?;
         if found.partial {
             repair.skip(Reason::PartialView);
@@ -129,11 +129,7 @@ impl<'a> Copies<'a> {
         Ok(outcome.map(drop))
     }
 
-    fn report_what_stays(
-        &self,
-        repair: &Repair,
-        outcomes: &BTreeMap<NodeName, Option<Result<(), Stays>>>,
-    ) {
+    fn report_what_stays(&self, repair: &Repair, outcomes: &Outcomes) {
         let left: Vec<(&NodeName, &Stays)> = outcomes
             .iter()
             .filter_map(|(node, outcome)| Some((node, outcome.as_ref()?.as_ref().err()?)))

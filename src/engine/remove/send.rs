@@ -8,11 +8,10 @@ use crate::consul::{self, Error, Token, Verdict};
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Key, NodeName, Probe};
-use crate::rules::reaping::finding::Finding;
 use crate::rules::removal::links::is_link;
 use crate::rules::removal::target::{Stays, Target};
 use crate::rules::removal::{authority, owners};
-use crate::rules::{Action, Agent, Origin, Reason};
+use crate::rules::{Action, Agent, Finding, Origin, Reason};
 use crate::semaphore::{FairPermit, Requester};
 use crate::store::{Presence, Proof};
 

@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use super::context::Repair;
 use crate::model::{Id, Key, Names};
 use crate::rules::deregister::disclosure::Concerned;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::removal::departures;
 use crate::rules::removal::target::{Removed, Target};
-use crate::rules::{Action, Origin};
+use crate::rules::{Action, Finding, Origin};
 use crate::store::departures::{Cause, Departure, shortened};
 use crate::telemetry::{Event, Labels, RepairEvent};
 

@@ -6,7 +6,7 @@ use http::request::Parts;
 
 use crate::proxy::respond::{Response, respond};
 use crate::proxy::state::Proxy;
-use crate::rules::reaping::finding::Finding;
+use crate::rules::Finding;
 use crate::telemetry::{Area, Levels, Topic, as_plain_text};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

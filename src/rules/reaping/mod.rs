@@ -1,6 +1,5 @@
 //! What is removed although nobody has deregistered it.
 
-pub mod finding;
 pub mod stale;
 pub mod suspects;
 pub mod zombies;

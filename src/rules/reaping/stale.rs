@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::finding::Finding;
 use crate::consul::{Check, Members, Node, NodeState, ServiceEntry};
 use crate::model::{Id, Instance, Kind, NodeName};
+use crate::rules::Finding;
 use crate::rules::life::health::{self, Health, is_healthy};
 use crate::rules::policy::FanOut;
 use crate::rules::removal::links::{self, Family};

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::finding::Finding;
 use super::zombies::Registered;
 use crate::clock::Moment;
 use crate::consul::ServiceEntry;
 use crate::model::{Id, Instance, Key, NodeName};
+use crate::rules::Finding;
 use crate::rules::policy::Policy;
 use crate::store::{Change, Edit, LedgerEntry, Tables};
 

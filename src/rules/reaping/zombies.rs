@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::finding::Finding;
 use crate::consul::{Check, ServiceEntry};
 use crate::model::{Endpoint, Id, Kind, Probe};
+use crate::rules::Finding;
 
 /// When an instance was first and last registered, on any scale that is the same for its whole node.
 #[derive(Clone, Copy)]

@@ -2,8 +2,8 @@
 
 use super::target::{Evidence, Left, Removed};
 use crate::model::{Id, Kind};
+use crate::rules::Finding;
 use crate::rules::intent::{Intent, Origin};
-use crate::rules::reaping::finding::Finding;
 use crate::rules::report::{Action, Reason, Report};
 use crate::store::Stage;
 use crate::store::departures::Cause;

@@ -9,7 +9,7 @@ use std::io::{self, Write as _};
 
 use serde::{Deserialize, Serialize};
 
-use super::write::Write;
+use crate::store::encoded::Write;
 
 pub(super) const LOG_FILE: &str = "changes.log";
 

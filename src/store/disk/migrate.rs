@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::write::{Contents, Write};
 use crate::clock::Moment;
 use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName};
+use crate::store::encoded::{Contents, Write};
 use crate::store::{
     Edit, Fingerprint, InstanceState, LedgerEntry, Limits, Presence, Proof, QueuedRemoval, SeenAt,
     Sender, Stage, Tables,

@@ -4,7 +4,6 @@ mod log;
 mod migrate;
 #[cfg(test)]
 pub(super) mod simulated;
-pub(super) mod write;
 pub(super) mod writer;
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
@@ -19,7 +18,7 @@ use redb::{
 };
 
 use self::log::LOG_FILE;
-use self::write::{Contents, HASH_KEY, HashKey, META, Write};
+use super::encoded::{self, Contents, HASH_KEY, HashKey, META, Write};
 use super::tables::{Limits, Tables};
 
 const FORMAT_VERSION: u32 = 3;
@@ -188,11 +187,11 @@ pub(super) fn read(path: &Path, limits: Limits) -> Result<StateOnDisk, OpenError
         _ => return Err(corrupt("it has no format version".to_owned())),
     };
     let mut uncommitted = read_log(&path.with_file_name(LOG_FILE), commit, format)?;
-    write::apply(&mut contents, &uncommitted);
+    encoded::apply(&mut contents, &uncommitted);
     if format < FORMAT_VERSION {
         let migration = migrate::from_format(format, contents.clone())
             .map_err(|error| corrupt(unreadable(&error)))?;
-        write::apply(&mut contents, &migration);
+        encoded::apply(&mut contents, &migration);
         uncommitted.extend(migration);
     }
     let hash_key = contents
@@ -223,7 +222,7 @@ fn read_log(path: &Path, commit: u64, format: u32) -> Result<Vec<Write>, OpenErr
     let writes =
         log::parse(&bytes, commit).map_err(|line| damaged(format!("line {line} is unreadable")))?;
     let mut logged = Contents::new();
-    write::apply(&mut logged, &writes);
+    encoded::apply(&mut logged, &writes);
     let outcome = match format {
         FORMAT_VERSION => Tables::load(&mut logged, Limits::default()).map(drop),
         _ => migrate::from_format(format, logged).map(drop),

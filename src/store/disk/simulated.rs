@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use super::write::{self, Contents};
 use super::writer::{COMMIT_EVERY, Durability, Request, Source};
+use crate::store::encoded::{self, Contents};
 use crate::store::{Limits, Store, Tables};
 
 #[derive(Clone, Default)]
@@ -50,7 +50,7 @@ impl SimulatedDisk {
                 }
                 let has_failed = disk.is_failing.load(Relaxed) && !writes.is_empty();
                 if !has_failed {
-                    write::apply(&mut disk.contents.lock(), &std::mem::take(&mut writes));
+                    encoded::apply(&mut disk.contents.lock(), &std::mem::take(&mut writes));
                 }
                 disk.is_behind.store(has_failed, Relaxed);
                 shared.set_failure(has_failed.then(|| "the disk is full".to_owned()));

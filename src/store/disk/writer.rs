@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::Disk;
-use super::write::Write;
+use crate::store::encoded::Write;
 
 pub(in crate::store) const COMMIT_EVERY: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(1);

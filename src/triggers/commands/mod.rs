@@ -2,11 +2,12 @@
 
 mod agents;
 mod critical_for;
+mod examination;
 mod plan;
 mod survey;
 mod sweep;
 mod unexamined;
 
+pub use examination::SweepOptions;
 pub use plan::Plan;
 pub use survey::Survey;
-pub use sweep::SweepOptions;

@@ -6,9 +6,8 @@ use super::survey::Survey;
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
 use crate::model::{Id, Kind, NodeName};
-use crate::rules::FanOut;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::stale::{self, Selector};
+use crate::rules::{FanOut, Finding};
 
 #[derive(Default)]
 pub struct Plan<'s> {

@@ -1,8 +1,8 @@
 //! What `sweep` did not examine, so that an empty plan is not taken for a clean datacenter.
 
+use super::examination::{Examination, SweepOptions};
 use super::plan::Plan;
 use super::survey::Survey;
-use super::sweep::{Examination, SweepOptions};
 use crate::consul::{Node, NodeState, ServiceEntry};
 use crate::model::DEFAULT;
 use crate::rules::reaping::stale::Selector;

@@ -11,10 +11,9 @@ use crate::consul::{Error, ServiceEntry};
 use crate::engine::Engine;
 use crate::live::Live;
 use crate::model::{Key, Kind, NodeKey, NodeName, SERF_HEALTH, Scope};
-use crate::rules::Policy;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::stale;
 use crate::rules::reaping::suspects::{Spared, Suspect};
+use crate::rules::{Finding, Policy};
 use crate::telemetry::Area;
 
 /// Every shim reads the same nodes from the same leader.

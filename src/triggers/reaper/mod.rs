@@ -19,8 +19,8 @@ use super::suspects::SuspectQueue;
 use super::watcher::WatchersList;
 use crate::engine::{Engine, Queue};
 use crate::model::Scope;
+use crate::rules::Finding;
 use crate::rules::life::absence::Lists;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::suspects::Suspect;
 use crate::telemetry::{Findings, SuspectRow};
 

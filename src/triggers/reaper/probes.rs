@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::model::{Endpoint, Id, Probe};
-use crate::rules::reaping::finding::Finding;
+use crate::rules::Finding;
 use crate::rules::reaping::suspects::{self, Spared};
 use crate::rules::reaping::zombies::Seen;
 

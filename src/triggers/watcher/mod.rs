@@ -16,11 +16,10 @@ use super::schedule;
 use super::suspects::SuspectQueue;
 use crate::engine::{Engine, Listed};
 use crate::model::{Key, Scope};
-use crate::rules::FanOut;
-use crate::rules::reaping::finding::Finding;
 use crate::rules::reaping::suspects::Suspect;
 use crate::rules::records::presence::{self, AgentList};
 use crate::rules::records::watched_links;
+use crate::rules::{FanOut, Finding};
 
 /// Between two lists: 50 times as long as the last took, within these bounds.
 /// Lists that were 5 s apart could not tell a reload from an absence.

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use http::header::HOST;
 use http::uri::{Scheme, Uri};
 use http::{Request, Response, Version};
+use hyper::body::Incoming;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
-use super::body::Hold;
-use super::pool::{Pool, PoolSlot};
-use super::resend::Resend;
-use super::{Class, Error, Holder, RequestBody, ResponseBody};
+use super::{Pool, PoolSlot};
+use crate::upstream::resend::Resend;
+use crate::upstream::{Class, Error, Holder, RequestBody};
 
 /// Consul allows 250. A proxy in front of it may allow only this many, and more would wait unseen.
 const MAX_STREAMS: usize = 100;
@@ -53,7 +53,7 @@ impl Streams {
         &self,
         pool: &Arc<Pool>,
         query: &Resend,
-    ) -> Result<Option<Response<ResponseBody>>, Error> {
+    ) -> Result<Option<(Response<Incoming>, Stream)>, Error> {
         let mut may_try_again = true;
         loop {
             let Some(mut stream) = self.take(pool).await? else {
@@ -67,10 +67,7 @@ impl Streams {
                     stream.is_answered = true;
                     stream.connection.has_answered.store(true, Relaxed);
                     *response.version_mut() = Version::HTTP_11;
-                    return Ok(Some(response.map(|body| ResponseBody {
-                        body,
-                        hold: Hold::Stream { _stream: stream },
-                    })));
+                    return Ok(Some((response, stream)));
                 }
                 Err(error) => {
                     stream.connection.has_failed.store(true, Relaxed);

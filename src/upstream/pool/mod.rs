@@ -1,5 +1,8 @@
 //! The connections to one agent.
 
+mod response;
+mod streams;
+
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -11,12 +14,13 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::body::Hold;
+use self::response::Hold;
+pub use self::response::ResponseBody;
+use self::streams::Streams;
 use super::connection::Connection;
 use super::resend::Resend;
 use super::slots::{Class, Holder, Limit, Slots};
-use super::streams::Streams;
-use super::{Address, Connector, Error, RequestBody, ResponseBody, Stream};
+use super::{Address, Connector, Error, RequestBody, Stream};
 use crate::semaphore::{Semaphores, while_line_moves};
 
 /// How long a request waits for a connection while none comes free.
@@ -184,9 +188,12 @@ impl Pool {
         if let Some(query) = (is_parked && self.address.is_tls())
             .then(|| Resend::of(&request))
             .flatten()
-            && let Some(response) = Box::pin(self.streams.send(self, &query)).await?
+            && let Some((response, stream)) = Box::pin(self.streams.send(self, &query)).await?
         {
-            return Ok(response);
+            return Ok(response.map(|body| ResponseBody {
+                body,
+                hold: Hold::Stream { _stream: stream },
+            }));
         }
         let mut lease = self.lease(holder).await?;
         let unwanted = lease
