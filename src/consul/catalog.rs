@@ -150,6 +150,16 @@ impl Client {
         })
     }
 
+    /// Whether the node has no proxy for a service of this name. False proves nothing.
+    pub async fn lacks_proxies(&self, node: &NodeName, service: &str) -> Result<bool, Error> {
+        let Some(path) = path_with_name("/v1/catalog/connect/", service) else {
+            return Ok(false);
+        };
+        let on_node = format!("Node=={}", escape::literal(node.as_str()));
+        let call = Call::get(path).with("filter", Some(&on_node));
+        Ok(self.list::<IgnoredAny>(call).await?.items.is_empty())
+    }
+
     /// The whole datacenter.
     pub async fn all_nodes(&self) -> Result<Listing<Node>, Error> {
         match self.dump(None).await {

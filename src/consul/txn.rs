@@ -1,5 +1,5 @@
 //! Transactions: check-and-set removals, which leave alone whatever changed
-//! since it was read.
+//! since it was read, and the only read of one entry that Consul has.
 
 use http::{Method, StatusCode};
 use serde::Deserialize;
@@ -61,6 +61,19 @@ impl Removal<'_> {
 }
 
 impl Client {
+    /// Whether the leader says that the node has no entry with this instance's ID. False proves nothing.
+    pub async fn lacks_entry(&self, node: &NodeName, instance: &Instance) -> Result<bool, Error> {
+        let service = self.scoped(json!({ "ID": instance.id, "Service": instance.name }));
+        let get = json!([{ "Service": { "Verb": "get", "Node": node, "Service": service } }]);
+        let call = Call::new(Method::PUT, "/v1/txn").json(&get).consistent();
+        let reply = self.call(call).await?;
+        if reply.0.status() != StatusCode::CONFLICT {
+            return Ok(false);
+        }
+        let Rollback { conflicts } = parse(reply.0.into_body()).await?;
+        Ok(matches!(&conflicts[..], [only] if only.reason.ends_with("doesn't exist")))
+    }
+
     pub async fn remove_if_unchanged(&self, removal: Removal<'_>) -> Result<(), Error> {
         match self.remove_unchanged(&[removal]).await?.pop() {
             None => Ok(()),

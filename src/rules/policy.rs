@@ -103,6 +103,8 @@ pub struct AgentStatus {
     pub lists_are_whole: bool,
     /// The watcher's latest lists show no sign of a reload.
     pub agent_is_steady: bool,
+    /// In the watcher's latest list.
+    pub services_on_agent: usize,
 }
 
 impl AgentStatus {

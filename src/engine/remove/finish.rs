@@ -61,6 +61,9 @@ impl Repair {
         if route.agent.is_some() && (!is_proxy || self.is_well_known(key)) {
             has_found_any = self.take_links_from(leader, Sources::Agent).await?;
         }
+        if !is_proxy && !has_found_any {
+            self.rule_out_entries(&leader.removed.target).await?;
+        }
         // A proxy has one destination at the most.
         if !(is_proxy && has_found_any) {
             self.take_links_from(leader, Sources::AgentAndCatalog)

@@ -3,6 +3,7 @@
 //! `instance.rs` takes one instance off its agent, or out of the catalog. `finish.rs` then has its
 //! links follow, and verifies the catalog. Each of their calls to Consul goes through `send.rs`.
 
+mod crowded;
 mod finish;
 mod instance;
 mod links;

@@ -151,6 +151,17 @@ impl Repair {
         }
     }
 
+    pub fn note_no_entries(&self, node: &NodeName, family: &Id) {
+        let none = Listing {
+            items: Vec::new(),
+            partial: false,
+        };
+        self.known
+            .lock()
+            .entries
+            .insert((node.clone(), family.clone()), Ok(none));
+    }
+
     pub fn forget_entries(&self) {
         self.known.lock().entries.clear();
     }

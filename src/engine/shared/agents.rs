@@ -70,6 +70,7 @@ pub struct Listed {
 pub struct Summary {
     pub is_watched_whole: bool,
     pub is_steady: bool,
+    pub services: usize,
 }
 
 /// How to list one agent.
@@ -99,6 +100,7 @@ impl Agents {
         Summary {
             is_watched_whole,
             is_steady: lists.steady_for() >= SETTLES_IN,
+            services: lists.services(),
         }
     }
 

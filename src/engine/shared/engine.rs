@@ -153,6 +153,7 @@ impl Engine {
             sees_all: cluster.sees_all(),
             lists_are_whole: upstream.is_watched_whole,
             agent_is_steady: upstream.is_steady,
+            services_on_agent: upstream.services,
         }
     }
 

@@ -110,6 +110,11 @@ impl Lists {
         (self.answering_since, self.restarts) = (None, self.restarts + 1);
     }
 
+    /// How many the latest list has.
+    pub fn services(&self) -> usize {
+        self.ids.len()
+    }
+
     pub fn restarts(&self) -> u64 {
         self.restarts
     }
