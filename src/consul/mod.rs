@@ -1,39 +1,33 @@
 //! Consul's API: typed calls, wire types, and what each reply means in each
 //! version. Nothing here knows why it is asked.
 
-mod acl;
-mod agent;
-mod agent_self;
-mod catalog;
+mod api;
 mod client;
-mod definitions;
 mod escape;
 mod gojson;
 mod identity;
-mod members;
 mod reply;
 mod request;
 mod shared_reads;
 mod stack;
 mod token;
-mod txn;
 mod wire;
 pub mod write;
 
 use std::time::Duration;
 
-pub use acl::{Access, Grants, Question, Resource};
-pub use agent::PathReading;
+pub use api::acl::{Access, Grants, Question, Resource};
+pub use api::agent::PathReading;
+pub use api::members::{Member, Members};
+pub use api::txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
 pub use client::Client;
 pub use identity::Identity;
-pub use members::{Member, Members};
 pub use reply::{Reply, Verdict};
 pub use request::{StatedScope, TOKEN_HEADER, is_endless, is_parked, scope_of, token_of};
 #[cfg(test)]
 pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};
 pub use token::Token;
-pub use txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
 pub use wire::{Check, Listing, NODE_MAINTENANCE, Node, NodeState, ServiceEntry};
 
 use crate::upstream;

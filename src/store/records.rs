@@ -130,6 +130,9 @@ pub struct InstanceState {
     /// For a removal, the tokens that are known to have had a right to the instance.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub entitled: Vec<Fingerprint>,
+    /// For a finished removal, a search had shown that no other node had the ID.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub was_the_only_one: bool,
 }
 
 impl InstanceState {
@@ -139,6 +142,7 @@ impl InstanceState {
             since,
             node: node.cloned(),
             entitled: Vec::new(),
+            was_the_only_one: false,
         }
     }
 }
@@ -202,6 +206,9 @@ pub struct QueuedRemoval {
     pub takes_links: bool,
     /// The instance that takes this one along, and without which it stays.
     pub follows: Option<Id>,
+    /// The links that the agent has let go already. One that it has again is a new instance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_links: Vec<Id>,
     /// Set if the removal is not for the record's own instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_instance: Option<Instance>,

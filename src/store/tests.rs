@@ -75,6 +75,7 @@ fn fill(store: &Store, format: usize) {
             stage,
             takes_links,
             follows: None,
+            removed_links: Vec::new(),
             other_instance: since_format_3.then(|| service("e", "old")),
             node_id: "id".into(),
             proof,

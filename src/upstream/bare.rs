@@ -178,7 +178,7 @@ mod tests {
     use super::*;
 
     impl Stream for tokio::io::Join<tokio::io::Repeat, tokio::io::Sink> {
-        fn reset_on_close(&self) {}
+        fn reset_on_close(&self, _: bool) {}
     }
 
     #[tokio::test]

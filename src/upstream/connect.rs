@@ -35,26 +35,26 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// A connection to an agent.
 pub trait Stream: Io {
-    /// Has the kernel discard what it has not delivered. After a plain close it keeps trying for minutes.
-    fn reset_on_close(&self);
+    /// Whether a close has the kernel discard what it has not delivered. Otherwise it keeps trying for minutes.
+    fn reset_on_close(&self, resets: bool);
 }
 
 impl Stream for TcpStream {
-    fn reset_on_close(&self) {
+    fn reset_on_close(&self, resets: bool) {
         // It fails only on a socket that is closed already.
-        let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+        let _ = SockRef::from(self).set_linger(resets.then_some(Duration::ZERO));
     }
 }
 
 impl Stream for TlsStream<Box<dyn Stream>> {
-    fn reset_on_close(&self) {
-        self.get_ref().0.reset_on_close();
+    fn reset_on_close(&self, resets: bool) {
+        self.get_ref().0.reset_on_close(resets);
     }
 }
 
 impl Stream for UnixStream {
     /// What is written is delivered at once.
-    fn reset_on_close(&self) {}
+    fn reset_on_close(&self, _: bool) {}
 }
 
 #[derive(Clone)]

@@ -29,16 +29,31 @@ impl Connection {
     pub fn into_bare(self) -> Option<Box<dyn Stream>> {
         match self {
             Self::Bare(stream) => Some(stream),
-            Self::Hyper(mut connection) => {
-                let parts = connection.driver.take()?.into_parts();
-                parts.read_buf.is_empty().then(|| parts.io.into_inner())
+            Self::Hyper(connection) => {
+                let parts = connection.driver?.into_parts();
+                let stream = parts.io.into_inner();
+                if connection.resets_on_close {
+                    stream.reset_on_close(false);
+                }
+                parts.read_buf.is_empty().then_some(stream)
             }
         }
     }
 
-    pub async fn into_hyper(self) -> hyper::Result<Box<HyperConnection>> {
+    /// `None` if it would have to change how it closes, and has ended.
+    pub fn fit_for(self, resets_on_close: bool) -> Option<Self> {
         match self {
-            Self::Bare(stream) => Box::pin(HyperConnection::over(stream)).await,
+            Self::Hyper(ref connection) if connection.resets_on_close != resets_on_close => {
+                self.into_bare().map(Self::Bare)
+            }
+            fit => Some(fit),
+        }
+    }
+
+    /// Follows [`Self::fit_for`].
+    pub async fn into_hyper(self, resets_on_close: bool) -> hyper::Result<Box<HyperConnection>> {
+        match self {
+            Self::Bare(stream) => Box::pin(HyperConnection::over(stream, resets_on_close)).await,
             Self::Hyper(connection) => Ok(connection),
         }
     }
@@ -69,22 +84,15 @@ pub(super) struct HyperConnection {
     sender: http1::SendRequest<RequestBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Box<dyn Stream>>, RequestBody>>,
-    /// Set while a call is on its way that must not arrive late.
-    pub resets_if_dropped: bool,
-}
-
-impl Drop for HyperConnection {
-    fn drop(&mut self) {
-        if self.resets_if_dropped
-            && let Some(driver) = self.driver.take()
-        {
-            driver.into_parts().io.inner().reset_on_close();
-        }
-    }
+    /// Set on the socket before a call is sent, so that it holds even if the process is killed.
+    resets_on_close: bool,
 }
 
 impl HyperConnection {
-    async fn over(stream: Box<dyn Stream>) -> hyper::Result<Box<Self>> {
+    async fn over(stream: Box<dyn Stream>, resets_on_close: bool) -> hyper::Result<Box<Self>> {
+        if resets_on_close {
+            stream.reset_on_close(true);
+        }
         // `send` is cheaper than `writev`, which passes through the kernel's file layer.
         let (sender, driver) = http1::Builder::new()
             .writev(false)
@@ -95,7 +103,7 @@ impl HyperConnection {
         Ok(Box::new(Self {
             sender,
             driver,
-            resets_if_dropped: false,
+            resets_on_close,
         }))
     }
 

@@ -33,6 +33,8 @@ pub enum Fact {
     Saw(Node, Text, Seen),
     /// Those records are from when the shim's agent had the dead node's name.
     HereWasDead,
+    /// Before those removals, a search had shown that no other node had the ID.
+    HadNoReplica,
     CallerRegistered(Node, Text),
     AnotherRegistered(Node, Text),
     /// Those registers were just now, and not long ago.

@@ -122,7 +122,10 @@ pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) 
         } else {
             node
         };
-        let state = InstanceState::new(presence(seen), now - MINUTE, Some(&then.name().into()));
+        let state = InstanceState {
+            was_the_only_one: facts.contains(&HadNoReplica),
+            ..InstanceState::new(presence(seen), now - MINUTE, Some(&then.name().into()))
+        };
         about(node, text, Edit::State(Some(state)))
     };
     let registered = |node: Node, text: &str, token: Option<Fingerprint>| {
@@ -206,6 +209,7 @@ pub fn removal(details: &[Detail], caller: Caller, now: Moment) -> QueuedRemoval
         stage,
         takes_links: has(WithLinks) || stage == Stage::Unsent && follows.is_none(),
         follows,
+        removed_links: Vec::new(),
         other_instance: None,
         node_id: if has(BeforeAWipe) { "old" } else { "" }.to_owned(),
         proof: Proof::Ledger,

@@ -81,8 +81,9 @@ impl Repair {
             !has_left && (skipped.contains(&Reason::Changed) || skipped.contains(&Reason::Healthy));
         // A watch for a reload that finds another instance under the ID has nothing left to remove.
         let is_replaced = removal.stage == Stage::Unconfirmed && skipped.contains(&Reason::Changed);
+        let leaves_a_link = removal.acknowledged && skipped.contains(&Reason::NoProof);
         account.report.was_dropped =
-            removal.is_owed() && !has_left && !skipped.is_empty() && !is_replaced;
+            leaves_a_link || removal.is_owed() && !has_left && !skipped.is_empty() && !is_replaced;
         drop(account);
         let mut changes = vec![Edit::Removal(None).of(key)];
         changes.extend(is_seen_again.then(|| presence::seen_again(key, record.state.as_ref())));

@@ -296,6 +296,13 @@ impl Repair {
             }
             // A repeat gets its 200 before the catalog has answered, and the call that it repeats may not live to see to that.
             Subject::Sought if self.is_plain_repeat(call) => self.hand_over_repeated(call).await,
+            // The agent may have said its 200 in the middle of a reload.
+            Subject::Sought if call.was_accepted() && self.intent.route.agent.is_some() => {
+                if let Some(instance) = call.last_seen() {
+                    self.hand_over_unsent(&self.target(&self.intent.route, instance))
+                        .await;
+                }
+            }
             _ => self.hand_over().await,
         }
     }

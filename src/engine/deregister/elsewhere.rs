@@ -5,7 +5,7 @@ use crate::consul::{Listing, Node, NodeState, Verdict};
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::Attempt;
 use crate::model::{Instance, Key, Kind, NodeKey, NodeName, Scope};
-use crate::rules::deregister::elsewhere::{self, AtOwner, Holder};
+use crate::rules::deregister::elsewhere::{self, AtOwner, WhoHasIt};
 use crate::rules::deregister::own_call::{Look, OwnCall};
 use crate::rules::life::health;
 use crate::rules::records::presence;
@@ -60,27 +60,32 @@ impl Repair {
         let takes_copies =
             policy.route_copies && authority::may_go_to_another_agent(intent.caller.token, &status);
         Ok(
-            match elsewhere::holder(
+            match elsewhere::who_has_it(
                 &found,
                 &intent.key.id,
                 intent.route.name.as_ref(),
                 takes_copies,
             ) {
-                Holder::OwnNode(instance) => {
+                WhoHasIt::OwnNode(instance) => {
                     self.forget_entries();
                     self.target(&intent.route, instance).into()
                 }
-                Holder::OneOther(node, instance) => {
+                WhoHasIt::OneOther(node, instance) => {
                     let reach = if policy.route_to_owner {
                         Reach::AgentOrQueue
                     } else {
                         Reach::Catalog
                     };
-                    self.locate_on(&self.route_to(node).await?, instance, reach)
-                        .await?
+                    let mut located = self
+                        .locate_on(&self.route_to(node).await?, instance, reach)
+                        .await?;
+                    if let Located::ToRemove(target) = &mut located {
+                        target.is_the_only_one = true;
+                    }
+                    located
                 }
-                Holder::Copies(instance) => Located::Copies(instance.clone()),
-                Holder::Unclear(reason) => self.leave(reason),
+                WhoHasIt::Copies(instance) => Located::Copies(instance.clone()),
+                WhoHasIt::Unclear(reason) => self.leave(reason),
             },
         )
     }

@@ -1,9 +1,8 @@
 //! What follows once an instance has left: its links go, the catalog is verified, and the records are closed.
 
 use super::links::Sources;
-use super::send::{Place, Sent};
 use crate::engine::repair::{Repair, Unfinished};
-use crate::engine::shared::wait::{Attempt, Wait};
+use crate::engine::shared::wait::Attempt;
 use crate::model::{Instance, Key, Kind};
 use crate::rules::records::watched_links;
 use crate::rules::removal::authority;
@@ -159,16 +158,26 @@ impl Repair {
             self.skip(Reason::Healthy);
             return Ok(());
         }
-        if let Err(why) = self.remove(&target).await? {
-            // The watcher must not do later what has been refused now.
-            self.end_links(key);
-            if matches!(why, Stays::Failed(_)) {
-                self.skip(Reason::LinkRefused);
-                self.did(Action::Partial);
-                self.save().await;
+        self.remove_link(&target).await.map(drop)
+    }
+
+    /// Says whether it has gone.
+    pub(super) async fn remove_link(&self, link: &Target) -> Attempt<bool> {
+        let Err(why) = self.remove(link).await? else {
+            // If the reply has gone out, what is on disk no longer says how far the repair has come.
+            if !self.account.lock().handed_over.is_empty() {
+                self.hand_over().await;
             }
+            return Ok(true);
+        };
+        // The watcher must not do later what has been refused now.
+        self.end_links(&link.key);
+        if matches!(why, Stays::Failed(_)) {
+            self.skip(Reason::LinkRefused);
+            self.did(Action::Partial);
+            self.save().await;
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Time has passed, so each link has its own record, and its own wait for its checks.
@@ -182,9 +191,15 @@ impl Repair {
             .is_some_and(is_as_binding)
         {
             let follows = link.follows.as_ref().map(|leader| leader.id.clone());
+            let has_left = leaders.removed_links.contains(&link.key.id);
+            let stage = if has_left {
+                Stage::LeftAgent
+            } else {
+                Stage::Unsent
+            };
             let removal = QueuedRemoval {
                 follows,
-                ..self.removal(&link.route, Stage::Unsent, proof)
+                ..self.removal(&link.route, stage, proof)
             };
             self.queue(&link.key, Some(&link.instance), removal).await;
         }
@@ -213,66 +228,10 @@ impl Repair {
         Ok(())
     }
 
-    /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.
-    pub async fn clear_entry(&self, removed: &Removed) -> Attempt {
-        let Removed {
-            target, evidence, ..
-        } = removed;
-        let Some(node) = &target.route.name else {
-            self.skip(Reason::OwnNodeUnknown);
-            return Ok(());
-        };
-        // Another name is another service, to which the caller has shown no right.
-        let entry = self.entry_of(target, node).await?;
-        if entry.is_none_or(|entry| entry.name != target.instance.name) {
-            return Ok(());
-        }
-        if let Some(agent) = target.route.agent {
-            self.lock(vec![target.key.clone()]).await?;
-            match self.agent_has(agent, target.key.kind, &target.key.id).await {
-                Ok(false) => {}
-                Err(error) if error.is_transient() => return Err(error.into()),
-                // It is back, or else it is hidden or unaddressable, and no retry will change that.
-                _ => return Ok(()),
-            }
-        }
-        let place = Place::LeftoverEntry(node.clone());
-        let may_borrow = self.intent.is_call() || *evidence == Evidence::Accepted;
-        let mut sent = None;
-        if let Some(fallback_token) = self.engine.cluster.fallback_token().filter(|_| may_borrow) {
-            sent = Some(self.send(target, &place, Some(fallback_token)).await?);
-        }
-        let sent = match sent {
-            None | Some(Sent::Stays(Stays::Failed(_))) => {
-                self.send(target, &place, self.token_for(target)).await?
-            }
-            Some(sent) => sent,
-        };
-        match sent {
-            Sent::Stays(Stays::Failed(error)) if self.uses_own_token(target) => {
-                return Err(Wait::Failed(error));
-            }
-            Sent::Stays(Stays::Failed(error)) => {
-                self.skip(Reason::EntryRefused);
-                self.note_error(error.to_string());
-            }
-            Sent::Stays(_) => {}
-            Sent::Accepted | Sent::Unknown => {
-                self.did(Action::Catalog);
-                self.count_as_removed(target);
-                if *evidence == Evidence::WentWithParent {
-                    // An entry that stayed is also what a separate sidecar leaves during a reload.
-                    self.note_removed(&target.clone().has_left(Left::Catalog, Evidence::Nothing))
-                        .await;
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Drops what the shim no longer needs to know of an instance that has left.
     fn close_record(&self, removed: &Removed) {
-        let Target { key, follows, .. } = &removed.target;
+        let target = &removed.target;
+        let Target { key, follows, .. } = target;
         if self.is_registered_again(key) {
             return;
         }
@@ -297,8 +256,12 @@ impl Repair {
                 .state
                 .filter(|state| state.presence.is_removed() && !has_left_a_link)
             {
-                let presence = Presence::Removed { links_done: true };
-                changes.push(Edit::State(Some(InstanceState { presence, ..state })).of(key));
+                let state = InstanceState {
+                    presence: Presence::Removed { links_done: true },
+                    was_the_only_one: target.is_the_only_one,
+                    ..state
+                };
+                changes.push(Edit::State(Some(state)).of(key));
             }
             match record
                 .removal

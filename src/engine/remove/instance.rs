@@ -1,6 +1,6 @@
 //! Removes one instance or check, and records what came of that.
 
-use super::send::{Place, Sent};
+use super::send::{Sent, SentTo};
 use crate::consul::{Error, NodeState};
 use crate::engine::repair::{Repair, Unfinished};
 use crate::engine::shared::wait::{Attempt, Wait};
@@ -59,7 +59,7 @@ impl Repair {
             .agent_has(agent, target.key.kind, &target.key.id)
             .await?;
         let sent = match was_there {
-            true => self.send_for_caller(target, &Place::Agent(agent)).await?,
+            true => self.send_for_caller(target, &SentTo::Agent(agent)).await?,
             false => Sent::Unknown,
         };
         match sent {
@@ -111,7 +111,7 @@ impl Repair {
             Evidence::Nothing
         } else {
             match self
-                .send_for_caller(target, &Place::AgentsReaper(agent))
+                .send_for_caller(target, &SentTo::AgentsReaper(agent))
                 .await?
             {
                 Sent::Accepted => Evidence::Accepted,
@@ -133,7 +133,7 @@ impl Repair {
         };
         let sent = match self.entry_of(target, node).await? {
             Some(_) => {
-                self.send_for_caller(target, &Place::Catalog(node.clone()))
+                self.send_for_caller(target, &SentTo::Catalog(node.clone()))
                     .await?
             }
 

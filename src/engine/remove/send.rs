@@ -22,7 +22,7 @@ const FACTS_LAST_FOR: Duration = Duration::from_secs(5);
 
 /// Where a removal is sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum SentTo {
     Agent(Agent),
     /// The agent's own reaper, by way of a failing check.
     AgentsReaper(Agent),
@@ -40,7 +40,7 @@ pub enum Sent {
 
 impl Repair {
     /// Sends with the caller's token, and rescues the call if that is dead.
-    pub(super) async fn send_for_caller(&self, target: &Target, place: &Place) -> Attempt<Sent> {
+    pub(super) async fn send_for_caller(&self, target: &Target, place: &SentTo) -> Attempt<Sent> {
         let earlier_refusal = self.account.lock().dead_token_refusal.clone();
         let refusal = match earlier_refusal {
             Some(error) => self
@@ -84,7 +84,7 @@ impl Repair {
     pub(super) async fn send(
         &self,
         target: &Target,
-        place: &Place,
+        place: &SentTo,
         token: Option<Token>,
     ) -> Attempt<Sent> {
         // The turn comes first, so that no wait lies between the last look and the call.
@@ -97,7 +97,7 @@ impl Repair {
             self.account.lock().pretended.insert(target.key.clone());
             return Ok(Sent::Accepted);
         }
-        if !matches!(place, Place::LeftoverEntry(_)) && self.keeps_records() {
+        if !matches!(place, SentTo::LeftoverEntry(_)) && self.keeps_records() {
             // If the reply is lost or the shim is killed, a repeat must find out here, and not go on to another node.
             self.note_target(target, Presence::MaybeRemoved);
             self.save().await;
@@ -107,7 +107,7 @@ impl Repair {
 
     /// Takes back the failing check of the intent's instance.
     pub async fn remove_failing_check(&self, agent: Agent) -> Attempt {
-        let (key, place) = (&self.intent.key, Place::Agent(agent));
+        let (key, place) = (&self.intent.key, SentTo::Agent(agent));
         let turn = self.take_turn(&place).await?;
         self.lock(vec![key.clone()]).await?;
         if !self.is_as_queued() {
@@ -165,10 +165,12 @@ impl Repair {
     }
 
     /// Holds no lock while it waits, so that callers' own calls go first.
-    async fn take_turn(&self, place: &Place) -> Attempt<FairPermit> {
+    async fn take_turn(&self, place: &SentTo) -> Attempt<FairPermit> {
         let turns = match place {
-            Place::Agent(agent) | Place::AgentsReaper(agent) => self.engine.agents.removals(*agent),
-            Place::Catalog(_) | Place::LeftoverEntry(_) => self.engine.agents.catalog_removals(),
+            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => {
+                self.engine.agents.removals(*agent)
+            }
+            SentTo::Catalog(_) | SentTo::LeftoverEntry(_) => self.engine.agents.catalog_removals(),
         };
         if let Some(turn) = turns.try_take(Requester::Shim) {
             return Ok(turn);
@@ -183,7 +185,8 @@ impl Repair {
         if asked_at.elapsed() > FACTS_LAST_FOR {
             self.forget_entries();
             // The last look does not go over the checks by which background work has judged the instance.
-            if !self.intent.is_call() && matches!(place, Place::Agent(_) | Place::AgentsReaper(_)) {
+            if !self.intent.is_call() && matches!(place, SentTo::Agent(_) | SentTo::AgentsReaper(_))
+            {
                 return Err(Wait::Watching);
             }
         }
@@ -191,7 +194,7 @@ impl Repair {
     }
 
     /// The last questions. Those for Consul come before the locks, since a slow read lets go of them.
-    async fn obstacle(&self, target: &Target, place: &Place) -> Attempt<Option<Sent>> {
+    async fn obstacle(&self, target: &Target, place: &SentTo) -> Attempt<Option<Sent>> {
         if target.instance.is_consuls_own(target.key.kind) {
             return Ok(Some(self.withhold(Reason::Reserved)));
         }
@@ -200,12 +203,12 @@ impl Repair {
         }
         // The shim may have found that out only since the repair began.
         if self.status().several_agents
-            && *place == Place::Agent(Agent::Upstream)
+            && *place == SentTo::Agent(Agent::Upstream)
             && self.intent.is_call()
         {
             return Ok(Some(self.withhold(Reason::SeveralAgents)));
         }
-        let has_left = matches!(place, Place::LeftoverEntry(_));
+        let has_left = matches!(place, SentTo::LeftoverEntry(_));
         self.lock(if has_left {
             vec![target.key.clone()]
         } else {
@@ -230,7 +233,8 @@ impl Repair {
         let lease = self.tables(|tables| {
             owners::lease_of_another(&policy, tables, &target.key, self.intent.caller, now)
         });
-        let lease = lease.filter(|_| matches!(place, Place::Catalog(_) | Place::LeftoverEntry(_)));
+        let lease =
+            lease.filter(|_| matches!(place, SentTo::Catalog(_) | SentTo::LeftoverEntry(_)));
         if lease.is_some() {
             self.skip(Reason::OwnerProtected);
         }
@@ -246,12 +250,12 @@ impl Repair {
     }
 
     /// It costs nothing unless the repair has had to wait since it last looked.
-    async fn last_look(&self, target: &Target, place: &Place) -> Attempt<Option<Sent>> {
+    async fn last_look(&self, target: &Target, place: &SentTo) -> Attempt<Option<Sent>> {
         match place {
-            Place::Agent(agent) | Place::AgentsReaper(agent) => {
+            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => {
                 self.last_look_at_agent(target, *agent).await
             }
-            Place::Catalog(node) | Place::LeftoverEntry(node) => {
+            SentTo::Catalog(node) | SentTo::LeftoverEntry(node) => {
                 self.last_look_at_entry(target, node, place).await
             }
         }
@@ -261,12 +265,12 @@ impl Repair {
         &self,
         target: &Target,
         node: &NodeName,
-        place: &Place,
+        place: &SentTo,
     ) -> Attempt<Option<Sent>> {
         let Some(entry) = self.entry_of(target, node).await? else {
             return Ok(Some(Sent::Unknown));
         };
-        if matches!(place, Place::Catalog(_)) && !target.is_listed_as(&entry) {
+        if matches!(place, SentTo::Catalog(_)) && !target.is_listed_as(&entry) {
             return Ok(Some(self.withhold(Reason::Changed)));
         }
         match target.route.agent {
@@ -306,13 +310,13 @@ impl Repair {
     async fn call_consul(
         &self,
         key: &Key,
-        place: &Place,
+        place: &SentTo,
         token: Option<Token>,
         turn: FairPermit,
     ) -> Attempt<Sent> {
         let agent = match place {
-            Place::Agent(agent) | Place::AgentsReaper(agent) => *agent,
-            Place::Catalog(_) | Place::LeftoverEntry(_) => Agent::Upstream,
+            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => *agent,
+            SentTo::Catalog(_) | SentTo::LeftoverEntry(_) => Agent::Upstream,
         };
         let client = self
             .engine
@@ -321,15 +325,15 @@ impl Repair {
             .in_scope(&key.scope);
         let calling = async {
             let reply = match (place, &self.intent.origin) {
-                (Place::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
-                (Place::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
-                (Place::Catalog(node), Origin::Suspect(seen, finding))
+                (SentTo::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
+                (SentTo::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
+                (SentTo::Catalog(node), Origin::Suspect(seen, finding))
                     if finding.is_about_an_entry() =>
                 {
                     let as_seen = consul::Removal::Service(node, &seen.instance, seen.modify_index);
                     return client.remove_if_unchanged(as_seen).await;
                 }
-                (Place::Catalog(node) | Place::LeftoverEntry(node), _) => {
+                (SentTo::Catalog(node) | SentTo::LeftoverEntry(node), _) => {
                     client
                         .deregister_in_catalog(node, key.kind, &key.id)
                         .await?
@@ -357,16 +361,18 @@ impl Repair {
             matches!(error, Error::Changed) || error.verdict() == Some(Verdict::Unknown)
         });
         match place {
-            Place::Agent(_) | Place::AgentsReaper(_) if is_unknown => {
+            SentTo::Agent(_) | SentTo::AgentsReaper(_) if is_unknown => {
                 self.note_on_agent(agent, key.kind, &key.id, None)
             }
-            Place::Agent(_) if outcome.is_ok() => self.forget_what_a_removal_changes(Some(&key.id)),
-            Place::AgentsReaper(_) => self.forget_what_a_removal_changes(None),
+            SentTo::Agent(_) if outcome.is_ok() => {
+                self.forget_what_a_removal_changes(Some(&key.id))
+            }
+            SentTo::AgentsReaper(_) => self.forget_what_a_removal_changes(None),
             _ => {}
         }
         match outcome {
             Ok(()) => {
-                self.account.lock().was_accepted |= !matches!(place, Place::LeftoverEntry(_));
+                self.account.lock().was_accepted |= !matches!(place, SentTo::LeftoverEntry(_));
                 Ok(Sent::Accepted)
             }
             Err(_) if is_unknown => Ok(Sent::Unknown),

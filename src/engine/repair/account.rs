@@ -23,6 +23,19 @@ impl Repair {
         }
     }
 
+    /// A link that was counted as removed has turned out to stay.
+    pub fn count_as_left(&self, link: &Target) {
+        let report = &mut self.account.lock().report;
+        report.removed.retain(|key| *key != link.key);
+        if report
+            .removed
+            .iter()
+            .all(|key| key.id == self.intent.key.id)
+        {
+            report.actions.remove(&Action::Linked);
+        }
+    }
+
     pub fn note_departure(&self, removed: &Removed) {
         let Target {
             key,

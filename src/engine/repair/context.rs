@@ -28,7 +28,7 @@ pub struct Repair {
     pub unfinished: Mutex<BTreeMap<Key, Unfinished>>,
     pub(super) known: Mutex<Known>,
     policy: Mutex<Arc<Policy>>,
-    hold: Mutex<Hold>,
+    locking: Mutex<Locking>,
 }
 
 #[derive(Clone)]
@@ -79,7 +79,7 @@ pub(super) struct Known {
     pub entries: BTreeMap<(NodeName, Id), Result<Listing<Node>, Error>>,
 }
 
-struct Hold {
+struct Locking {
     guard: Option<KeyGuard>,
     since_start: ChangeCursor,
     since_attempt: ChangeCursor,
@@ -87,7 +87,7 @@ struct Hold {
 
 impl Repair {
     pub fn new(engine: &Arc<Engine>, intent: Intent, token: Option<Token>) -> Self {
-        let hold = Hold {
+        let locking = Locking {
             guard: None,
             since_start: engine.cursor(),
             since_attempt: engine.cursor(),
@@ -101,7 +101,7 @@ impl Repair {
             unfinished: Mutex::default(),
             known: Mutex::default(),
             policy: Mutex::new(engine.policy.get()),
-            hold: Mutex::new(hold),
+            locking: Mutex::new(locking),
         }
     }
 
@@ -120,7 +120,7 @@ impl Repair {
 
     pub fn start_again(&self) {
         *self.known.lock() = Known::default();
-        self.hold.lock().since_attempt = self.engine.cursor();
+        self.locking.lock().since_attempt = self.engine.cursor();
         self.unfinished
             .lock()
             .values_mut()
@@ -129,7 +129,7 @@ impl Repair {
 
     /// Keeps other calls away from these instances too. Fails if one has had any of them during this attempt.
     pub async fn lock(&self, keys: Vec<Key>) -> Attempt {
-        let held = self.hold.lock().guard.take();
+        let held = self.locking.lock().guard.take();
         let taking = async {
             match held {
                 Some(guard) if keys.iter().all(|key| guard.covers(key)) => guard,
@@ -143,9 +143,11 @@ impl Repair {
         let guard = timeout(self.engine.lock_timeout.get(), taking)
             .await
             .map_err(|_| Wait::Busy)?;
-        let mut hold = self.hold.lock();
-        let is_overtaken = guard.keys().any(|key| hold.since_attempt.saw_change(key));
-        hold.guard = Some(guard);
+        let mut locking = self.locking.lock();
+        let is_overtaken = guard
+            .keys()
+            .any(|key| locking.since_attempt.saw_change(key));
+        locking.guard = Some(guard);
         if is_overtaken {
             Err(Wait::Overtaken)
         } else {
@@ -155,9 +157,9 @@ impl Repair {
 
     /// For a wait. The agent may gain or lose an instance meanwhile, and asking it again is cheap.
     pub fn let_others_go(&self) {
-        let mut hold = self.hold.lock();
-        if let Some(guard) = hold.guard.take() {
-            hold.since_attempt.release(guard);
+        let mut locking = self.locking.lock();
+        if let Some(guard) = locking.guard.take() {
+            locking.since_attempt.release(guard);
         }
         let mut known = self.known.lock();
         known.on_agent.clear();
@@ -166,17 +168,17 @@ impl Repair {
 
     /// Registers that came before the caller's own call do not concern the repair.
     pub fn count_registers_from_now(&self) {
-        self.hold.lock().since_start = self.engine.cursor();
+        self.locking.lock().since_start = self.engine.cursor();
     }
 
     /// If so, the ID is a new instance's, which is none of this repair's business.
     pub fn is_registered_again(&self, key: &Key) -> bool {
-        self.hold.lock().since_start.saw_register(key)
+        self.locking.lock().since_start.saw_register(key)
     }
 
     /// Whether a link is needed after all: what it follows is back, or it has gained another proxy.
     pub fn is_linked_again(&self, key: &Key, follows: Option<&Id>) -> bool {
-        let cursor = &self.hold.lock().since_start;
+        let cursor = &self.locking.lock().since_start;
         follows.is_some_and(|leader| {
             cursor.saw_register(&key.neighbour(leader)) || cursor.saw_new_proxy(key)
         })

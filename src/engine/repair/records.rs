@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::context::{Repair, Unfinished};
 use crate::clock::Moment;
-use crate::model::{Instance, Key, Kind};
+use crate::model::{Id, Instance, Key, Kind};
 use crate::rules::deregister::disclosure;
 use crate::rules::records::{presence, watched_links};
 use crate::rules::removal::authority::{self, Claim};
@@ -32,6 +32,7 @@ impl Repair {
             may_be_nested: false,
             nested_sidecar: None,
             is_copy: false,
+            is_the_only_one: false,
             tell_on_return: false,
             repeats: None,
             proof: self.intent.queued().map(|removal| removal.proof),
@@ -201,6 +202,7 @@ impl Repair {
             stage,
             takes_links: false,
             follows: None,
+            removed_links: Vec::new(),
             other_instance: None,
             node_id: route.node_id.clone(),
             proof,
@@ -220,6 +222,7 @@ impl Repair {
                 stage,
                 proof,
                 takes_links: false,
+                removed_links: Vec::new(),
                 ..earlier.clone()
             },
             None => for_a_call,
@@ -294,7 +297,14 @@ impl Repair {
             .record(&target.key)
             .removal
             .filter(|queued| !queued.has_left());
+        // Until its entry has been seen to be gone, it may be a separate proxy that a reload hides.
+        let may_be_hidden = removed.evidence == Evidence::WentWithParent;
         let removal = match (removed.left, queued) {
+            _ if may_be_hidden => self.removal(
+                &target.route,
+                Stage::Unconfirmed,
+                self.usable_proof(removed),
+            ),
             (Left::Agent, _) if *takes_links || target.route.name.is_some() => {
                 self.removal(&target.route, Stage::LeftAgent, self.usable_proof(removed))
             }
@@ -311,7 +321,12 @@ impl Repair {
         let removal = QueuedRemoval {
             // The reaper comes back for the proxies itself, since no caller has shown a right to them.
             takes_links: *takes_links && !matches!(self.intent.origin, Origin::Suspect(..)),
-            follows: None,
+            follows: target
+                .follows
+                .as_ref()
+                .filter(|_| may_be_hidden)
+                .map(|leader| leader.id.clone()),
+            removed_links: self.removed_links(target),
             was_begun: removal.was_begun || is_begun_by_a_call,
             ..removal
         };
@@ -320,7 +335,25 @@ impl Repair {
             .await;
     }
 
-    /// The same for a target that has yet to be removed, which takes proof of the caller's right.
+    fn removed_links(&self, leader: &Target) -> Vec<Id> {
+        let unfinished = self.unfinished.lock();
+        let removed = unfinished.values().map(|unfinished| &unfinished.removed);
+        let let_go =
+            removed.filter(|link| link.has_left_its_agent() && link.evidence == Evidence::Accepted);
+        let_go
+            .filter(|link| link.target.follows.is_some() && link.target.key.node == leader.key.node)
+            .map(|link| link.target.key.id.clone())
+            .chain(
+                self.intent
+                    .queued()
+                    .into_iter()
+                    .flat_map(|earlier| earlier.removed_links.clone()),
+            )
+            .filter(|_| leader.follows.is_none())
+            .collect()
+    }
+
+    /// Hands over a target that has yet to be removed, which takes proof of the caller's right.
     pub async fn hand_over_unsent(
         &self,
         Target {

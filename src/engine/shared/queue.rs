@@ -36,7 +36,7 @@ pub struct Queue(Mutex<Schedule>);
 struct Schedule {
     lines: BTreeMap<NodeKey, NodeQueue>,
     timers: DelayQueue<Timer>,
-    /// NodeLines that may have something to start.
+    /// The nodes that may have something to start.
     stirred: BTreeSet<NodeKey>,
     waker: Option<Waker>,
     tickets: u64,

@@ -64,7 +64,7 @@ fn read_size(seed: u8) -> usize {
 }
 
 #[derive(Debug, PartialEq)]
-struct Seen {
+struct Parsed {
     method: Method,
     target: String,
     headers: HeaderMap,
@@ -72,13 +72,13 @@ struct Seen {
 }
 
 /// Notes each request that arrives whole, without the headers that the relay replaces.
-async fn note(seen: &Mutex<Vec<Seen>>, request: Request<Incoming>) -> Response {
+async fn note(seen: &Mutex<Vec<Parsed>>, request: Request<Incoming>) -> Response {
     let (mut head, body) = request.into_parts();
     head.headers.remove(HOST);
     head.headers.remove(CONNECTION);
     if let Ok(body) = body.collect().await {
         let (method, target, headers) = (head.method, head.uri.to_string(), head.headers);
-        seen.lock().push(Seen {
+        seen.lock().push(Parsed {
             method,
             target,
             headers,
@@ -88,7 +88,7 @@ async fn note(seen: &Mutex<Vec<Seen>>, request: Request<Incoming>) -> Response {
     Response::new(whole(""))
 }
 
-async fn requests_by_hyper(bytes: &[u8]) -> Vec<Seen> {
+async fn requests_by_hyper(bytes: &[u8]) -> Vec<Parsed> {
     let seen = Mutex::default();
     let service = service_fn(|request| note(&seen, request).map(Ok::<_, Infallible>));
     let mut server = hyper::server::conn::http1::Builder::new();
@@ -112,7 +112,7 @@ pub fn requests(input: &[u8]) {
         let stream = join(Split(Cursor::new(bytes.to_vec()), read_size(*seed)), sink());
         let (mut client, seen) = (
             ClientStream::new(Box::new(stream), NEVER),
-            Mutex::<Vec<Seen>>::default(),
+            Mutex::<Vec<Parsed>>::default(),
         );
         let terms = Terms {
             host: b"agent",
@@ -154,7 +154,7 @@ pub fn requests(input: &[u8]) {
         }
         let (mut ours, theirs) = (seen.into_inner(), requests_by_hyper(bytes).await);
         // With escaping, the shim takes targets at which hyper alone stops, or which it cuts at a `#`.
-        let is_escaped = |it: &Seen| {
+        let is_escaped = |it: &Parsed| {
             bytes
                 .split(|byte| *byte == b' ')
                 .any(|word| escapes_to(word, &it.target))

@@ -29,7 +29,7 @@ pub async fn relay(
 ) -> Result<bool, Refusal> {
     let proxy = &peer.proxy;
     proxy.metrics.count_relayed_request();
-    let mut caller = Caller {
+    let mut caller = CallerSide {
         stream: client,
         is_parked: request.is_parked,
         hang_up: HangUp::new(),
@@ -92,7 +92,7 @@ async fn ask(
 
 /// `None` if either side fails before the reply's end.
 async fn pass_back(
-    caller: &mut Caller<'_>,
+    caller: &mut CallerSide<'_>,
     mut reply: Reply,
     mut agent: BareConnection,
     buffer: &mut ReplyBuffer,
@@ -138,13 +138,13 @@ async fn gather(
     timeout(GATHER_FOR, reading).await.unwrap_or(Some(()))
 }
 
-struct Caller<'a> {
+struct CallerSide<'a> {
     stream: &'a mut ClientStream,
     is_parked: bool,
     hang_up: HangUp,
 }
 
-impl Caller<'_> {
+impl CallerSide<'_> {
     /// `None` if the caller has gone.
     fn wait_for<F: Future>(
         &mut self,

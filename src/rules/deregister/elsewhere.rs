@@ -27,7 +27,7 @@ pub fn may_search(policy: &Policy, is_forwarded: bool) -> Result<(), Reason> {
 
 /// Who has the ID, going by a search of the catalog.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Holder<'a> {
+pub enum WhoHasIt<'a> {
     /// The own node has gained the entry since the shim looked there.
     OwnNode(&'a Instance),
     OneOther(&'a NodeName, &'a Instance),
@@ -36,19 +36,19 @@ pub enum Holder<'a> {
     Unclear(Reason),
 }
 
-pub fn holder<'a>(
+pub fn who_has_it<'a>(
     found: &'a Listing<Node>,
     id: &Id,
     own_node: Option<&NodeName>,
     takes_copies: bool,
-) -> Holder<'a> {
+) -> WhoHasIt<'a> {
     let with_instance = |node: &'a Node| Some((node, &node.entry(id)?.instance));
     let holders: Vec<(&Node, &Instance)> = found.items.iter().filter_map(with_instance).collect();
     if let Some((_, instance)) = holders
         .iter()
         .find(|(node, _)| Some(&node.name) == own_node)
     {
-        return Holder::OwnNode(instance);
+        return WhoHasIt::OwnNode(instance);
     }
     // A lone instance at its own node's address may be a replica.
     let are_copies = |first: &Instance| {
@@ -60,12 +60,12 @@ pub fn holder<'a>(
     };
     match holders[..] {
         [(_, first), ..] if takes_copies && !found.partial && are_copies(first) => {
-            Holder::Copies(first)
+            WhoHasIt::Copies(first)
         }
-        [_, _, ..] => Holder::Unclear(Reason::Ambiguous),
-        _ if found.partial => Holder::Unclear(Reason::PartialView),
-        [] => Holder::Unclear(Reason::NotFound),
-        [(node, instance)] => Holder::OneOther(&node.name, instance),
+        [_, _, ..] => WhoHasIt::Unclear(Reason::Ambiguous),
+        _ if found.partial => WhoHasIt::Unclear(Reason::PartialView),
+        [] => WhoHasIt::Unclear(Reason::NotFound),
+        [(node, instance)] => WhoHasIt::OneOther(&node.name, instance),
     }
 }
 
@@ -91,10 +91,13 @@ pub fn repeat(
         takes_copies && node.entry(id).map(|entry| &entry.instance) == earlier.instance.as_ref()
     };
     let is_elsewhere = !found.items.iter().all(is_a_copy);
+    // A replica that was there all along has not moved.
+    let was_the_only_one = earlier
+        .state
+        .as_ref()
+        .is_some_and(|state| state.was_the_only_one);
     match earlier.presence() {
-        Some(Presence::Removed { links_done: true })
-            if is_elsewhere && its_node == NodeState::Agentless =>
-        {
+        _ if is_elsewhere && was_the_only_one && its_node == NodeState::Agentless => {
             Repeat::IsANewCall
         }
         Some(Presence::Removed { .. }) if !is_elsewhere => Repeat::Continues,

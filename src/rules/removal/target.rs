@@ -21,6 +21,8 @@ pub struct Target {
     pub nested_sidecar: Option<Instance>,
     /// It is the caller's instance on one more agent.
     pub is_copy: bool,
+    /// A search has shown that no other node has its ID.
+    pub is_the_only_one: bool,
     /// Its agent is dead, and is to be told when it returns.
     pub tell_on_return: bool,
     /// Set if this continues a removal that was made then.

@@ -182,6 +182,7 @@ impl Migration {
     fn pending(&mut self) -> serde_json::Result<()> {
         for (key, old) in self.take::<OldPending>("pending")? {
             let removal = QueuedRemoval {
+                removed_links: Vec::new(),
                 stage: match old.work {
                     OldWork::Row => Stage::LeftAgent,
                     OldWork::Instance | OldWork::InstanceAndLinks => Stage::Unsent,

@@ -200,21 +200,24 @@ impl Pool {
             .connection
             .take_if(|_| request.extensions().get::<NewConnection>().is_some());
         let was_connected = unwanted.is_some_and(|mut it| it.is_reusable());
+        // A removal that was given up on could otherwise arrive after a later register.
+        let resets_on_close = holder.class == Class::Repair;
         loop {
-            let reused = lease.connection.is_some();
-            let connection = match lease.connection.take() {
+            let pooled = lease
+                .connection
+                .take()
+                .and_then(|it| it.fit_for(resets_on_close));
+            let reused = pooled.is_some();
+            let connection = match pooled {
                 Some(connection) => connection,
                 None => Connection::Bare(Box::pin(self.open(was_connected)).await?),
             };
-            let connection = connection.into_hyper().await;
+            let connection = connection.into_hyper(resets_on_close).await;
             let mut connection = connection
                 .map_err(|error| Error::during_exchange(&self.address, &error, !reused))?;
             let resend = reused.then(|| Resend::of(&request)).flatten();
-            // A removal that was given up on could otherwise arrive after a later register.
-            connection.resets_if_dropped = holder.class == Class::Repair;
             match connection.exchange(request).await {
                 Ok(response) => {
-                    connection.resets_if_dropped = false;
                     lease.connection = Some(Connection::Hyper(connection));
                     return Ok(response.map(|body| ResponseBody {
                         body,

@@ -124,9 +124,15 @@ fn a_repeat_does_not_go_on_to_the_next_node() {
         ),
         // That removal is over, and a syncer has since put the ID on another node.
         (
-            &[Saw(K8s, "web", Removed), Lists(Dead, "web")],
+            &[Saw(K8s, "web", Removed), HadNoReplica, Lists(Dead, "web")],
             Deregister(Here, "web"),
             "remove web from dead; Gone; catalog",
+        ),
+        // Without that search, it may be a replica that was there all along.
+        (
+            &[Saw(K8s, "web", Removed), Lists(Dead, "web")],
+            Deregister(Here, "web"),
+            "skipped=ambiguous",
         ),
         (
             &[Saw(K8s, "web", MaybeRemoved), Lists(Dead, "web")],

@@ -294,7 +294,7 @@ fn the_rest_of_a_repair_goes_on_after_a_restart() {
                 Lists(K8s, "p>web"),
             ],
             Deliver(K8s, "web"),
-            "skipped=no-proof",
+            "skipped=no-proof; dropped",
         ),
         (
             &[

@@ -10,10 +10,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::client::{Call, parse};
-use super::shared_reads::SharedReads;
-use super::wire::or_default;
-use super::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
+use crate::consul::client::{Call, parse};
+use crate::consul::shared_reads::SharedReads;
+use crate::consul::wire::or_default;
+use crate::consul::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
 
 /// An agent is not replaced by another build faster than this.

@@ -5,8 +5,8 @@ use http::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::client::{Call, parse};
-use super::{Client, Error, Node};
+use crate::consul::client::{Call, parse};
+use crate::consul::{Client, Error, Node};
 use crate::model::{Instance, NodeName};
 
 /// The limit before 1.14.

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 
 use super::catalog::path_with_name;
-use super::client::Call;
-use super::{Client, Error, escape};
+use crate::consul::client::Call;
+use crate::consul::{Client, Error, escape};
 use crate::model::NodeName;
 
 impl Client {

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::catalog::path_with_name;
-use super::client::Call;
-use super::stack::AUTHORIZE;
-use super::{Client, Error, Verdict, escape};
+use crate::consul::client::Call;
+use crate::consul::stack::AUTHORIZE;
+use crate::consul::{Client, Error, Verdict, escape};
 use crate::model::Scope;
 
 /// The most that one call may ask.

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use serde::Deserialize;
 
-use super::client::Call;
-use super::wire::or_default;
-use super::{Client, Error, Node, NodeState, escape};
+use crate::consul::client::Call;
+use crate::consul::wire::or_default;
+use crate::consul::{Client, Error, Node, NodeState, escape};
 use crate::model::{NodeName, SERF_HEALTH};
 
 const ALIVE: u8 = 1;
@@ -23,12 +23,12 @@ pub struct Member {
     pub addr: IpAddr,
     status: u8,
     #[serde(default, deserialize_with = "or_default")]
-    pub(super) tags: Tags,
+    pub(in crate::consul) tags: Tags,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Tags {
+pub(in crate::consul) struct Tags {
     id: String,
     #[serde(rename = "dc")]
     pub datacenter: String,

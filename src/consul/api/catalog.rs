@@ -10,9 +10,9 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::agent::family_filter;
-use super::client::Call;
-use super::wire::or_default;
-use super::{Check, Client, Error, Listing, Node, Reply, ServiceEntry, Verdict, escape};
+use crate::consul::client::Call;
+use crate::consul::wire::or_default;
+use crate::consul::{Check, Client, Error, Listing, Node, Reply, ServiceEntry, Verdict, escape};
 use crate::model::{Id, Kind, NodeName, Scope};
 
 /// Before 1.14 the documented search lists every name, each of which costs a call.
@@ -345,7 +345,7 @@ impl Client {
         })
     }
 
-    pub(super) async fn list<T>(&self, call: Call) -> Result<Listing<T>, Error>
+    pub(in crate::consul) async fn list<T>(&self, call: Call) -> Result<Listing<T>, Error>
     where
         T: for<'de> Deserialize<'de> + Send + 'static,
     {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::client::{Call, parse};
-use super::wire::or_default;
-use super::{Client, Error, Identity, Reply};
+use crate::consul::client::{Call, parse};
+use crate::consul::wire::or_default;
+use crate::consul::{Client, Error, Identity, Reply};
 use crate::model::NodeName;
 use crate::upstream::Epoch;
 
@@ -79,7 +79,7 @@ impl Client {
     }
 
     /// Every exchange with the agent shows whether it may have restarted.
-    pub(super) fn note_exchange(&self, outcome: &Result<Reply, Error>) {
+    pub(in crate::consul) fn note_exchange(&self, outcome: &Result<Reply, Error>) {
         let epoch: Option<&Epoch> = outcome
             .as_ref()
             .ok()
