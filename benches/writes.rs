@@ -1,10 +1,14 @@
 //! Registers and verified deregisters, on an agent with 1,000 services.
 
+use std::time::Duration;
+
 use crate::figures::{median, milliseconds, ratios, report};
 use crate::support::*;
 
 const ROUNDS: usize = 7;
 const PER_ROUND: usize = 100;
+/// Until the shim has watched an agent for 5 s, it allows for a reload and reads more.
+const WARM_UP: Duration = Duration::from_secs(8);
 
 /// Takes turns between the direct path and the shim's.
 fn compare(label: &str, paths: &[Api; 2], body: fn(&str, &str) -> Value) {
@@ -53,6 +57,7 @@ pub fn run() {
         paths[1].register(
             (0..1000).map(|n| service(&format!("resident-{n}"), &format!("web-{}", n % 100))),
         );
+        std::thread::sleep(WARM_UP);
         compare(&format!("ACLs {acls}"), &paths, service);
         compare(&format!("ACLs {acls}, a sidecar"), &paths, with_sidecar);
         assert_eq!(consul.rows("server").len(), 1000);
