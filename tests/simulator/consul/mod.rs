@@ -1,5 +1,5 @@
 //! A model of a Consul cluster. It speaks HTTP and knows nothing of the shim, so
-//! that `tests/integration/conformance.rs` can hold it against real agents.
+//! that `tests/integration/project/conformance.rs` can hold it against real agents.
 
 // The simulator and the conformance test each use a part of it.
 #![allow(dead_code)]

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::support::*;
 
-const EXAMPLE: &str = include_str!("../../config/consul-shim.toml");
+const EXAMPLE: &str = include_str!("../../../config/consul-shim.toml");
 
 fn with_file(subcommand: &str, contents: impl AsRef<[u8]>) -> (Command, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
@@ -48,7 +48,7 @@ fn every_setting_has_a_variable_a_line_in_the_example_and_a_row_in_the_docs() {
         );
         assert!(EXAMPLE.contains(&format!("\n#{flag} = ")), "{flag}");
         assert!(
-            include_str!("../../docs/configuration.md").contains(&format!("`{flag}`")),
+            include_str!("../../../docs/configuration.md").contains(&format!("`{flag}`")),
             "{flag}"
         );
     }

@@ -1,7 +1,7 @@
 //! `consul-shim purge`.
 
+use super::sweep::{listed, operator};
 use crate::support::*;
-use crate::sweep::{listed, operator};
 
 #[test]
 fn it_clears_up_after_an_uninstalled_syncer() {

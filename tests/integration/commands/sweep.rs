@@ -131,7 +131,7 @@ fn a_destination_that_acls_hide_is_not_taken_for_absent() {
     run(operator(&consul, "sweep --check").env_remove("CONSUL_HTTP_TOKEN"))
         .exits(1)
         .says("hide every node");
-    let rules = include_str!("../../config/fallback-policy.hcl").to_owned()
+    let rules = include_str!("../../../config/fallback-policy.hcl").to_owned()
         + r#"service "web" { policy = "deny" }"#;
     let denied = consul.issue(consul.policy(&rules));
     run(operator(&consul, "sweep --apply").env("CONSUL_HTTP_TOKEN", denied.secret))

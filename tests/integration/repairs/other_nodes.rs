@@ -175,3 +175,15 @@ fn an_id_that_has_moved_to_another_agentless_node_is_removed_again() {
             .did("already-removed");
     }
 }
+
+#[test]
+fn a_replica_that_was_there_all_along_is_not_taken_for_an_id_that_has_moved() {
+    let consul = Consul::start();
+    let shim = consul.shim("");
+    consul.register_in_catalog("k8s-b", [service("web", "web")]);
+    consul.register_in_catalog("k8s-a", pair("web"));
+    shim.deregister("web-proxy").ok().mentions("linked");
+    shim.deregister("web").did("skipped=ambiguous");
+    assert_eq!(consul.rows("k8s-a"), NOTHING);
+    assert_eq!(consul.rows("k8s-b"), ["web"]);
+}

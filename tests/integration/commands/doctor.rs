@@ -88,7 +88,7 @@ fn settings_that_are_unlikely_to_be_meant_are_warned_of() {
 #[test]
 fn each_fault_is_named_with_its_fix() {
     let consul = Consul::with_acls();
-    let policy = include_str!("../../config/fallback-policy.hcl");
+    let policy = include_str!("../../../config/fallback-policy.hcl");
     let with_token = |token: &str, flags: &str| {
         Shim::new(&consul.net, consul.address, flags).variable("CONSUL_SHIM_FALLBACK_TOKEN", token)
     };

@@ -1,6 +1,6 @@
 //! The simulator's model of Consul gets the same calls as real agents, and must give the same replies.
 
-#[path = "../simulator/consul/mod.rs"]
+#[path = "../../simulator/consul/mod.rs"]
 mod model;
 
 use std::time::Duration;
@@ -130,7 +130,7 @@ impl Both {
         };
         both.issue(
             "fallback",
-            include_str!("../../config/fallback-policy.hcl"),
+            include_str!("../../../config/fallback-policy.hcl"),
             fallback,
         );
         for name in ["web", "api"] {

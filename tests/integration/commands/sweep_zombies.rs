@@ -1,7 +1,7 @@
 //! What `sweep` finds when it is asked to look closer, and what it says when it is not.
 
+use super::sweep::{listed, operator};
 use crate::support::*;
-use crate::sweep::{listed, operator};
 
 fn sweep(consul: &Consul, flags: &str) -> Output {
     run(&mut operator(consul, &format!("sweep --json {flags}"))).exits(0)

@@ -230,3 +230,76 @@ fn a_separate_proxy_with_a_nested_sidecars_id_is_not_taken_for_gone_on_one_404()
     shim.deregister("web").ok().mentions("linked");
     consul.comes_to_have([]);
 }
+
+#[test]
+fn a_separate_proxy_with_a_nested_sidecars_id_goes_though_a_reload_hides_it_and_the_catalog_is_slow()
+ {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    for is_killed in [false, true] {
+        let passing = proxy("web-sidecar-proxy", "web", "web").and(ttl_check("1h", "passing"));
+        shim.register([service("web", "web"), passing]);
+        let reloading = unloaded(&["web-sidecar-proxy"]);
+        double.script(move |exchange| {
+            if exchange.is("GET", "/v1/catalog/") {
+                thread::sleep(secs(3));
+            }
+            reloading(exchange)
+        });
+        shim.deregister("web").ok().mentions("partial");
+        if is_killed {
+            shim.kill();
+        }
+        double.heal();
+        if is_killed {
+            shim.start();
+        }
+        consul.comes_to_have([]);
+        shim.reaches("pending_removals", 0);
+    }
+}
+
+#[test]
+fn the_fallback_token_is_not_lent_for_the_entry_of_a_proxy_that_only_seems_to_be_nested() {
+    let consul = Consul::with_acls();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    let caller = shim.token(consul.token_for("web"));
+    caller.register([service("web", "web")]);
+    let foreign = proxy("web-sidecar-proxy", "web", "web").and(json!({ "Name": "mesh" }));
+    shim.token(ROOT).register([foreign]);
+    double.script(unloaded(&["web-sidecar-proxy"]));
+    caller.deregister("web").ok().mentions("partial");
+    double.heal();
+    shim.logs("link-refused");
+    assert_eq!(consul.rows("server"), ["web-sidecar-proxy"]);
+    assert_eq!(consul.services(), ["web-sidecar-proxy"]);
+}
+
+#[test]
+fn a_200_for_an_instance_that_a_reload_hides_holds_across_a_restart() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    shim.register(pair("web"));
+    let reloading = unloaded(&["web"]);
+    double.script(move |exchange| match exchange.is("GET", "/v1/catalog/") {
+        true => Reaction::Stall,
+        false => reloading(exchange),
+    });
+    let reply = shim.deregister("web");
+    shim.kill();
+    double.heal();
+    shim.start();
+    if reply.status() != 200 {
+        shim.deregister("web").ok();
+    }
+    consul.comes_to_have([]);
+}

@@ -124,3 +124,42 @@ fn a_removal_that_is_given_up_on_is_reset_so_that_it_cannot_arrive_late() {
         assert_eq!(ending(), Some(std::io::ErrorKind::ConnectionReset), "{id}");
     }
 }
+
+#[test]
+fn a_link_that_has_gone_and_is_registered_again_outlives_the_rest_of_the_repair() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul
+        .shim_for(double.address, "--orphan-grace 1h")
+        .identified();
+    shim.register(pair("web"));
+    double.script(|exchange| match exchange.is("GET", "/v1/catalog/") {
+        true => Reaction::Answer(Message::response(500, "No cluster leader")),
+        false => exchange.pass(),
+    });
+    shim.deregister("web").ok().did("linked, queued, partial");
+    shim.kill();
+    consul.register([proxy("web-proxy", "web", "web")]);
+    double.heal();
+    shim.start();
+    shim.reaches("pending_removals", 0);
+    assert_eq!(consul.services(), ["web-proxy"]);
+}
+
+#[test]
+fn a_removal_is_reset_when_the_shim_is_killed_too() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let mut shim = consul.shim_for(double.address, "").identified();
+    shim.register(pair("web"));
+    let removal = "/v1/agent/service/deregister/web-proxy";
+    double.script(move |exchange| match exchange.is("PUT", removal) {
+        true => Reaction::Stall,
+        false => exchange.pass(),
+    });
+    shim.deregister("web").ok().mentions("partial");
+    shim.kill();
+    let ending = || double.ending_of_stalled(removal);
+    eventually("the connection ends", || ending().is_some());
+    assert_eq!(ending(), Some(std::io::ErrorKind::ConnectionReset));
+}

@@ -9,7 +9,7 @@ const TOKEN_OK: &str = "fallback_token_ok";
 fn expiring_token(consul: &Consul) -> Token {
     consul.issue(
         consul
-            .policy(include_str!("../../config/fallback-policy.hcl"))
+            .policy(include_str!("../../../config/fallback-policy.hcl"))
             .and(json!({ "ExpirationTTL": "1h" })),
     )
 }
@@ -103,8 +103,8 @@ fn every_metric_in_the_dashboard_and_the_alerts_exists() {
         .ok()
         .text();
     for file in [
-        include_str!("../../config/dashboard.json"),
-        include_str!("../../config/alerts.yml"),
+        include_str!("../../../config/dashboard.json"),
+        include_str!("../../../config/alerts.yml"),
     ] {
         let words = file.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
         let names = Vec::from_iter(words.filter(|it| it.starts_with("consul_shim_")));

@@ -275,7 +275,7 @@ fn a_missing_dead_or_weak_fallback_token_is_warned_of_and_rescues_nothing() {
         .mentions("skipped=fallback-token-file");
 
     let weak = consul.issue(consul.policy(
-        &include_str!("../../config/fallback-policy.hcl").replace("= \"write\"", "= \"read\""),
+        &include_str!("../../../config/fallback-policy.hcl").replace("= \"write\"", "= \"read\""),
     ));
     for (token, warning) in [
         ("made-up", "the fallback token is dead"),

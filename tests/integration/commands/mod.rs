@@ -1,0 +1,8 @@
+//! The commands that an operator runs.
+
+mod advice;
+mod doctor;
+mod history;
+mod purge;
+mod sweep;
+mod sweep_zombies;

@@ -1,0 +1,5 @@
+//! The project's own claims about its source, scripts and model of Consul.
+
+mod conformance;
+mod layout;
+mod scripts;
