@@ -76,7 +76,13 @@ impl Double {
     }
 
     pub fn at(address: SocketAddr, agent: SocketAddr) -> Self {
-        let listener = TcpListener::bind(address).unwrap();
+        // A listener that was just dropped lives on in any child that another test has forked, until that execs.
+        let mut bound = None;
+        eventually("the address is free", || {
+            bound = TcpListener::bind(address).ok();
+            bound.is_some()
+        });
+        let listener = bound.unwrap();
         let script: Script = Arc::new(|exchange| exchange.pass());
         let shared = Shared {
             agent: Api::at(agent),
