@@ -113,6 +113,8 @@ pub enum Detail {
     WithLinks,
     Begun,
     MayBeCancelled,
+    /// It rests on its caller's token alone.
+    NoProof,
     BeforeAWipe,
     JustNow,
     LongAgo,

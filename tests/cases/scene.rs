@@ -212,7 +212,11 @@ pub fn removal(details: &[Detail], caller: Caller, now: Moment) -> QueuedRemoval
         removed_links: Vec::new(),
         other_instance: None,
         node_id: if has(BeforeAWipe) { "old" } else { "" }.to_owned(),
-        proof: Proof::Ledger,
+        proof: if has(NoProof) {
+            Proof::CallersToken
+        } else {
+            Proof::Ledger
+        },
         token: caller.token,
         owner: caller.owner,
         recorded_at: match (has(LongAgo), has(JustNow)) {

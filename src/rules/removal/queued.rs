@@ -71,11 +71,14 @@ pub fn merge(
             .is_none_or(|it| it.describes(meant) || meant.describes(it))
     });
     let agent_has_accepted = matches!(new.stage, Stage::LeftAgent | Stage::FailingCheck);
-    let earlier = record
-        .removal
-        .as_deref()
-        .filter(|earlier| is_same && !earlier.has_left() && !agent_has_accepted);
-    let Some(earlier) = earlier else {
+    let has_proof = |removal: &QueuedRemoval| removal.proof != Proof::CallersToken;
+    let still_counts = |earlier: &QueuedRemoval| match earlier.has_left() {
+        // Consul accepts only the first call, so its repeat may lack the proof that outlasts a restart.
+        true => new.has_left() && has_proof(earlier) && !has_proof(&new),
+        false => !agent_has_accepted,
+    };
+    let earlier = record.removal.as_deref();
+    let Some(earlier) = earlier.filter(|earlier| is_same && still_counts(earlier)) else {
         return new;
     };
     // Links that were registered between the two calls go with the second.
@@ -86,7 +89,6 @@ pub fn merge(
         .chain([tables.record(&root)]);
     let starts_anew = new.stage == Stage::Unconfirmed
         || family.any(|member| member.is_registered_since(earlier.recorded_at));
-    let has_proof = |removal: &QueuedRemoval| removal.proof != Proof::CallersToken;
     let strength = |removal: &QueuedRemoval| {
         (
             !removal.has_left(),
@@ -196,6 +198,9 @@ mod tests {
             (&[Got200], &[LeftCatalog, WithLinks], &[Got200]),
             (&[Got200], &[LeftAgent, JustNow], &[LeftAgent, JustNow]),
             (&[LeftAgent], &[JustNow], &[JustNow]),
+            (&[LeftAgent], &[LeftAgent, NoProof, JustNow], &[LeftAgent]),
+            (&[LeftCatalog], &[LeftCatalog, NoProof], &[LeftCatalog]),
+            (&[LeftAgent, NoProof], &[LeftAgent], &[LeftAgent]),
         ] {
             let scene = Scene::new(&[Queued(Here, "web", earlier)]);
             let [new, expected] =
