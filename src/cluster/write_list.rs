@@ -17,8 +17,8 @@ use crate::upstream::Epoch;
 const TIMEOUT: Duration = Duration::from_secs(1);
 /// If there is no last one, it waits this long and then fails.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(10);
-/// No agent restarts faster. Behind a proxy that keeps no connection, every request looks like a restart.
-const LEAST_PAUSE: Duration = Duration::from_millis(100);
+/// Behind a proxy that keeps no connection, every request looks like a restart, so the list is read at most this often.
+const PAUSE_BEHIND_A_PROXY: Duration = Duration::from_millis(100);
 
 /// Only a restart changes the agent's list, so it is read once for each start.
 pub(super) struct WriteList {
@@ -26,6 +26,8 @@ pub(super) struct WriteList {
     networks: Mutex<Option<Vec<IpNet>>>,
     /// The start of the agent that was last asked, whether it said or not.
     asked: Cache<Epoch>,
+    /// Then a lost connection is always taken for a restart, however soon it follows the last one.
+    is_dialled_directly: AtomicBool,
     was_needed: AtomicBool,
 }
 
@@ -35,6 +37,7 @@ impl WriteList {
         Self {
             networks: Mutex::new(networks),
             asked: Cache::default(),
+            is_dialled_directly: false.into(),
             was_needed: false.into(),
         }
     }
@@ -43,6 +46,10 @@ impl WriteList {
     pub fn note(&self, identity: Option<&Identity>, epoch: Epoch) {
         if let Some(networks) = identity.and_then(|identity| identity.allows_writes_from.clone()) {
             *self.networks.lock() = Some(networks);
+        }
+        if let Some(identity) = identity {
+            self.is_dialled_directly
+                .store(identity.is_dialled_directly, Relaxed);
         }
         self.asked.keep(epoch);
     }
@@ -68,10 +75,11 @@ impl Cluster {
 
     /// `epoch` is that of the connections to the agent, as of now.
     pub fn has_current_write_list(&self, epoch: Epoch) -> bool {
-        self.write_list
-            .asked
-            .latest()
-            .is_some_and(|asked| asked.value == epoch || asked.age() < LEAST_PAUSE)
+        let list = &self.write_list;
+        let may_be_proxied = !list.is_dialled_directly.load(Relaxed);
+        list.asked.latest().is_some_and(|asked| {
+            asked.value == epoch || (may_be_proxied && asked.age() < PAUSE_BEHIND_A_PROXY)
+        })
     }
 
     /// Fails only if the agent is away.

@@ -61,7 +61,8 @@ fn no_write_slips_through_when_the_agent_returns_with_a_list() {
     std::thread::scope(|scope| {
         let restart = scope.spawn(|| consul.server.reconfigure(writable_from(&["127.0.0.1/32"])));
         while !restart.is_finished() {
-            assert!([403, 502].contains(&caller.put("/v1/kv/key", "after").status()));
+            let reply = caller.put("/v1/kv/key", "after");
+            assert!([403, 502].contains(&reply.status()), "{reply:?}");
         }
     });
     caller.put("/v1/kv/key", "after").is(403);
