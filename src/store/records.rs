@@ -257,6 +257,11 @@ impl QueuedRemoval {
         self.acknowledged && !self.has_left()
     }
 
+    /// Whether a caller asked for it, as opposed to the shim choosing it.
+    pub fn has_a_caller(&self) -> bool {
+        self.acknowledged || self.owner.is_some()
+    }
+
     /// With ACLs off, all callers are one.
     pub fn is_asked_by(&self, token: Option<Fingerprint>) -> bool {
         self.token == token || self.proof == Proof::AclsOff

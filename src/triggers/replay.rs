@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::schedule::{self, Attempts};
 use crate::clock::Moment;
-use crate::consul::{Error, Members, NodeState};
+use crate::consul::{Error, Members, NodeState, Token};
 use crate::engine::{Attempt, Engine, Queue, Wait};
 use crate::model::{Key, NodeKey};
 use crate::rules::records::presence::RETENTION;
@@ -79,7 +79,7 @@ impl Replay {
             sleep(LOOK_FOR_RETURNS_EVERY).await;
             for node_key in queue.parked_nodes() {
                 if self
-                    .route_to(&node_key)
+                    .route_to(&node_key, None)
                     .await
                     .is_ok_and(|it| it.agent.is_some())
                 {
@@ -95,13 +95,28 @@ impl Replay {
         }
     }
 
-    async fn route_to(&self, node_key: &NodeKey) -> Result<NodeRoute, Error> {
+    /// `callers_token` stands in for a fallback token, without which the member list would seem empty.
+    async fn route_to(
+        &self,
+        node_key: &NodeKey,
+        callers_token: Option<Token>,
+    ) -> Result<NodeRoute, Error> {
         let NodeKey::Node(name) = node_key else {
             return Ok(self.engine.own_route());
         };
-        let members = match self.engine.cluster.members().await {
-            Ok(members) => self.last_members.lock().insert(members).clone(),
-            Err(error) => self.last_members.lock().clone().ok_or(error)?,
+        let members = match callers_token {
+            Some(token) => Arc::new(
+                self.engine
+                    .cluster
+                    .agent
+                    .with_token(Some(token))
+                    .members()
+                    .await?,
+            ),
+            None => match self.engine.cluster.members().await {
+                Ok(members) => self.last_members.lock().insert(members).clone(),
+                Err(error) => self.last_members.lock().clone().ok_or(error)?,
+            },
         };
         let Some(member) = members.named(name) else {
             return Ok(NodeRoute::in_catalog(
@@ -135,14 +150,15 @@ impl Attempts for Replay {
     }
 
     async fn attempt(&self, key: &Key, saw_return: bool) -> Attempt {
-        let route = self
-            .route_to(&key.node)
-            .await
-            .map_err(|error| Wait::Stuck(format!("the members cannot be read: {error}")))?;
         let queued = || self.engine.read(|tables| tables.removal(key).cloned());
         let Some(removal) = queued() else {
             return Ok(());
         };
+        let callers_token = self.engine.token_in_place_of_fallback(&removal);
+        let route = self
+            .route_to(&key.node, callers_token.clone())
+            .await
+            .map_err(|error| Wait::Stuck(format!("the members cannot be read: {error}")))?;
         let intent = Intent {
             key: key.clone(),
             route: NodeRoute {
@@ -161,7 +177,11 @@ impl Attempts for Replay {
                 saw_return,
             },
         };
-        self.engine.attempt(intent).await?;
+        match self.engine.attempt(intent).await {
+            // Only its own attempts can see the agent return.
+            Err(Wait::ForAgent) if callers_token.is_some() => Err(Wait::stuck("its agent is dead")),
+            outcome => outcome,
+        }?;
         // It may have been queued anew meanwhile.
         queued().map_or(Ok(()), |_| Err(Wait::Watching))
     }

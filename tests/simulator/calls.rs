@@ -60,7 +60,9 @@ impl World {
         self.operation(kind, || {
             format!("{path} {body} with {token:?} via {forwarded_to:?}")
         });
+        // A call that is repeated after its syncer has moved is about the former node.
         let family = order.family.map(|it| &self.families[it]);
+        let family = family.filter(|it| order.named_node().is_none_or(|node| node == it.node));
         let found: Vec<Local> = family
             .into_iter()
             .flat_map(|it| self.members_of(it))
@@ -184,6 +186,7 @@ impl World {
     pub fn abandon_calls(&mut self) {
         self.ledger
             .note_kill(self.consul.now, self.disk_fails_since);
+
         for number in 0..self.ledger.calls.len() {
             if self.ledger.calls[number].ended.is_none() {
                 self.end_call(number, 0, None, "");
@@ -364,10 +367,8 @@ impl World {
             && self.consul.is_about_the_instances(request);
         if let Some(call) = self.ledger.call_of(request) {
             call.consuls_reply = Some((status, response.body().clone()));
-            let node = call
-                .order
-                .family
-                .map_or(AGENTS[0], |it| self.families[it].node);
+            let of_family = call.order.family.map(|it| self.families[it].node);
+            let node = call.order.named_node().or(of_family).unwrap_or(AGENTS[0]);
             let is_added = |it: &&Local| {
                 let id = &it.service.id;
                 *id == call.order.id

@@ -82,6 +82,13 @@ impl Order {
         self.path.ends_with("/register")
     }
 
+    /// The node that a call to the catalog is about.
+    pub fn named_node(&self) -> Option<&'static str> {
+        let body: Value = serde_json::from_str(&self.body).ok()?;
+        let mut nodes = SYNCER_NODES.into_iter().chain(AGENTS);
+        nodes.find(|node| body["Node"] == *node)
+    }
+
     /// Its caller, as owner protection tells them apart.
     pub fn owner(&self) -> (Option<&str>, bool) {
         (self.token.as_deref(), self.is_from_rival)

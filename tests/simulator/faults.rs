@@ -11,6 +11,7 @@ use super::world::{AGENTS, Fault, World};
 
 /// With fewer services than this, no reload is slow.
 const MANY_SERVICES: usize = 20;
+const CLOCK_SAVED_WITHIN: Duration = Duration::from_secs(7);
 const QUICKEST_RESTART: Duration = Duration::from_secs(1);
 
 impl World {
@@ -44,12 +45,12 @@ impl World {
             Fault::Neglect => (0..3).for_each(|_| self.neglect()),
             Fault::Deaths => (0..3).for_each(|_| self.strike_a_process()),
             Fault::Commands => self.commands.is_due |= self.random.u8(..3) == 0,
-            Fault::Clock => self.set_the_clock(),
+            Fault::Clock if self.is_shim_running => self.set_the_clock(),
             Fault::Disk => {
                 let fails = self.disk_fails_since.is_none() && self.one_in(2);
                 self.set_disk_failing(fails);
             }
-            Fault::Kills | Fault::Tokens | Fault::Balancer => {}
+            Fault::Kills | Fault::Tokens | Fault::Balancer | Fault::Clock => {}
         }
     }
 
@@ -89,8 +90,30 @@ impl World {
         let step = SignedDuration::from_mins(self.random.i64(-60..=60));
         self.operation("clock steps", || format!("{step:#}"));
         if !self.spares_clock {
-            self.wall_clock_error += step;
+            self.clock_steps.push((self.consul.now, step));
         }
+    }
+
+    /// Only the wall clock says for how long the shim was down, so a step that it had no time to save counts as downtime.
+    pub fn undo_unsaved_clock_steps(&mut self, saved_lead: SignedDuration) {
+        let Some(killed_at) = self.ledger.killed_at else {
+            return;
+        };
+        let lost = self
+            .ledger
+            .forgotten
+            .last()
+            .filter(|lost| lost.end == killed_at);
+        let saved_until = lost.map_or(killed_at, |lost| lost.start);
+        let may_be_unsaved = |(at, _): &mut (Duration, _)| *at + CLOCK_SAVED_WITHIN >= saved_until;
+        while (self.wall_clock_error() + saved_lead).abs().as_secs() > 30
+            && self.clock_steps.pop_if(may_be_unsaved).is_some()
+        {}
+    }
+
+    /// How far the wall clock is from the true time.
+    pub fn wall_clock_error(&self) -> SignedDuration {
+        self.clock_steps.iter().map(|(_, step)| *step).sum()
     }
 
     fn set_disk_failing(&mut self, fails: bool) {

@@ -291,11 +291,17 @@ impl World {
         };
         let has_lost_leader =
             !is_proven && call.says("already-removed") && self.ledger.calls.iter().any(is_renewed);
-        self.ledger.is_forgotten(call)
-            && (call.says("queued")
-                || call.says("partial")
-                || met_reload
-                || !call.is_acknowledged())
+        // The shim never saw what the agent let go, so only the caller's token shows a right to the entry.
+        let has_unproven_entry = call.says("partial")
+            && !self.ledger.is_known(local, call.began)
+            && has_lost_token
+            && !self.is_on_node(family, local);
+        has_unproven_entry
+            || self.ledger.is_forgotten(call)
+                && (call.says("queued")
+                    || call.says("partial")
+                    || met_reload
+                    || !call.is_acknowledged())
             || self.ledger.reprieved.contains(&local.service.id)
             || is_wanted_again
             || has_lost_leader

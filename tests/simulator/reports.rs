@@ -53,7 +53,9 @@ impl World {
             .iter()
             .find(|it| it.order.id == call.order.id && !it.order.is_register())
             .unwrap_or(call);
+        // The watcher learns of other namespaces with some delay, so their lists rule nothing out.
         let knew_its_agent = self.ledger.killed_at.is_none()
+            && !self.setup.has_namespaces
             && self
                 .ledger
                 .has_whole_list_since

@@ -180,6 +180,8 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         },
         move || _ = for_disk.lock().take_step(),
     );
+    let saved_lead = store.tables().clock_lead;
+    world.lock().undo_unsaved_clock_steps(saved_lead);
     let upstream = Ipv4Addr::new(
         127,
         0,
@@ -224,7 +226,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         Timestamp::constant(1_800_000_000, 0)
             + now
             + started.elapsed()
-            + for_clock.lock().wall_clock_error
+            + for_clock.lock().wall_clock_error()
     });
     let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
     Engine::new(

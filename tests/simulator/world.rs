@@ -121,8 +121,8 @@ pub struct World {
     pub broken: Option<Broken>,
     /// The world's time when the shim's own clock showed this.
     pub epoch: Option<(Duration, Instant)>,
-    /// How far the wall clock is from the true time.
-    pub wall_clock_error: SignedDuration,
+    /// When the wall clock was set, and by how much.
+    pub clock_steps: Vec<(Duration, SignedDuration)>,
 }
 
 impl Tally {
@@ -219,7 +219,7 @@ impl World {
             history: variant.keeps_history.then(Vec::new),
             broken: None,
             epoch: None,
-            wall_clock_error: SignedDuration::ZERO,
+            clock_steps: Vec::new(),
         };
         world.consul.namespace = world.setup.has_namespaces.then_some(NAMESPACE);
         world.consul.discards_check_output = world.setup.discards_check_output;

@@ -135,9 +135,10 @@ impl Repair {
             && self.status().own_node.is_some()
     }
 
+    /// What the reaper has chosen does not count, since a destination that listens must outlive its proxy.
     fn is_queued_by_name(&self, key: &Key) -> bool {
-        self.record(key)
-            .removal
-            .is_some_and(|removal| !removal.has_left() && removal.follows.is_none())
+        self.record(key).removal.is_some_and(|removal| {
+            removal.has_a_caller() && !removal.has_left() && removal.follows.is_none()
+        })
     }
 }

@@ -16,9 +16,7 @@ const CROWDED: usize = 200;
 impl Repair {
     /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.
     pub async fn clear_entry(&self, removed: &Removed) -> Attempt {
-        let Removed {
-            target, evidence, ..
-        } = removed;
+        let target = &removed.target;
         let Some(node) = &target.route.name else {
             self.skip(Reason::OwnNodeUnknown);
             return Ok(());
@@ -28,13 +26,14 @@ impl Repair {
         if entry.is_none_or(|entry| entry.name != target.instance.name) {
             return Ok(());
         }
-        // An entry that has stayed is also what a separate proxy leaves while a reload hides it.
-        let may_be_hidden = *evidence == Evidence::WentWithParent;
+
         if let Some(agent) = target.route.agent {
             self.lock(vec![target.key.clone()]).await?;
             match self.agent_has(agent, target.key.kind, &target.key.id).await {
                 Ok(false) => {}
-                Ok(true) if may_be_hidden => return self.remove_after_all(target, agent).await,
+                Ok(true) if removed.may_be_hidden() => {
+                    return self.remove_after_all(target, agent).await;
+                }
                 Err(error) if error.is_transient() => return Err(error.into()),
                 // It is back, or else it is hidden or unaddressable, and no retry will change that.
                 _ => return Ok(()),
@@ -55,7 +54,7 @@ impl Repair {
             Sent::Accepted | Sent::Unknown => {
                 self.did(Action::Catalog);
                 self.count_as_removed(target);
-                if may_be_hidden {
+                if removed.may_be_hidden() {
                     self.note_removed(&target.clone().has_left(Left::Catalog, Evidence::Nothing))
                         .await;
                 }
@@ -65,15 +64,10 @@ impl Repair {
     }
 
     /// The fallback token goes first if it may, since the caller's is often the dead one that left the entry.
-    async fn remove_leftover(
-        &self,
-        Removed {
-            target, evidence, ..
-        }: &Removed,
-        place: &SentTo,
-    ) -> Attempt<Sent> {
+    async fn remove_leftover(&self, removed: &Removed, place: &SentTo) -> Attempt<Sent> {
+        let target = &removed.target;
         let is_refused = |sent: &Sent| matches!(sent, Sent::Stays(Stays::Failed(_)));
-        let may_borrow = self.intent.is_call() || *evidence == Evidence::Accepted;
+        let may_borrow = self.intent.is_call() || removed.evidence == Evidence::Accepted;
         let Some(fallback_token) = self.engine.cluster.fallback_token().filter(|_| may_borrow)
         else {
             return self.send(target, place, self.token_for(target)).await;
@@ -85,7 +79,8 @@ impl Repair {
             route,
             ..
         } = target;
-        if let (Evidence::WentWithParent, Some(agent)) = (evidence, route.agent)
+        if let Some(agent) = route.agent
+            && removed.may_be_hidden()
             && self.proof(key, Some(instance), follows.as_ref()).is_none()
         {
             // Only a nested sidecar goes by a right to its parent, and only time shows that it was one.

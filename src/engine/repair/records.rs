@@ -297,8 +297,11 @@ impl Repair {
             .record(&target.key)
             .removal
             .filter(|queued| !queued.has_left());
-        // Until its entry has been seen to be gone, it may be a separate proxy that a reload hides.
-        let may_be_hidden = removed.evidence == Evidence::WentWithParent;
+        let may_be_hidden = removed.may_be_hidden();
+        if removed.left == Left::Agent && target.route.name.is_none() {
+            // The reply must not let its caller think that the catalog will be verified.
+            self.skip(Reason::OwnNodeUnknown);
+        }
         let removal = match (removed.left, queued) {
             _ if may_be_hidden => self.removal(
                 &target.route,
@@ -336,6 +339,9 @@ impl Repair {
     }
 
     fn removed_links(&self, leader: &Target) -> Vec<Id> {
+        if leader.follows.is_some() {
+            return Vec::new();
+        }
         let unfinished = self.unfinished.lock();
         let removed = unfinished.values().map(|unfinished| &unfinished.removed);
         let let_go =
@@ -349,7 +355,6 @@ impl Repair {
                     .into_iter()
                     .flat_map(|earlier| earlier.removed_links.clone()),
             )
-            .filter(|_| leader.follows.is_none())
             .collect()
     }
 
@@ -446,8 +451,13 @@ impl Repair {
             tables.to_queue(key, instance, queued::merge(tables, key, instance, new))
         }));
         let written = self.record(key).removal;
-        if stage == Stage::Unconfirmed {
-            self.save().await;
+        // Only a caller can take a queued removal for a promise, and a watch for a reload is none.
+        if stage == Stage::Unconfirmed || !self.intent.is_call() {
+            let durability = match stage {
+                Stage::Unconfirmed => Durability::Kill,
+                _ => Durability::PowerLoss,
+            };
+            engine.store.save(durability).await;
             return Ok(());
         }
         // A shim without a disk still queues in memory, as long as no caller takes that for a promise.

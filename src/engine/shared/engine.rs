@@ -382,6 +382,12 @@ impl Engine {
         }
     }
 
+    /// The token of that removal's caller, if the shim has none of its own that sees the cluster.
+    pub fn token_in_place_of_fallback(&self, removal: &QueuedRemoval) -> Option<Token> {
+        self.token_for(Proof::CallersToken, removal.token)
+            .filter(|_| removal.proof == Proof::CallersToken && !self.cluster.sees_all())
+    }
+
     /// Whether the shim can still send what that removal's caller sent as its token.
     pub(in crate::engine) fn has_callers_token(&self, removal: &QueuedRemoval) -> bool {
         removal

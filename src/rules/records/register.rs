@@ -81,7 +81,7 @@ pub fn in_any_scope(tables: &Tables, items: &[RegisterItem]) -> Vec<RegisterItem
             ..item.key.clone()
         })
     });
-    keys.filter(|key| tables.removal(key).is_some() || tables.record(key).ledger.is_some())
+    keys.filter(|key| tables.records.get(key).is_some())
         .map(RegisterItem::undefined)
         .collect()
 }

@@ -128,6 +128,11 @@ impl Removed {
         self.target.route.agent.is_some() && matches!(self.left, Left::Catalog | Left::Unseen)
     }
 
+    /// It seems to have gone with its parent. Until its entry has gone too, it may be a separate proxy that a reload hides.
+    pub fn may_be_hidden(&self) -> bool {
+        self.evidence == Evidence::WentWithParent
+    }
+
     /// Whether no agent can restore it.
     pub fn has_left_its_agent(&self) -> bool {
         self.left == Left::Agent && self.target.route.agent.is_some()
