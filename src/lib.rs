@@ -9,9 +9,10 @@ mod cluster;
 mod config;
 mod consul;
 mod engine;
+mod host;
 mod live;
 mod model;
-mod probe;
+
 mod proxy;
 mod rules;
 mod safeguard;

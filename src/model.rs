@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -52,13 +53,19 @@ impl Id {
 
     /// The ID of the check with which the shim has the agent reap this service.
     pub fn failing_check(&self) -> Self {
-        Self(
-            format!(
-                "consul-shim-removal:{:.32}",
-                blake3::hash(self.0.as_bytes()).to_hex()
-            )
-            .into(),
-        )
+        Self(format!("{FAILING_CHECK}{}", self.hashed()).into())
+    }
+
+    /// The ID of the check with which the shim ejects this service. A path must be able to hold it.
+    pub fn ejection_check(&self) -> Self {
+        Self(match self.may_be_unaddressable() {
+            true => format!("{EJECTION_CHECK}{}", self.hashed()).into(),
+            false => format!("{EJECTION_CHECK}{}", self.0).into(),
+        })
+    }
+
+    fn hashed(&self) -> String {
+        format!("{:.32}", blake3::hash(self.0.as_bytes()).to_hex())
     }
 
     /// The ID as the catalog sees it, which ignores letter case.
@@ -245,6 +252,11 @@ impl Key {
         Self::on_this_agent(&Scope::default(), id)
     }
 
+    /// What is known of one of this host's ports is kept under this key.
+    pub fn of_port(address: SocketAddr) -> Self {
+        Self::watched(&Id(address.to_string().into()))
+    }
+
     pub fn is_watched(&self) -> bool {
         self.is_on_this_agent() && self.scope.namespace.is_none()
     }
@@ -339,8 +351,30 @@ pub struct Endpoint {
     pub port: u16,
     /// Its agent is on this host, so a loopback address means the same to both.
     pub is_on_this_host: bool,
-    /// The instance states no address of its own.
-    pub is_nodes_address: bool,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(out, "[{}]:{}", self.host, self.port),
+            false => write!(out, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// Where a proxy reaches its destination.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalService {
+    /// Empty means loopback.
+    pub address: String,
+    pub port: i64,
+}
+
+/// One listening socket. A process that starts again has another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Listener {
+    pub inode: u32,
+    pub user: u32,
 }
 
 /// What came of a TCP connection to an [`Endpoint`]. The greatest is the best reason to leave it alone.
@@ -357,6 +391,9 @@ pub enum Probe {
 /// The name of the default namespace, and of the default partition.
 pub const DEFAULT: &str = "default";
 const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
+/// How the IDs of the shim's own checks start.
+pub const EJECTION_CHECK: &str = "consul-shim-ejected:";
+pub const FAILING_CHECK: &str = "consul-shim-removal:";
 pub const SERF_HEALTH: &str = "serfHealth";
 
 #[cfg(test)]

@@ -14,6 +14,8 @@ pub enum Safeguard {
     HandOver,
     DoubtAfterDiskFailure,
     OwnClock,
+    AskIfLoaded,
+    Readmit,
 }
 
 #[cfg(test)]

@@ -80,6 +80,7 @@ fn render(report: &Status) -> String {
             )
         );
     }
+    text += &render_ejections(report, ago);
     text += &render_suspects(report);
     let refused = |it: &RefusedTarget| {
         [
@@ -137,6 +138,44 @@ fn render(report: &Status) -> String {
     text
 }
 
+fn render_ejections(report: &Status, ago: impl Fn(Timestamp) -> String) -> String {
+    let mut text = String::new();
+    if let Some(cause) = &report.cannot_eject {
+        text += &format!("\nThe shim cannot eject: {}.\n", output::escape(cause));
+    }
+    if !report.ejected.is_empty() {
+        let rows = report.ejected.iter().map(|row| {
+            [
+                row.reason.to_string(),
+                period(row.seconds),
+                row.node.clone(),
+                row.id.clone(),
+                row.service.clone(),
+            ]
+        });
+        text += &format!(
+            "\n{}",
+            output::table(["EJECTED", "FOR", "NODE", "ID", "SERVICE"], rows)
+        );
+    }
+    if !report.recent_ejections.is_empty() {
+        let rows = report.recent_ejections.iter().map(|event| {
+            [
+                ago(event.at),
+                event.outcome.to_string(),
+                event.reason.to_string(),
+                event.node.clone(),
+                event.id.clone(),
+            ]
+        });
+        text += &format!(
+            "\n{}",
+            output::table(["AGO", "EJECTION", "REASON", "NODE", "ID"], rows)
+        );
+    }
+    text
+}
+
 fn render_suspects(report: &Status) -> String {
     let notes = [
         ("The brake holds", &report.brake),
@@ -149,7 +188,7 @@ fn render_suspects(report: &Status) -> String {
         let fate = match (&it.spared, &it.error) {
             (Some(why), _) => format!("stays: {why}"),
             (None, Some(cause)) => format!("stuck: {cause}"),
-            (None, None) => "goes in time".to_owned(),
+            (None, None) => format!("goes in {}", period(it.seconds_left.unwrap_or(0))),
         };
         [
             it.reason.clone(),

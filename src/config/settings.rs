@@ -159,6 +159,9 @@ pub struct ServeSettings {
     #[arg(long, help_heading = "Repairs")]
     pub dry_run: bool,
 
+    /// Keep an instance out of traffic while its port is closed, or is another service's
+    #[arg(long, default_value = "true", help_heading = "Zombies")]
+    pub eject: bool,
     /// Deregister an instance that has had no passing check and a closed port for this long [default: never]
     #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
     pub reap_dead_after: Option<Duration>,
@@ -175,7 +178,7 @@ pub struct ServeSettings {
     #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
     pub reap_service: Vec<Glob>,
 
-    /// Never reap the service names that match. Repeatable
+    /// Never eject or reap the service names that match. Repeatable
     #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
     pub reap_except: Vec<Glob>,
 
@@ -194,7 +197,7 @@ pub struct ServeSettings {
     /// Client connections [default: as many as file descriptors allow]
     #[arg(long, value_name = "COUNT", value_parser = values::count, help_heading = "Limits")]
     pub max_connections: Option<usize>,
-    /// Ledger entries, and likewise links and leases
+    /// Ledger entries, and likewise links, leases and ports
     #[arg(long, value_name = "COUNT", default_value = "100000", value_parser = values::count, help_heading = "Limits")]
     pub max_ledger: usize,
     /// Pending removals

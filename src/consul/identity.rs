@@ -9,6 +9,8 @@ pub struct Identity {
     pub node: NodeName,
     /// Changes when the agent's data directory is wiped.
     pub node_id: String,
+    /// The node's, which is that of every instance that states none. Empty if it is unknown.
+    pub address: String,
     pub datacenter: String,
     /// Only Consul Enterprise has partitions, from 1.11.
     pub partition: Option<String>,

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer};
 
-use crate::model::{Destination, Id, Instance, NodeName, SERF_HEALTH};
+use crate::model::{
+    Destination, EJECTION_CHECK, FAILING_CHECK, Id, Instance, LocalService, NodeName, SERF_HEALTH,
+};
 
 /// A list that may not be the whole picture.
 #[derive(Clone, Debug)]
@@ -39,6 +41,7 @@ impl<T> Listing<T> {
     }
 }
 
+pub(super) const EJECTION_NAME: &str = "Ejected by consul-shim";
 pub const NODE_MAINTENANCE: &str = "_node_maintenance";
 
 /// An instance with what only the reaper and the operator commands need.
@@ -50,6 +53,8 @@ pub struct ServiceEntry {
     /// Empty but on Consul Enterprise.
     pub namespace: String,
     pub tags: Vec<String>,
+    /// Set for a proxy that says where its destination listens.
+    pub local_service: Option<LocalService>,
     /// Both are zero in an agent's list.
     pub create_index: u64,
     pub modify_index: u64,
@@ -91,6 +96,10 @@ struct Proxy {
     id: String,
     #[serde(rename = "DestinationServiceName")]
     name: String,
+    #[serde(rename = "LocalServiceAddress")]
+    local_address: String,
+    #[serde(rename = "LocalServicePort")]
+    local_port: i64,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +132,7 @@ impl From<Instance> for ServiceEntry {
             kind,
             namespace,
             tags,
+            local_service: None,
             create_index,
             modify_index,
             imported,
@@ -132,7 +142,12 @@ impl From<Instance> for ServiceEntry {
 
 impl From<Service> for ServiceEntry {
     fn from(wire: Service) -> Self {
+        let local_service = LocalService {
+            address: wire.proxy.local_address,
+            port: wire.proxy.local_port,
+        };
         Self {
+            local_service: Some(local_service).filter(|local| local.port != 0),
             instance: Instance {
                 destination: destination(&wire.kind, &wire.proxy.id, wire.proxy.name),
                 id: wire.id,
@@ -188,16 +203,32 @@ impl Check {
 
     /// Whether it is an alias check that is critical because what it mirrors is in maintenance.
     pub fn mirrors_maintenance(&self) -> bool {
-        let failing = |name: &str| {
-            self.output
-                .starts_with(&format!("Aliased check \"{name} Maintenance Mode\""))
-        };
-        self.is_alias() && (failing("Service") || failing("Node"))
+        self.mirrors("Service Maintenance Mode") || self.mirrors("Node Maintenance Mode")
     }
 
-    /// Whether the agent runs it, as opposed to mirroring other checks or a maintenance flag.
+    /// The same, because what it mirrors is ejected.
+    pub fn mirrors_ejection(&self) -> bool {
+        self.mirrors(EJECTION_NAME)
+    }
+
+    fn mirrors(&self, name: &str) -> bool {
+        self.is_alias()
+            && self
+                .output
+                .starts_with(&format!("Aliased check \"{name}\""))
+    }
+
+    pub fn is_ejection(&self) -> bool {
+        self.id.starts_with(EJECTION_CHECK)
+    }
+
+    pub fn is_shims_own(&self) -> bool {
+        self.is_ejection() || self.id.starts_with(FAILING_CHECK)
+    }
+
+    /// Whether it tests the instance, as opposed to mirroring other checks, or being a flag of an operator's or the shim's.
     pub fn is_active(&self) -> bool {
-        !self.is_alias() && !self.is_maintenance()
+        !self.is_alias() && !self.is_maintenance() && !self.is_shims_own()
     }
 
     pub fn is_maintenance(&self) -> bool {
@@ -209,8 +240,20 @@ impl Check {
         if self.is_ttl() {
             self.output.starts_with("TTL expired")
         } else {
-            !self.output.is_empty()
+            self.has_current_output()
         }
+    }
+
+    /// After its agent's restart a check is critical, and can have the output that it last passed with.
+    fn has_current_output(&self) -> bool {
+        let head = self.output.split(" Output: ").next().unwrap_or_default();
+        let result = head.rsplit_once(": ").map_or("", |(_, result)| result);
+        let tells_of_success = match self.kind.as_str() {
+            "tcp" | "grpc" => result.eq_ignore_ascii_case("success"),
+            "http" => head.starts_with("HTTP ") && result.starts_with('2'),
+            _ => false,
+        };
+        !self.output.is_empty() && !(self.is_critical() && tells_of_success)
     }
 
     pub fn assume_it_has_run(&mut self) {
@@ -224,11 +267,13 @@ impl Check {
 
     /// Whether it is critical and says why. One that has yet to run says nothing, and nor does its alias.
     pub fn reports_failure(&self) -> bool {
-        let mirrors_no_result =
-            self.is_alias() && self.output.ends_with(" failing: ") || self.mirrors_maintenance();
+        let mirrors_no_result = self.is_alias() && self.output.ends_with(" failing: ");
+        let is_a_flag = self.is_maintenance() || self.is_shims_own();
+        let mirrors_a_flag = self.mirrors_maintenance() || self.mirrors_ejection();
         self.is_critical()
-            && !self.output.is_empty()
-            && !self.is_maintenance()
+            && self.has_current_output()
+            && !is_a_flag
+            && !mirrors_a_flag
             && !mirrors_no_result
     }
 

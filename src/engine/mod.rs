@@ -1,4 +1,4 @@
-//! Carries out what the triggers ask for. It is the only sender of removals, and the only writer of the store.
+//! Carries out what the triggers ask for. It is the only sender of removals and ejections, and the only writer of the store.
 //!
 //! Each repair is an async function in three parts: *locate* the instance (`deregister/`, `background/`
 //! or `batch/`), *remove* it, and *finish* with its links and its catalog entry (both in `remove/`).
@@ -7,6 +7,7 @@ mod answer;
 mod background;
 pub mod batch;
 mod deregister;
+mod eject;
 mod register;
 mod remove;
 mod repair;
@@ -14,6 +15,7 @@ mod shared;
 
 pub use answer::{Answer, Outcome, Responder};
 pub use deregister::{CallersRequest, LOOK_TIMEOUT};
+pub use eject::Ejected;
 pub use shared::agents::Listed;
 pub use shared::engine::{Engine, EngineOptions, last_identity};
 pub use shared::queue::Queue;

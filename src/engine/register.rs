@@ -8,11 +8,12 @@ use super::answer::Answer;
 use super::deregister::CallersRequest;
 use super::shared::engine::Engine;
 use crate::consul::{Error, ServiceEntry, Token, Verdict};
+use crate::engine::shared::agents::CROWDED;
 use crate::model::{Key, Kind};
 use crate::rules::deregister::abandoned::was_known_before;
 use crate::rules::records::register::{self, Register, RegisterOutcome};
 use crate::rules::{Agent, NodeRoute};
-use crate::semaphore::Requester;
+
 use crate::store::{Change, Durability, Edit};
 
 impl Engine {
@@ -29,7 +30,7 @@ impl Engine {
         &self,
         route: &NodeRoute,
         CallersRequest { request, token, .. }: CallersRequest,
-        requester: Requester,
+
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
@@ -38,7 +39,7 @@ impl Engine {
             // Repairs do not wait in this line, and must not take the destination meanwhile.
             self.locks.expect_proxy(register.destinations());
         }
-        let turn = match self.admit(agent, requester).await {
+        let turn = match self.admit(agent, register.address.into()).await {
             Ok(turn) => turn,
             Err(refusal) => return refusal,
         };
@@ -103,15 +104,31 @@ impl Engine {
         let made_at = register.caller.gone_before.unwrap_or_else(|| self.now());
         let changes = self
             .read(|tables| register::after(&policy, &status, tables, &register, outcome, made_at));
-        if register.at_agent && register.destinations().next().is_some()
-            || changes
-                .iter()
-                .any(|it| matches!(it, Change::Record(_, Edit::WatchLink(_))))
-        {
-            self.links_changed.notify_one();
+        if register.at_agent && self.needs_a_list_soon(&register, &changes) {
+            self.list_is_due.notify_one();
         }
         self.save_register(changes).await;
         answer
+    }
+
+    /// The watcher's list shows the links to watch, the ports to watch, and that an ejection is out of date.
+    fn needs_a_list_soon(&self, register: &Register, changes: &[Change]) -> bool {
+        let changes_a_link =
+            |change: &Change| matches!(change, Change::Record(_, Edit::WatchLink(_)));
+        let is_ejected = |key: &Key| self.read(|tables| tables.record(key).ejection.is_some());
+        let has_new_port = |change: &Change| match change {
+            Change::Record(key, Edit::Instance(new, _)) => {
+                new.port != 0
+                    && self.read(|tables| {
+                        !tables.record(key).is_present() || !tables.record(key).is_of(new)
+                    })
+            }
+            _ => false,
+        };
+        register.destinations().next().is_some()
+            || changes.iter().any(changes_a_link)
+            || register.keys().any(is_ejected)
+            || self.agents.upstream().services <= CROWDED && changes.iter().any(has_new_port)
     }
 
     /// A register whose caller had gone before the shim started must not replace an instance that came after it.

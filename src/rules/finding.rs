@@ -11,9 +11,11 @@ use crate::model::{Endpoint, Instance};
 #[strum(serialize_all = "kebab-case")]
 pub enum Finding {
     NotOnAgent,
-    NotListening(Endpoint),
+    NotListening(Vec<Endpoint>),
     /// By this instance.
     Replaced(Box<ServiceEntry>),
+    /// The catalog lacks it, or does not agree with its agent on its health.
+    OutOfSync,
     Critical,
     /// With this newer instance.
     SharedPort(Box<ServiceEntry>),
@@ -28,7 +30,7 @@ pub enum Finding {
 
 impl Finding {
     /// The names of those that the metrics count.
-    pub const COUNTED: &[&str] = Self::VARIANTS.split_at(6).0;
+    pub const COUNTED: &[&str] = Self::VARIANTS.split_at(7).0;
 
     pub fn name(&self) -> &'static str {
         self.into()

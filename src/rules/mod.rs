@@ -2,6 +2,7 @@
 //! Nothing here knows tokio, HTTP, a clock, the disk, or the order of a repair.
 
 pub mod deregister;
+pub mod ejection;
 mod finding;
 mod intent;
 pub mod life;

@@ -15,6 +15,7 @@ pub struct Policy {
     pub route_catalog: bool,
     pub route_copies: bool,
     pub orphan_grace: Duration,
+    pub ejects: bool,
     pub reaping: Reaping,
     pub trust: Trust,
     /// The service names that may be rescued. Empty allows all.
@@ -42,13 +43,20 @@ impl Reaping {
             .is_some()
     }
 
-    /// A proxy also goes by its destination's name, so that the two stay or go together.
     pub fn covers(&self, instance: &Instance) -> bool {
-        let destination = instance.destination.as_ref().map(|named| &named.name);
-        let names = || [&instance.name].into_iter().chain(destination);
-        (self.services.is_empty() || names().any(|name| self.services.is_match(name)))
-            && !names().any(|name| self.except.is_match(name))
+        (self.services.is_empty() || is_named_in(&self.services, instance))
+            && !self.excepts(instance)
     }
+
+    pub fn excepts(&self, instance: &Instance) -> bool {
+        is_named_in(&self.except, instance)
+    }
+}
+
+/// A proxy also goes by its destination's name, so that the two stay or go together.
+fn is_named_in(names: &GlobSet, instance: &Instance) -> bool {
+    let mut destination = instance.destination.iter();
+    names.is_match(&instance.name) || destination.any(|named| names.is_match(&named.name))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -88,8 +96,7 @@ pub struct AgentStatus {
     /// `None` while the name is unknown, and if the upstream is several agents.
     pub own_node: Option<NodeName>,
     pub several_agents: bool,
-    /// A loopback address then means the same to the agent and to the shim.
-    pub agent_is_on_this_host: bool,
+
     pub acls_are_off: bool,
     pub knows_version: bool,
     /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.
@@ -103,6 +110,8 @@ pub struct AgentStatus {
     pub lists_are_whole: bool,
     /// The watcher's latest lists show no sign of a reload.
     pub agent_is_steady: bool,
+    /// The agent has said that it is in a reload, or that its last one has failed.
+    pub agent_is_unloaded: bool,
     /// In the watcher's latest list.
     pub services_on_agent: usize,
 }

@@ -63,6 +63,7 @@ fn token() -> impl Strategy<Value = Option<Fingerprint>> {
 fn recorded() -> impl Strategy<Value = (Instance, Record)> {
     (instance(), option::weighted(0.3, instance()), token()).prop_map(|(instance, other, token)| {
         let entry = LedgerEntry {
+            registered_from: None,
             token,
             at_agent: true,
             check_settle_times: BTreeMap::new(),

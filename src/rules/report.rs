@@ -31,6 +31,7 @@ pub enum Reason {
     NotFound,
     WasHere,
     NameNotId,
+    Reloading,
     SeveralAgents,
     CatalogFallback,
     Ambiguous,
@@ -79,6 +80,9 @@ impl Reason {
                 "--route-to-owner would deregister it at its agent, even if it is another replica with the same ID",
             ),
             Self::NameNotId => Some("deregister it by its ID"),
+            Self::Reloading => {
+                Some("if the agent's last reload has failed, mend its configuration and reload it")
+            }
             Self::QueueFull => Some("raise --max-pending"),
             Self::FallbackTokenRefused | Self::OwnNodeUnknown | Self::SeveralAgents => {
                 Some("run consul-shim doctor")

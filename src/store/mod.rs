@@ -5,6 +5,7 @@
 pub mod departures;
 mod disk;
 mod encoded;
+mod ports;
 mod records;
 mod table;
 mod tables;
@@ -28,6 +29,7 @@ pub use self::disk::simulated::SimulatedDisk;
 pub use self::disk::writer::Durability;
 use self::disk::writer::{Request, Source, Writer};
 use self::encoded::{HashKey, Write};
+pub use self::ports::{Ejection, EjectionCause, Handover, OpenPort};
 pub use self::records::{
     Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence, Proof, QueuedRemoval,
     Record, SeenAt, Sender, Stage,

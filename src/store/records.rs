@@ -10,8 +10,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::ports::Ejection;
 use crate::clock::Moment;
-use crate::model::{Id, Instance, NodeName};
+use crate::model::{Id, Instance, LocalService, NodeName};
 
 /// Everything that the shim knows of one ID on one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +33,12 @@ pub struct Record {
     /// It is a proxy that has been seen together with its destination.
     #[serde(skip_serializing_if = "Not::not")]
     pub is_watched_link: bool,
+    /// For a proxy, as the agent last listed it. Its destination may outlive it, and listen only there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_service: Option<LocalService>,
+    /// It stays when another instance takes the ID, since the agent keeps the check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ejection: Option<Box<Ejection>>,
 }
 
 /// Who vouches for a definition.
@@ -103,6 +110,7 @@ impl Record {
             return false;
         };
         self.tags.clear();
+        self.local_service = None;
         self.ledger = None;
         self.is_watched_link = false;
         if let Some(removal) = &mut self.removal {
@@ -115,6 +123,7 @@ impl Record {
         self.state.is_none()
             && self.ledger.is_none()
             && self.removal.is_none()
+            && self.ejection.is_none()
             && !self.is_watched_link
     }
 }
@@ -191,6 +200,9 @@ pub struct LedgerEntry {
     /// Set if the same instance was known before that register.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_registered_at: Option<Moment>,
+    /// The client's address. Replicas in networks of their own differ in nothing else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub registered_from: Option<IpAddr>,
     /// Its port has accepted a probe.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_listened: bool,
@@ -225,6 +237,9 @@ pub struct QueuedRemoval {
     pub node_was_chosen: bool,
     /// The instance that the caller named has left already, and this is the rest of that repair.
     pub was_begun: bool,
+    /// The agent's 404 for it came with a sign of a reload.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub met_reload: bool,
     /// The disk may have missed a register that cancelled it.
     pub may_be_cancelled: bool,
     pub sender: Option<Arc<Sender>>,

@@ -7,12 +7,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::encoded::{Contents, META, Write};
+use super::ports::{Ejection, OpenPort};
 use super::records::{
     InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
 };
 use super::table::{Row, Table, Unencoded};
 use crate::clock::Moment;
-use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
+use crate::model::{Id, Instance, Key, Kind, LocalService, NodeKey, Scope};
 use crate::safeguard::Safeguard;
 
 const LAST_AGENT: &str = "last-agent";
@@ -20,7 +21,7 @@ const CLOCK_LEAD: &str = "clock-lead";
 
 #[derive(Clone, Copy, Default)]
 pub struct Limits {
-    /// Also bounds links, leases and present instances, of which there is at most one for each instance.
+    /// Also bounds links, leases, ports and present instances, of which there is at most one for each instance.
     pub ledger: usize,
     pub pending: usize,
     /// Bounds the memory of what has left this agent, and separately that of other nodes.
@@ -35,6 +36,7 @@ pub enum Full {
     Leases,
     Links,
     Pending,
+    Ports,
     Recent,
 }
 
@@ -42,6 +44,7 @@ pub enum Full {
 pub enum Change {
     Record(Key, Edit),
     Lease(Key, Option<Lease>),
+    Port(Key, Option<OpenPort>),
     LastAgent(LastAgent),
     ClockLead(SignedDuration),
 }
@@ -52,10 +55,12 @@ pub enum Edit {
     /// It is kept only if the record has another part by the end of the same batch.
     Instance(Instance, SeenAt),
     Tags(Vec<String>),
+    LocalService(Option<LocalService>),
     State(Option<InstanceState>),
     Ledger(Option<LedgerEntry>),
     Removal(Option<Box<QueuedRemoval>>),
     WatchLink(bool),
+    Ejection(Option<Box<Ejection>>),
     Whole(Box<Record>),
 }
 
@@ -78,6 +83,8 @@ pub struct Tables {
     /// that were registered inside it, and while it may be there, under its name taken as an ID.
     pub records: Table<Record>,
     pub leases: Table<Lease>,
+    /// By [`Key::of_port`].
+    pub ports: Table<OpenPort>,
     pub last_agent: Option<LastAgent>,
     /// See [`crate::clock::Clock::lead`].
     pub clock_lead: SignedDuration,
@@ -87,6 +94,7 @@ pub struct Tables {
     /// What has left other nodes, and this agent, oldest first.
     departed: [BTreeSet<(Moment, Key)>; 2],
     queued: BTreeSet<(Moment, Key)>,
+    ejected: BTreeSet<(Moment, Key)>,
 }
 
 static NO_RECORD: Record = Record {
@@ -96,6 +104,8 @@ static NO_RECORD: Record = Record {
     ledger: None,
     removal: None,
     is_watched_link: false,
+    local_service: None,
+    ejection: None,
 };
 
 impl Row for Record {
@@ -120,11 +130,14 @@ impl Row for Record {
 
 impl Row for Lease {}
 
+impl Row for OpenPort {}
+
 impl Tables {
     pub fn new(limits: Limits) -> Self {
         Self {
             records: Table::new("records"),
             leases: Table::new("leases"),
+            ports: Table::new("ports"),
             last_agent: None,
             clock_lead: SignedDuration::ZERO,
             has_meta_changed: false,
@@ -132,6 +145,7 @@ impl Tables {
             counts: Counts::default(),
             departed: Default::default(),
             queued: BTreeSet::new(),
+            ejected: BTreeSet::new(),
         }
     }
 
@@ -169,6 +183,11 @@ impl Tables {
     /// The keys of the queued removals, oldest first.
     pub fn queued(&self) -> impl ExactSizeIterator<Item = &(Moment, Key)> {
         self.queued.iter()
+    }
+
+    /// The instances that are ejected, or may be, oldest first.
+    pub fn ejected(&self) -> impl ExactSizeIterator<Item = &(Moment, Key)> {
+        self.ejected.iter()
     }
 
     pub fn has_room_to_queue(&self, key: &Key) -> bool {
@@ -212,6 +231,12 @@ impl Tables {
                     refusals.push(Full::Leases);
                 }
                 Change::Lease(key, lease) => self.leases.set(key, lease),
+                Change::Port(key, Some(_))
+                    if self.ports.len() >= self.limits.ledger && self.ports.get(&key).is_none() =>
+                {
+                    refusals.push(Full::Ports);
+                }
+                Change::Port(key, port) => self.ports.set(key, port),
                 Change::LastAgent(agent) => {
                     self.has_meta_changed |= self.last_agent.as_ref() != Some(&agent);
                     self.last_agent = Some(agent);
@@ -312,6 +337,8 @@ impl Tables {
                 }
             }
             Edit::Tags(tags) => record.tags = tags,
+            Edit::LocalService(local) => record.local_service = local,
+            Edit::Ejection(ejection) => record.ejection = ejection,
             Edit::State(Some(_))
                 if record.state.is_none()
                     && self.counts.states >= ledger.saturating_add(recent.saturating_mul(2)) =>
@@ -379,9 +406,11 @@ impl Tables {
         }
         let departed = &mut self.departed[usize::from(key.node == NodeKey::ThisAgent)];
         let queued_at = record.removal.as_ref().map(|removal| removal.recorded_at);
+        let ejected_at = record.ejection.as_ref().map(|ejection| ejection.since);
         for (list, since) in [
             (departed, departed_at(record)),
             (&mut self.queued, queued_at),
+            (&mut self.ejected, ejected_at),
         ] {
             match since.map(|since| (since, key.clone())) {
                 Some(place) if is_added => list.insert(place),
@@ -397,6 +426,7 @@ impl Tables {
         tables.clock_lead = read_meta(contents, CLOCK_LEAD)?.unwrap_or_default();
         tables.records.load(contents)?;
         tables.leases.load(contents)?;
+        tables.ports.load(contents)?;
         let keys: Vec<Key> = tables.records.iter().map(|(key, _)| key.clone()).collect();
         for key in keys {
             tables.count(&key, true);
@@ -404,7 +434,7 @@ impl Tables {
         Ok(tables)
     }
 
-    pub(super) fn take_changes(&mut self) -> [Unencoded; 3] {
+    pub(super) fn take_changes(&mut self) -> [Unencoded; 4] {
         let has_changed = std::mem::take(&mut self.has_meta_changed);
         let meta = has_changed.then(|| (self.last_agent.clone(), self.clock_lead));
         let encode_meta = move || match meta {
@@ -417,6 +447,7 @@ impl Tables {
         [
             self.records.take_changes(),
             self.leases.take_changes(),
+            self.ports.take_changes(),
             Box::new(encode_meta),
         ]
     }

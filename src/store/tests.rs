@@ -46,6 +46,7 @@ fn fill(store: &Store, format: usize) {
     );
     let entry = Edit::Ledger(Some(LedgerEntry {
         first_registered_at: None,
+        registered_from: None,
         has_listened: false,
         token,
         at_agent: true,
@@ -85,6 +86,7 @@ fn fill(store: &Store, format: usize) {
             acknowledged: since_format_2,
             node_was_chosen: since_format_2,
             was_begun: since_format_3,
+            met_reload: false,
             may_be_cancelled: since_format_3,
             sender: None,
         };

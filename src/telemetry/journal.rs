@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::metrics::Metrics;
-use super::status::{RefusedTarget, RepairEvent};
+use super::status::{EjectionEvent, RefusedTarget, RepairEvent};
 use crate::store::departures::{Departure, Departures};
 
 const REPAIRS_KEPT: usize = 100;
@@ -22,6 +22,7 @@ pub enum Event {
     Repair(Box<RepairEvent>, Labels),
     /// An instance has left.
     Departure(Box<Departure>),
+    Ejection(EjectionEvent),
 }
 
 impl From<Departure> for Event {
@@ -42,6 +43,7 @@ pub struct Journal {
     departures: OnceLock<Departures>,
     metrics: Arc<Metrics>,
     recent: Mutex<VecDeque<RepairEvent>>,
+    recent_ejections: Mutex<VecDeque<EjectionEvent>>,
     refused_targets: Mutex<VecDeque<RefusedTarget>>,
     warned_at: Mutex<HashMap<&'static str, Instant>>,
 }
@@ -52,6 +54,7 @@ impl Journal {
             metrics,
             departures: OnceLock::new(),
             recent: Mutex::default(),
+            recent_ejections: Mutex::default(),
             refused_targets: Mutex::default(),
             warned_at: Mutex::default(),
         }
@@ -76,12 +79,43 @@ impl Journal {
                 }
                 self.log_and_keep(*repair);
             }
+            Event::Ejection(ejection) => self.note_ejection(ejection),
             Event::Departure(departure) => {
                 if let Err(cause) = self.departures().add(*departure) {
                     self.departure_was_lost(&cause);
                 }
             }
         }
+    }
+
+    fn note_ejection(&self, ejection: EjectionEvent) {
+        let EjectionEvent {
+            outcome,
+            reason,
+            node,
+            id,
+            service,
+            ..
+        } = &ejection;
+        tracing::info!(
+            outcome = &**outcome,
+            reason = &**reason,
+            node,
+            id,
+            service,
+            "ejection"
+        );
+        if outcome == "ejected" {
+            self.metrics.count_ejection(reason.clone());
+        }
+        let mut recent = self.recent_ejections.lock();
+        recent.push_front(ejection);
+        recent.truncate(REPAIRS_KEPT);
+    }
+
+    /// Newest first.
+    pub fn recent_ejections(&self) -> Vec<EjectionEvent> {
+        self.recent_ejections.lock().iter().cloned().collect()
     }
 
     fn log_and_keep(&self, repair: RepairEvent) {

@@ -1,4 +1,7 @@
-//! Prometheus metrics. Every label value is a constant, so their number is bounded.
+//! Prometheus metrics. Every label value but an ejected service's name is a constant, and those are bounded too.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use http::StatusCode;
 use prometheus_client::encoding::text::encode;
@@ -7,6 +10,10 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use strum::VariantNames;
+
+use super::status::Word;
+use crate::store::EjectionCause;
 
 type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
 /// It has no sample while its value is unknown.
@@ -20,7 +27,11 @@ const REPAIR_OUTCOMES: [&str; 6] = [
     "repaired", "queued", "partial", "skipped", "unneeded", "dry-run",
 ];
 const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
-const TABLES: [&str; 3] = ["ledger", "leases", "recent"];
+const TABLES: [&str; 4] = ["ledger", "leases", "ports", "recent"];
+/// Those with the most ejected instances. The others are counted together.
+const SERVICES_NAMED: usize = 50;
+const NAME_CHARACTERS: usize = 128;
+const UNNAMED: &str = "(other)";
 const RELOADED: [&str; 4] = ["settings", "tls", "upstream-tls", "fallback-token"];
 const REPAIR_BUCKETS: [f64; 10] = [0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5, 10.0, 60.0];
 
@@ -50,6 +61,11 @@ pub struct Levels {
     /// By reason. One that the shim cannot look for is left out, since zero would be a claim.
     pub suspects: Vec<(&'static str, usize)>,
     pub brake_holds: bool,
+    /// By service. `None` stands for those whose names the reader may not see.
+    pub ejected: BTreeMap<Option<String>, usize>,
+    pub oldest_ejection_seconds: u64,
+    /// `None` while ejecting is off.
+    pub can_eject: Option<bool>,
     pub ledger_entries: usize,
     pub store_ok: bool,
     pub settings_ok: bool,
@@ -85,6 +101,10 @@ pub struct Metrics {
     own_calls: Labelled<1, Counter>,
     suspects: Labelled<1, Gauge>,
     brake: Gauge,
+    ejected: Family<[(&'static str, String); 1], Gauge>,
+    ejections: Family<[(&'static str, Word); 1], Counter>,
+    oldest_ejection: Gauge,
+    can_eject: OptionalGauge,
     ledger_entries: Gauge,
     store_ok: Gauge,
     settings_ok: Gauge,
@@ -198,6 +218,26 @@ impl Metrics {
                 "reap_brake",
                 "Whether reaping is held, because too much looks dead at once",
             ),
+            ejected: add(
+                r,
+                "ejected_instances",
+                "Instances that the shim keeps out of traffic",
+            ),
+            ejections: add(
+                r,
+                "ejections",
+                "Times that an instance was taken out of traffic",
+            ),
+            oldest_ejection: add(
+                r,
+                "oldest_ejection_age_seconds",
+                "Age of the oldest ejection",
+            ),
+            can_eject: add(
+                r,
+                "can_eject",
+                "Whether the shim can see dead instances and eject them",
+            ),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
             store_ok: add(
                 r,
@@ -250,6 +290,10 @@ impl Metrics {
         for reason in DROP_REASONS {
             self.dropped_removals
                 .get_or_create_owned(&[("reason", reason)]);
+        }
+        for reason in EjectionCause::VARIANTS {
+            self.ejections
+                .get_or_create_owned(&[("reason", Word::Borrowed(reason))]);
         }
         for table in TABLES {
             self.overflows.get_or_create_owned(&[("table", table)]);
@@ -311,6 +355,10 @@ impl Metrics {
             .inc();
     }
 
+    pub(super) fn count_ejection(&self, reason: Word) {
+        self.ejections.get_or_create(&[("reason", reason)]).inc();
+    }
+
     pub(super) fn count_lost_history_entry(&self) {
         self.lost_history_entries.inc();
     }
@@ -352,6 +400,12 @@ impl Metrics {
             set(&self.suspects.get_or_create(&[("reason", *reason)]), *count);
         }
         set(&self.brake, levels.brake_holds.into());
+        self.ejected.clear();
+        for (service, count) in service_labels(&levels.ejected) {
+            set(&self.ejected.get_or_create(&[("service", service)]), count);
+        }
+        self.oldest_ejection
+            .set(levels.oldest_ejection_seconds.cast_signed());
         set(&self.ledger_entries, levels.ledger_entries);
         set(&self.store_ok, levels.store_ok.into());
         set(&self.settings_ok, levels.settings_ok.into());
@@ -361,6 +415,7 @@ impl Metrics {
         for (gauge, level) in [
             (&self.token_ok, levels.is_token_ok.map(i64::from)),
             (&self.token_expiry, levels.token_expires_at),
+            (&self.can_eject, levels.can_eject.map(i64::from)),
         ] {
             gauge.clear();
             level
@@ -371,6 +426,29 @@ impl Metrics {
         let _infallible = encode(&mut text, &self.registry);
         text
     }
+}
+
+/// The unnamed are always there, so that a sum is zero and not absent.
+fn service_labels(by_service: &BTreeMap<Option<String>, usize>) -> BTreeMap<String, usize> {
+    let mut largest: Vec<(&Option<String>, &usize)> = by_service.iter().collect();
+    largest.sort_by_key(|(_, count)| Reverse(**count));
+    let mut labels = BTreeMap::from([(UNNAMED.to_owned(), 0)]);
+    for (place, (service, count)) in largest.into_iter().enumerate() {
+        let name = service.as_deref().filter(|_| place < SERVICES_NAMED);
+        *labels
+            .entry(label_value(name.unwrap_or(UNNAMED)))
+            .or_default() += count;
+    }
+    labels
+}
+
+/// The encoder writes a value as it is, so whatever could end it or its line is replaced.
+fn label_value(name: &str) -> String {
+    let is_plain = |letter: &char| !letter.is_control() && !matches!(letter, '"' | '\\' | ' ');
+    let letters = name.chars().take(NAME_CHARACTERS);
+    letters
+        .map(|letter| Some(letter).filter(is_plain).unwrap_or('_'))
+        .collect()
 }
 
 /// Prometheus's older format differs from OpenMetrics in giving a counter's whole name in its description.

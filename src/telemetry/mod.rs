@@ -11,5 +11,5 @@ pub use journal::{Event, Journal, Labels};
 pub use logs::{LogFormat, Logs};
 pub use metrics::{Levels, Metrics, Traffic, as_plain_text};
 pub use problems::{Problems, Topic};
-pub use status::{PendingRemoval, RefusedTarget, RepairEvent, Status};
+pub use status::{EjectedRow, EjectionEvent, PendingRemoval, RefusedTarget, RepairEvent, Status};
 pub use suspects::{Area, Findings, SuspectRow, Suspects};

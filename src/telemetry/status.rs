@@ -24,11 +24,18 @@ pub struct Status {
     pub blocked_endpoints: Vec<String>,
     pub pending: Vec<PendingRemoval>,
     pub stuck: Vec<PendingRemoval>,
+    #[serde(default)]
+    pub ejected: Vec<EjectedRow>,
+    /// What keeps the shim from ejecting, or from ending an ejection.
+    #[serde(default)]
+    pub cannot_eject: Option<String>,
     pub suspects: Vec<SuspectRow>,
     pub suspects_unknown: Option<String>,
     pub brake: Option<String>,
     pub refused_targets: Vec<RefusedTarget>,
     pub recent: Vec<RepairEvent>,
+    #[serde(default)]
+    pub recent_ejections: Vec<EjectionEvent>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,6 +47,27 @@ pub struct PendingRemoval {
     /// `waiting` for its agent, `watching` the instance, or `stuck`.
     pub state: Word,
     pub error: Option<String>,
+}
+
+/// An instance that the shim keeps out of traffic.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EjectedRow {
+    pub reason: Word,
+    pub node: String,
+    pub id: String,
+    pub service: String,
+    pub seconds: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EjectionEvent {
+    pub at: Timestamp,
+    /// `ejected`, `readmitted`, or `dry-run` for one that would have been ejected.
+    pub outcome: Word,
+    pub reason: Word,
+    pub node: String,
+    pub id: String,
+    pub service: String,
 }
 
 /// A target that an `HTTP_PROXY` client was not allowed to reach.
@@ -96,9 +124,15 @@ impl Status {
             names.nodes.insert(removal.node.clone());
             names.services.extend(removal.service.clone());
         }
-        for suspect in &self.suspects {
-            names.nodes.insert(suspect.node.clone());
-            names.services.insert(suspect.service.clone());
+        let suspects = self.suspects.iter().map(|row| (&row.node, &row.service));
+        let ejected = self.ejected.iter().map(|row| (&row.node, &row.service));
+        let ejections = self
+            .recent_ejections
+            .iter()
+            .map(|event| (&event.node, &event.service));
+        for (node, service) in suspects.chain(ejected).chain(ejections) {
+            names.nodes.insert(node.clone());
+            names.services.insert(service.clone());
         }
         for repair in &self.recent {
             names

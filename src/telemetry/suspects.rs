@@ -1,4 +1,4 @@
-//! What the reaper's latest looks have found, for the metrics and `/_shim/status`.
+//! What the latest looks of the reaper and the ejector have found, for the metrics and `/_shim/status`.
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,9 @@ pub struct SuspectRow {
     pub service: String,
     /// For how long it has been a suspect.
     pub seconds: u64,
+    /// Until it is reaped. `None` if it stays.
+    #[serde(default)]
+    pub seconds_left: Option<u64>,
     /// Why it stays. `None` if it goes when its time is up.
     pub spared: Option<String>,
     /// Why the last attempt at its removal failed.
@@ -31,24 +34,28 @@ pub struct Findings {
     pub brake: Option<String>,
     /// What kept the shim from looking, if anything.
     pub unknown: Option<String>,
+    /// A reason that it could not look for, although it could for the others.
+    pub not_sought: Option<&'static str>,
 }
 
 impl Findings {
     /// `None` if the shim could not look.
     pub fn count(&self, reason: &str) -> Option<usize> {
-        self.unknown
-            .is_none()
+        (self.unknown.is_none() && self.not_sought != Some(reason))
             .then(|| self.rows.iter().filter(|it| it.reason == reason).count())
     }
 }
 
 #[derive(Default)]
-pub struct Suspects(Mutex<[Findings; 2]>);
+pub struct Suspects {
+    by_area: Mutex<[Findings; 2]>,
+    ejector_trouble: Mutex<Option<String>>,
+}
 
 impl Suspects {
     /// A failed look is worth a warning only if the operator expects reaping.
     pub fn publish(&self, area: Area, findings: Findings, is_reaping: bool) {
-        let earlier = std::mem::replace(&mut self.0.lock()[area as usize], findings.clone());
+        let earlier = std::mem::replace(&mut self.by_area.lock()[area as usize], findings.clone());
         match (&earlier.brake, &findings.brake) {
             (None, Some(cause)) => tracing::warn!(cause, "the brake holds, so nothing is reaped"),
             (Some(_), None) if findings.unknown.is_none() => {
@@ -62,16 +69,26 @@ impl Suspects {
     }
 
     pub fn read<T>(&self, area: Area, read: impl FnOnce(&Findings) -> T) -> T {
-        read(&self.0.lock()[area as usize])
+        read(&self.by_area.lock()[area as usize])
+    }
+
+    /// What keeps the shim from ejecting, or from ending an ejection.
+    pub fn ejector_trouble(&self) -> Option<String> {
+        self.ejector_trouble.lock().clone()
+    }
+
+    pub fn set_ejector_trouble(&self, trouble: Option<String>) {
+        *self.ejector_trouble.lock() = trouble;
     }
 
     /// Those of both areas.
     pub fn all(&self) -> Findings {
-        let [own, dead] = self.0.lock().clone();
+        let [own, dead] = self.by_area.lock().clone();
         Findings {
             rows: [own.rows, dead.rows].concat(),
             brake: own.brake.or(dead.brake),
             unknown: own.unknown.or(dead.unknown),
+            not_sought: own.not_sought,
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Turns a request, a timer or a command into intents. Nothing here knows how a removal is done.
 
 pub mod commands;
+mod ejector;
 mod monitor;
+mod ports;
 
 mod prune;
 mod reaper;
@@ -18,6 +20,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
+pub use ejector::ejected_instances;
 pub use monitor::Monitor;
 pub use replay::pending_removals;
 
@@ -39,11 +42,13 @@ pub async fn start(engine: &Arc<Engine>, mut monitor: Monitor, tasks: &TaskTrack
     let _or_later = timeout(FIRST_LOOK, first_look).await;
     let mut loops = JoinSet::new();
     loops.spawn(monitor.run());
-    loops.spawn(reaper::run(
-        engine.clone(),
-        watcher.latest_list(),
-        tasks.clone(),
-    ));
+    let ports = ports::PortWatcher::new(engine.clone(), watcher.latest_list());
+    let refusing = ejector::Refusing::default();
+    let ejector = ejector::run(engine.clone(), ports.latest(), refusing.subscribe());
+    let own_agent = reaper::OwnAgent::new(watcher.latest_list(), ports.latest(), refusing);
+    let reaper = reaper::run(engine.clone(), own_agent, tasks.clone());
+    // A channel wakes several tasks in a random order, which no seed of the simulator could replay.
+    loops.spawn(async { tokio::join!(biased; ports.run(), ejector, reaper).0 });
     loops.spawn(watcher.run(tasks.clone()));
     loops.spawn(prune::run(engine.clone()));
     loops.spawn(replay::run(engine.clone(), tasks.clone()));

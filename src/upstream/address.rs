@@ -40,6 +40,14 @@ impl Address {
         }
     }
 
+    /// `None` for a name or a unix socket.
+    pub fn ip(&self) -> Option<IpAddr> {
+        match self {
+            Self::Tcp { host, .. } => host.parse().ok(),
+            Self::Unix(_) => None,
+        }
+    }
+
     pub fn is_on_ipv4_loopback(&self) -> bool {
         matches!(self, Self::Tcp { host, .. } if !host.contains(':')) && self.is_on_this_host()
     }

@@ -1,7 +1,7 @@
 //! What a case can say. A misspelt fact does not compile.
 //!
 //! In an instance's text, `p>web` is a proxy for `web`, `redis-1=redis` is an ID with another
-//! name, and `web@host` has an address. Spaces separate instances.
+//! name, `web@host` has an address, and `web:80` a port. Spaces separate instances.
 
 pub use self::{Detail::*, Fact::*, Node::*, Seen::*, Start::*};
 
@@ -112,6 +112,7 @@ pub enum Detail {
     LeftCatalog,
     WithLinks,
     Begun,
+    MetReload,
     MayBeCancelled,
     /// It rests on its caller's token alone.
     NoProof,

@@ -1,12 +1,12 @@
 //! Sets an engine up for a case, starts one repair, and tells what came of it.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all, ready};
 use http::Request;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -21,9 +21,9 @@ use crate::cluster::Cluster;
 use crate::consul::{CallOptions, Client, Grants, NodeState, ServiceEntry, Token, Transport};
 use crate::engine::repair::Repair;
 use crate::engine::{Answer, CallersRequest, Engine, EngineOptions, Wait};
+use crate::host::{Network, Prober, Protocol, Sockets};
 use crate::live;
 use crate::model::{Endpoint, Key, Probe, Scope};
-use crate::probe::Prober;
 use crate::rules::records::watched_links;
 use crate::rules::{Agent, Caller, Finding, Intent, NodeRoute, Origin};
 use crate::store::{Presence, QueuedRemoval, SimulatedDisk};
@@ -93,7 +93,7 @@ impl Stage {
         let began = Instant::now();
         let options = EngineOptions {
             policy: live::Live::new(Arc::new(scene::policy(facts))),
-            prober: Prober::over(Box::new(move |_| async move { probe }.boxed()), 1000),
+            prober: Prober::new(EveryPort(probe), 1000),
             lock_timeout: live::Live::new(Duration::from_secs(10)),
             wall_clock: Arc::new(move || Timestamp::constant(1_800_000_000, 0) + began.elapsed()),
         };
@@ -264,7 +264,7 @@ impl Stage {
                     port: 80,
                     ..Endpoint::default()
                 };
-                self.attempt(suspect(Here, text, Finding::NotListening(endpoint)))
+                self.attempt(suspect(Here, text, Finding::NotListening(vec![endpoint])))
                     .await
             }
             ReapReplaced(text) => {
@@ -421,6 +421,27 @@ impl Stage {
             key(Here, text),
             vec![outcome.map_or_else(waits, |decision| format!("{decision:?}").replace('"', ""))],
         )
+    }
+}
+
+/// Every address is another host's, and answers alike.
+struct EveryPort(Probe);
+
+impl Network for EveryPort {
+    fn sockets(&self, _: Protocol) -> BoxFuture<'static, std::io::Result<Sockets>> {
+        ready(Ok(Sockets::default())).boxed()
+    }
+
+    fn is_own(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn resolve(&self, _: &str) -> BoxFuture<'static, Vec<IpAddr>> {
+        ready(vec![Ipv4Addr::new(192, 0, 2, 1).into()]).boxed()
+    }
+
+    fn connect(&self, _: SocketAddr) -> BoxFuture<'static, Probe> {
+        ready(self.0).boxed()
     }
 }
 

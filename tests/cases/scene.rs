@@ -66,6 +66,12 @@ impl Scene {
 }
 
 pub fn instance(text: &str) -> Instance {
+    if let Some(rest) = text.strip_suffix(":80") {
+        return Instance {
+            port: 80,
+            ..instance(rest)
+        };
+    }
     match (text.split_once('>'), text.split_once('=')) {
         (Some((own, destination)), _) => proxy(own, destination, destination),
         (_, Some((own, name))) => service(own, name),
@@ -139,6 +145,7 @@ pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) 
                 Moment::default()
             },
             first_registered_at: None,
+            registered_from: None,
             has_listened: false,
             unconfirmed_since: None,
         };
@@ -227,6 +234,7 @@ pub fn removal(details: &[Detail], caller: Caller, now: Moment) -> QueuedRemoval
         acknowledged: has(Got200),
         node_was_chosen: has(NodeWasChosen),
         was_begun: has(Begun),
+        met_reload: has(MetReload),
         may_be_cancelled: has(MayBeCancelled),
         sender: None,
     }

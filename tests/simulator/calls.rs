@@ -107,6 +107,7 @@ impl World {
             consuls_reply,
             changed,
             served_after: 0,
+            met_failed_reload: false,
         };
         self.ledger.calls.push(call);
         self.ledger.calls.len() - 1
@@ -214,6 +215,10 @@ impl World {
             }
         } else if let Some(id) = path.strip_prefix("/v1/agent/check/deregister/") {
             self.judge_check_removal(AGENTS[agent], id, request);
+        } else if path == "/v1/agent/check/register"
+            && let Some(notes) = body()["Notes"].as_str()
+        {
+            self.judge_ejection(body()["ServiceID"].as_str().unwrap(), notes);
         } else if path == "/v1/agent/check/register" {
             let local = self.consul.agents[agent]
                 .services
@@ -317,20 +322,6 @@ impl World {
         if path == "/v1/internal/ui/nodes" {
             self.forget_unlisted_copies();
         }
-        // The shim reads an instance with its checks just before it tries the port.
-        if let Some(id) = path.strip_prefix("/v1/agent/health/service/id/").or(path
-            .strip_prefix("/v1/agent/service/")
-            .filter(|id| id.contains("//")))
-        {
-            let agent = &self.consul.agents[agent];
-            let listening = agent
-                .services
-                .get(id)
-                .filter(|it| it.check.is_none() && agent.is_answering(it.service.port));
-            self.ledger
-                .shown_healthy
-                .extend(listening.map(|it| (it.service.serial, now)));
-        }
         if path.starts_with("/v1/agent/service/deregister/")
             && request.extensions().get::<CallNumber>().is_none()
         {
@@ -366,6 +357,9 @@ impl World {
             && !is_for_a_repair(request)
             && self.consul.is_about_the_instances(request);
         if let Some(call) = self.ledger.call_of(request) {
+            call.met_failed_reload = self.consul.agents[agent]
+                .failed_at
+                .is_some_and(|at| at + MOMENT < call.began);
             call.consuls_reply = Some((status, response.body().clone()));
             let of_family = call.order.family.map(|it| self.families[it].node);
             let node = call.order.named_node().or(of_family).unwrap_or(AGENTS[0]);

@@ -426,9 +426,15 @@ impl World {
     }
 
     pub fn listen(&mut self, node: &str, port: u64, is_up: bool) {
-        if is_up && node == AGENTS[0] && !self.consul.agents[0].listening.contains(&port) {
-            self.processes.started_at.insert(port, self.consul.now);
-        }
+        let was_up = self
+            .consul
+            .agent_named(node)
+            .is_some_and(|agent| agent.listening.contains(&port));
+        match (was_up, is_up) {
+            (false, true) => self.processes.started_at.insert(port, self.consul.now),
+            (true, false) => self.processes.died_at.insert(port, self.consul.now),
+            _ => None,
+        };
         for agent in self.consul.agents.iter_mut().filter(|it| it.name == node) {
             agent.hung.remove(&port);
             let _ = if is_up {

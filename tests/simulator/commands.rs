@@ -117,7 +117,7 @@ fn engine(world: &Shared) -> Arc<Engine> {
     );
     let options = EngineOptions {
         policy: Live::default(),
-        prober: super::zombies::prober(world),
+        prober: super::ejections::prober(world),
         lock_timeout: Live::new(TIMEOUT),
         wall_clock: Arc::new(jiff::Timestamp::default),
     };

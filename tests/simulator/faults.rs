@@ -27,6 +27,7 @@ impl World {
         match fault {
             Fault::Network => self.network.is_flaky = !self.one_in(3),
             Fault::Reloads => self.reload(agent),
+            Fault::FailedReloads => self.fail_a_reload(),
             // A balancer with one agent left behind it cannot be told from that agent.
             Fault::Agents if self.has(Fault::Balancer) => self.stop_or_resume(2),
             Fault::Agents => self.stop_or_resume(agent),
@@ -74,6 +75,11 @@ impl World {
         (self.network.is_flaky, self.kill_in) = (false, None);
         self.elect();
         self.set_disk_failing(false);
+        if self.consul.agents[0].failed_at.is_some() {
+            self.reload(0);
+        }
+        // An operator follows doctor's advice.
+        self.consul.agents[0].has_id_clash = false;
         (0..AGENTS.len()).for_each(|agent| self.resume(agent));
     }
 
@@ -160,6 +166,22 @@ impl World {
         });
     }
 
+    /// Or else a good one ends that state.
+    fn fail_a_reload(&mut self) {
+        let agent = &self.consul.agents[0];
+        if agent.failed_at.is_some() {
+            if self.one_in(4) {
+                self.reload(0);
+            }
+        } else if agent.liveness == Liveness::Running
+            && !agent.is_reloading(self.consul.now)
+            && self.one_in(3)
+        {
+            self.operation("failed reloads", String::new);
+            self.consul.agents[0].fail_to_reload(self.consul.now);
+        }
+    }
+
     fn stop_or_resume(&mut self, index: usize) {
         if self.consul.agents[index].liveness != Liveness::Running {
             // Workers stay away for longer, so that gossip notices.
@@ -180,6 +202,7 @@ impl World {
         self.deliver_held();
         if kind == "wipes" {
             self.consul.wipe(index);
+            self.consul.agents[index].has_id_clash = index == 0 && self.one_in(2);
             self.ledger.wiped_at.insert(AGENTS[index], self.consul.now);
         }
     }

@@ -73,6 +73,8 @@ pub struct Call {
     pub outdated: Vec<String>,
     pub forwarded: u32,
     pub was_delayed: bool,
+    /// Its agent had not got over a reload that failed.
+    pub met_failed_reload: bool,
     pub consuls_reply: Option<(u16, Bytes)>,
     /// The instances that the caller's own request added or removed.
     pub changed: Vec<u64>,

@@ -10,6 +10,7 @@ mod clients;
 mod commands;
 mod consul;
 mod copies;
+mod ejections;
 mod faults;
 mod ledger;
 mod network;
@@ -153,6 +154,9 @@ fn the_promises_hold() {
         "dead instances reaped",
         "replaced instances reaped",
         "process hangs",
+        "ejections for a closed port",
+        "ejections for a dead token",
+        "failed reloads",
     ];
     // A short run may have no burst that is large enough, and no node that stays dead for long enough.
     let load = ["shared reads"].into_iter().chain(
@@ -250,7 +254,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             "got 200, and is not gone",
         ),
         (Without(TellAgentOnReturn), &[Agents], 19, "and is not gone"),
-        (Without(SpareHealthyOrphan), &[Neglect], 2, "is healthy"),
+        (Without(SpareHealthyOrphan), &[Neglect], 2, "is alive"),
         (
             Without(SeveralAgents),
             &[Balancer],
@@ -270,6 +274,25 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             "was registered while the disk failed",
         ),
         (SilenceIsDeath, &[Deaths], 6, "the shim removes"),
+        (Without(AskIfLoaded), &[FailedReloads], 0, "is not gone"),
+        (
+            Without(Readmit),
+            &[Deaths],
+            0,
+            "is alive, and still ejected",
+        ),
+        (
+            DoesNotEject,
+            &[Neglect],
+            0,
+            "is dead, and still takes traffic",
+        ),
+        (
+            DoesNotEject,
+            &[Neglect, Tokens],
+            0,
+            "is critical, and still takes traffic",
+        ),
         (StaleReads, &[], 0, "on a read from before"),
         (TrustsAnyToken, &[], 1, "nobody with the right asked"),
     ] {

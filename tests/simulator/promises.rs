@@ -114,7 +114,19 @@ impl World {
         let is_mistaken = (went_by_memory || met_reload)
             && family.client != Client::Syncer
             && !self.ledger.is_known(subject, call.began);
-        let is_owed = call.is_acknowledged() && !is_mistaken || is_queued && due == Due::InTheEnd;
+        // Its caller is about to exit, and will not ask again once the next reload has brought it back.
+        let was_unloaded = call.met_failed_reload
+            && was_registered
+            && family.client == Client::App
+            && subject.service.token == call.order.token
+            && !matches!(call.status, 0 | 429 | 502)
+            && self.setup.setting.is_none()
+            && !self.has(Fault::Network)
+            && !self.has(Fault::Balancer)
+            && !self.has(Fault::Kills)
+            && !self.has(Fault::Agents);
+        let is_owed = call.is_acknowledged() && !is_mistaken
+            || (is_queued || was_unloaded) && due == Due::InTheEnd;
         let is_left = self.is_on_node(family, subject)
             || self.is_in_catalog(family, subject)
                 && !call.summary.contains("skipped")
@@ -217,6 +229,18 @@ impl World {
             || self.consul.rights_of(call.order.token.as_deref()).is_none()
     }
 
+    fn has_listened_since(&self, node: &str, local: &Local, since: Duration) -> bool {
+        let port = local.service.port;
+        self.consul
+            .agent_named(node)
+            .is_some_and(|agent| agent.listening.contains(&port))
+            || self
+                .processes
+                .died_at
+                .get(&port)
+                .is_some_and(|at| *at >= since)
+    }
+
     fn is_in_catalog(&self, family: &Family, local: &Local) -> bool {
         let is_replaced = self
             .members_of(family)
@@ -254,7 +278,8 @@ impl World {
             .iter()
             .chain(self.members_of(family))
             .filter(speaks_for_it)
-            .any(was_shown_healthy);
+            .any(was_shown_healthy)
+            || self.has_listened_since(family.node, local, call.began);
         let tells_agent = self.setup.route_to_owner && !call.says("skipped=store-failed");
         let may_be_a_replica =
             family.client == Client::Script && !tells_agent && !call.says("routed");

@@ -102,8 +102,22 @@ impl World {
         if self.is_alive_after_a_forgotten_register(family, local) {
             return Err("is alive, and was registered while the disk failed");
         }
+        let is_alive = self.has_long_listened(family.node, local) && family.node == AGENTS[0];
+        let was_refused = |call: &Call| {
+            call.status == 502
+                && !call.says("partial")
+                && !call.was_delayed
+                && call.changed.is_empty()
+        };
+        let mut asks = ledger
+            .calls
+            .iter()
+            .filter(|it| it.order.id.starts_with(&family.id) && !it.order.is_register());
         if ledger.is_asked_for(local) {
-            return Ok("removals that were asked for");
+            return match is_alive && asks.all(was_refused) && !self.has(Fault::Deaths) {
+                true => Err("is alive, and whose callers all got an error"),
+                false => Ok("removals that were asked for"),
+            };
         }
         let is_proxy = local.service.destination.is_some();
         let is_other_side = |id: &str| (id == family.id) == is_proxy;
@@ -143,8 +157,9 @@ impl World {
                     && check.changed_at + MOMENT <= now
                     && !self.network.is_flaky =>
             {
-                Err("is healthy")
+                Err("is alive")
             }
+            _ if is_alive => Err("is alive"),
             _ => Ok("orphans removed"),
         }
     }

@@ -213,6 +213,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         route_catalog: is_set(Setting::RouteCatalog),
         route_copies: is_set(Setting::RouteCopies),
         orphan_grace: ORPHAN_GRACE,
+        ejects: flaw != Some(Flaw::DoesNotEject),
         reaping,
         trust: if flaw == Some(Flaw::TrustsAnyToken) {
             Trust::Any
@@ -235,7 +236,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         journal,
         engine::EngineOptions {
             policy: Live::new(Arc::new(policy)),
-            prober: super::zombies::prober(world),
+            prober: super::ejections::prober(world),
             lock_timeout: Live::new(WRITE_TIMEOUT),
             wall_clock,
         },
@@ -350,6 +351,7 @@ async fn calm(world: &Shared, engine: &Engine, tasks: &TaskTracker, play: &mut P
     }
     let mut world = world.lock();
     world.judge_log(&engine.journal.recent());
+    world.check_ejections();
     world.check_promises(Due::InTheEnd);
     world.repeats.clear();
     world

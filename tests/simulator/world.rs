@@ -45,7 +45,8 @@ pub enum Flaw {
     TrustsAnyToken,
     StaleReads,
     IgnoresSetting,
-    /// A probe that gets no answer counts as refused.
+    DoesNotEject,
+    /// A process that hangs counts as gone.
     SilenceIsDeath,
 }
 
@@ -67,6 +68,8 @@ pub enum Fault {
     Clock,
     /// The state directory takes no writes for a while.
     Disk,
+    /// A reload of the shim's agent fails half way.
+    FailedReloads,
     /// The upstream is a load balancer over `here` and `w1`.
     Balancer,
 }
@@ -163,6 +166,7 @@ impl World {
             Fault::Commands,
             Fault::Clock,
             Fault::Disk,
+            Fault::FailedReloads,
         ];
         let faults = match random.u8(..16) {
             0 | 1 => vec![Fault::Reloads],

@@ -1,19 +1,14 @@
 //! Processes that die, hang and return without a word, and what the reaper may do about them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use serde_json::json;
-use tokio::time::sleep;
 
 use super::clients::Order;
 use super::consul::{Liveness, Local};
 use super::ledger::MOMENT;
-use super::world::{AGENTS, Fault, Flaw, Shared, World};
-use crate::model::Probe;
-use crate::probe::Prober;
+use super::world::{AGENTS, Fault, World};
 use crate::rules::Reaping;
 
 pub const REAP_AFTER: Duration = Duration::from_secs(8);
@@ -22,23 +17,18 @@ pub const RESTARTER: (&str, u64) = ("restarter", 777);
 
 #[derive(Default)]
 pub struct Processes {
-    /// By port of the shim's machine, when a process last began to listen.
+    /// By port, when a process last began to listen. No two families share one.
     pub started_at: BTreeMap<u64, Duration>,
+    /// By port, when its process last died.
+    pub died_at: BTreeMap<u64, Duration>,
+    /// The names and ports that were open on the shim's agent at the end of a calm.
+    pub seen_open: BTreeSet<(String, u64)>,
     /// By node, when its agent last came back.
     pub returned_at: BTreeMap<&'static str, Duration>,
     /// By ID, since when it has been in maintenance.
     pub resting_since: BTreeMap<String, Duration>,
     reaped: BTreeSet<String>,
     restarts: u32,
-}
-
-pub fn prober(world: &Shared) -> Prober {
-    let world = world.clone();
-    let connect = move |address: SocketAddr| {
-        let (probe, takes) = world.lock().probe(address.port().into());
-        sleep(takes).map(move |()| probe).boxed()
-    };
-    Prober::over(Box::new(connect), 40)
 }
 
 impl World {
@@ -88,24 +78,6 @@ impl World {
         Order {
             body,
             ..Order::plain(id, path, token)
-        }
-    }
-
-    /// A process that hangs takes no more connections once its backlog is full.
-    fn probe(&mut self, port: u64) -> (Probe, Duration) {
-        self.tally.add("probes");
-        let agents = &self.consul.agents;
-        let agent = agents
-            .iter()
-            .find(|it| it.listening.contains(&port))
-            .unwrap_or(&agents[0]);
-        match (agent.listening.contains(&port), agent.hung.contains(&port)) {
-            (true, true) if self.flaw == Some(Flaw::SilenceIsDeath) => {
-                (Probe::Refused, Duration::ZERO)
-            }
-            (true, true) => (Probe::Silent, Duration::from_secs(4)),
-            (true, false) => (Probe::Accepted, self.millis(0..3)),
-            (false, _) => (Probe::Refused, self.millis(0..3)),
         }
     }
 
@@ -185,6 +157,38 @@ impl World {
             .agent_named(node)
             .is_some_and(|it| it.liveness != Liveness::Running)
             || was_dead;
+        let is_alive = |entry: &Local| {
+            let has_heir = self
+                .consul
+                .instances(node)
+                .any(|it| it.service.port == entry.service.port && it.service.id != id);
+            // The shim knows of an heir for a few seconds after that has left.
+            let had_heir = self.consul.departures.iter().any(|it| {
+                it.service.port == entry.service.port
+                    && it.service.id != id
+                    && it.at + 2 * REAP_AFTER > now
+            });
+            self.has_long_listened(node, entry)
+                && !has_heir
+                && !had_heir
+                && !self
+                    .consul
+                    .agent_named(node)
+                    .unwrap()
+                    .hung
+                    .contains(&entry.service.port)
+        };
+        if self.consul.entry(node, id).is_some_and(is_alive)
+            || self
+                .consul
+                .agent_named(node)
+                .is_some_and(|it| it.has_id_clash && node == AGENTS[0])
+        {
+            return self.break_promise(
+                &id[..id.len().min(6)],
+                format!("the shim reaps the entry of {id} on {node}, which may be alive"),
+            );
+        }
         match real {
             None => self.tally.add("leftover entries reaped"),
             Some(_) if node != AGENTS[0] && is_dead && self.has(Fault::Deaths) => {

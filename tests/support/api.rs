@@ -224,6 +224,27 @@ impl Api {
         ids
     }
 
+    /// The instances that a load balancer would send traffic to, each as its node and ID.
+    #[track_caller]
+    pub fn passing(&self, name: &str) -> Vec<String> {
+        let found = self
+            .get(&format!("/v1/health/service/{name}?passing"))
+            .ok()
+            .json();
+        let line =
+            |it: &Value| format!("{}/{}", it["Node"]["Node"], it["Service"]["ID"]).replace('"', "");
+        let mut all = Vec::from_iter(found.as_array().unwrap().iter().map(line));
+        all.sort();
+        all
+    }
+
+    #[track_caller]
+    pub fn comes_to_serve<const N: usize>(&self, name: &str, instances: [&str; N]) {
+        super::eventually(&format!("{name} is served by {instances:?}"), || {
+            self.passing(name) == instances
+        });
+    }
+
     #[track_caller]
     pub fn check_rows(&self, node: &str) -> Vec<String> {
         self.column(&format!("/v1/health/node/{node}"), "", "CheckID")

@@ -19,8 +19,12 @@ pub struct App {
 
 impl App {
     pub fn start(net: &Net) -> Self {
+        Self::at(net.unused_address())
+    }
+
+    pub fn at(address: SocketAddr) -> Self {
         let mut app = Self {
-            address: net.unused_address(),
+            address,
             process: None,
             dir: TempDir::new().unwrap(),
         };

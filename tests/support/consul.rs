@@ -292,9 +292,13 @@ impl Agent {
     }
 
     pub fn reload_with(&mut self, more: Value) {
+        self.try_reload_with(more).ok();
+    }
+
+    pub fn try_reload_with(&mut self, more: Value) -> super::Message {
         self.config = self.config.take().and(more);
         fs::write(self.path("agent.json"), self.config.to_string()).unwrap();
-        self.put("/v1/agent/reload", "").ok();
+        self.put("/v1/agent/reload", "")
     }
 
     /// Restarts it with its API on another address than the one that it gossips on.

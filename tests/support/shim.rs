@@ -287,6 +287,16 @@ impl Shim {
         std::thread::sleep(super::secs(1));
     }
 
+    /// Waits until it has on disk that their ports are open.
+    #[track_caller]
+    pub fn sees(&self, apps: &[&super::App]) {
+        let texts = Vec::from_iter(apps.iter().map(|app| format!("\"{}\"", app.address)));
+        eventually("their ports are on disk", || {
+            texts.iter().all(|text| self.state().contains(text))
+        });
+        self.saves("listener");
+    }
+
     pub fn state(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path("state/state.redb")).unwrap()).into()
     }

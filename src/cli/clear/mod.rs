@@ -22,9 +22,9 @@ use crate::config::{self, UpstreamSettings, non_empty};
 use crate::consul::{CallOptions, Token};
 use crate::engine::batch::Batch;
 use crate::engine::{Engine, EngineOptions};
+use crate::host::{Kernel, Prober};
 use crate::live::Live;
 use crate::model::Scope;
-use crate::probe::Prober;
 use crate::rules::FanOut;
 use crate::rules::reaping::stale::Selector;
 use crate::store::Store;
@@ -42,7 +42,7 @@ const FOUND: u8 = 2;
 pub(super) struct Sweep {
     #[command(flatten)]
     scrutiny: SweepOptions,
-    /// Exit 2 if anything is stale, and 1 if a selected node does not exist
+    /// Exit 2 if anything is stale or out of sync, and 1 if a selected node does not exist
     #[arg(long, conflicts_with = "apply")]
     check: bool,
     /// Apply even if more than half of the members look dead
@@ -148,7 +148,7 @@ impl Sweep {
             plan.warnings.push(doubt);
         }
         let (found, is_incomplete) = (
-            !plan.items.is_empty(),
+            !plan.items.is_empty() || !plan.out_of_sync.is_empty(),
             self.scrutiny.agents && !plan.unreachable.is_empty(),
         );
         let code = self.common.finish(&survey, plan).await?;
@@ -218,7 +218,7 @@ impl Common {
         let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
         let options = EngineOptions {
             policy: Live::default(),
-            prober: Prober::new(PROBES_A_SECOND),
+            prober: Prober::new(Kernel, PROBES_A_SECOND),
             lock_timeout: Live::new(TIMEOUT),
             wall_clock: Arc::new(jiff::Timestamp::now),
         };

@@ -26,6 +26,7 @@ struct JsonReport<'a> {
     applied: bool,
     instances: Vec<InstanceLine<'a>>,
     nodes: Vec<NodeLine<'a>>,
+    out_of_sync: Vec<OutOfSyncLine<'a>>,
     warnings: &'a [String],
     not_examined: &'a [String],
     unreachable_agents: Vec<AgentLine<'a>>,
@@ -44,6 +45,14 @@ struct InstanceLine<'a> {
     #[serde(flatten)]
     result: Ending<'a>,
     definition: Option<&'a Value>,
+}
+
+#[derive(Serialize)]
+struct OutOfSyncLine<'a> {
+    node: &'a str,
+    id: &'a str,
+    service: &'a str,
+    detail: String,
 }
 
 #[derive(Serialize)]
@@ -135,6 +144,16 @@ pub fn print(
                 result: outcome.into(),
             })
             .collect(),
+        out_of_sync: plan
+            .out_of_sync
+            .iter()
+            .map(|found| OutOfSyncLine {
+                node: found.node.as_str(),
+                id: found.instance.id.as_str(),
+                service: &found.instance.name,
+                detail: found.how.to_string(),
+            })
+            .collect(),
         warnings: &plan.warnings,
         not_examined: &plan.not_examined,
         unreachable_agents: plan
@@ -163,11 +182,32 @@ pub fn print(
     } else {
         "\nNot examined:\n"
     };
-    output::print(&format!("{}{heading}{unexamined}", render(&report)))?;
+    let (removals, out_of_sync) = (render(&report), render_out_of_sync(&report));
+    output::print(&format!("{removals}{out_of_sync}{heading}{unexamined}"))?;
     plan.warnings
         .iter()
         .for_each(|warning| output::complain(&format!("warning: {warning}")));
     Ok(())
+}
+
+fn render_out_of_sync(report: &JsonReport) -> String {
+    if report.out_of_sync.is_empty() {
+        return String::new();
+    }
+    let rows = report.out_of_sync.iter().map(|line| {
+        [
+            line.node,
+            line.id,
+            line.service,
+            "out-of-sync",
+            &line.detail,
+        ]
+        .map(str::to_owned)
+    });
+    let table = output::table(["NODE", "ID", "SERVICE", "REASON", "DETAIL"], rows);
+    format!(
+        "\n{table}\nThe tokens that registered these are probably dead. Register them again with a live one.\n"
+    )
 }
 
 fn render(report: &JsonReport) -> String {

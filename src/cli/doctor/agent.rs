@@ -3,6 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::watch;
 
+use super::sync::check_sync;
 use super::{Diagnoses, Grade};
 use crate::cli::connect;
 use crate::cluster::Cluster;
@@ -74,6 +75,8 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Diagnoses
         ),
         (Some(identity), None) => {
             check_agent(settings, &agent, identity, found).await;
+let tokens = cluster.fallback_token().into_iter().chain(operator.clone());
+check_sync(&agent.with_any_token(tokens), identity, found).await;
             if settings.forward_proxy || settings.route_to_owner || settings.route_catalog || settings.route_copies {
                 check_member(&cluster, identity, operator.as_ref(), found).await;
             }

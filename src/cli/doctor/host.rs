@@ -8,6 +8,7 @@ use rustix::fs::{Access, Mode};
 
 use super::{Diagnoses, Grade};
 use crate::config::{Listen, ServeSettings, tls};
+use crate::host::{Kernel, Prober};
 use crate::store::{OpenError, Store};
 
 pub(super) fn check_settings(settings: &ServeSettings, found: &mut Diagnoses) {
@@ -35,6 +36,27 @@ pub(super) fn check_settings(settings: &ServeSettings, found: &mut Diagnoses) {
             error,
             "correct --tls-cert, --tls-key or --tls-client-ca",
         ),
+    }
+}
+
+pub(super) async fn check_ejecting(settings: &ServeSettings, found: &mut Diagnoses) {
+    const CHECK: &str = "eject";
+    let prober = Prober::new(Kernel, 0);
+    match prober.listeners().await {
+        _ if !settings.eject => found.ok(CHECK, "turned off by --eject"),
+        Err(error) => found.flag(
+            Grade::Warn,
+            CHECK,
+            format!("the host's listening sockets cannot be read, so no dead instance is noticed: {error}"),
+            "allow AF_NETLINK in the unit's RestrictAddressFamilies, and load the kernel's tcp_diag and udp_diag",
+        ),
+        Ok(_) if !prober.is_on_this_host(&settings.consul.upstream) => found.flag(
+            Grade::Warn,
+            CHECK,
+            "the agent is on another host, whose listening sockets the shim cannot see",
+            "run the shim beside the agent and in its network, or set --eject=false",
+        ),
+        Ok(_) => found.ok(CHECK, "the host's listening sockets can be read"),
     }
 }
 

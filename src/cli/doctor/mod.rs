@@ -3,6 +3,7 @@
 mod agent;
 mod host;
 mod listeners;
+mod sync;
 
 use std::process::ExitCode;
 
@@ -11,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::agent::check_consul;
-use self::host::{check_settings, check_state_dir, check_token_file};
+use self::host::{check_ejecting, check_settings, check_state_dir, check_token_file};
 use self::listeners::check_listeners;
 use super::{Finished, output};
 use crate::config::ServeSettings;
@@ -70,6 +71,7 @@ impl Doctor {
         check_settings(settings, &mut found);
         check_listeners(settings, &mut found).await;
         check_consul(settings, &mut found).await;
+        check_ejecting(settings, &mut found).await;
         check_token_file(settings, &mut found);
         check_state_dir(settings, &mut found);
         let passed = found.0.iter().all(|it| it.status != Grade::Fail);

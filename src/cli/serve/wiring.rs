@@ -14,8 +14,8 @@ use crate::cli::connect;
 use crate::config::{self, FollowedFiles, ServeSettings};
 use crate::consul::CallOptions;
 use crate::engine::{self, Engine};
+use crate::host::{Kernel, Prober};
 use crate::live::Live;
-use crate::probe::Prober;
 use crate::proxy::{self, AllowedTargets, Proxy, Telemetry};
 use crate::rules::{Policy, Reaping};
 use crate::store::Store;
@@ -82,7 +82,7 @@ impl Wiring {
         journal.keep_departures_in(departures);
         let engine_options = engine::EngineOptions {
             policy: Live::new(policy(settings)?),
-            prober: Prober::new(PROBES_A_SECOND),
+            prober: Prober::new(Kernel, PROBES_A_SECOND),
             lock_timeout: write_timeout.clone(),
             wall_clock: Arc::new(Timestamp::now),
         };
@@ -250,6 +250,7 @@ fn policy(settings: &ServeSettings) -> Result<Arc<Policy>, config::Error> {
         catalog_fallback: settings.catalog_fallback,
         spare_healthy: settings.spare_healthy,
         orphan_grace: settings.orphan_grace,
+        ejects: settings.eject,
         reaping: Reaping {
             dead_after: settings.reap_dead_after,
             replaced_after: settings.reap_replaced_after,

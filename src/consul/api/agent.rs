@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::consul::client::{Call, parse};
 use crate::consul::shared_reads::SharedReads;
+use crate::consul::wire::EJECTION_NAME;
 use crate::consul::wire::or_default;
 use crate::consul::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
@@ -216,6 +217,33 @@ impl Client {
         });
         self.call(Call::new(Method::PUT, "/v1/agent/check/register").json(&check))
             .await
+    }
+
+    /// The service leaves passing results at once. With an address to try at some interval,
+    /// the agent lets it back in by itself. Without, the check never passes.
+    pub async fn add_ejection_check(
+        &self,
+        service: &Id,
+        notes: &str,
+        tcp: Option<(&str, Duration)>,
+    ) -> Result<(), Error> {
+        let mut check = json!({
+            "ID": service.ejection_check(),
+            "Name": EJECTION_NAME,
+            "ServiceID": service,
+            "Status": "critical",
+            "Notes": notes,
+        });
+        match tcp {
+            Some((address, interval)) => {
+                check["TCP"] = json!(address);
+                check["Interval"] = json!(format!("{}s", interval.as_secs()));
+            }
+            // A TTL that expired would change its output, which costs the servers a write.
+            None => check["TTL"] = json!("87600h"),
+        }
+        let call = Call::new(Method::PUT, "/v1/agent/check/register").json(&check);
+        self.accepted(call).await.map(drop)
     }
 
     pub async fn deregister_path(&self, kind: Kind, id: &Id) -> Result<String, Error> {

@@ -1,9 +1,11 @@
 //! Asks an agent who it is, once for each of its starts.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::consul::client::{Call, parse};
@@ -21,6 +23,20 @@ struct AgentSelf {
     config: SelfConfig,
     #[serde(default)]
     debug_config: DebugConfig,
+    #[serde(default)]
+    member: SelfMember,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct SelfMember {
+    addr: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct SelfMeta {
+    meta: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -114,6 +130,13 @@ impl Client {
         Ok(identity)
     }
 
+    /// `false` during a reload, but for its first moment, and after one that has failed. Every agent gives
+    /// its node some metadata, which a reload unloads after the services and loads again last of all.
+    pub async fn is_loaded(&self) -> Result<bool, Error> {
+        let (SelfMeta { meta }, _) = self.read(Call::get("/v1/agent/self")).await?;
+        Ok(meta.is_none_or(|meta| !meta.is_empty()))
+    }
+
     /// An agent's checks name its node, and the member list has most of the rest. `None` if it has no check.
     async fn identity_by_checks(&self) -> Result<Option<Identity>, Error> {
         let Some(check) = self.all_agent_checks().await?.items.pop() else {
@@ -127,6 +150,7 @@ impl Client {
         Ok(Some(Identity {
             node: check.node,
             node_id: member.node_id().to_owned(),
+            address: member.addr.to_string(),
             datacenter: member.tags.datacenter.clone(),
             partition: Some(member.tags.partition.clone()).filter(|it| !it.is_empty()),
             version: version.to_owned(),
@@ -140,6 +164,7 @@ impl Client {
         let AgentSelf {
             config,
             debug_config: debug,
+            member,
         } = parse(reply.0.into_body()).await?;
         let without_scheme =
             |address: &str| address.split_once("://").map(|(_, rest)| rest.to_owned());
@@ -157,6 +182,7 @@ impl Client {
                 && listeners().any(|it| without_scheme(it) == dialled),
             node: config.node_name,
             node_id: config.node_id,
+            address: member.addr,
             datacenter: config.datacenter,
             partition: Some(config.partition).filter(|it| !it.is_empty()),
             enterprise: config.version.contains("+ent") || debug.edition.starts_with("ent"),

@@ -64,6 +64,15 @@ impl Client {
         })
     }
 
+    /// `None` for one that is absent or hidden.
+    pub async fn node_with_checks(&self, name: &NodeName) -> Result<Option<Node>, Error> {
+        let names = Listing {
+            items: vec![name.clone()],
+            partial: false,
+        };
+        Ok(self.read_each(names, None).await?.items.pop())
+    }
+
     /// A node with the entries of all its namespaces.
     pub async fn node_in_every_namespace(&self, name: &NodeName) -> Result<Listing<Node>, Error> {
         let everywhere = self

@@ -1,4 +1,4 @@
-//! An instance whose links the agent has reaped. It follows them, unless it is healthy.
+//! An instance whose links the agent has reaped. It follows them, unless it is alive.
 
 use crate::engine::remove::Sources;
 use crate::engine::repair::Repair;
@@ -48,7 +48,7 @@ impl Repair {
             return Ok(());
         }
         let was_away = self.sighting(agent, &key.node, &key.id).await?.was_away;
-        if Safeguard::SpareHealthyOrphan.is_on() && self.is_healthy(agent, was_away).await? {
+        if Safeguard::SpareHealthyOrphan.is_on() && self.is_alive(agent, &found, was_away).await? {
             self.skip(Reason::Healthy);
             return Ok(());
         }

@@ -10,7 +10,7 @@ use crate::model::{Id, Instance, Kind, NodeKey};
 use crate::rules::life::absence::SETTLES_IN;
 use crate::rules::records::presence::{self, RETENTION};
 use crate::rules::removal::links::is_link;
-use crate::rules::removal::queued::{self, SparedBy};
+use crate::rules::removal::queued::{self, Witnessed};
 use crate::rules::removal::target::{Evidence, Left, Target};
 use crate::rules::{Agent, NodeRoute, Reason};
 use crate::safeguard::Safeguard;
@@ -80,7 +80,10 @@ impl Repair {
         let is_seen_again =
             !has_left && (skipped.contains(&Reason::Changed) || skipped.contains(&Reason::Healthy));
         // A watch for a reload that finds another instance under the ID has nothing left to remove.
-        let is_replaced = removal.stage == Stage::Unconfirmed && skipped.contains(&Reason::Changed);
+        let is_taken_for_new =
+            skipped.contains(&Reason::Healthy) && !removal.met_reload && !removal.node_was_chosen;
+        let is_replaced = removal.stage == Stage::Unconfirmed
+            && (skipped.contains(&Reason::Changed) || is_taken_for_new);
         let leaves_a_link = removal.acknowledged && skipped.contains(&Reason::NoProof);
         account.report.was_dropped =
             leaves_a_link || removal.is_owed() && !has_left && !skipped.is_empty() && !is_replaced;
@@ -255,32 +258,20 @@ impl Repair {
         {
             return Ok(Some(Reason::Changed));
         }
-        let is_alive = match queued::spared_by(
-            removal,
-            found,
-            saw_return,
-            &self.policy(),
-            self.engine.now(),
-        ) {
-            _ if key.kind == Kind::Check => false,
-            SparedBy::Nothing if Safeguard::PromiseBinds.is_on() => false,
-            SparedBy::Nothing | SparedBy::Checks => self.is_healthy(agent, true).await?,
-            SparedBy::ChecksOrPort => {
-                self.is_healthy(agent, true).await?
-                    || self.listens_unchecked(agent, &key.id).await?
-            }
-        };
-        Ok(is_alive.then_some(Reason::Healthy))
-    }
-
-    /// An instance that has checks is judged by those.
-    async fn listens_unchecked(&self, agent: Agent, id: &Id) -> Attempt<bool> {
-        match self.service_with_checks(agent, id).await? {
-            Some((entry, checks)) if checks.iter().all(|check| !check.is_active()) => {
-                self.port_accepts(&entry, &checks).await
-            }
-            _ => Ok(false),
+        if key.kind == Kind::Check {
+            return Ok(None);
         }
+        let is_watch = removal.stage == Stage::Unconfirmed && !removal.met_reload;
+        let witnessed = Witnessed {
+            agents_return: saw_return,
+            reload: is_watch
+                && self.sighting(agent, &key.node, &key.id).await?.steady_for < self.age(),
+        };
+        let is_binding =
+            queued::is_binding(removal, found, witnessed, &self.policy(), self.engine.now());
+        let is_spared = !(is_binding && Safeguard::PromiseBinds.is_on())
+            && self.is_alive(agent, found, true).await?;
+        Ok(is_spared.then_some(Reason::Healthy))
     }
 
     /// A link goes only after the instance that the caller named, and stays if that stays.

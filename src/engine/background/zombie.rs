@@ -3,8 +3,10 @@
 use crate::consul::{Check, Member, NODE_MAINTENANCE, NodeState, ServiceEntry};
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
-use crate::model::{Id, Kind, NodeName, Probe};
+use crate::model::{Id, Instance, Kind, NodeName, Probe};
 use crate::rules::life::absence::{LONGEST_RELOAD, SETTLES_IN};
+use crate::rules::life::{Life, test_of_life};
+use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::rules::reaping::zombies;
 use crate::rules::removal::target::{Evidence, Left};
 use crate::rules::{Agent, Finding, NodeRoute, Reason};
@@ -52,8 +54,45 @@ impl Repair {
             && !member.as_ref().is_some_and(Member::is_alive);
         if !is_dead {
             self.skip(Reason::Changed);
+            return Ok(false);
         }
-        Ok(is_dead)
+        Ok(!self.spares_entry(&suspect.instance).await?)
+    }
+
+    /// Nothing runs the checks of an entry whose agent is dead or lacks it, so only its port can show life.
+    async fn spares_entry(&self, instance: &Instance) -> Attempt<bool> {
+        let port = self.port_of(&self.intent.route, instance).await?;
+        let is_alive = test_of_life([], port) == Life::Alive && !self.has_heir(instance).await?;
+        if is_alive {
+            self.skip(Reason::Healthy);
+        }
+        Ok(is_alive)
+    }
+
+    /// Whether the own agent has another instance at that address and port, for which the port is open.
+    async fn has_heir(&self, instance: &Instance) -> Attempt<bool> {
+        let route = &self.intent.route;
+        let Some(name) = route.name.as_ref().filter(|_| route.agent.is_some()) else {
+            return Ok(false);
+        };
+        let node = self
+            .entries(name, &instance.id)
+            .await?
+            .node
+            .unwrap_or_default();
+        let machine = self.machine_of(route, &node);
+        Ok(self.tables(|tables| {
+            let records = tables.records.in_scope(&self.intent.key.scope);
+            let mut present =
+                records.filter(|(key, record)| key.is_on_this_agent() && record.is_present());
+            present.any(|(key, record)| {
+                key.id != instance.id
+                    && record
+                        .instance
+                        .iter()
+                        .any(|other| machine.share_a_port(other, instance))
+            })
+        }))
     }
 
     /// The agent would clear this entry itself, but cannot if the token that registered it is dead.
@@ -64,19 +103,28 @@ impl Repair {
             .await?
             .missing_for
             .is_some();
-        if !is_missing
-            || self
-                .entries(node, suspect.instance.family_id())
-                .await?
-                .get(&key.id)
-                .is_none()
-        {
+        let entries = self.entries(node, suspect.instance.family_id()).await?;
+        if !is_missing || entries.get(&key.id).is_none() {
             return Ok(false);
+        }
+        let node_id = self
+            .identity(agent)
+            .await
+            .map(|identity| identity.node_id)
+            .unwrap_or_default();
+        if entries
+            .node
+            .is_some_and(|listed| has_another_node_id(&listed, &node_id))
+        {
+            return Err(Wait::stuck(NODE_ID_CLASH));
         }
         self.wait_until_settled(agent, key, self.age(), SETTLES_IN)
             .await?;
         if self.is_on_another_agent(&key.id).await? {
             self.skip(Reason::SeveralAgents);
+            return Ok(false);
+        }
+        if self.spares_entry(&suspect.instance).await? {
             return Ok(false);
         }
         self.lock(vec![
@@ -140,8 +188,8 @@ impl Repair {
         // The quick reads come last, and under the locks.
         self.lock(ids.iter().map(|id| self.intent.key.neighbour(id)).collect())
             .await?;
-        if let Finding::NotListening(endpoint) = finding
-            && self.probe(endpoint).await != Probe::Refused
+        if let Finding::NotListening(endpoints) = finding
+            && self.probe(endpoints).await != Probe::Refused
         {
             return Ok(false);
         }

@@ -104,6 +104,7 @@ impl Repair {
         let (found, is_stale) = if matches!(finding, Finding::Critical | Finding::OrphanedProxy) {
             // Only the first says what kind each check is. The second shows that none has changed since.
             let checks = self.checks_on_agent(agent, &key.id).await?;
+            let port = self.port_of(&self.intent.route, instance).await?;
             let (found, now) = self.service_with_checks(agent, &key.id).await?.unzip();
             let is_unchanged = |now: &Check| {
                 checks
@@ -112,7 +113,8 @@ impl Repair {
             };
             (
                 found,
-                stale::is_still_stale(finding, &checks) && now.iter().flatten().all(is_unchanged),
+                stale::is_still_stale(finding, &checks, port)
+                    && now.iter().flatten().all(is_unchanged),
             )
         } else {
             (self.service(agent, &key.id).await?, true)

@@ -8,6 +8,7 @@ use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Id, Instance, Kind};
 use crate::rules::Reason;
 use crate::rules::deregister::abandoned;
+use crate::rules::life::{Life, test_of_life};
 
 enum AbandonedVerdict {
     /// It is the instance that the shim knew, with no sign of life.
@@ -66,8 +67,9 @@ impl Repair {
         {
             return Ok(AbandonedVerdict::Stays(Reason::Changed));
         }
-        for (entry, checks) in &at_stake {
-            if self.port_accepts(entry, checks).await? {
+        for (entry, _) in &at_stake {
+            let port = self.port_of(&self.intent.route, &entry.instance).await?;
+            if test_of_life([], port) == Life::Alive {
                 return Ok(AbandonedVerdict::Stays(Reason::Healthy));
             }
         }

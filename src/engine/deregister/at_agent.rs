@@ -48,6 +48,9 @@ impl Repair {
         if let Some(located) = self.own_catalog_entry(call).await? {
             return Ok(located);
         }
+        if let Some(located) = self.unloaded_by_a_reload(call, agent).await {
+            return Ok(located);
+        }
         if let Some(located) = self.entry_on_former_node(call).await? {
             return Ok(located);
         }
@@ -178,6 +181,21 @@ impl Repair {
             }
             .into(),
         ))
+    }
+
+    /// A reload that fails leaves its services unloaded, and out of the catalog, until the next good one brings them back.
+    async fn unloaded_by_a_reload(&self, call: &OwnCall, agent: Agent) -> Option<Located> {
+        match call.last_seen() {
+            _ if call.repeats.is_some() => None,
+            Some(instance) if !self.is_loaded(agent).await => {
+                Some(self.named(call, instance).into())
+            }
+            // The ID may be this agent's, so it is not sought on another node.
+            None if agent == Agent::Upstream && self.status().agent_is_unloaded => {
+                Some(self.leave(Reason::Reloading))
+            }
+            _ => None,
+        }
     }
 
     /// The agent has come back under another name, and its old node still has the entry.

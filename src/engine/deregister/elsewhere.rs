@@ -7,7 +7,7 @@ use crate::engine::shared::wait::Attempt;
 use crate::model::{Instance, Key, Kind, NodeKey, NodeName, Scope};
 use crate::rules::deregister::elsewhere::{self, AtOwner, WhoHasIt};
 use crate::rules::deregister::own_call::{Look, OwnCall};
-use crate::rules::life::health;
+
 use crate::rules::records::presence;
 use crate::rules::removal::authority;
 use crate::rules::removal::target::{Evidence, Left, Stays, Target};
@@ -246,11 +246,15 @@ impl Repair {
         }
         // A dead node's own checks count, since it may only be paused or cut off.
         if self.policy().spare_healthy
-            && health::is_healthy(
-                &self
-                    .checks_in_catalog(route.name.as_ref(), &entry.id)
-                    .await?,
-            )
+            && self
+                .may_be_alive(
+                    &NodeRoute {
+                        agent: None,
+                        ..route.clone()
+                    },
+                    entry,
+                )
+                .await?
         {
             return Ok(self.leave(Reason::Healthy));
         }

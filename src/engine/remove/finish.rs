@@ -153,7 +153,7 @@ impl Repair {
         }
         if self.policy().spare_healthy
             && link.destination.is_none()
-            && self.may_be_healthy(&named.route, &link.id).await?
+            && self.may_be_alive(&named.route, link).await?
         {
             self.skip(Reason::Healthy);
             return Ok(());
@@ -243,6 +243,9 @@ impl Repair {
         // An agent that has not heard of the removal restores the instance, and the ledger's entry is needed then.
         if removed.has_left_its_agent() || record.ledger.is_some_and(|entry| !entry.at_agent) {
             changes.push(Edit::Ledger(None).of(key));
+        }
+        if removed.has_left_its_agent() {
+            changes.push(Edit::Ejection(None).of(key));
         }
         let has_left_a_link = self
             .account

@@ -207,6 +207,20 @@ impl Repair {
         by_origin && is_named && self.policy().fan_out != FanOut::Off
     }
 
+    /// For a target that its agent has just answered 404 for.
+    async fn has_met_reload(&self, Removed { target, left, .. }: &Removed) -> bool {
+        let was_there = target
+            .state_before
+            .iter()
+            .any(|state| state.presence.may_be_there());
+        match target.route.agent {
+            // The agent had it a moment ago, and has lost it without a word to the catalog.
+            _ if was_there && *left == Left::Catalog => true,
+            Some(agent) => !self.is_loaded(agent).await,
+            None => false,
+        }
+    }
+
     /// Says whether a dead agent will be told on its return.
     pub(super) async fn queue_the_rest(&self, removed: &Removed) -> bool {
         let Removed { target, left, .. } = removed;
@@ -253,6 +267,7 @@ impl Repair {
         if stage == Stage::Unconfirmed {
             // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
             removal.node_id.clear();
+            removal.met_reload = self.has_met_reload(removed).await;
         }
         let takes_links = stage == Stage::Unsent && target.follows.is_none();
         let is_queued = self

@@ -294,9 +294,9 @@ impl Repair {
                 false => Err(Wait::Watching),
             };
         }
-        if let (Origin::Suspect(_, Finding::NotListening(endpoint)), None) =
+        if let (Origin::Suspect(_, Finding::NotListening(endpoints)), None) =
             (&self.intent.origin, &target.follows)
-            && self.probe(endpoint).await != Probe::Refused
+            && self.probe(endpoints).await != Probe::Refused
         {
             return Ok(Some(self.withhold(Reason::Changed)));
         }

@@ -3,15 +3,12 @@
 use super::send::{Sent, SentTo};
 use crate::consul::Error;
 use crate::engine::repair::Repair;
+use crate::engine::shared::agents::CROWDED;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::Kind;
 use crate::rules::life::absence::SETTLES_IN;
 use crate::rules::removal::target::{Evidence, Left, Removed, Stays, Target};
 use crate::rules::{Action, Agent, Reason};
-
-/// With more services than this, two indexed reads cost less than one scan of the node's entries.
-/// Among 1,000, the scan takes as long as the deregister itself.
-const CROWDED: usize = 200;
 
 impl Repair {
     /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.

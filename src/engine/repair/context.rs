@@ -74,7 +74,7 @@ pub struct Account {
 pub(super) struct Known {
     pub on_agent: BTreeMap<(Agent, Kind, Id), Option<Instance>>,
     pub proxies: BTreeMap<(Agent, Id), Listing<Instance>>,
-    pub probes: BTreeMap<Endpoint, Probe>,
+    pub probes: BTreeMap<Vec<Endpoint>, Probe>,
     /// A failure is kept too, or each step would wait for a lost leader anew.
     pub entries: BTreeMap<(NodeName, Id), Result<Listing<Node>, Error>>,
 }

@@ -1,14 +1,15 @@
-//! Finds out whether an instance has really gone, and whether it is alive.
+//! Finds out whether an instance has really gone, and gathers what the test of life needs.
 
 use std::time::Duration;
 
 use super::context::Repair;
-use crate::consul::{Check, ServiceEntry};
+use crate::consul::Node;
 use crate::engine::shared::wait::{Attempt, Wait};
-use crate::model::{Id, Key, Kind, NodeKey, Probe};
+use crate::model::{Id, Instance, Key, Kind, LocalService, Probe};
 use crate::rules::life::absence::{self, SETTLES_IN};
-use crate::rules::life::health::{self, Checks, Health};
-use crate::rules::reaping::zombies;
+use crate::rules::life::endpoints::Machine;
+use crate::rules::life::settling::{self, Checks};
+use crate::rules::life::{Life, test_of_life};
 use crate::rules::{Agent, NodeRoute};
 use crate::store::Presence;
 
@@ -54,52 +55,82 @@ impl Repair {
                 .await?)
     }
 
-    /// Whether the intent's instance is healthy. It waits while its checks have yet to say.
-    pub async fn is_healthy(&self, agent: Agent, may_have_restarted: bool) -> Attempt<bool> {
+    /// For the intent's instance, which the agent has. It waits while its checks have yet to say.
+    pub async fn is_alive(
+        &self,
+        agent: Agent,
+        instance: &Instance,
+        may_have_restarted: bool,
+    ) -> Attempt<bool> {
         let key = &self.intent.key;
         let sighting = self.sighting(agent, &key.node, &key.id).await?;
-        // The agent would take a nested sidecar along, so its health counts too.
         let sidecar = key.neighbour(&key.id.nested_sidecar());
-        let (own, of_sidecar) = tokio::join!(biased; self.checks_of(agent, key, may_have_restarted), self.checks_of(agent, &sidecar, may_have_restarted));
-        let judge = |checks: Checks| health::judge(checks, sighting, self.age());
-        match judge(own?).max(judge(of_sidecar?)) {
-            Health::Removable => Ok(false),
-            Health::Undecided => Err(Wait::Watching),
-            Health::Healthy => Ok(true),
+        let (own, of_sidecar) = tokio::try_join!(
+            biased;
+            self.checks_of(agent, key, may_have_restarted),
+            self.checks_of(agent, &sidecar, may_have_restarted)
+        )?;
+        // The port comes last, since an app that is starting may open it at any moment.
+        let port = self.port_of(&self.intent.route, instance).await?;
+        let by_sidecar = settling::judge_sidecar(of_sidecar, sighting, self.age());
+        match settling::judge(own, port, sighting, self.age()).max(by_sidecar) {
+            Life::Dead => Ok(false),
+            Life::Undecided => Err(Wait::Watching),
+            Life::Alive => Ok(true),
         }
     }
 
-    /// For `--spare-healthy`. Either the agent or the catalog may speak for the instance.
-    pub async fn may_be_healthy(&self, route: &NodeRoute, id: &Id) -> Attempt<bool> {
-        if let Some(agent) = route.agent {
-            let checks = self.checks_on_agent(agent, id).await?;
-            if !checks.is_empty() {
-                return Ok(health::while_running(&checks, Duration::ZERO) != Health::Removable);
-            }
+    /// For `--spare-healthy`, which cannot wait. The catalog speaks for an agent that is not asked, or has unloaded its checks.
+    pub async fn may_be_alive(&self, route: &NodeRoute, instance: &Instance) -> Attempt<bool> {
+        let on_agent = match route.agent {
+            Some(agent) => self.checks_on_agent(agent, &instance.id).await?,
+            None => Vec::new(),
+        };
+        let port = self.port_of(route, instance).await?;
+        if on_agent.iter().any(|check| check.is_active()) {
+            return Ok(test_of_life(&on_agent, port) != Life::Dead);
         }
-        Ok(health::is_healthy(
-            &self.checks_in_catalog(route.name.as_ref(), id).await?,
-        ))
+        // A check in the catalog gets its output minutes late, or never, so none counts as yet to run.
+        let in_catalog = self
+            .checks_in_catalog(route.name.as_ref(), &instance.id)
+            .await?;
+        Ok(test_of_life(&in_catalog, port) == Life::Alive)
     }
 
-    /// For an instance on the intent's node.
-    pub async fn port_accepts(&self, entry: &ServiceEntry, checks: &[Check]) -> Attempt<bool> {
-        let route = &self.intent.route;
+    /// Tries wherever the instance may be listening.
+    pub async fn port_of(&self, route: &NodeRoute, instance: &Instance) -> Attempt<Probe> {
         let node = match &route.name {
-            Some(name) => self.entries(name, &entry.instance.id).await?.node,
+            Some(name) => self.entries(name, &instance.id).await?.node,
             None => None,
         };
-        let node_address = node.map(|node| node.address).unwrap_or_default();
-        let is_on_this_host =
-            route.key == NodeKey::ThisAgent && self.status().agent_is_on_this_host;
-        let seen = zombies::seen([entry], checks);
-        match seen
-            .first()
-            .and_then(|seen| seen.endpoint(&node_address, is_on_this_host))
-        {
-            Some(endpoint) => Ok(self.probe(&endpoint).await == Probe::Accepted),
-            None => Ok(false),
-        }
+        let node = node.unwrap_or_default();
+        let listed = node
+            .services
+            .iter()
+            .filter(|proxy| proxy.instance.id != instance.id);
+        let mut of_proxies: Vec<LocalService> = listed
+            .filter_map(|proxy| proxy.local_service.clone())
+            .collect();
+        // A proxy that has just gone was perhaps the only one to say where the app listens.
+        self.tables(|tables| {
+            let remembered = tables.proxies_of(&self.intent.key_on(route, &instance.id));
+            of_proxies.extend(remembered.filter_map(|(_, proxy)| proxy.local_service.clone()));
+        });
+        let endpoints = self
+            .machine_of(route, &node)
+            .alive_at(instance, &of_proxies);
+        Ok(self.probe(&endpoints).await)
+    }
+
+    pub fn machine_of<'n>(&self, route: &NodeRoute, node: &'n Node) -> Machine<'n> {
+        let is_own_node = route.agent == Some(Agent::Upstream);
+        // A syncer may give its node a loopback address, which says nothing of where its instances run.
+        let has_agent = is_own_node || node.has_had_an_agent();
+        Machine::of(
+            &node.address,
+            is_own_node,
+            has_agent && self.engine.agent_is_on_this_host(),
+        )
     }
 
     async fn checks_of(
@@ -116,7 +147,7 @@ impl Repair {
                 .identity(agent)
                 .await
                 .is_ok_and(|identity| identity.discards_check_output);
-        let settle_times = self.tables(|tables| health::settle_times(tables, key, &on_agent));
+        let settle_times = self.tables(|tables| settling::settle_times(tables, key, &on_agent));
         Ok(Checks {
             on_agent,
             in_catalog,

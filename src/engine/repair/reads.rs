@@ -8,15 +8,18 @@ use super::context::Repair;
 use crate::consul::{
     Check, Client, Error, Identity, Listing, Member, Node, NodeState, ServiceEntry,
 };
+use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Endpoint, Id, Instance, Kind, NodeKey, NodeName, Probe};
 use crate::rules::deregister::disclosure::Concerned;
-use crate::rules::life::absence::Sighting;
+use crate::rules::life::absence::{Sighting, UNLOADED};
 use crate::rules::{Agent, NodeRoute, Origin};
 
 /// A repair lets other calls at its instances when a read takes longer than this.
 const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
 /// With this many repairs waiting, sparing Consul a read gains each of them more than hurrying would.
 const STORM: usize = 16;
+/// After this, a reload has more likely failed, and only an operator can end that.
+const WAITS_FOR_A_RELOAD: Duration = Duration::from_secs(30);
 
 /// The catalog entries of one service and its proxies.
 pub struct Entries {
@@ -225,15 +228,25 @@ impl Repair {
         Ok(identity)
     }
 
-    pub async fn sighting(&self, agent: Agent, node: &NodeKey, id: &Id) -> Result<Sighting, Error> {
-        self.from(
-            agent,
-            self.ask(
-                self.engine
-                    .sighting(agent, node, &self.intent.key.scope, id),
-            )
-            .await,
-        )
+    /// Nothing that an agent says during a reload, or after one that has failed, is evidence, so that is waited out.
+    pub async fn sighting(&self, agent: Agent, node: &NodeKey, id: &Id) -> Attempt<Sighting> {
+        let listing = self
+            .engine
+            .sighting(agent, node, &self.intent.key.scope, id);
+        let sighting = self.from(agent, self.ask(listing).await)?;
+        match sighting.unloaded_for {
+            None => Ok(sighting),
+            // A queued removal has to go soon after the next good reload, whenever that is.
+            Some(period) if period < WAITS_FOR_A_RELOAD || self.intent.queued().is_some() => {
+                Err(Wait::Watching)
+            }
+            Some(_) => Err(Error::Unusable(UNLOADED.to_owned()).into()),
+        }
+    }
+
+    pub async fn is_loaded(&self, agent: Agent) -> bool {
+        self.ask(self.engine.is_loaded(agent, &self.intent.key))
+            .await
     }
 
     pub async fn entries(&self, node: &NodeName, family: &Id) -> Result<Entries, Error> {
@@ -386,12 +399,12 @@ impl Repair {
     }
 
     /// The port is tried again after any wait, so the answer is always from just now.
-    pub async fn probe(&self, endpoint: &Endpoint) -> Probe {
-        if let Some(known) = self.known.lock().probes.get(endpoint) {
+    pub async fn probe(&self, endpoints: &[Endpoint]) -> Probe {
+        if let Some(known) = self.known.lock().probes.get(endpoints) {
             return *known;
         }
-        let probe = self.ask(self.engine.prober.probe(endpoint)).await;
-        self.known.lock().probes.insert(endpoint.clone(), probe);
+        let probe = self.ask(self.engine.prober.probe(endpoints)).await;
+        self.known.lock().probes.insert(endpoints.to_vec(), probe);
         probe
     }
 

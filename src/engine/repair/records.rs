@@ -46,7 +46,7 @@ impl Repair {
             Change::Record(_, Edit::WatchLink(_)) => true,
             Change::Record(key, _) => !pretended.contains(key),
             Change::Lease(folded, _) => pretended.iter().all(|key| key.folded() != *folded),
-            Change::LastAgent(_) | Change::ClockLead(_) => true,
+            Change::Port(..) | Change::LastAgent(_) | Change::ClockLead(_) => true,
         });
         self.engine.apply(changes);
     }
@@ -214,6 +214,7 @@ impl Repair {
                 && self.account.lock().was_acknowledged != Some(false),
             node_was_chosen: !route.is_own,
             was_begun: false,
+            met_reload: false,
             may_be_cancelled: false,
             sender: self.intent.sender.clone(),
         };
@@ -394,7 +395,7 @@ impl Repair {
         removal: QueuedRemoval,
     ) -> bool {
         // A watch for a reload rarely has anything to do, so the caller is not told of it.
-        let is_told = removal.stage != Stage::Unconfirmed;
+        let is_told = removal.stage != Stage::Unconfirmed || self.status().agent_is_unloaded;
         let outcome = match self.obstacle_to_queueing(key, instance, &removal) {
             Some(reason) => Err(reason),
             None if self.policy().dry_run => {

@@ -26,6 +26,11 @@ const LIST_SHARED_FOR: std::ops::Range<Duration> =
 const MAX_CALLERS: usize = 64;
 /// Each is a write that the servers must agree on.
 const MAX_CATALOG_REMOVALS: usize = 8;
+/// On an agent with more services than this, a list costs as much as a deregister.
+pub const CROWDED: usize = 200;
+/// An agent is asked whether it is loaded after 50 times as long as its last answer took, or at the latest after this.
+const LOADED_KNOWN_FOR: Duration = Duration::from_secs(20);
+
 /// Longer than the longest pause between two attempts at a removal.
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -42,6 +47,7 @@ struct KnownAgent {
     namespaces: Mutex<BTreeMap<Scope, Arc<Namespace>>>,
     callers: FairSemaphore,
     removals: FairSemaphore,
+    is_loaded: Cache<bool>,
 }
 
 #[derive(Default)]
@@ -70,6 +76,7 @@ pub struct Listed {
 pub struct Summary {
     pub is_watched_whole: bool,
     pub is_steady: bool,
+    pub is_unloaded: bool,
     pub services: usize,
 }
 
@@ -79,6 +86,8 @@ pub struct ListSource<'a> {
     pub node_key: &'a NodeKey,
     pub scope: &'a Scope,
     pub client: Client,
+    /// The client's token may ask the agent about itself.
+    pub may_read_agent: bool,
     pub locks: &'a KeyLocks,
 }
 
@@ -100,6 +109,7 @@ impl Agents {
         Summary {
             is_watched_whole,
             is_steady: lists.steady_for() >= SETTLES_IN,
+            is_unloaded: lists.is_unloaded(),
             services: lists.services(),
         }
     }
@@ -150,6 +160,36 @@ impl Agents {
             .await
     }
 
+    /// Asks the agent whether a reload is running or has failed, and tells its lists. With many services in its
+    /// files that is its costliest call, so it is made only to explain an absence. One that will not say counts as loaded.
+    pub async fn is_loaded(&self, source: &ListSource<'_>) -> bool {
+        let cache = &self.of(source.agent).is_loaded;
+        let will_do = |said: &Cached<bool>| said.age() < (said.took * 50).min(LOADED_KNOWN_FOR);
+        let ask =
+            async {
+                match source.may_read_agent {
+                    true => source.client.is_loaded().await.or_else(|error| {
+                        match error.is_transient() {
+                            true => Err(error),
+                            false => Ok(true),
+                        }
+                    }),
+                    false => Ok(true),
+                }
+            };
+
+        let _or_in_doubt = cache.get(will_do, ask).await;
+        let Some(said) = cache.latest() else {
+            return true;
+        };
+        let known = self.namespace(source.agent, source.scope);
+        known
+            .lists
+            .lock()
+            .note_loaded(said.value, said.asked_at - self.started);
+        said.value
+    }
+
     /// A cursor makes the locks remember everything after it, so an unused one must go.
     pub fn forget_idle(&self) {
         self.known.lock().retain(|agent, known| {
@@ -194,6 +234,10 @@ impl Agents {
             is_explained,
             asked_at - self.started,
         );
+        let may_be_unloaded = known.lists.lock().may_be_unloaded();
+        if may_be_unloaded {
+            self.is_loaded(&source).await;
+        }
         turn.keep(LatestList {
             cursor: cursor.clone(),
             epoch,
@@ -222,6 +266,7 @@ impl Agents {
             );
             Arc::new(KnownAgent {
                 namespaces: Mutex::default(),
+                is_loaded: Cache::default(),
                 callers,
                 removals,
             })

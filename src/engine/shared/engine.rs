@@ -16,12 +16,14 @@ use crate::clock::{Clock, Moment, WallClock};
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
 use crate::engine::answer::Answer;
+use crate::host::Prober;
 use crate::live::Live;
 use crate::model::{Id, Key, NodeKey, NodeName, Scope};
-use crate::probe::Prober;
+use crate::rules::life::absence::UNLOADED;
 use crate::rules::life::absence::{LONGEST_RELOAD, Lists, Sighting};
 use crate::rules::records::rename;
 use crate::rules::{Agent, AgentStatus, Caller, NodeRoute, Policy};
+use crate::safeguard::Safeguard;
 use crate::semaphore::{FairPermit, Requester};
 use crate::store::departures::{Cause, Departure};
 use crate::store::{
@@ -53,7 +55,7 @@ pub struct Engine {
     /// Schedules the queued removals.
     pub queue: Queue,
     /// Asks the watcher to look sooner than it would.
-    pub links_changed: Notify,
+    pub list_is_due: Notify,
     /// The upstream has stopped answering or given another name, so it has to be asked who it is.
     pub upstream_interrupted: Notify,
     pub(in crate::engine) store: Arc<Store>,
@@ -118,7 +120,7 @@ impl Engine {
             suspects: Suspects::default(),
 
             queue,
-            links_changed: Notify::new(),
+            list_is_due: Notify::new(),
             upstream_interrupted: Notify::new(),
             store,
             journal,
@@ -143,7 +145,7 @@ impl Engine {
         AgentStatus {
             own_node: cluster.own_node(),
             several_agents: cluster.several_agents().is_some(),
-            agent_is_on_this_host: cluster.agent.address().is_on_this_host(),
+
             acls_are_off: cluster.acls_are_off(),
             knows_version: identity.as_ref().is_some_and(|it| !it.version.is_empty()),
             accepts_unknown_ids: identity
@@ -153,6 +155,7 @@ impl Engine {
             sees_all: cluster.sees_all(),
             lists_are_whole: upstream.is_watched_whole,
             agent_is_steady: upstream.is_steady,
+            agent_is_unloaded: upstream.is_unloaded,
             services_on_agent: upstream.services,
         }
     }
@@ -165,6 +168,26 @@ impl Engine {
             own_node,
             sees_all: self.cluster.sees_all_in(scope),
             ..status
+        }
+    }
+
+    /// A loopback address then means the same to the agent and to the shim.
+    pub fn agent_is_on_this_host(&self) -> bool {
+        self.prober.is_on_this_host(self.cluster.agent.address())
+    }
+
+    /// What keeps the background work from judging the own agent's instances, if anything.
+    pub fn cannot_see_own_agent(&self) -> Option<String> {
+        match self.cluster.several_agents() {
+            Some(several) => Some(several.to_string()),
+            None if !self.cluster.sees_all() => {
+                Some("no fallback token is known to read everything".to_owned())
+            }
+            None => self
+                .agents
+                .upstream()
+                .is_unloaded
+                .then(|| UNLOADED.to_owned()),
         }
     }
 
@@ -245,7 +268,7 @@ impl Engine {
         let refusals = self.store.tables().apply(changes);
         for full in refusals {
             match full {
-                Full::Ledger | Full::Leases => {
+                Full::Ledger | Full::Leases | Full::Ports => {
                     self.journal.table_is_full(full.into(), "--max-ledger")
                 }
                 Full::Recent => self.journal.table_is_full(full.into(), "--max-recent"),
@@ -401,6 +424,8 @@ impl Engine {
         self.agents.forget_idle();
         self.catalog_ids.forget_if_old();
         self.cluster.forget_default_token();
+        // A reload that has failed ends only with the next one.
+        let is_unloaded = self.agents.upstream().is_unloaded;
         let mut kept = self.kept_tokens.lock();
         if !kept.is_empty() {
             let needed: BTreeSet<_> = self.read(|it| {
@@ -409,7 +434,7 @@ impl Engine {
                     .collect()
             });
             kept.retain(|fingerprint, (_, since)| {
-                needed.contains(fingerprint) && since.elapsed() < TOKEN_KEPT_FOR
+                needed.contains(fingerprint) && (since.elapsed() < TOKEN_KEPT_FOR || is_unloaded)
             });
         }
     }
@@ -439,6 +464,12 @@ impl Engine {
     ) -> Result<Sighting, Error> {
         self.agents
             .sighting(self.source(agent, node, scope), id)
+            .await
+    }
+
+    pub(in crate::engine) async fn is_loaded(&self, agent: Agent, key: &Key) -> bool {
+        self.agents
+            .is_loaded(&self.source(agent, &key.node, &key.scope))
             .await
     }
 
@@ -477,6 +508,7 @@ impl Engine {
             node_key,
             scope,
             client,
+            may_read_agent: self.cluster.sees_all() && Safeguard::AskIfLoaded.is_on(),
             locks: &self.locks,
         }
     }

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use crate::proxy::respond::{JSON, Response, respond};
 use crate::proxy::state::Proxy;
+use crate::rules::life::absence::UNLOADED;
 
 /// Within the second that a Kubernetes probe allows.
 const READY_TIMEOUT: Duration = Duration::from_millis(900);
@@ -38,6 +39,9 @@ impl HealthReport {
             && proxy.options.get().allow_write_from.is_empty()
         {
             problems.push(NO_WRITE_LIST.to_owned());
+        }
+        if proxy.engine.agent_status().agent_is_unloaded {
+            problems.push(UNLOADED.to_owned());
         }
         Self {
             status: if problems.is_empty() {

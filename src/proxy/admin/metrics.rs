@@ -1,23 +1,62 @@
 //! `/_shim/metrics`.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use http::StatusCode;
 use http::header::ACCEPT;
 use http::request::Parts;
+use tokio::time::timeout;
 
+use super::readers::Reader;
+use crate::consul::token_of;
+use crate::engine::Engine;
+use crate::model::Names;
 use crate::proxy::respond::{Response, respond};
 use crate::proxy::state::Proxy;
 use crate::rules::Finding;
 use crate::telemetry::{Area, Levels, Topic, as_plain_text};
+use crate::triggers::ejected_instances;
 
+/// A scrape must not fail because the agent hangs.
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const PLAIN_METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub(super) fn scrape(proxy: &Proxy, head: &Parts) -> Response {
-    let text = proxy.metrics.render(&levels(proxy));
+pub(super) async fn scrape(proxy: &Proxy, head: &Parts) -> Response {
+    let ejected = ejected_by_service(&proxy.engine, head).await;
+    let text = proxy.metrics.render(&levels(proxy, ejected));
     match asks_for_plain_text(head) {
         true => respond(StatusCode::OK, PLAIN_METRICS, as_plain_text(&text)),
         false => respond(StatusCode::OK, OPEN_METRICS, text),
     }
+}
+
+/// Anybody may read the metrics, so with ACLs on the names are only for a token that may read them.
+async fn ejected_by_service(engine: &Engine, head: &Parts) -> BTreeMap<Option<String>, usize> {
+    let services: Vec<String> = ejected_instances(engine)
+        .into_iter()
+        .map(|row| row.service)
+        .collect();
+    let names = Names {
+        services: services.iter().cloned().collect(),
+        ..Names::default()
+    };
+    let check = async {
+        Reader::admit(engine, token_of(head))
+            .await?
+            .check(&names)
+            .await
+    };
+    let may_read = !services.is_empty()
+        && timeout(READER_TIMEOUT, check)
+            .await
+            .is_ok_and(|verdict| verdict.is_ok());
+    let mut counts = BTreeMap::new();
+    for service in services {
+        *counts.entry(may_read.then_some(service)).or_default() += 1;
+    }
+    counts
 }
 
 fn asks_for_plain_text(head: &Parts) -> bool {
@@ -30,7 +69,7 @@ fn asks_for_plain_text(head: &Parts) -> bool {
     accepts("text/plain") && !accepts("application/openmetrics-text")
 }
 
-fn levels(proxy: &Proxy) -> Levels {
+fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
     let engine = &proxy.engine;
     let (pending, oldest, ledger_entries) = engine.read(|it| {
         (
@@ -77,6 +116,18 @@ fn levels(proxy: &Proxy) -> Levels {
         brake_holds: [Area::OwnAgent, Area::DeadNodes]
             .iter()
             .any(|area| engine.suspects.read(*area, |it| it.brake.is_some())),
+        ejected,
+        oldest_ejection_seconds: engine.read(|tables| {
+            tables
+                .ejected()
+                .next()
+                .map_or(0, |(since, _)| since.age(engine.now()).as_secs())
+        }),
+        can_eject: engine
+            .policy
+            .get()
+            .ejects
+            .then(|| engine.suspects.ejector_trouble().is_none()),
         ledger_entries,
         is_token_ok: token.map(|it| it.is_ok),
         token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),

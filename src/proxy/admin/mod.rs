@@ -28,7 +28,7 @@ pub(super) async fn answer(peer: &Peer, head: Parts) -> Result<Response, Refusal
         _ if !matches!(head.method, Method::GET | Method::HEAD) => Err(Refusal::ReadOnly),
         "health" => Ok(health::health(&peer.proxy)),
         "ready" => Ok(health::readiness(&peer.proxy).await),
-        "metrics" => Ok(metrics::scrape(&peer.proxy, &head)),
+        "metrics" => Ok(metrics::scrape(&peer.proxy, &head).await),
         // They name callers and their addresses, which no ACL covers.
         "status" | "history" if peer.address().is_some_and(|it| !it.is_loopback()) => {
             Err(Refusal::Forbidden(format!(

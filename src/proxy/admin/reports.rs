@@ -24,7 +24,7 @@ use crate::semaphore::FairPermit;
 use crate::store::Fingerprint;
 use crate::store::departures::{Filter, Found};
 use crate::telemetry::{Findings, Status};
-use crate::triggers::pending_removals;
+use crate::triggers::{ejected_instances, pending_removals};
 
 /// Names the token to give the fingerprint of, if that is not the one that the request is made with.
 pub const FINGERPRINT_HEADER: &str = "x-consul-shim-fingerprint-of";
@@ -41,6 +41,7 @@ fn status_of(proxy: &Proxy) -> Status {
         rows: suspects,
         brake,
         unknown: suspects_unknown,
+        ..
     } = proxy.engine.suspects.all();
     let HealthReport {
         store,
@@ -56,11 +57,14 @@ fn status_of(proxy: &Proxy) -> Status {
         blocked_endpoints,
         pending,
         stuck,
+        ejected: ejected_instances(&proxy.engine),
+        cannot_eject: proxy.engine.suspects.ejector_trouble(),
         suspects,
         suspects_unknown,
         brake,
         refused_targets: proxy.journal.refused_targets(),
         recent: proxy.journal.recent(),
+        recent_ejections: proxy.journal.recent_ejections(),
     }
 }
 

@@ -3,8 +3,8 @@
 
 use crate::clock::Moment;
 use crate::consul::Check;
-use crate::model::Instance;
-use crate::rules::life::health;
+use crate::model::{Instance, Probe};
+use crate::rules::life::{Life, test_of_life};
 use crate::store::Record;
 
 /// The instance that the shim knew before it started, if it has seen no register of it since.
@@ -34,10 +34,12 @@ pub fn may_be_alive(
         .ledger
         .as_ref()
         .is_some_and(|entry| entry.registered_at == started_at);
-    let has_failed = checks
-        .iter()
-        .any(|check| check.is_critical() && check.has_run());
-    let is_starting =
-        is_on_an_agent && !has_failed && checks.iter().any(|check| !check.is_maintenance());
-    !is_from_backlog && (is_starting || health::is_healthy(checks))
+    let own = || {
+        checks
+            .iter()
+            .filter(|check| !check.is_maintenance() && !check.is_shims_own())
+    };
+    let has_failed = own().any(|check| check.is_critical() && check.has_run());
+    let is_starting = is_on_an_agent && !has_failed && own().next().is_some();
+    !is_from_backlog && (is_starting || test_of_life(checks, Probe::Unknown) == Life::Alive)
 }

@@ -206,6 +206,11 @@ fn reason_for_an_unknown_id(
         Some(Verdict::DeadToken) if intent.caller.token.is_none() => Some(Reason::NoToken),
         Some(Verdict::DeadToken) => Some(Reason::NotRegistrant),
         _ if !is_sought => None,
+        Some(Verdict::Unknown | Verdict::Unaddressable)
+            if status.agent_is_unloaded && !intent.is_forwarded() =>
+        {
+            Some(Reason::Reloading)
+        }
         None => Some(Reason::NoProof),
         Some(Verdict::Unknown | Verdict::Unaddressable) => {
             match may_search(policy, intent.is_forwarded()) {

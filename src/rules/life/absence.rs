@@ -1,6 +1,7 @@
 //! One 404 does not prove absence. During `consul reload` an agent unloads all
 //! its services and loads them again, and meanwhile answers 404 for ones that it
-//! keeps. Nothing in its API says so, but its successive lists show it.
+//! keeps. Its successive lists show that. A reload that fails is not rolled back, which
+//! only the agent's description of itself shows.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use crate::model::Id;
 pub const SETTLES_IN: Duration = Duration::from_secs(5);
 /// An agent whose services never stop changing is believed after this.
 pub const LONGEST_RELOAD: Duration = Duration::from_secs(10 * 60);
+pub const UNLOADED: &str = "the agent is in a reload, or its last one has failed";
 /// A reload that outlasts `SETTLES_IN` moves many services, where the reaper and direct callers move few.
 const MANY_CHANGES: usize = 4;
 /// For how long a service that comes back, or a list that stays empty, is a sign of a reload.
@@ -28,6 +30,10 @@ pub struct Sighting {
     pub answering_for: Duration,
     /// The shim has seen the agent stop answering, so it may have restarted.
     pub was_away: bool,
+    /// Nothing explains its absence, and the agent has yet to say that no reload has failed.
+    pub is_in_doubt: bool,
+    /// For how long the agent has said that it is in a reload, or that its last one has failed.
+    pub unloaded_for: Option<Duration>,
 }
 
 /// What one agent's lists have shown. Times are since the shim started.
@@ -43,6 +49,9 @@ pub struct Lists {
     /// When each ID was first missed, and whether a call through the shim explains that.
     departures: BTreeMap<Id, (Duration, bool)>,
     unexplained: VecDeque<(Duration, usize)>,
+    /// When the first and the last absence began that a failed reload may have caused.
+    doubted: Option<(Duration, Duration)>,
+    unloaded_since: Option<Duration>,
 }
 
 impl Lists {
@@ -58,7 +67,9 @@ impl Lists {
             .run
             .filter(|(_, latest)| at.saturating_sub(*latest) < LONGEST_GAP)
         else {
-            (self.run, self.steady_since) = (Some((at, at)), at);
+            self.run = Some((at, at));
+            self.steady_since = at;
+            self.doubt(at);
             return;
         };
         self.run = Some((began, at));
@@ -75,6 +86,9 @@ impl Lists {
                 }
                 false => drop(self.departures.insert(id.clone(), (at, is_explained))),
             }
+        }
+        if self.departures.values().any(|left| *left == (at, false)) {
+            self.doubt(at);
         }
         self.unexplained.push_back((at, changes));
         let is_churning = changes > 0
@@ -93,10 +107,33 @@ impl Lists {
         if has_comeback
             || is_churning
             || was_unwatched
+            || self.unloaded_since.is_some()
             || self.ids.is_empty() && lost.count() >= MANY_CHANGES
         {
             self.steady_since = at;
         }
+    }
+
+    /// Whether the agent has to be asked if it has loaded its configuration.
+    pub fn may_be_unloaded(&self) -> bool {
+        self.doubted.is_some() || self.is_unloaded()
+    }
+
+    pub fn is_unloaded(&self) -> bool {
+        self.unloaded_since.is_some()
+    }
+
+    /// The agent's answer to that.
+    pub fn note_loaded(&mut self, is_loaded: bool, asked_at: Duration) {
+        if !is_loaded || self.is_unloaded() {
+            self.steady_since = self.steady_since.max(asked_at);
+        }
+        self.unloaded_since = (!is_loaded).then(|| self.unloaded_since.unwrap_or(asked_at));
+        self.doubted.take_if(|(_, last)| *last <= asked_at);
+    }
+
+    fn doubt(&mut self, at: Duration) {
+        self.doubted = Some((self.doubted.map_or(at, |(first, _)| first), at));
     }
 
     /// The agent has stopped answering.
@@ -138,6 +175,10 @@ impl Lists {
                 .answering_since
                 .map_or(Duration::ZERO, |since| latest.saturating_sub(since)),
             was_away: self.restarts > 0,
+            is_in_doubt: self.doubted.is_some_and(|(first, _)| first <= missed_at),
+            unloaded_for: self
+                .unloaded_since
+                .map(|since| latest.saturating_sub(since)),
         }
     }
 }
@@ -145,8 +186,11 @@ impl Lists {
 /// Whether an ID that has been in question for `age` has stayed away for `window`, with no sign of a reload.
 pub fn is_settled(sighting: Sighting, age: Duration, window: Duration) -> bool {
     let missing_for = sighting.missing_for.map(|it| it.min(age));
-    missing_for
-        .is_some_and(|it| it >= window && (sighting.steady_for >= window || it >= LONGEST_RELOAD))
+    let may_be_unloaded = sighting.is_in_doubt || sighting.unloaded_for.is_some();
+    !may_be_unloaded
+        && missing_for.is_some_and(|it| {
+            it >= window && (sighting.steady_for >= window || it >= LONGEST_RELOAD)
+        })
 }
 
 #[cfg(test)]
@@ -155,6 +199,7 @@ mod tests {
     use crate::model::build::id;
 
     /// One list a second, with a letter for each ID, or `?` for none. Calls through the shim explain the capitals.
+    /// With `!` the agent says that it is unloaded, and with `~` it is not asked.
     fn is_x_settled(lists: &str) -> bool {
         let mut seen = Lists::default();
         for (second, list) in (0..).zip(lists.split(' ')) {
@@ -167,6 +212,9 @@ mod tests {
                 "away" => seen.interrupt(),
                 "?" => {}
                 _ => seen.add(ids, |id| id.as_str() < "a", Duration::from_secs(second)),
+            }
+            if !list.contains('~') {
+                seen.note_loaded(!list.contains('!'), Duration::from_secs(second));
             }
         }
         is_settled(seen.sighting(&id("x")), Duration::MAX, SETTLES_IN)
@@ -190,6 +238,13 @@ mod tests {
             ("abx ab a ab ab ab ab", false),
             ("abcdx - - - - - - - - - - - -", false),
             ("x - - - - - -", true),
+            // A reload has failed, or may have.
+            ("ax a! a! a! a! a! a! a!", false),
+            ("ax a! a! a a a a a", false),
+            ("ax a! a a a a a a", true),
+            ("ax a~ a~ a~ a~ a~ a~", false),
+            ("ax a~ a~ a~ a~ a~ a", true),
+            ("abx ab ab ab ab ab a~", true),
         ] {
             assert_eq!(is_x_settled(lists), expected, "{lists}");
         }

@@ -1,12 +1,11 @@
 //! What `sweep` and `purge` pick out of the catalog.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
 
 use crate::consul::{Check, Members, Node, NodeState, ServiceEntry};
-use crate::model::{Id, Instance, Kind, NodeName};
+use crate::model::{Id, Instance, Kind, NodeName, Probe};
 use crate::rules::Finding;
-use crate::rules::life::health::{self, Health, is_healthy};
+use crate::rules::life::{Life, test_of_life};
 use crate::rules::policy::FanOut;
 use crate::rules::removal::links::{self, Family};
 
@@ -51,7 +50,7 @@ impl Selector {
     }
 }
 
-/// The stale entries of one node. `agent_lacks` holds the IDs that its agent is known not to have,
+/// The entries of one node that are stale unless their ports are open. `agent_lacks` holds the IDs that its agent is known not to have,
 /// and `counts` picks the failing checks that make an instance `critical`.
 pub fn stale<'n>(
     node: &'n Node,
@@ -84,9 +83,12 @@ pub fn stale<'n>(
             .as_ref()
             .is_some_and(|it| !present.contains(&it.id.folded()));
         // An agent takes a nested sidecar along with its parent.
-        let healthy = || {
-            is_healthy(checks_of(&instance.id))
-                || is_healthy(checks_of(&instance.id.nested_sidecar()))
+        let is_alive = || {
+            let sidecar = instance.id.nested_sidecar();
+            let takes_traffic = checks_of(&sidecar)
+                .all(|check| !check.is_critical() || check.mirrors_maintenance());
+            let of_sidecar = checks_of(&sidecar).filter(|_| takes_traffic);
+            test_of_life(checks_of(&instance.id).chain(of_sidecar), Probe::Unknown) == Life::Alive
         };
         match state {
             _ if instance.is_consuls_own(Kind::Service) => None,
@@ -94,7 +96,7 @@ pub fn stale<'n>(
             NodeState::Agentless => orphaned.then_some(Finding::OrphanedProxy),
             // Nothing runs such an entry's checks any more, so their status means nothing.
             NodeState::Live if agent_lacks.contains(&instance.id) => Some(Finding::NotOnAgent),
-            NodeState::Live if healthy() => None,
+            NodeState::Live if is_alive() => None,
             NodeState::Live if orphaned => Some(Finding::OrphanedProxy),
             NodeState::Live if is_in_maintenance(instance) => None,
             NodeState::Live => checks_of(&instance.id)
@@ -109,16 +111,22 @@ pub fn stale<'n>(
 }
 
 /// Why the dead members are more likely cut off, if they are. One that left said so itself, and is no sign of that.
-pub fn partition(
-    members: &Members,
-    is_dead_in_catalog: impl Fn(&NodeName) -> bool,
+/// An agent never lists a member that had failed before it started, so the catalog's dead nodes count too.
+pub fn partition<'a>(
+    members: &'a Members,
+    dead_in_catalog: impl IntoIterator<Item = &'a NodeName>,
 ) -> Option<String> {
-    let members = || members.iter().filter(|it| !it.has_left());
+    let mut is_dead: HashMap<&NodeName, bool> = members
+        .iter()
+        .map(|member| (&member.name, !member.is_alive()))
+        .collect();
+    is_dead.extend(dead_in_catalog.into_iter().map(|name| (name, true)));
+    for member in members.iter().filter(|member| member.has_left()) {
+        is_dead.remove(&member.name);
+    }
     let (dead, all) = (
-        members()
-            .filter(|it| !it.is_alive() || is_dead_in_catalog(&it.name))
-            .count(),
-        members().count(),
+        is_dead.values().filter(|dead| **dead).count(),
+        is_dead.len(),
     );
     (dead * 2 > all).then(|| {
         format!("{dead} of {all} members look dead, which is more likely a network partition")
@@ -174,12 +182,10 @@ pub fn links_of<'n>(
     other
 }
 
-/// Whether what made an instance `critical` or an `orphaned-proxy` still holds, going by its agent's own checks.
-pub fn is_still_stale(finding: &Finding, checks: &[Check]) -> bool {
-    match finding {
-        Finding::Critical => {
-            checks.iter().any(Check::reports_failure) && !checks.iter().any(Check::is_maintenance)
-        }
-        _ => health::while_running(checks, Duration::ZERO) == Health::Removable,
-    }
+/// Whether what made an instance `critical` or an `orphaned-proxy` still holds, going by its agent's own checks and its port.
+pub fn is_still_stale(finding: &Finding, checks: &[Check], port: Probe) -> bool {
+    let has_failed =
+        checks.iter().any(Check::reports_failure) && !checks.iter().any(Check::is_maintenance);
+    test_of_life(checks, port) == Life::Dead
+        && (has_failed || !matches!(finding, Finding::Critical))
 }

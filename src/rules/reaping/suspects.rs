@@ -20,6 +20,8 @@ const FEW: usize = 5;
 pub enum Spared {
     /// It may be only sick, or one process may have two names.
     OnlyCounted,
+    /// Its port is open.
+    Alive,
     ReapingOff,
     Excepted,
     NotThroughShim,
@@ -60,7 +62,9 @@ impl Suspect {
     ) -> Self {
         let registered = ledger_entry(tables, &key, entry);
         let spared = match finding {
-            Finding::Critical | Finding::SharedPort(_) => Some(Spared::OnlyCounted),
+            Finding::Critical | Finding::SharedPort(_) | Finding::OutOfSync => {
+                Some(Spared::OnlyCounted)
+            }
             _ if grace(policy, &finding).is_none() => Some(Spared::ReapingOff),
             _ if !is_covered(policy, entry, &finding) => Some(Spared::Excepted),
             // A service from a configuration file would stay away until the next reload.
@@ -85,11 +89,15 @@ impl Suspect {
         self.spared.get_or_insert(why);
     }
 
-    /// It goes by the settings of now, which a reload may have changed since the look that found it.
+    /// `None` if it stays. It goes by the settings of now, which a reload may have changed since the look that found it.
+    pub fn time_left(&self, policy: &Policy) -> Option<Duration> {
+        let goes = self.spared.is_none() && is_covered(policy, &self.entry, &self.finding);
+        let grace = grace(policy, &self.finding).filter(|_| goes)?;
+        Some(grace.saturating_sub(self.exposed_for))
+    }
+
     pub fn is_due(&self, policy: &Policy) -> bool {
-        let is_overdue =
-            grace(policy, &self.finding).is_some_and(|grace| self.exposed_for >= grace);
-        self.spared.is_none() && is_covered(policy, &self.entry, &self.finding) && is_overdue
+        self.time_left(policy) == Some(Duration::ZERO)
     }
 }
 
@@ -141,6 +149,7 @@ pub fn registered(tables: &Tables, entry: &ServiceEntry) -> Option<Registered> {
     Some(Registered {
         first: first.as_nanoseconds(),
         last: last.as_nanoseconds(),
+        from: ledger_entry(tables, &key, entry).and_then(|ledger| ledger.registered_from),
     })
 }
 
@@ -159,17 +168,21 @@ pub fn note_listening(tables: &Tables, entry: &ServiceEntry) -> Vec<Change> {
     Vec::from_iter(noted.map(|ledger| Edit::Ledger(Some(ledger)).of(&key)))
 }
 
+/// The folded form of the IDs that differ from another only in case.
+pub fn case_twins<'a>(ids: impl Iterator<Item = &'a Id>) -> BTreeSet<Id> {
+    let mut seen = BTreeSet::new();
+    ids.map(Id::folded)
+        .filter(|folded| !seen.insert(folded.clone()))
+        .collect()
+}
+
 /// The agent would delete the one catalog entry that a suspect shares with a live instance.
 pub fn spare_case_twins<'a>(
     suspects: &mut [Suspect],
     on_agent: impl Iterator<Item = &'a Instance>,
 ) {
     if suspects.iter().any(|it| it.spared.is_none()) {
-        let mut folded = BTreeSet::new();
-        let twins: BTreeSet<Id> = on_agent
-            .map(|it| it.id.folded())
-            .filter(|it| !folded.insert(it.clone()))
-            .collect();
+        let twins = case_twins(on_agent.map(|instance| &instance.id));
         suspects
             .iter_mut()
             .filter(|it| twins.contains(&it.key.id.folded()))
@@ -293,7 +306,7 @@ mod tests {
     use super::*;
     use crate::engine::cases::facts::{CallerRegistered, Here};
     use crate::engine::cases::scene::{Scene, instance, key};
-    use crate::model::Endpoint;
+
     use crate::rules::Reaping;
 
     const MINUTE: Duration = Duration::from_secs(60);
@@ -338,7 +351,7 @@ mod tests {
         suspect(
             policy,
             text.to_owned().leak(),
-            Finding::NotListening(Endpoint::default()),
+            Finding::NotListening(Vec::new()),
             true,
         )
     }
@@ -357,7 +370,7 @@ mod tests {
         }
         for (finding, spared) in [
             (
-                Finding::NotListening(Endpoint::default()),
+                Finding::NotListening(Vec::new()),
                 Some(Spared::NotThroughShim),
             ),
             (Finding::DeadNode, Some(Spared::ReapingOff)),

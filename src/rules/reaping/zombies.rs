@@ -2,16 +2,21 @@
 //! reaper and `sweep` both judge by this, at every look and once more before a removal.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
 
 use crate::consul::{Check, ServiceEntry};
-use crate::model::{Endpoint, Id, Kind, Probe};
+use crate::model::{Endpoint, Id, Kind, LocalService, Probe};
 use crate::rules::Finding;
+use crate::rules::life::endpoints::Machine;
+use crate::rules::life::{Life, test_of_life};
 
 /// When an instance was first and last registered, on any scale that is the same for its whole node.
 #[derive(Clone, Copy)]
 pub struct Registered {
     pub first: i128,
     pub last: i128,
+    /// The client's address, if the shim saw it.
+    pub from: Option<IpAddr>,
 }
 
 impl Registered {
@@ -20,6 +25,7 @@ impl Registered {
         Self {
             first: entry.create_index.into(),
             last: entry.modify_index.into(),
+            from: None,
         }
     }
 }
@@ -27,7 +33,10 @@ impl Registered {
 /// An instance with its checks.
 pub struct Seen<'a> {
     pub entry: &'a ServiceEntry,
+    /// The shim's own are left out.
     pub checks: Vec<&'a Check>,
+    /// Where its proxies reach it.
+    pub local_services: Vec<&'a LocalService>,
     /// It is, or its node, or its destination.
     pub is_in_maintenance: bool,
 }
@@ -38,9 +47,24 @@ pub fn seen<'a>(
     checks: &'a [Check],
 ) -> Vec<Seen<'a>> {
     let mut by_service: HashMap<&str, Vec<&Check>> = HashMap::new();
-    checks
-        .iter()
-        .for_each(|check| by_service.entry(&check.service_id).or_default().push(check));
+    for check in checks.iter().filter(|check| !check.is_shims_own()) {
+        by_service.entry(&check.service_id).or_default().push(check);
+    }
+    let entries: Vec<&ServiceEntry> = entries.into_iter().collect();
+    let mut local_services: HashMap<&Id, Vec<&LocalService>> = HashMap::new();
+    for proxy in &entries {
+        if let Some((destination, local)) = proxy
+            .instance
+            .destination
+            .as_ref()
+            .zip(proxy.local_service.as_ref())
+        {
+            local_services
+                .entry(&destination.id)
+                .or_default()
+                .push(local);
+        }
+    }
     let resting: HashSet<&str> = checks
         .iter()
         .filter(|it| it.is_maintenance())
@@ -55,6 +79,9 @@ pub fn seen<'a>(
         let is_resting = ["", id, family].iter().any(|it| resting.contains(it));
         Seen {
             entry,
+            local_services: local_services
+                .remove(&entry.instance.id)
+                .unwrap_or_default(),
             is_in_maintenance: is_resting || checks.iter().any(|it| it.mirrors_maintenance()),
             checks,
         }
@@ -67,11 +94,11 @@ pub fn seen<'a>(
 }
 
 impl<'a> Seen<'a> {
-    /// Whether a closed TCP port would count against it. A check that only warns has had an answer.
+    /// Whether a closed TCP port would count against it.
     pub fn is_worth_probing(&self) -> bool {
         let is_udp = self.entry.tags.iter().any(|it| it == "udp")
             || self.checks.iter().any(|it| it.kind == "udp");
-        !is_udp && !self.is_in_maintenance && self.checks.iter().all(|it| it.is_critical())
+        !is_udp && !self.is_in_maintenance && self.life(Probe::Unknown) != Life::Alive
     }
 
     /// Unless a check has run and failed, it must have listened before, which spares UDP and
@@ -91,16 +118,13 @@ impl<'a> Seen<'a> {
         !self.is_in_maintenance && self.checks.iter().any(|it| it.reports_failure())
     }
 
-    /// Where it should be listening. `None` if it has no port.
-    pub fn endpoint(&self, node_address: &str, is_on_this_host: bool) -> Option<Endpoint> {
-        let (host, port) = self.socket(node_address)?;
-        let is_nodes_address = self.entry.instance.address.is_empty();
-        Some(Endpoint {
-            host: host.to_owned(),
-            port,
-            is_on_this_host,
-            is_nodes_address,
-        })
+    pub fn life(&self, port: Probe) -> Life {
+        test_of_life(self.checks.iter().copied(), port)
+    }
+
+    /// Wherever it may be listening. There is nowhere if it has no port.
+    pub fn endpoints(&self, machine: Machine<'_>) -> Vec<Endpoint> {
+        machine.alive_at(&self.entry.instance, self.local_services.iter().copied())
     }
 
     /// Whether it may go in favour of a newer one. That must not cost the service its only instance that takes traffic.
@@ -113,7 +137,7 @@ impl<'a> Seen<'a> {
     }
 
     /// A TTL that its owner set to critical is not a failure, since the owner is alive.
-    fn has_failed_check(&self) -> bool {
+    pub fn has_failed_check(&self) -> bool {
         self.checks
             .iter()
             .any(|it| it.is_active() && it.is_critical() && it.has_run())
@@ -202,7 +226,8 @@ pub fn with_live_proxies<'s, 'a: 's>(
         .collect()
 }
 
-/// `sharers` come newest first. One that was registered again after a newer one came has an owner.
+/// `sharers` come newest first. One that was registered again after a newer one came has an owner,
+/// and so has one that came from another client.
 fn on_one_socket<'a>(sharers: &[(&Seen<'a>, Registered)]) -> Vec<(&'a Id, Finding)> {
     let (mut findings, mut newest_alike) = (
         Vec::new(),
@@ -219,10 +244,13 @@ fn on_one_socket<'a>(sharers: &[(&Seen<'a>, Registered)]) -> Vec<(&'a Id, Findin
             .entry(seen.likeness())
             .or_insert([Some(sharer), None]);
         newest[1] = newest[1].or(seen.keeps_taking_traffic().then_some(sharer));
-        let heir = newest
-            .iter()
-            .flatten()
-            .find(|(it, when)| when.first > registered.last && seen.gives_way_to(it));
+        let heir = newest.iter().flatten().find(|(newer, when)| {
+            let has_other_client = when
+                .from
+                .zip(registered.from)
+                .is_some_and(|(new, old)| new != old);
+            when.first > registered.last && !has_other_client && seen.gives_way_to(newer)
+        });
         let stranger = newest_of_two_names
             .iter()
             .flatten()
@@ -266,6 +294,7 @@ mod tests {
                     Some(("port", port)) => entry.instance.port = port.parse().unwrap(),
                     Some(("at", address)) => entry.instance.address = address.into(),
                     Some(("tag", tag)) => entry.tags.push(tag.into()),
+                    Some(("from", client)) => entry.namespace = client.into(),
                     Some(("kind", kind)) => entry.kind = kind.into(),
                     Some((kind, "new")) => checks.push(check(kind, kind, "critical", "")),
                     Some((kind, "expired")) => {
@@ -297,6 +326,8 @@ mod tests {
             ("a=web, b=web at:10.0.0.2", ""),
             ("a=web port:0, b=web port:0", ""),
             ("a=web again, b=web", ""),
+            ("a=web from:10.0.0.8, b=web from:10.0.0.9", ""),
+            ("a=web from:10.0.0.8, b=web from:10.0.0.8", "a replaced b"),
             ("a=web ttl:passing, b=web", ""),
             ("a=web ttl:expired, b=web ttl:passing", "a replaced b"),
             ("a=web maintenance, b=web", ""),
@@ -326,7 +357,12 @@ mod tests {
             ("consul, b=web", ""),
         ] {
             let (entries, checks) = node(text);
-            let registered = |entry: &ServiceEntry| Some(Registered::in_catalog(entry));
+            let registered = |entry: &ServiceEntry| {
+                Some(Registered {
+                    from: entry.namespace.parse().ok(),
+                    ..Registered::in_catalog(entry)
+                })
+            };
             let describe = |(id, finding): (&Id, Finding)| {
                 let (Finding::Replaced(other) | Finding::SharedPort(other)) = &finding else {
                     unreachable!()

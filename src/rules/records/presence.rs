@@ -86,16 +86,24 @@ pub fn after_list(
     now: Moment,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for ServiceEntry { instance, tags, .. } in list.entries.values() {
+    for ServiceEntry {
+        instance,
+        tags,
+        local_service,
+        ..
+    } in list.entries.values()
+    {
         let key = Key::on_this_agent(list.scope, &instance.id);
         let record = tables.record(&key);
         let is_known = record.is_present()
             && record.instance.as_ref() == Some(instance)
             && record.tags == *tags
+            && record.local_service == *local_service
             && record.state.iter().all(|state| state.node.as_ref() == node);
         if !is_known && !(list.is_contested)(&key) {
             changes.extend(present(&key, record, instance, node, now));
             changes.push(Edit::Tags(tags.clone()).of(&key));
+            changes.push(Edit::LocalService(local_service.clone()).of(&key));
         }
     }
     for (key, record) in tables.records.in_scope(list.scope) {
@@ -167,6 +175,7 @@ mod tests {
                     |_| false,
                     Duration::from_secs(second),
                 );
+                lists.note_loaded(true, Duration::from_secs(second));
             }
             let is_contested = &|_: &Key| facts.contains(&RegisteredMeanwhile("web"));
             let list = AgentList {

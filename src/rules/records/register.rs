@@ -1,6 +1,7 @@
 //! What a register changes. It is forwarded as it came, and then noted.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{presence, watched_links};
@@ -18,6 +19,8 @@ use crate::store::{
 #[derive(Debug)]
 pub struct Register {
     pub caller: Caller,
+    /// The client's. `None` on a unix socket.
+    pub address: Option<IpAddr>,
     /// It was sent to an agent, as opposed to the catalog.
     pub at_agent: bool,
     /// A nested sidecar comes after its parent, and checks come last.
@@ -157,8 +160,7 @@ pub fn after(
             ));
         }
         if outcome == RegisterOutcome::Accepted {
-            let entry =
-                definition.map(|new| ledger_entry(record, new, register.at_agent, status, now));
+            let entry = definition.map(|new| ledger_entry(record, new, register, status, now));
             changes.extend(entry.map(|entry| Edit::Ledger(Some(entry)).of(key)));
             if !register.at_agent && key.kind == Kind::Service {
                 changes.extend(owners::take_lease(
@@ -215,7 +217,7 @@ fn new_state(
 fn ledger_entry(
     record: &Record,
     new: &Definition,
-    at_agent: bool,
+    register: &Register,
     status: &AgentStatus,
     now: Moment,
 ) -> LedgerEntry {
@@ -232,7 +234,8 @@ fn ledger_entry(
     LedgerEntry {
         // With ACLs off Consul has judged no token, so the entry must vouch for none once they are on.
         token: new.token.filter(|_| !status.acls_are_off),
-        at_agent,
+        at_agent: register.at_agent,
+        registered_from: register.address,
         check_settle_times: new.check_settle_times.clone(),
         registered_at: now,
         first_registered_at: present.map(|state| {
@@ -337,6 +340,7 @@ mod tests {
             };
             let register = Register {
                 caller,
+                address: None,
                 at_agent: true,
                 items: vec![item],
             };

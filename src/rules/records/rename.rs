@@ -17,6 +17,7 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
             let on_old_node = Record {
                 state: None,
                 is_watched_link: false,
+                ejection: None,
                 ..record.clone()
             };
             changes.push(Edit::Whole(on_old_node.into()).of(&key.on(&old_node)));

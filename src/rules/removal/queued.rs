@@ -10,37 +10,34 @@ use crate::store::{Proof, QueuedRemoval, Record, Stage, Tables};
 /// After this, the rest of a repair is as old as any other queued removal.
 const BEGUN_BINDS_FOR: Duration = Duration::from_secs(10 * 60);
 
-/// What can still save an instance from its queued removal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SparedBy {
-    Nothing,
-    Checks,
-    ChecksOrPort,
+/// What this process has seen of the agent since the removal was queued.
+#[derive(Clone, Copy, Debug)]
+pub struct Witnessed {
+    /// It was running when the agent came back, so it has missed no register.
+    pub agents_return: bool,
+    pub reload: bool,
 }
 
-/// `saw_return` says that this process has missed no register at the agent.
-pub fn spared_by(
+/// Whether the instance goes even if it is alive.
+pub fn is_binding(
     removal: &QueuedRemoval,
     instance: &Instance,
-    saw_return: bool,
+    witnessed: Witnessed,
     policy: &Policy,
     now: Moment,
-) -> SparedBy {
+) -> bool {
     let is_spared_destination =
         policy.spare_healthy && removal.follows.is_some() && instance.destination.is_none();
     // Had the repair not been cut short, it would have asked no check.
     let is_rest_of_a_repair = removal.was_begun && removal.recorded_at.age(now) < BEGUN_BINDS_FOR;
-    // The caller will not ask again, and a check may pass only because another process has taken the port.
-    let was_promised = removal.acknowledged && saw_return && !removal.node_was_chosen;
-    if removal.may_be_cancelled {
-        SparedBy::ChecksOrPort
-    } else if (is_rest_of_a_repair || was_promised) && !is_spared_destination {
-        SparedBy::Nothing
-    } else if removal.acknowledged || saw_return {
-        SparedBy::Checks
-    } else {
-        SparedBy::ChecksOrPort
-    }
+    // The caller will not ask again, and the instance may look alive only because another process has taken the port.
+    let was_promised = removal.acknowledged && witnessed.agents_return && !removal.node_was_chosen;
+    // What the agent lacked and has again is a new instance, unless a reload explains that.
+    let may_be_new =
+        removal.stage == Stage::Unconfirmed && !removal.met_reload && !witnessed.reload;
+    (is_rest_of_a_repair || was_promised && !may_be_new)
+        && !is_spared_destination
+        && !removal.may_be_cancelled
 }
 
 /// Whether what the agent has under the ID is not what the removal was queued for.
@@ -107,6 +104,7 @@ pub fn merge(
             || new.acknowledged && (has_proof(&new) || !has_proof(earlier)),
         node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
         takes_links: earlier.takes_links || new.takes_links,
+        met_reload: earlier.met_reload || new.met_reload,
         ..if strength(&new) >= strength(earlier) {
             new
         } else {
@@ -154,33 +152,30 @@ mod tests {
     use crate::engine::cases::scene::{Scene, instance, key, removal};
 
     #[test]
-    fn what_can_still_save_an_instance() {
+    fn what_goes_although_it_is_alive() {
         for (details, saw_return, facts, expected) in [
-            (&[Got200][..], true, &[][..], SparedBy::Nothing),
-            (&[Got200], false, &[], SparedBy::Checks),
-            (&[Got200, NodeWasChosen], true, &[], SparedBy::Checks),
-            (
-                &[Got200, After("p")],
-                true,
-                &[SpareHealthy],
-                SparedBy::Checks,
-            ),
-            (&[Got200, Begun], false, &[], SparedBy::Nothing),
-            (&[Got200, Begun, LongAgo], false, &[], SparedBy::Checks),
-            (
-                &[Got200, Begun, MayBeCancelled],
-                true,
-                &[],
-                SparedBy::ChecksOrPort,
-            ),
-            (&[], true, &[], SparedBy::Checks),
-            (&[], false, &[], SparedBy::ChecksOrPort),
+            (&[Got200][..], true, &[][..], true),
+            (&[Got200], false, &[], false),
+            (&[Got200, NodeWasChosen], true, &[], false),
+            (&[Got200, After("p")], true, &[SpareHealthy], false),
+            (&[Got200, Begun], false, &[], true),
+            (&[Got200, Begun, LongAgo], false, &[], false),
+            (&[Got200, Begun, MayBeCancelled], true, &[], false),
+            (&[Got200, Unconfirmed], true, &[], false),
+            (&[Got200, Unconfirmed], true, &[Reloading], true),
+            (&[Got200, Unconfirmed, MetReload], true, &[], true),
+            (&[], true, &[], false),
+            (&[], false, &[], false),
         ] {
             let removal = removal(details, Scene::caller(), Scene::now());
-            let verdict = spared_by(
+            let witnessed = Witnessed {
+                agents_return: saw_return,
+                reload: facts.contains(&Reloading),
+            };
+            let verdict = is_binding(
                 &removal,
                 &instance("web"),
-                saw_return,
+                witnessed,
                 &Scene::new(facts).policy,
                 Scene::now(),
             );

@@ -1,4 +1,4 @@
-//! One instance that has left.
+//! One instance that has left, or has been ejected or let back in.
 
 use std::sync::Arc;
 
@@ -48,6 +48,10 @@ pub enum Cause {
     Reaper,
     /// It left the agent, and not through the shim.
     Outside,
+    /// It has not left, and is only kept out of traffic.
+    Ejected,
+    /// Its ejection has ended.
+    Readmitted,
 }
 
 impl Departure {

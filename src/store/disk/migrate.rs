@@ -200,6 +200,7 @@ impl Migration {
                 acknowledged: old.acknowledged,
                 node_was_chosen: old.node_was_chosen,
                 was_begun: false,
+                met_reload: false,
                 may_be_cancelled: false,
                 sender: old.sender,
             };

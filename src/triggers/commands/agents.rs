@@ -1,20 +1,36 @@
 //! What `sweep` can learn only from the agents themselves.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use tokio::time::sleep;
 
 use super::survey::Survey;
-use crate::consul::{self, Check, Client, Node, NodeState};
+use crate::consul::{self, Check, Client, Identity, Node, NodeState, ServiceEntry};
 use crate::engine::batch::AGENT_TIMEOUT;
-use crate::model::{Id, NodeName};
+use crate::model::{Id, Instance, NodeName};
 use crate::rules::NodeRoute;
+use crate::rules::life::absence::UNLOADED;
+use crate::rules::reaping::out_of_sync::{self, Disagreement, NODE_ID_CLASH};
 use crate::rules::reaping::stale::Selector;
 
 const AGENTS_AT_ONCE: usize = 8;
+/// What has changed between two reads is no disagreement, so each is looked at again after this.
+const SYNCS_WITHIN: Duration = Duration::from_secs(1);
 
 /// By node, the IDs in the catalog that its agent answers 404 for.
 pub type Lacking = HashMap<NodeName, HashSet<Id>>;
+
+/// An instance on which an agent and the catalog disagree.
+#[derive(Clone, PartialEq)]
+pub struct OutOfSync {
+    pub node: NodeName,
+    pub instance: Instance,
+    pub how: Disagreement,
+}
+
+type Comparison = (HashSet<Id>, Vec<OutOfSync>);
 
 impl Survey {
     /// Compares the upstream with the catalog, and with `all` every other live agent too.
@@ -22,38 +38,87 @@ impl Survey {
         &mut self,
         selector: &Selector,
         all: bool,
-    ) -> Result<Lacking, consul::Error> {
-        let (mut lacking, own) = (
-            Lacking::new(),
-            self.own_node().filter(|it| selector.takes_node(it)),
-        );
+    ) -> Result<(Lacking, Vec<OutOfSync>), consul::Error> {
+        let own = self.own_node().filter(|node| selector.takes_node(node));
+        let mut outcomes = Vec::new();
         if let Some(own) = own {
-            lacking.insert(own.name.clone(), missing_from(&self.consul(), own).await?);
+            outcomes.push((
+                own.name.clone(),
+                self.compare(&self.consul(), own, selector).await?,
+            ));
         }
-        let others = self
-            .live_nodes(selector)
-            .filter(|it| all && !lacking.contains_key(&it.name));
-        let compare = async |node: &Node| {
-            let agent = self.agent_of(&node.name)?;
-            // Another agent at that address would seem to lack everything.
-            let identity = agent
-                .identity()
-                .await
-                .map_err(|error| error.with_advice())?;
-            if identity.node != node.name {
-                return Err(format!(
-                    "{} is the agent of {}",
-                    agent.address(),
-                    identity.node
-                ));
-            }
-            missing_from(&agent, node)
-                .await
-                .map_err(|error| error.to_string())
+        let is_other = |node: &&Node| {
+            selector.takes_node(node)
+                && self.members.state_of(node) == NodeState::Live
+                && own.is_none_or(|own| own.name != node.name)
         };
-        let outcomes = ask_each(others, compare).await;
-        lacking.extend(self.note_failures(outcomes));
-        Ok(lacking)
+        let others = self.nodes.iter().filter(|_| all).filter(is_other);
+        let compare = async |node: &Node| {
+            let comparison = self
+                .compare(&self.agent_of(&node.name)?, node, selector)
+                .await;
+            comparison.map_err(|error| error.with_advice())?
+        };
+        outcomes.extend(ask_each(others, compare).await);
+        // Servers often listen on loopback alone, and an agent with nothing in the catalog is only asked in case.
+        let with_entries: HashSet<&NodeName> =
+            self.live_nodes(selector).map(|node| &node.name).collect();
+        outcomes.retain(|(node, outcome)| outcome.is_ok() || with_entries.contains(node));
+        let (mut lacking, mut out_of_sync) = (Lacking::new(), Vec::new());
+        for (node, (missing, differing)) in self.note_failures(outcomes) {
+            lacking.insert(node, missing);
+            out_of_sync.extend(differing);
+        }
+        out_of_sync
+            .sort_by(|one, other| (&one.node, &one.instance).cmp(&(&other.node, &other.instance)));
+        Ok((lacking, out_of_sync))
+    }
+
+    /// The inner error says why nothing that this agent has is evidence about the node.
+    async fn compare(
+        &self,
+        agent: &Client,
+        node: &Node,
+        selector: &Selector,
+    ) -> Result<Result<Comparison, String>, consul::Error> {
+        let is_upstream = self.own_node().is_some_and(|own| own.name == node.name);
+        let identity = match self.engine.cluster.identity().filter(|_| is_upstream) {
+            Some(known) => Identity::clone(&known),
+            None => agent.identity().await?,
+        };
+        if identity.node != node.name {
+            return Ok(Err(format!(
+                "{} is the agent of {}",
+                agent.address(),
+                identity.node
+            )));
+        }
+        if out_of_sync::has_another_node_id(node, &identity.node_id) {
+            return Ok(Err(format!(
+                "{NODE_ID_CLASH}; run consul-shim doctor there"
+            )));
+        }
+        let on_agent = agent.agent_services().await?.items;
+        let missing = missing_from(agent, &on_agent, node).await?;
+        let mut differing = differences(agent, &on_agent, node, selector).await?;
+        if !differing.is_empty() {
+            sleep(SYNCS_WITHIN).await;
+            let now = self
+                .consul()
+                .node_with_checks(&node.name)
+                .await?
+                .unwrap_or_default();
+            let still =
+                differences(agent, &agent.agent_services().await?.items, &now, selector).await?;
+            differing.retain(|found| still.contains(found));
+        }
+        let is_unloaded =
+            !missing.is_empty() && agent.is_loaded().await.is_ok_and(|is_loaded| !is_loaded);
+        Ok(if is_unloaded {
+            Err(UNLOADED.to_owned())
+        } else {
+            Ok((missing, differing))
+        })
     }
 
     /// While a check stays critical, its agent takes minutes to tell the catalog that it has run.
@@ -139,14 +204,31 @@ async fn ask_each<'n, T>(
     asks.buffer_unordered(AGENTS_AT_ONCE).collect().await
 }
 
-async fn missing_from(agent: &Client, node: &Node) -> Result<HashSet<Id>, consul::Error> {
-    let listed: HashSet<Id> = agent
-        .agent_services()
-        .await?
-        .items
-        .iter()
-        .map(|it| it.instance.id.folded())
-        .collect();
+async fn differences(
+    agent: &Client,
+    on_agent: &[ServiceEntry],
+    node: &Node,
+    selector: &Selector,
+) -> Result<Vec<OutOfSync>, consul::Error> {
+    let checks = agent.all_agent_checks().await?.items;
+    let selected = on_agent.iter().filter(|entry| selector.takes_entry(entry));
+    let describe = |(entry, how): (&ServiceEntry, Disagreement)| OutOfSync {
+        node: node.name.clone(),
+        instance: entry.instance.clone(),
+        how,
+    };
+    Ok(out_of_sync::disagreements(selected, &checks, node)
+        .into_iter()
+        .map(describe)
+        .collect())
+}
+
+async fn missing_from(
+    agent: &Client,
+    on_agent: &[ServiceEntry],
+    node: &Node,
+) -> Result<HashSet<Id>, consul::Error> {
+    let listed: HashSet<Id> = on_agent.iter().map(|it| it.instance.id.folded()).collect();
     let mut missing = HashSet::new();
     for id in node
         .services

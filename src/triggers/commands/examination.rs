@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::agents::Lacking;
+use super::agents::{Lacking, OutOfSync};
 use super::critical_for::StayedCritical;
 use super::survey::Survey;
 use crate::consul;
@@ -17,7 +17,7 @@ pub struct SweepOptions {
     #[arg(long)]
     pub agents: bool,
 
-    /// Also list instances on live nodes that have a critical check which has run
+    /// Also list instances on live nodes whose checks have all failed, and whose port is not open
     #[arg(long)]
     pub critical: bool,
 
@@ -37,6 +37,7 @@ pub struct SweepOptions {
 /// What the catalog alone does not show.
 pub struct Examination {
     pub(super) lacking: Lacking,
+    pub(super) out_of_sync: Vec<OutOfSync>,
     /// By node, the checks that have been critical throughout. `None` if they were not watched.
     pub(super) stayed_critical: Option<HashSet<(NodeName, String)>>,
 }
@@ -58,12 +59,13 @@ impl SweepOptions {
                 .filter(|it| stayed.includes(it));
             stayed_critical = Some(checks.map(|it| (it.node.clone(), it.id.clone())).collect());
         }
-        let lacking = survey.compare_agents(selector, self.agents).await?;
+        let (lacking, out_of_sync) = survey.compare_agents(selector, self.agents).await?;
         if self.lists_critical() || self.probe {
             survey.read_check_outputs(selector).await;
         }
         Ok(Examination {
             lacking,
+            out_of_sync,
             stayed_critical,
         })
     }

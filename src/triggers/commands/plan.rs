@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::agents::OutOfSync;
 use super::survey::Survey;
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
@@ -14,6 +15,8 @@ pub struct Plan<'s> {
     pub items: Vec<Item<'s>>,
     /// Agentless nodes, which go once they are empty.
     pub nodes: Vec<(&'s Node, ItemResult)>,
+    /// No removal would mend these.
+    pub out_of_sync: Vec<OutOfSync>,
     pub warnings: Vec<String>,
     pub not_examined: Vec<String>,
     /// Live nodes whose agents could not be asked, each with the cause.

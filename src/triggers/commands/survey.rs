@@ -13,6 +13,7 @@ use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource, St
 use crate::engine::Engine;
 use crate::engine::batch::Item;
 use crate::model::{NodeName, Scope};
+use crate::rules::life::endpoints::Machine;
 use crate::rules::reaping::stale::{self, Selector};
 
 const NODES_READ_AT_ONCE: usize = 8;
@@ -95,14 +96,16 @@ impl Survey {
             .filter(|name| self.nodes.iter().all(|it| it.name != name.as_str().into()))
     }
 
-    /// Whether a loopback address on this node means the host that the command runs on.
-    pub(super) fn is_on_this_host(&self, node: &Node) -> bool {
-        let is_own = self.engine.agent_status_in(&self.scope).own_node.as_ref() == Some(&node.name);
-        let gossips_on_loopback = self
-            .members
-            .named(&node.name)
-            .is_some_and(|it| it.addr.is_loopback());
-        self.engine.cluster.agent.address().is_on_this_host() && (is_own || gossips_on_loopback)
+    pub(super) fn machine_of<'n>(&self, node: &'n Node) -> Machine<'n> {
+        let status = self.engine.agent_status_in(&self.scope);
+        let is_own = status.own_node.as_ref() == Some(&node.name);
+        // A syncer may give its node a loopback address, which says nothing of where its instances run.
+        let has_agent = self.members.named(&node.name).is_some();
+        Machine::of(
+            &node.address,
+            is_own,
+            has_agent && self.engine.agent_is_on_this_host(),
+        )
     }
 
     /// Why the dead members are more likely cut off, if they are.
@@ -113,7 +116,7 @@ impl Survey {
             .filter(|it| self.members.state_of(it) == NodeState::Dead)
             .map(|it| &it.name)
             .collect();
-        stale::partition(&self.members, |name| dead.contains(name))
+        stale::partition(&self.members, dead)
     }
 
     /// The whole definition of each of these instances, or `null` for one that has gone. They are sorted by node.

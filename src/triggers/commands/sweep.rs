@@ -1,6 +1,6 @@
 //! The plan of `sweep`: what is stale, and what was not examined.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use futures_util::{StreamExt, stream};
 
@@ -10,7 +10,8 @@ use super::survey::Survey;
 use super::unexamined::some_of;
 use crate::consul::{self, Check, Node, NodeState, ServiceEntry};
 use crate::engine::batch::Item;
-use crate::model::{Id, NodeName, Probe};
+use crate::model::{Endpoint, Id, NodeName, Probe};
+use crate::rules::life::{Life, test_of_life};
 use crate::rules::reaping::stale::{self, Selector};
 use crate::rules::reaping::zombies::{self, Registered, Seen};
 use crate::rules::{FanOut, Finding};
@@ -45,6 +46,8 @@ impl<'s> Plan<'s> {
                 .collect()
         });
         plan.spare_proxies_of_the_hidden(survey).await?;
+        plan.spare_the_living(survey, examination).await;
+        plan.out_of_sync = examination.out_of_sync.clone();
         if options.probe {
             plan.add_not_listening(survey, selector).await;
         }
@@ -52,6 +55,7 @@ impl<'s> Plan<'s> {
             plan.add_overlaps(survey, selector, options.replaced);
         }
         plan.add_proxies();
+        plan.note_the_dead_in_maintenance(survey, selector).await;
         plan.note_what_was_not_examined(survey, selector, options, examination);
         Ok(plan.finished(survey))
     }
@@ -72,36 +76,104 @@ impl<'s> Plan<'s> {
         Ok(())
     }
 
+    /// So far only checks have been asked, and the test of life asks the port too.
+    async fn spare_the_living(&mut self, survey: &'s Survey, examination: &Examination) {
+        let mut endpoints = Vec::new();
+        for on_one_node in self
+            .items
+            .chunk_by(|one, other| one.node.name == other.node.name)
+        {
+            let node = on_one_node[0].node;
+            let machine = survey.machine_of(node);
+            let all: HashMap<&Id, Seen<'_>> = zombies::seen(&node.services, &[])
+                .into_iter()
+                .map(|seen| (&seen.entry.instance.id, seen))
+                .collect();
+            let lacking = examination.lacking.get(&node.name);
+            let on_agent = node
+                .services
+                .iter()
+                .filter(|entry| lacking.is_some_and(|ids| !ids.contains(&entry.instance.id)));
+            for Item { entry, finding, .. } in on_one_node {
+                // A leftover entry's port may be open for an instance that the agent does have.
+                let has_heir = matches!(finding, Finding::NotOnAgent)
+                    && on_agent
+                        .clone()
+                        .any(|other| machine.share_a_port(&other.instance, &entry.instance));
+                let seen = all.get(&entry.instance.id).filter(|_| !has_heir);
+                endpoints.push(seen.map(|seen| seen.endpoints(machine)).unwrap_or_default());
+            }
+        }
+        let mut probes = probe_each(survey, &endpoints).await.into_iter();
+        let (living, stale): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.items).into_iter().partition(|_| {
+                probes
+                    .next()
+                    .is_some_and(|port| test_of_life([], port) == Life::Alive)
+            });
+        self.items = stale;
+        let living = Vec::from_iter(living.iter().map(|item| (item.node, item.entry)));
+        self.warnings.extend(some_of(
+            &living,
+            "would be stale but for an open port; purge removes them all the same",
+        ));
+    }
+
+    /// Maintenance keeps them out of traffic and out of the plan, so nothing else would ever tell of them.
+    async fn note_the_dead_in_maintenance(&mut self, survey: &'s Survey, selector: &Selector) {
+        let (mut resting, mut endpoints) = (Vec::new(), Vec::new());
+        for (node, all) in self.unlisted(survey, selector) {
+            for seen in all
+                .into_iter()
+                .filter(|seen| seen.is_in_maintenance && selector.takes_entry(seen.entry))
+            {
+                endpoints.push(seen.endpoints(survey.machine_of(node)));
+                resting.push((node, seen));
+            }
+        }
+        let probed = resting.iter().zip(probe_each(survey, &endpoints).await);
+        let is_dead = |((_, seen), port): &(&(&Node, Seen<'_>), Probe)| {
+            seen.life(*port) == Life::Dead && (*port == Probe::Refused || seen.has_failed_check())
+        };
+        let dead = Vec::from_iter(
+            probed
+                .filter(is_dead)
+                .map(|((node, seen), _)| (*node, seen.entry)),
+        );
+        self.not_examined.extend(some_of(
+            &dead,
+            "in maintenance, with no sign of life: purge removes them",
+        ));
+    }
+
     async fn add_not_listening(&mut self, survey: &'s Survey, selector: &Selector) {
         let (mut candidates, mut in_doubt) = (Vec::new(), Vec::new());
         for (node, all) in self.unlisted(survey, selector) {
-            let (is_on_this_host, meshed) = (
-                survey.is_on_this_host(node),
-                zombies::with_live_proxies(&all),
-            );
+            let (machine, meshed) = (survey.machine_of(node), zombies::with_live_proxies(&all));
             for seen in all
                 .iter()
                 .filter(|it| selector.takes_entry(it.entry) && it.is_worth_probing())
             {
-                let Some(endpoint) = seen.endpoint(&node.address, is_on_this_host) else {
+                let endpoints = seen.endpoints(machine);
+                if endpoints.is_empty() {
                     continue;
-                };
+                }
                 let is_judged =
                     seen.may_be_judged_by_one_probe(meshed.contains(&seen.entry.instance.id));
-                candidates.push((node, seen.entry, endpoint, is_judged));
+                candidates.push((node, seen.entry, endpoints, is_judged));
             }
         }
         let probes =
             stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
         let (mut silent, mut unknown) = (Vec::new(), Vec::new());
-        for (probe, (node, entry, endpoint, is_judged)) in
+        for (probe, (node, entry, endpoints, is_judged)) in
             probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await
         {
             match probe {
                 Probe::Accepted => {}
                 Probe::Refused if !is_judged => in_doubt.push((node, entry)),
                 Probe::Refused => {
-                    self.add_zombie(survey, node, entry, Finding::NotListening(endpoint))
+                    self.add_zombie(survey, node, entry, Finding::NotListening(endpoints))
                 }
                 Probe::Silent => silent.push((node, entry)),
                 Probe::Unknown => unknown.push((node, entry)),
@@ -213,4 +285,9 @@ impl<'s> Plan<'s> {
             .map(with_instances)
             .collect()
     }
+}
+
+async fn probe_each(survey: &Survey, instances: &[Vec<Endpoint>]) -> Vec<Probe> {
+    let probes = stream::iter(instances).map(|endpoints| survey.engine.prober.probe(endpoints));
+    probes.buffered(PROBES_AT_ONCE).collect().await
 }

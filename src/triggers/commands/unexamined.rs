@@ -38,7 +38,7 @@ impl<'s> Plan<'s> {
                 && it.checks.iter().any(|it| it.is_critical())
         };
         let is_unprobed = |node: &Node, it: &Seen| {
-            it.is_worth_probing() && it.endpoint(&node.address, false).is_some()
+            it.is_worth_probing() && !it.endpoints(survey.machine_of(node)).is_empty()
         };
         let lines = [
             (!asked.agents && uncompared > 0).then(|| {

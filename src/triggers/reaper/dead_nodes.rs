@@ -128,7 +128,7 @@ impl SuspectSource for DeadNodes {
                     .named(&it.node)
                     .is_none_or(|member| !member.is_alive())
             });
-            look.brake = stale::partition(&members, |name| self.nodes.contains_key(name));
+            look.brake = stale::partition(&members, self.nodes.keys());
             look.suspects
                 .iter_mut()
                 .filter(|_| look.brake.is_some())

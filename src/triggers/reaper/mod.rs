@@ -1,8 +1,9 @@
 //! Looks for instances that have died without a deregister. It counts them all, and
 //! queues those whose time is up. The engine then looks once more before each goes.
 
+mod catalog;
 mod dead_nodes;
-mod leftovers;
+
 mod own_agent;
 mod probes;
 mod source;
@@ -12,20 +13,19 @@ use std::sync::Arc;
 use tokio_util::task::TaskTracker;
 
 use self::dead_nodes::DeadNodes;
-use self::own_agent::OwnAgent;
+pub(super) use self::own_agent::OwnAgent;
 use self::source::{Sightings, SuspectSource};
 use super::schedule::{self, Attempts};
 use super::suspects::SuspectQueue;
-use super::watcher::WatchersList;
 use crate::engine::{Engine, Queue};
 use crate::model::Scope;
-use crate::rules::Finding;
 use crate::rules::life::absence::Lists;
 use crate::rules::reaping::suspects::Suspect;
+use crate::rules::{Finding, Policy};
 use crate::telemetry::{Findings, SuspectRow};
 
-pub(super) async fn run(engine: Arc<Engine>, list: WatchersList, tasks: TaskTracker) {
-    tokio::join!(biased; watch(OwnAgent::new(list), &engine, &tasks), watch(DeadNodes::default(), &engine, &tasks));
+pub(super) async fn run(engine: Arc<Engine>, own_agent: OwnAgent, tasks: TaskTracker) {
+    tokio::join!(biased; watch(own_agent, &engine, &tasks), watch(DeadNodes::default(), &engine, &tasks));
 }
 
 async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &TaskTracker) {
@@ -34,17 +34,15 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
         let mut restarts_before = 0;
         loop {
             source.rest(&engine.policy).await;
-            let look = match engine.cluster.several_agents() {
-                Some(several) => Err(several.to_string()),
-                None if !engine.cluster.sees_all() => {
-                    Err("no fallback token is known to read everything".to_owned())
-                }
+            let look = match engine.cannot_see_own_agent() {
+                Some(cause) => Err(cause),
                 None => source.look(engine).await,
             };
             let unknown = look.as_ref().err().cloned();
             let Sightings {
                 suspects: mut found,
                 brake,
+                not_sought,
             } = look.unwrap_or_default();
             let restarts = engine.with_upstreams_lists(&Scope::default(), Lists::restarts);
             if std::mem::replace(&mut restarts_before, restarts) != restarts {
@@ -52,7 +50,8 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
             }
             suspects.update(&mut found);
             let findings = Findings {
-                rows: rows(found, suspects.queue()),
+                rows: rows(found, suspects.queue(), &engine.policy.get()),
+                not_sought,
                 brake,
                 unknown,
             };
@@ -65,10 +64,11 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
 }
 
 /// One for each instance, under the first of its findings.
-fn rows(mut suspects: Vec<Suspect>, queue: &Queue) -> Vec<SuspectRow> {
-    // One look also shows as `not-on-agent` what has just been registered, or unloaded by a reload.
+fn rows(mut suspects: Vec<Suspect>, queue: &Queue, policy: &Policy) -> Vec<SuspectRow> {
+    // One look also shows a difference for what has just been registered, or unloaded by a reload.
     suspects.retain(|suspect| {
-        !matches!(suspect.finding, Finding::NotOnAgent) || !suspect.held_for.is_zero()
+        !matches!(suspect.finding, Finding::NotOnAgent | Finding::OutOfSync)
+            || !suspect.held_for.is_zero()
     });
     suspects.sort_by_cached_key(|suspect| {
         (
@@ -81,6 +81,7 @@ fn rows(mut suspects: Vec<Suspect>, queue: &Queue) -> Vec<SuspectRow> {
     let row = |suspect: Suspect| SuspectRow {
         reason: suspect.finding.name().into(),
         error: queue.wait_of(&suspect.key).and_then(|wait| wait.cause()),
+        seconds_left: suspect.time_left(policy).map(|left| left.as_secs()),
         node: suspect.node.to_string(),
         id: suspect.key.id.as_str().to_owned(),
         service: suspect.entry.instance.name,

@@ -5,38 +5,88 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::leftovers::Leftovers;
+use super::catalog::Catalog;
 use super::probes::Probes;
 use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
 use crate::consul::ServiceEntry;
-use crate::engine::Engine;
+use crate::engine::{Engine, Listed};
 use crate::live::Live;
 use crate::model::Key;
+use crate::rules::life::endpoints::Machine;
 use crate::rules::reaping::suspects::{self, Spared, Suspect};
-use crate::rules::reaping::zombies::{self};
+use crate::rules::reaping::zombies;
 use crate::rules::{Finding, Policy};
-use crate::store::Stage;
+use crate::store::{Edit, Ejection, EjectionCause, Stage};
 use crate::telemetry::Area;
+use crate::triggers::ejector::Refusing;
+use crate::triggers::ports::LatestPorts;
 use crate::triggers::watcher::WatchersList;
 
 /// A look goes through every instance and its checks, so a large agent gets fewer.
 const PAUSE_FOR_EACH_INSTANCE: Duration = Duration::from_millis(4);
 
-pub(super) struct OwnAgent {
+type Found<'a> = (&'a ServiceEntry, Finding, Option<Spared>);
+
+pub struct OwnAgent {
     list: WatchersList,
-    leftovers: Leftovers,
+    ports: LatestPorts,
+    catalog: Catalog,
     probes: Probes,
     next_look: Instant,
 }
 
 impl OwnAgent {
-    pub fn new(list: WatchersList) -> Self {
+    pub fn new(list: WatchersList, ports: LatestPorts, refusing: Refusing) -> Self {
         Self {
             list,
-            leftovers: Leftovers::default(),
-            probes: Probes::default(),
+            ports,
+            catalog: Catalog::default(),
+            probes: Probes::new(refusing),
             next_look: Instant::now(),
         }
+    }
+
+    /// The engine's last look would spare one whose port is open too, but only by trying it at every turn.
+    async fn leftovers(
+        &self,
+        engine: &Engine,
+        listed: &Listed,
+        machine: Machine<'_>,
+    ) -> Vec<Found<'_>> {
+        let mut found = Vec::new();
+        for entry in &self.catalog.leftovers {
+            let is_heir =
+                |other: &ServiceEntry| machine.share_a_port(&other.instance, &entry.instance);
+            let is_alive = engine
+                .prober
+                .is_listening_here(&machine.alive_at(&entry.instance, []))
+                .await
+                && !listed.entries.values().any(is_heir);
+            found.push((
+                entry,
+                Finding::NotOnAgent,
+                is_alive.then_some(Spared::Alive),
+            ));
+        }
+        found
+    }
+
+    /// With a record of each, the ejector takes the check out of the catalog, or puts it back on the agent.
+    fn adopt_stale_ejections(&self, engine: &Engine) {
+        let ejection = Ejection {
+            cause: EjectionCause::OutOfSync,
+            since: engine.now(),
+            token: None,
+            is_in_place: false,
+        };
+        engine.update(|tables| {
+            let keys = self.catalog.still_ejected.iter().map(Key::watched);
+            keys.filter(|key| {
+                tables.record(key).is_present() && tables.record(key).ejection.is_none()
+            })
+            .map(|key| Edit::Ejection(Some(ejection.clone().into())).of(&key))
+            .collect()
+        });
     }
 }
 
@@ -87,30 +137,34 @@ impl SuspectSource for OwnAgent {
                 "ACLs hide some of the agent's services from the fallback token".to_owned(),
             );
         }
-        let (address, leftovers) = self.leftovers.find(engine, &node, &listed).await?;
+        self.catalog
+            .compare(engine, &node, &listed, &checks.items)
+            .await?;
+        self.adopt_stale_ejections(engine);
+        let address = self.catalog.node_address.clone();
+        let machine = Machine::of(&address, true, engine.agent_is_on_this_host());
+        let ports = self
+            .ports
+            .borrow()
+            .clone()
+            .ok_or("the agent's ports have yet to be looked at")?;
 
         let policy = engine.policy.get();
         let all = zombies::seen(listed.entries.values(), &checks.items);
         let overlaps = engine.read(|tables| {
-            zombies::overlaps(&all, address, |entry| suspects::registered(tables, entry))
+            zombies::overlaps(&all, &address, |entry| suspects::registered(tables, entry))
         });
-        let mut findings: Vec<(&ServiceEntry, Finding, Option<Spared>)> =
-            match policy.reaping.dead_after {
-                Some(dead_after) => {
-                    self.probes
-                        .not_listening(engine, dead_after, &all, address, self.next_look)
-                        .await
-                }
-                None => {
-                    self.probes = Probes::default();
-                    Vec::new()
-                }
-            };
-        findings.extend(
-            leftovers
-                .iter()
-                .map(|entry| (entry, Finding::NotOnAgent, None)),
-        );
+        let mut findings = self
+            .probes
+            .not_listening(engine, &all, machine, &ports, self.next_look)
+            .await;
+        findings.extend(self.leftovers(engine, &listed, machine).await);
+        let out_of_sync = self
+            .catalog
+            .out_of_sync
+            .iter()
+            .filter_map(|id| listed.entries.get(id));
+        findings.extend(out_of_sync.map(|entry| (entry, Finding::OutOfSync, None)));
         findings.extend(
             overlaps
                 .into_iter()
@@ -121,7 +175,7 @@ impl SuspectSource for OwnAgent {
                 .filter(|it| it.is_critical())
                 .map(|it| (it.entry, Finding::Critical, None)),
         );
-        let suspect = |(entry, finding, spared): (&ServiceEntry, Finding, Option<Spared>)| {
+        let suspect = |(entry, finding, spared): Found<'_>| {
             let key = Key::watched(&entry.instance.id);
             let suspect =
                 engine.read(|tables| Suspect::new(&policy, tables, key, &node, entry, finding));
@@ -146,6 +200,12 @@ impl SuspectSource for OwnAgent {
         let brake = held.map(|count| {
             format!("{count} of the agent's {} instances look dead at once, which is more likely an outage", all.len())
         });
-        Ok(Sightings { suspects, brake })
+        let is_blind = ports.blind.is_some() && policy.reaping.dead_after.is_none();
+        let not_sought = is_blind.then(|| Finding::NotListening(Vec::new()).name());
+        Ok(Sightings {
+            suspects,
+            brake,
+            not_sought,
+        })
     }
 }

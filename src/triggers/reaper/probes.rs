@@ -1,6 +1,7 @@
-//! Which of the agent's instances to probe at each look, and what their probes have shown.
+//! Which of the agent's instances are not listening. The host's table says so for most,
+//! and with `--reap-dead-after` the others are probed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -10,8 +11,12 @@ use crate::consul::ServiceEntry;
 use crate::engine::Engine;
 use crate::model::{Endpoint, Id, Probe};
 use crate::rules::Finding;
+use crate::rules::ejection::ports::PortState;
+use crate::rules::life::endpoints::Machine;
 use crate::rules::reaping::suspects::{self, Spared};
 use crate::rules::reaping::zombies::Seen;
+use crate::triggers::ejector::Refusing;
+use crate::triggers::ports::Ports;
 
 /// Between two probes of an instance that is no suspect: half of `--reap-dead-after`, or at most this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -22,45 +27,61 @@ const AT_ONCE: usize = 32;
 /// For a look to start its probes in, even if it is late.
 const LEAST_TIME: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(super) struct Probes {
     ports: BTreeMap<Id, Port>,
+    refusing: Refusing,
 }
 
 struct Port {
-    endpoint: Endpoint,
+    endpoints: Vec<Endpoint>,
     known_since: Instant,
+    /// The host's table has shown it open, so it is never dialled here.
+    is_in_table: bool,
     latest: Option<(Probe, Instant)>,
     has_listened: bool,
     suspect_since: Option<Instant>,
 }
 
 impl Probes {
+    pub fn new(refusing: Refusing) -> Self {
+        Self {
+            ports: BTreeMap::new(),
+            refusing,
+        }
+    }
+
     /// Starts the probes that are due, as far as their rate allows before `deadline`.
     pub async fn not_listening<'a>(
         &mut self,
         engine: &Engine,
-        dead_after: Duration,
         all: &[Seen<'a>],
-        node_address: &str,
+        machine: Machine<'_>,
+        table: &Ports,
         deadline: Instant,
     ) -> Vec<(&'a ServiceEntry, Finding, Option<Spared>)> {
-        self.follow(engine, all, node_address);
-        self.probe_due(
-            engine,
-            dead_after,
-            deadline.max(Instant::now() + LEAST_TIME),
-        )
-        .await;
+        let dead_after = engine.policy.get().reaping.dead_after;
+        self.follow(engine, all, machine, table);
+        match dead_after {
+            Some(dead_after) => {
+                self.probe_due(
+                    engine,
+                    dead_after,
+                    deadline.max(Instant::now() + LEAST_TIME),
+                )
+                .await
+            }
+            None => self.ports.retain(|_, port| port.is_in_table),
+        }
         let oldest_probe = self
             .ports
             .values()
-            .map(|it| it.latest.map(|(_, at)| at))
+            .map(|port| port.latest.map(|(_, at)| at))
             .min()
             .flatten();
-        let mut found = Vec::new();
+        let (mut found, mut refusing) = (Vec::new(), BTreeSet::new());
         for seen in all {
-            let Some(port) = self.ports.get_mut(&seen.entry.instance.id) else {
+            let id = &seen.entry.instance.id;
+            let Some(port) = self.ports.get_mut(id) else {
                 continue;
             };
             let Some((probe, at)) = port.latest else {
@@ -73,46 +94,49 @@ impl Probes {
                 port.suspect_since = None;
                 continue;
             }
+            if probe == Probe::Refused && port.has_listened && !port.is_in_table {
+                refusing.insert(id.clone());
+            }
             let since = *port.suspect_since.get_or_insert(at);
-            let is_early = since.elapsed() >= dead_after && oldest_probe < Some(since);
+            let is_early = dead_after.is_some_and(|grace| since.elapsed() >= grace)
+                && oldest_probe < Some(since);
             let spared = (probe == Probe::Silent)
                 .then_some(Spared::Silent)
                 .or(is_early.then_some(Spared::Probing));
             found.push((
                 seen.entry,
-                Finding::NotListening(port.endpoint.clone()),
+                Finding::NotListening(port.endpoints.clone()),
                 spared,
             ));
         }
+        self.refusing.send_replace(refusing);
         found
     }
 
-    fn follow(&mut self, engine: &Engine, all: &[Seen], node_address: &str) {
-        let (mut earlier, is_local) = (
-            std::mem::take(&mut self.ports),
-            engine.cluster.agent.address().is_on_this_host(),
-        );
-        for seen in all.iter().filter(|it| it.is_worth_probing()) {
-            let (id, Some(endpoint)) = (
-                &seen.entry.instance.id,
-                seen.endpoint(node_address, is_local),
-            ) else {
-                continue;
+    fn follow(&mut self, engine: &Engine, all: &[Seen], machine: Machine<'_>, table: &Ports) {
+        let (mut earlier, now) = (std::mem::take(&mut self.ports), Instant::now());
+        for seen in all.iter().filter(|seen| seen.is_worth_probing()) {
+            let (id, endpoints) = (&seen.entry.instance.id, seen.endpoints(machine));
+            let in_table = match table.state_of(id) {
+                _ if endpoints.is_empty() => continue,
+                PortState::Open | PortState::Taken => Some(Probe::Accepted),
+                PortState::Closed { .. } => Some(Probe::Refused),
+                PortState::Unknown | PortState::NeverOpen => None,
             };
-            let port = earlier
+            let known = earlier
                 .remove(id)
-                .filter(|it| it.endpoint == endpoint)
-                .unwrap_or_else(|| {
-                    let has_listened =
-                        engine.read(|tables| suspects::has_listened(tables, seen.entry));
-                    Port {
-                        endpoint,
-                        known_since: Instant::now(),
-                        latest: None,
-                        has_listened,
-                        suspect_since: None,
-                    }
-                });
+                .filter(|port| port.endpoints == endpoints);
+            let mut port = known.unwrap_or_else(|| Port {
+                endpoints,
+                known_since: now,
+                is_in_table: false,
+                latest: None,
+                has_listened: engine.read(|tables| suspects::has_listened(tables, seen.entry)),
+                suspect_since: None,
+            });
+            port.is_in_table = in_table.is_some();
+            port.has_listened |= port.is_in_table;
+            port.latest = in_table.map(|probe| (probe, now)).or(port.latest);
             self.ports.insert(id.clone(), port);
         }
     }
@@ -125,7 +149,12 @@ impl Probes {
                 || port.suspect_since.is_some()
                 || port.latest.is_none_or(|(_, at)| at.elapsed() >= pause)
         };
-        let mut due: Vec<&mut Port> = self.ports.values_mut().filter(is_due).collect();
+        let mut due: Vec<&mut Port> = self
+            .ports
+            .values_mut()
+            .filter(|port| !port.is_in_table)
+            .filter(is_due)
+            .collect();
         due.sort_by_key(|it| it.latest.map(|(_, at)| at));
         let in_time = stream::iter(due).take_until(sleep_until(deadline));
         in_time
@@ -136,6 +165,6 @@ impl Probes {
 
 impl Port {
     async fn probe(&mut self, engine: &Engine) {
-        self.latest = Some((engine.prober.probe(&self.endpoint).await, Instant::now()));
+        self.latest = Some((engine.prober.probe(&self.endpoints).await, Instant::now()));
     }
 }

@@ -31,6 +31,8 @@ pub struct Sightings {
     pub suspects: Vec<Suspect>,
     /// Why nothing is reaped, if the brake holds.
     pub brake: Option<String>,
+    /// The name of a finding that could not be looked for.
+    pub not_sought: Option<&'static str>,
 }
 
 pub async fn sleep_unless_reloaded(until: Instant, policy: &Live<Arc<Policy>>) {

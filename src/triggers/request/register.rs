@@ -81,6 +81,7 @@ pub(super) async fn handle(
     };
     let register = Register {
         caller,
+        address: call.sender.address,
         at_agent: at_agent.is_some(),
         items,
     };
@@ -90,13 +91,7 @@ pub(super) async fn handle(
         agent: route.agent,
     };
     engine
-        .register(
-            route,
-            request,
-            call.sender.address.into(),
-            register,
-            define_checks,
-        )
+        .register(route, request, register, define_checks)
         .await
 }
 

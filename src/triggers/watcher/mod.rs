@@ -24,7 +24,7 @@ use crate::rules::{FanOut, Finding};
 /// Between two lists: 50 times as long as the last took, within these bounds.
 /// Lists that were 5 s apart could not tell a reload from an absence.
 const PAUSE: Range<Duration> = Duration::from_secs(2)..Duration::from_millis(3500);
-/// When a proxy has been registered: ten times as long, and at least this.
+/// When a register has asked for one: ten times as long, and at least this.
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
 /// `None` while the agent cannot be listed.
@@ -59,7 +59,7 @@ impl Watcher {
                 let pause = (took * 50).clamp(PAUSE.start, PAUSE.end);
                 let least = (took * 10).clamp(LEAST_PAUSE, pause);
                 sleep(least).await;
-                let _either = timeout(pause - least, self.engine.links_changed.notified()).await;
+                let _either = timeout(pause - least, self.engine.list_is_due.notified()).await;
                 let began = Instant::now();
                 self.look().await;
                 took = began.elapsed();

@@ -4,8 +4,36 @@ use crate::engine::cases::facts::*;
 use crate::engine::cases::run::{check, run};
 
 #[test]
-fn health_spares_an_instance_unless_its_caller_got_200() {
+fn life_spares_an_instance_unless_its_caller_got_200() {
     check(&[
+        (
+            &[
+                Queued(Here, "web:80", &[]),
+                Runs(Here, "web:80"),
+                Critical("web"),
+                PortAccepts,
+            ],
+            Deliver(Here, "web"),
+            "skipped=healthy",
+        ),
+        (
+            &[
+                Queued(Here, "web:80", &[]),
+                Runs(Here, "web:80"),
+                PortIsSilent,
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token",
+        ),
+        (
+            &[
+                Queued(Here, "web:80", &[Got200]),
+                Runs(Here, "web:80"),
+                PortAccepts,
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token",
+        ),
         (
             &[
                 Queued(Live, "web", &[Got200]),
@@ -152,9 +180,36 @@ fn the_watch_for_a_reload_is_as_short_and_as_careful_as_it_can_be() {
         ),
         (
             &[
+                Queued(Here, "web", &[Got200, Unconfirmed, MetReload]),
+                Runs(Here, "web"),
+                Passing("web"),
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token",
+        ),
+        (
+            &[
                 Queued(Here, "web", &[Got200, Unconfirmed]),
                 Runs(Here, "web"),
                 Passing("web"),
+                Reloading,
+            ],
+            Deliver(Here, "web"),
+            "remove web at here with the fallback token",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, Unconfirmed, JustNow]),
+                Runs(Here, "web"),
+                Passing("web"),
+            ],
+            Deliver(Here, "web"),
+            "skipped=healthy",
+        ),
+        (
+            &[
+                Queued(Here, "web", &[Got200, Unconfirmed, JustNow]),
+                Runs(Here, "web"),
             ],
             Deliver(Here, "web"),
             "remove web at here with the fallback token",

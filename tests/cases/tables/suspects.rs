@@ -187,6 +187,30 @@ fn a_replaced_instance_goes_only_while_the_newer_one_stands_in() {
 fn an_entry_goes_only_while_its_agent_lacks_it_or_is_dead() {
     check(&[
         (
+            &[Lists(Here, "web:80"), PortAccepts],
+            ReapNotOnAgent("web:80"),
+            "skipped=healthy",
+        ),
+        (
+            &[
+                Lists(Here, "web:80"),
+                Saw(Here, "heir:80", Present),
+                PortAccepts,
+            ],
+            ReapNotOnAgent("web:80"),
+            "remove web from here with the fallback token; catalog",
+        ),
+        (
+            &[Lists(Dead, "web:80"), PortAccepts],
+            ReapDeadNode(Dead, "web:80"),
+            "skipped=healthy",
+        ),
+        (
+            &[Lists(Dead, "web:80"), Passing("web")],
+            ReapDeadNode(Dead, "web:80"),
+            "remove web from dead with the fallback token; catalog",
+        ),
+        (
             &[Lists(Here, "web")],
             ReapNotOnAgent("web"),
             "remove web from here with the fallback token; catalog",
@@ -224,6 +248,11 @@ fn an_entry_goes_only_while_its_agent_lacks_it_or_is_dead() {
 #[test]
 fn what_differs_from_the_plan_is_left() {
     check(&[
+        (
+            &[Runs(Here, "web:80"), Critical("web"), PortAccepts],
+            SweepCritical("web:80"),
+            "Differs(it is no longer stale)",
+        ),
         (
             &[Runs(Here, "web")],
             PurgeSelected("web"),

@@ -30,17 +30,6 @@ fn comes_to_suspect(shim: &Shim, expected: &[&str]) {
     assert_eq!(suspects(shim), expected);
 }
 
-/// The IDs that a load balancer would send traffic to.
-fn passing(consul: &Api, name: &str) -> Vec<String> {
-    let found = consul
-        .get(&format!("/v1/health/service/{name}?passing"))
-        .ok()
-        .json();
-    let line =
-        |it: &Value| format!("{}/{}", it["Node"]["Node"], it["Service"]["ID"]).replace('"', "");
-    found.as_array().unwrap().iter().map(line).collect()
-}
-
 #[test]
 fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     // From 1.15 an agent deletes entries with its own token, so there it takes that one to be rotated too.
@@ -66,7 +55,7 @@ fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
             .and(reaped.clone())]);
     }
     eventually("both pass", || {
-        passing(&consul, "web") == ["alone/web", "shimmed/web"]
+        consul.passing("web") == ["alone/web", "shimmed/web"]
     });
     [token, agents_token]
         .iter()
@@ -78,7 +67,7 @@ fn a_dead_apps_entry_is_cleared_although_its_token_was_rotated() {
     });
     shim.reaches(r#"suspect_instances{reason="not-on-agent"}"#, 1);
     eventually("only the fault remains", || {
-        passing(&consul, "web") == ["alone/web"]
+        consul.passing("web") == ["alone/web"]
     });
     shim.logs(r#"kind="zombie" reason="not-on-agent" outcome="repaired" node="shimmed" id="web""#);
 }
@@ -204,7 +193,7 @@ fn a_killed_app_goes_with_its_sidecar_and_whatever_may_be_alive_stays() {
         "unchecked",
         "unchecked-sidecar-proxy",
     ]);
-    assert_eq!(passing(&consul, "web"), ["alone/unchecked"]);
+    assert_eq!(consul.passing("web"), ["alone/unchecked"]);
 }
 
 #[test]
@@ -273,7 +262,7 @@ fn of_the_ids_that_an_app_makes_at_each_start_only_the_newest_stays() {
     comes_to_suspect(&shim, &["other-name shared-port only-counted"]);
     stays(WATCHED, "the rest stay", || consul.services() == staying);
     assert_eq!(
-        passing(&consul, "web")[..3],
+        consul.passing("web")[..3],
         ["alone/web-07bc", "alone/web-9d52", "alone/web-f3a1"]
     );
 }

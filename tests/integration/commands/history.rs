@@ -33,7 +33,7 @@ fn story(shim: &Shim, flags: &[&str]) -> Vec<String> {
 }
 
 fn tagged(service: Value) -> Value {
-    service.and(json!({ "Address": "192.0.2.1", "Tags": ["blue", "v2"] }))
+    service.and(json!({ "Address": "127.0.2.1", "Tags": ["blue", "v2"] }))
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn it_says_what_left_why_and_at_whose_request_also_after_a_restart() {
         ]);
         assert_eq!(
             instance,
-            json!(["192.0.2.1", 8080, ["blue", "v2"], "deploy/1.0"]),
+            json!(["127.0.2.1", 8080, ["blue", "v2"], "deploy/1.0"]),
             "{entry}"
         );
         assert_eq!(entry["caller"]["address"], consul.net.host(77).to_string());

@@ -51,6 +51,15 @@ pub struct FailingCheck {
     pub added_at: Duration,
 }
 
+#[derive(Clone, Debug)]
+pub struct EjectionCheck {
+    pub id: String,
+    /// The port that it tries. Without one it never passes.
+    pub port: Option<u64>,
+    pub is_passing: bool,
+    pub due_at: Duration,
+}
+
 /// A service with what its agent knows of it.
 #[derive(Clone, Debug)]
 pub struct Local {
@@ -59,6 +68,8 @@ pub struct Local {
     pub is_in_maintenance: bool,
     /// One more check, which never passes and has it reaped. A register keeps it.
     pub failing_check: Option<FailingCheck>,
+    /// A register keeps this one too.
+    pub ejection: Option<EjectionCheck>,
     pub is_synced: bool,
     /// Its part of the latest reload.
     pub unloaded: Range<Duration>,
@@ -86,8 +97,13 @@ pub struct Agent {
     pub listening: BTreeSet<u64>,
     /// Those whose process has stopped answering.
     pub hung: BTreeSet<u64>,
+    metadata_unloaded_at: Duration,
     pub reload_ends_at: Duration,
     pub syncs_while_reloading: bool,
+    /// When its last reload failed, if it did.
+    pub failed_at: Option<Duration>,
+    /// The servers have another node ID under its name, and refuse its syncs.
+    pub has_id_clash: bool,
     pub full_sync_at: Duration,
     /// Services whose entries are still to be deleted, each with its token and whether that has been tried.
     pub(super) deleted: BTreeMap<String, (Option<String>, bool)>,
@@ -108,18 +124,29 @@ impl Local {
             check,
             is_in_maintenance: false,
             failing_check: None,
+            ejection: None,
             is_synced: false,
             unloaded: Range::default(),
         }
     }
 
-    /// Its own check, or its failing one.
+    /// Its own check, or one of the shim's.
     pub fn has_check(&self, id: &str) -> bool {
         self.check.is_some() && id.strip_prefix("service:") == Some(&self.service.id)
             || self.failing_check.as_ref().is_some_and(|it| it.id == id)
+            || self.ejection.as_ref().is_some_and(|it| it.id == id)
+    }
+
+    /// Whether a consumer of `?passing` would get it.
+    pub fn is_passing(&self) -> bool {
+        self.check.iter().all(|it| it.is_passing)
+            && self.ejection.iter().all(|it| it.is_passing)
+            && self.failing_check.is_none()
+            && !self.is_in_maintenance
     }
 
     pub fn remove_check(&mut self, id: &str) {
+        self.ejection.take_if(|it| it.id == id);
         if self.failing_check.take_if(|it| it.id == id).is_none() && self.has_check(id) {
             self.check = None;
         }
@@ -141,8 +168,11 @@ impl Agent {
             services: BTreeMap::new(),
             listening: BTreeSet::new(),
             hung: BTreeSet::new(),
+            metadata_unloaded_at: Duration::ZERO,
             reload_ends_at: Duration::ZERO,
             syncs_while_reloading: false,
+            failed_at: None,
+            has_id_clash: false,
             full_sync_at: Duration::ZERO,
             deleted: BTreeMap::new(),
             stopped_at: Duration::ZERO,
@@ -151,6 +181,10 @@ impl Agent {
 
     pub fn is_answering(&self, port: u64) -> bool {
         self.listening.contains(&port) && !self.hung.contains(&port)
+    }
+
+    pub fn node_address(&self) -> Ipv4Addr {
+        Ipv4Addr::new(10, 0, 0, self.address.octets()[3])
     }
 
     pub fn node_id(&self) -> String {
@@ -179,6 +213,7 @@ impl Agent {
         (self.full_sync_at, self.reload_ends_at) = (now + Duration::from_secs(1), now);
         self.deleted.clear();
         self.starts += 1;
+        self.failed_at = None;
         for local in self.services.values_mut() {
             local.unloaded = Range::default();
             let Some(check) = &mut local.check else {
@@ -197,9 +232,28 @@ impl Agent {
         let count = self.services.len() as f64;
         for (place, local) in self.services.values_mut().enumerate() {
             let loaded = 0.4 + 0.5 * (place + 1) as f64 / count;
-            local.unloaded = now + lasts.mul_f64(0.4 * random.f64())..now + lasts.mul_f64(loaded);
+            let unloaded = now + lasts.mul_f64(0.4 * random.f64());
+            local.unloaded =
+                (if local.is_loaded(now) { unloaded } else { now })..now + lasts.mul_f64(loaded);
         }
+        self.metadata_unloaded_at = if self.failed_at.take().is_some() {
+            now
+        } else {
+            now + lasts.mul_f64(0.4).min(Duration::from_millis(100))
+        };
         self.reload_ends_at = now + lasts;
+    }
+
+    /// It has unloaded everything, and loads nothing.
+    pub fn fail_to_reload(&mut self, now: Duration) {
+        self.failed_at = Some(now);
+        self.services
+            .values_mut()
+            .for_each(|local| local.unloaded = now..Duration::MAX);
+    }
+
+    pub fn has_metadata(&self, now: Duration) -> bool {
+        self.failed_at.is_none() && !(self.metadata_unloaded_at..self.reload_ends_at).contains(&now)
     }
 
     pub fn is_reloading(&self, now: Duration) -> bool {
@@ -208,7 +262,7 @@ impl Agent {
 
     /// A reload brings the checks back last.
     pub fn shows_checks_of(&self, local: &Local, now: Duration) -> bool {
-        !self.is_reloading(now) || now < local.unloaded.start
+        !self.is_reloading(now) && local.is_loaded(now) || now < local.unloaded.start
     }
 
     /// Returns what went, which includes a nested sidecar.
@@ -245,7 +299,14 @@ impl Agent {
         if self.liveness != Liveness::Running || self.is_reloading(now) {
             return reaped;
         }
-        for local in self.services.values_mut() {
+        for local in self.services.values_mut().filter(|it| it.is_loaded(now)) {
+            if let Some(check) = local.ejection.as_mut().filter(|it| it.due_at <= now) {
+                check.due_at = now + Duration::from_secs(1);
+                let is_open = check.port.is_some_and(|port| {
+                    self.listening.contains(&port) && !self.hung.contains(&port)
+                });
+                local.is_synced &= std::mem::replace(&mut check.is_passing, is_open) == is_open;
+            }
             if local
                 .failing_check
                 .as_ref()

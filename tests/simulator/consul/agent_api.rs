@@ -41,17 +41,20 @@ impl Cluster {
             let earlier = agent.services.get(&local.service.id);
             let is_in_maintenance = earlier.is_some_and(|it| it.is_in_maintenance);
             let failing_check = earlier.and_then(|it| it.failing_check.clone());
+            let ejection = earlier.and_then(|it| it.ejection.clone());
             agent.deleted.remove(&local.service.id);
             agent.services.insert(
                 local.service.id.clone(),
                 Local {
                     is_in_maintenance,
                     failing_check,
+                    ejection,
                     ..local
                 },
             );
         }
         match (action, agent.services.get_mut(id)) {
+            ("deregister", Some(local)) if !local.is_loaded(self.now) => {}
             ("deregister", _) => self.remove_at_agent(index, id),
             ("maintenance", Some(local)) => {
                 (local.is_in_maintenance, local.is_synced) =
@@ -145,14 +148,20 @@ impl Cluster {
             "self" => reply(
                 200,
                 format!(
-                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3{}"}},"DebugConfig":{{"DiscardCheckOutput":{},"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"]}}}}"#,
+                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3{}"}},"DebugConfig":{{"DiscardCheckOutput":{},"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"]}},"Member":{{"Addr":"{}"}},"Meta":{{{}}}}}"#,
                     agent.name,
                     agent.node_id(),
                     self.minor,
                     if self.namespace.is_some() { "+ent" } else { "" },
                     self.discards_check_output,
                     self.tokens.is_some(),
-                    agent.address
+                    agent.address,
+                    agent.node_address(),
+                    if agent.has_metadata(self.now) {
+                        r#""consul-network-segment":"""#
+                    } else {
+                        ""
+                    }
                 ),
             ),
             "members" => {

@@ -35,9 +35,13 @@ impl Cluster {
             ("/v1/catalog/node-services", _) => match node {
                 Some(node) if rights.reads_nodes() => {
                     let (services, has_hidden) = self.services(node, rights, &filter);
+                    let address = self
+                        .agent_named(name)
+                        .map(|it| it.node_address().to_string())
+                        .unwrap_or_default();
                     let of_agent = |id: &String| {
                         format!(
-                            r#","ID":"{id}","Address":"10.0.0.1","Meta":{{"consul-network-segment":""}}"#
+                            r#","ID":"{id}","Address":"{address}","Meta":{{"consul-network-segment":""}}"#
                         )
                     };
                     let more = node.id.as_ref().map(of_agent).unwrap_or_default();
@@ -148,7 +152,9 @@ impl Cluster {
                     self.services(node, rights, &everything).0,
                     self.checks(name, node, rights, &everything),
                 );
-                format!(r#"{{"Node":"{name}","Services":[{services}],"Checks":[{checks}]}}"#)
+                let address = self.agent_named(name).map(|it| it.node_address().to_string()).unwrap_or_default();
+let id = node.id.as_deref().unwrap_or_default();
+format!(r#"{{"Node":"{name}","ID":"{id}","Address":"{address}","Services":[{services}],"Checks":[{checks}]}}"#)
             });
         self.list(
             call,

@@ -1,10 +1,12 @@
-//! `/v1/agent/check/`: deregistering any check, and registering one that fails.
+//! `/v1/agent/check/`: deregistering any check, and registering one of the shim's.
+
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
 
 use super::wire::{Call, denied, reply};
-use super::{Blocked, Cluster, FailingCheck, Local, Rights};
+use super::{Blocked, Cluster, EjectionCheck, FailingCheck, Local, Rights};
 
 impl Cluster {
     pub(super) fn check_api(
@@ -63,7 +65,19 @@ impl Cluster {
             }
             None => {
                 let id = call.json()["ID"].as_str().unwrap().to_owned();
-                local.failing_check = Some(FailingCheck { id, added_at: now });
+                if id.starts_with("consul-shim-ejected:") {
+                    let port = call.json()["TCP"]
+                        .as_str()
+                        .and_then(|address| address.rsplit(':').next()?.parse().ok());
+                    local.ejection = Some(EjectionCheck {
+                        id,
+                        port,
+                        is_passing: false,
+                        due_at: now + Duration::from_secs(1),
+                    });
+                } else {
+                    local.failing_check = Some(FailingCheck { id, added_at: now });
+                }
             }
         }
         self.sync(index);

@@ -18,7 +18,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 
-pub use self::agent::{Agent, Check, CheckKind, FailingCheck, Liveness, Local, Service};
+pub use self::agent::{
+    Agent, Check, CheckKind, EjectionCheck, FailingCheck, Liveness, Local, Service,
+};
 use self::wire::{Call, reply};
 
 /// What a token may write. It may read the same, and with `reads_all` everything else.
@@ -277,7 +279,7 @@ impl Cluster {
     /// Anti-entropy: an agent sends what has changed, and now and then compares everything.
     fn sync(&mut self, index: usize) {
         let (agent, now) = (&mut self.agents[index], self.now);
-        if agent.liveness != Liveness::Running || !self.has_leader {
+        if agent.liveness != Liveness::Running || !self.has_leader || agent.has_id_clash {
             return;
         }
         let Some(node) = self.catalog.get_mut(&agent.name) else {
@@ -296,6 +298,11 @@ impl Cluster {
                 local.is_synced = false;
             }
             return;
+        }
+        // What a failed reload has left unloaded leaves the catalog.
+        for local in agent.services.values_mut().filter(|it| !it.is_loaded(now)) {
+            node.entries.remove(&local.service.id);
+            local.is_synced = false;
         }
         if agent.full_sync_at <= now {
             agent.full_sync_at = now + agent::FULL_SYNC_EVERY;
@@ -326,10 +333,17 @@ impl Cluster {
             }
             is_blocked
         });
-        for (id, local) in agent.services.iter_mut().filter(|(_, it)| !it.is_synced) {
+        for (id, local) in agent
+            .services
+            .iter_mut()
+            .filter(|(_, it)| !it.is_synced && it.is_loaded(now))
+        {
             local.is_synced = true;
             if !is_dead(&local.service.token) {
                 node.entries.insert(id.clone(), local.clone());
+            } else if let Some(entry) = node.entries.get_mut(id) {
+                // A check syncs with its own token.
+                entry.ejection = local.ejection.clone();
             }
         }
     }

@@ -128,6 +128,14 @@ pub fn checks_of(
         .failing_check
         .as_ref()
         .map(|it| (it.id.clone(), "ttl", "critical", ""));
+    let ejection = local.ejection.as_ref().map(|it| {
+        (
+            it.id.clone(),
+            if it.port.is_some() { "tcp" } else { "ttl" },
+            if it.is_passing { "passing" } else { "critical" },
+            "",
+        )
+    });
     let describe = |(id, kind, status, output): (String, _, _, _)| {
         filter.matches(|field| [if field == "ServiceID" { service } else { &id }.as_str()]).then(|| {
             let json = format!(
@@ -140,6 +148,7 @@ pub fn checks_of(
         .into_iter()
         .chain(own)
         .chain(failing)
+        .chain(ejection)
         .filter_map(describe)
         .collect()
 }

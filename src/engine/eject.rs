@@ -1,0 +1,231 @@
+//! Takes one of the own agent's instances out of traffic, and lets it back in.
+//!
+//! Neither takes a lock, so no caller waits for them. A register that overtakes one leaves a
+//! check that no longer applies, and the ejector's next look takes that away.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::shared::engine::Engine;
+use crate::consul::{Check, Client, Error, ServiceEntry, Verdict};
+use crate::model::{Endpoint, Id, Key, Kind, NodeName, Probe};
+use crate::rules::Agent;
+use crate::rules::ejection::{ports, verdict};
+use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
+use crate::store::departures::{Cause, Departure};
+use crate::store::{Durability, Edit, Ejection, EjectionCause};
+use crate::telemetry::{EjectionEvent, Event};
+
+/// A call that takes longer is given up on, and made again after another look.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// The agent tries a closed port every second, and a second less often for each so many instances that are ejected.
+const EJECTED_PER_SECOND: usize = 100;
+
+/// What has come of an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ejected {
+    Done,
+    /// Consul or the port shows that it is not needed.
+    LeftAlone,
+    /// A dry run has logged it.
+    Pretended,
+    /// The look that asked for it is out of date.
+    Changed,
+}
+
+impl Engine {
+    /// Looks once more, and then adds the check, or replaces the one that the instance has.
+    pub async fn eject(
+        &self,
+        entry: &ServiceEntry,
+        cause: &EjectionCause,
+        endpoints: &[Endpoint],
+    ) -> Result<Ejected, Error> {
+        let (id, key) = (&entry.instance.id, Key::watched(&entry.instance.id));
+        let token = self.cluster.fallback_token();
+        let consul = self.own_client().with_token(token.clone());
+        let in_catalog = self.checks_in_catalog(&consul, id).await?;
+        let Some((_, on_agent)) = consul
+            .agent_service_with_checks(id)
+            .await?
+            .filter(|(found, _)| found.instance == entry.instance)
+        else {
+            return Ok(Ejected::Changed);
+        };
+        if !verdict::is_needed(cause, &on_agent, in_catalog.as_deref()) {
+            return self.leave_alone(id, &on_agent).await;
+        }
+        // The port comes last, since an app that is starting may open it at any moment.
+        if let EjectionCause::NotListening(address) = cause
+            && self.prober.probe(endpoints).await != Probe::Refused
+        {
+            if self.is_open_in_table(address).await {
+                return Ok(Ejected::Changed);
+            }
+            let forget =
+                |tables: &_| ports::forget(tables, address.parse().ok()?, &entry.instance.name);
+            self.update(|tables| forget(tables).into_iter().collect());
+            return self.leave_alone(id, &on_agent).await;
+        }
+        if self.policy.get().dry_run {
+            self.tell(&key, cause, "dry-run");
+            return Ok(Ejected::Pretended);
+        }
+
+        let earlier = self.read(|tables| tables.record(&key).ejection.clone());
+        let mut ejection = Ejection {
+            cause: cause.clone(),
+            since: earlier.as_ref().map_or(self.now(), |earlier| earlier.since),
+            token: self.fingerprint(token.as_ref()),
+            is_in_place: false,
+        };
+        self.note_ejection(&key, Some(ejection.clone()));
+        if earlier.is_none_or(|earlier| earlier.cause != *cause) {
+            self.tell(&key, cause, "ejected");
+        }
+        self.store.save(Durability::Kill).await;
+        let ejected = self.read(|tables| tables.ejected().len());
+        let interval = Duration::from_secs((1 + ejected / EJECTED_PER_SECOND) as u64);
+        let tcp = match cause {
+            EjectionCause::NotListening(address) => Some((address.as_str(), interval)),
+            EjectionCause::PortTaken | EjectionCause::OutOfSync => None,
+        };
+        consul.add_ejection_check(id, &notes(cause), tcp).await?;
+        ejection.is_in_place = true;
+        self.note_ejection(&key, Some(ejection));
+        Ok(Ejected::Done)
+    }
+
+    /// Takes the check away at the agent, and makes sure that the catalog has lost it too.
+    pub async fn readmit(&self, id: &Id) -> Result<Ejected, Error> {
+        let (key, check) = (Key::watched(id), id.ejection_check());
+        let consul = self.own_client().with_token(self.cluster.fallback_token());
+        let ejection = self.read(|tables| tables.record(&key).ejection.clone());
+        if let Some(ejection) = &ejection {
+            let leaving = Ejection {
+                is_in_place: false,
+                ..*ejection.clone()
+            };
+            self.note_ejection(&key, Some(leaving));
+        }
+        let is_done = |verdict| matches!(verdict, Verdict::Accepted | Verdict::Unknown);
+        let reply = consul.deregister_at_agent(Kind::Check, &check).await?;
+        if !is_done(reply.verdict()) {
+            return Err(reply.into());
+        }
+        // An agent deletes a check's entry with the token that registered it, which may be dead by now.
+        let node = self.node_to_eject_on()?;
+        if !consul
+            .catalog_checks(&node, Some(check.as_str()))
+            .await?
+            .is_empty()
+        {
+            let reply = consul
+                .deregister_in_catalog(&node, Kind::Check, &check)
+                .await?;
+            if !is_done(reply.verdict()) {
+                return Err(reply.into());
+            }
+        }
+        if let Some(ejection) = ejection {
+            self.tell(&key, &ejection.cause, "readmitted");
+        }
+        self.note_ejection(&key, None);
+        Ok(Ejected::Done)
+    }
+
+    /// A check that is there from an earlier cause goes.
+    async fn leave_alone(&self, id: &Id, on_agent: &[Check]) -> Result<Ejected, Error> {
+        let is_on_record = self.read(|tables| tables.record(&Key::watched(id)).ejection.is_some());
+        if is_on_record || on_agent.iter().any(Check::is_ejection) {
+            self.readmit(id).await?;
+        }
+        Ok(Ejected::LeftAlone)
+    }
+
+    /// `None` if the catalog lacks the instance.
+    async fn checks_in_catalog(
+        &self,
+        consul: &Client,
+        id: &Id,
+    ) -> Result<Option<Vec<Check>>, Error> {
+        let node = self.node_to_eject_on()?;
+        let (entries, checks) = tokio::try_join!(
+            biased;
+            consul.catalog_node(&node, Some(id)),
+            consul.catalog_service_checks(&node, id)
+        )?;
+        let listed = entries.items.first();
+        if listed.is_some_and(|listed| has_another_node_id(listed, &self.own_route().node_id)) {
+            return Err(Error::Unusable(NODE_ID_CLASH.to_owned()));
+        }
+        Ok(listed.and_then(|listed| listed.entry(id)).map(|_| checks))
+    }
+
+    async fn is_open_in_table(&self, address: &str) -> bool {
+        let table = self.prober.listeners().await;
+        let address = address.parse::<SocketAddr>();
+        table.is_ok_and(|table| address.is_ok_and(|address| table.is_open(address)))
+    }
+
+    fn own_client(&self) -> Client {
+        self.client(Agent::Upstream).within(TIMEOUT)
+    }
+
+    fn node_to_eject_on(&self) -> Result<NodeName, Error> {
+        let unknown = || Error::Unusable("the agent has not said who it is".to_owned());
+        self.cluster.own_node().ok_or_else(unknown)
+    }
+
+    fn note_ejection(&self, key: &Key, ejection: Option<Ejection>) {
+        self.apply(vec![Edit::Ejection(ejection.map(Box::new)).of(key)]);
+    }
+
+    fn tell(&self, key: &Key, cause: &EjectionCause, outcome: &'static str) {
+        let record = self.read(|tables| tables.record(key).clone());
+        let (at, node, reason) = (
+            self.clock.wall(),
+            self.name_of(&key.node),
+            <&str>::from(cause),
+        );
+        let in_history = match outcome {
+            "ejected" => Some(Cause::Ejected),
+            "readmitted" => Some(Cause::Readmitted),
+            _ => None,
+        };
+        if let Some(cause) = in_history {
+            let entry = Departure {
+                details: vec![reason.to_owned()],
+                ..Departure::new(at, &node, cause)
+            };
+            self.journal
+                .record(entry.of(key, record.instance.as_ref(), &record.tags).into());
+        }
+        self.journal.record(Event::Ejection(EjectionEvent {
+            at,
+            outcome: outcome.into(),
+            reason: reason.into(),
+            node: node.to_string(),
+            id: key.id.as_str().to_owned(),
+            service: record
+                .instance
+                .map(|instance| instance.name)
+                .unwrap_or_default(),
+        }));
+    }
+}
+
+/// What an operator reads beside the check in Consul.
+fn notes(cause: &EjectionCause) -> String {
+    match cause {
+        EjectionCause::NotListening(address) => format!(
+            "not-listening: {address} was open, and now refuses connections. This check goes when the port is open again."
+        ),
+        EjectionCause::PortTaken => "port-taken: its port closed, and another service has it now. \
+            This check goes when the instance is registered again, or that service leaves."
+            .to_owned(),
+        EjectionCause::OutOfSync => "out-of-sync: its agent says that it is critical, and cannot tell the catalog. \
+            The token that registered it is probably dead. This check goes when its own checks pass."
+            .to_owned(),
+    }
+}

@@ -1,0 +1,165 @@
+//! Compares what should be ejected with what is, going by one look at the ports and one at the checks.
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::checks::AgentChecks;
+use crate::clock::Moment;
+use crate::consul::{Check, ServiceEntry};
+use crate::model::{Id, Key};
+use crate::rules::ejection::ports::{self, PortState};
+use crate::rules::ejection::verdict::{self, Facts};
+use crate::rules::life::settling;
+use crate::rules::reaping::suspects::case_twins;
+use crate::rules::{AgentStatus, Policy};
+use crate::safeguard::Safeguard;
+use crate::store::{Change, Edit, EjectionCause, Fingerprint, Presence, Record, Tables};
+use crate::triggers::ports::Ports;
+
+pub(super) struct Looks<'a> {
+    pub ports: &'a Ports,
+    pub checks: &'a AgentChecks,
+    /// The instances beyond the host's table whose ports have refused the reaper's probes.
+    pub refusing: &'a BTreeSet<Id>,
+    /// Whether the list of checks is from after the last attempt for this instance.
+    pub has_current_checks: &'a dyn Fn(&Id) -> bool,
+    pub policy: &'a Policy,
+    pub status: &'a AgentStatus,
+    pub token: Option<Fingerprint>,
+    pub now: Moment,
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    /// By instance, why it is to be ejected, or `None` if it is to be let back in.
+    pub steps: BTreeMap<Id, Option<EjectionCause>>,
+    pub changes: Vec<Change>,
+}
+
+impl Looks<'_> {
+    pub fn plan(&self, tables: &Tables) -> Plan {
+        let (listed, mut plan) = (&self.ports.instances.listed.entries, Plan::default());
+        let on_record: BTreeSet<&Id> = tables.ejected().map(|(_, key)| &key.id).collect();
+        let is_in_question = |id: &Id| {
+            !matches!(
+                self.ports.state_of(id),
+                PortState::Open | PortState::NeverOpen
+            ) || on_record.contains(id)
+                || self.refusing.contains(id)
+                || self
+                    .checks
+                    .of(id)
+                    .iter()
+                    .any(|check| check.is_critical() || check.is_ejection())
+        };
+        let twins = LazyCell::new(|| case_twins(listed.keys()));
+        for (id, entry) in listed.iter().filter(|(id, _)| is_in_question(id)) {
+            // The catalog has one entry for IDs that differ only in case, which a live one may need.
+            let may_eject = self.policy.ejects
+                && !self.policy.reaping.excepts(&entry.instance)
+                && !twins.contains(&id.folded());
+            let cause = may_eject.then(|| self.cause(tables, entry)).flatten();
+            self.compare(tables, entry, cause, &mut plan);
+        }
+        // An agent removes a service's checks with it.
+        for (_, key) in tables
+            .ejected()
+            .filter(|(_, key)| !listed.contains_key(&key.id))
+        {
+            if !tables
+                .record(key)
+                .presence()
+                .is_some_and(Presence::may_be_there)
+            {
+                plan.changes.push(Edit::Ejection(None).of(key));
+            }
+        }
+        plan
+    }
+
+    fn cause(&self, tables: &Tables, entry: &ServiceEntry) -> Option<EjectionCause> {
+        let (id, key) = (&entry.instance.id, Key::watched(&entry.instance.id));
+        let (record, checks) = (tables.record(&key), self.checks.of(id));
+        let first_registered = record
+            .ledger
+            .as_ref()
+            .and_then(|entry| entry.first_registered_at);
+        let first_listed = record.state.as_ref().map(|state| state.since);
+        verdict::cause(&Facts {
+            port: &self
+                .probed(id, record)
+                .unwrap_or_else(|| self.ports.state_of(id).clone()),
+            checks,
+            settle_times: &settling::settle_times(tables, &key, checks),
+            registered_at: first_registered.or(first_listed).unwrap_or(self.now),
+            critical_for: self
+                .checks
+                .critical_for(id)
+                .filter(|_| !self.status.acls_are_off),
+            current: record.ejection.as_ref().map(|ejection| &ejection.cause),
+            now: self.now,
+        })
+    }
+
+    /// Beyond the host's table the reaper's probes start an ejection, and the agent's own end it.
+    fn probed(&self, id: &Id, record: &Record) -> Option<PortState> {
+        let is_probed = self.policy.reaping.dead_after.is_some()
+            && *self.ports.state_of(id) == PortState::NeverOpen;
+        let reachable = self
+            .ports
+            .instances
+            .with_port
+            .get(id)
+            .filter(|_| is_probed)?;
+        let address = reachable.endpoints.first()?.to_string();
+        let since = match &record.ejection {
+            Some(ejection) if ejection.cause == EjectionCause::NotListening(address.clone()) => {
+                ejection.since
+            }
+            _ => self.refusing.contains(id).then_some(self.now)?,
+        };
+        Some(PortState::Closed { address, since })
+    }
+
+    fn compare(
+        &self,
+        tables: &Tables,
+        entry: &ServiceEntry,
+        cause: Option<EjectionCause>,
+        plan: &mut Plan,
+    ) {
+        let id = &entry.instance.id;
+        let ejection = tables.record(&Key::watched(id)).ejection.as_deref();
+        let is_current = (self.has_current_checks)(id);
+        let check: Option<&Check> = self.checks.of(id).iter().find(|check| check.is_ejection());
+        let is_ejected = ejection.is_some() || is_current && check.is_some();
+        // A dry run ends what an earlier run has begun, since nothing else would.
+        let cause = cause.filter(|_| !(self.policy.dry_run && is_ejected));
+        let Some(cause) = cause else {
+            plan.steps
+                .extend((is_ejected && Safeguard::Readmit.is_on()).then(|| (id.clone(), None)));
+            return;
+        };
+        let is_recorded = ejection.is_some_and(|ejection| {
+            // The agent syncs a check with the token that registered it, so a new token registers it again.
+            ejection.cause == cause && ejection.is_in_place && ejection.token == self.token
+        });
+        let taken_at = self
+            .ports
+            .taken_at
+            .get(id)
+            .filter(|_| cause == EjectionCause::PortTaken);
+        match (check, taken_at) {
+            _ if is_recorded && !is_current => {}
+            (Some(check), _) if is_recorded && check.is_critical() => {}
+            // It may only be unloaded.
+            (None, _) if is_recorded && !self.status.agent_is_steady => {}
+            // An operator has taken the check away, or a register around the shim has replaced all checks.
+            (None, Some(address)) if is_recorded => {
+                plan.changes
+                    .extend(ports::reinstate(tables, *address, &entry.instance.name));
+            }
+            _ => drop(plan.steps.insert(id.clone(), Some(cause))),
+        }
+    }
+}
