@@ -111,7 +111,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__doctor)
-            opts="-h --json --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --json --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -250,6 +250,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --dry-run)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --eject)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -483,7 +487,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__history)
-            opts="-h --id --service --since --limit --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --id --service --since --limit --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -642,6 +646,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --dry-run)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --eject)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -833,7 +841,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__serve)
-            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -975,6 +983,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --eject)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --reap-dead-after)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -1051,7 +1063,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__status)
-            opts="-h --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1194,6 +1206,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --dry-run)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --eject)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -1367,7 +1383,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__validate)
-            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1506,6 +1522,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --dry-run)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --eject)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

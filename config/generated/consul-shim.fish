@@ -75,17 +75,18 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
@@ -115,10 +116,10 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstre
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l agents -d 'Compare every live agent with the catalog, not only the upstream'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical -d 'Also list instances on live nodes that have a critical check which has run'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l critical -d 'Also list instances on live nodes whose checks have all failed, and whose port is not open'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l replaced -d 'Also list instances that a newer one has replaced, on the same address and port'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l probe -d 'Also list instances with no passing check whose port refuses this host\'s connection'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l check -d 'Exit 2 if anything is stale, and 1 if a selected node does not exist'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l check -d 'Exit 2 if anything is stale or out of sync, and 1 if a selected node does not exist'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l force -d 'Apply even if more than half of the members look dead'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l apply -d 'Remove what is listed'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand sweep" -l json -d 'Print JSON'
@@ -188,17 +189,18 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
@@ -247,17 +249,18 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l rou
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
@@ -306,17 +309,18 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
@@ -370,17 +374,18 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l rout
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-except -d 'Never reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-ledger -d 'Ledger entries, and likewise links and leases' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r

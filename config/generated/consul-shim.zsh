@@ -69,17 +69,18 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
 '--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
 '--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
 '*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
-'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never eject or reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
 '--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
-'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links, leases and ports]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
 '--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--max-history-mib=[The size on disk, in MiB, of the history of instances that have left]:MIB:_default' \
@@ -113,10 +114,10 @@ _arguments "${_arguments_options[@]}" : \
 '--upstream-verify=[Whether to verify agents'\'' certificates (or CONSUL_HTTP_SSL_VERIFY)]::BOOL:_default' \
 '--config=[A TOML file of settings, which variables and flags override]:FILE:_files' \
 '--agents[Compare every live agent with the catalog, not only the upstream]' \
-'--critical[Also list instances on live nodes that have a critical check which has run]' \
+'--critical[Also list instances on live nodes whose checks have all failed, and whose port is not open]' \
 '--replaced[Also list instances that a newer one has replaced, on the same address and port]' \
 '--probe[Also list instances with no passing check whose port refuses this host'\''s connection]' \
-'(--apply)--check[Exit 2 if anything is stale, and 1 if a selected node does not exist]' \
+'(--apply)--check[Exit 2 if anything is stale or out of sync, and 1 if a selected node does not exist]' \
 '--force[Apply even if more than half of the members look dead]' \
 '--apply[Remove what is listed]' \
 '--json[Print JSON]' \
@@ -196,17 +197,18 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
 '--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
 '--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
 '*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
-'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never eject or reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
 '--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
-'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links, leases and ports]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
 '--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--max-history-mib=[The size on disk, in MiB, of the history of instances that have left]:MIB:_default' \
@@ -259,17 +261,18 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
 '--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
 '--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
 '*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
-'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never eject or reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
 '--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
-'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links, leases and ports]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
 '--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--max-history-mib=[The size on disk, in MiB, of the history of instances that have left]:MIB:_default' \
@@ -322,17 +325,18 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
 '--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
 '--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
 '*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
-'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never eject or reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
 '--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
-'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links, leases and ports]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
 '--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--max-history-mib=[The size on disk, in MiB, of the history of instances that have left]:MIB:_default' \
@@ -390,17 +394,18 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
 '--reap-replaced-after=[Deregister an instance this long after a newer one has taken its name, tags, address and port \[default\: never\]]:DURATION:_default' \
 '--reap-dead-nodes-after=[Remove a member'\''s instances from the catalog once it has been failed for this long \[default\: never\]]:DURATION:_default' \
 '*--reap-service=[Reap only the service names that match. Repeatable]:GLOB:_default' \
-'*--reap-except=[Never reap the service names that match. Repeatable]:GLOB:_default' \
+'*--reap-except=[Never eject or reap the service names that match. Repeatable]:GLOB:_default' \
 '--header-timeout=[For a new connection'\''s TLS handshake, and again for its first request'\''s headers]:DURATION:_default' \
 '--idle-timeout=[For each later request'\''s headers. Keep it above Go'\''s 90s]:DURATION:_default' \
 '--stall-timeout=[For a client that stops sending its body, or reading its reply]:DURATION:_default' \
 '--write-timeout=[For the agent'\''s answer to a register, a deregister, or a lookup of the shim'\''s]:DURATION:_default' \
 '--max-connections=[Client connections \[default\: as many as file descriptors allow\]]:COUNT:_default' \
-'--max-ledger=[Ledger entries, and likewise links and leases]:COUNT:_default' \
+'--max-ledger=[Ledger entries, and likewise links, leases and ports]:COUNT:_default' \
 '--max-pending=[Pending removals]:COUNT:_default' \
 '--max-recent=[Instances remembered after they have left this node, and likewise other nodes]:COUNT:_default' \
 '--max-history-mib=[The size on disk, in MiB, of the history of instances that have left]:MIB:_default' \

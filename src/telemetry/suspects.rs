@@ -29,6 +29,7 @@ pub struct SuspectRow {
 
 #[derive(Clone, Default)]
 pub struct Findings {
+    pub has_looked: bool,
     pub rows: Vec<SuspectRow>,
     /// Why nothing is reaped, if the brake holds.
     pub brake: Option<String>,
@@ -41,7 +42,7 @@ pub struct Findings {
 impl Findings {
     /// `None` if the shim could not look.
     pub fn count(&self, reason: &str) -> Option<usize> {
-        (self.unknown.is_none() && self.not_sought != Some(reason))
+        (self.has_looked && self.unknown.is_none() && self.not_sought != Some(reason))
             .then(|| self.rows.iter().filter(|it| it.reason == reason).count())
     }
 }
@@ -85,6 +86,7 @@ impl Suspects {
     pub fn all(&self) -> Findings {
         let [own, dead] = self.by_area.lock().clone();
         Findings {
+            has_looked: own.has_looked && dead.has_looked,
             rows: [own.rows, dead.rows].concat(),
             brake: own.brake.or(dead.brake),
             unknown: own.unknown.or(dead.unknown),

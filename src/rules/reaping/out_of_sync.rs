@@ -49,7 +49,7 @@ pub fn disagreements<'a>(
 }
 
 /// The IDs of the instances that a check keeps out of traffic, not counting the shim's own.
-pub fn critical(checks: &[Check]) -> HashSet<&str> {
+fn critical(checks: &[Check]) -> HashSet<&str> {
     let failing = checks
         .iter()
         .filter(|check| check.is_critical() && !check.is_shims_own());

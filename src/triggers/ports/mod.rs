@@ -90,17 +90,21 @@ impl PortWatcher {
     pub async fn run(mut self) {
         let mut pause = PAUSE.start;
         loop {
-            let has_ports = self.instances.iter().any(|all| !all.with_port.is_empty());
             // With nothing to eject, the reaper's counts can wait for the next list.
-            let is_urgent = has_ports && self.engine.policy.get().ejects;
+            let is_urgent = self.engine.policy.get().ejects && self.table.is_ok();
             let has_new_list = tokio::select! {
-                biased;
-                Ok(()) = self.list.changed() => true,
-                () = sleep(if is_urgent { pause } else { FORGET_EVERY }) => false,
-            };
+                            biased;
+                            Ok(()) = self.list.changed() => true,
+                            () = sleep(pause), if is_urgent => false,
+            else => return,
+                        };
             let began = Instant::now();
             let table = self.engine.prober.listeners().await;
-            pause = (began.elapsed() * 60).clamp(PAUSE.start, PAUSE.end);
+            let has_ports = self.instances.iter().any(|all| !all.with_port.is_empty());
+            pause = match has_ports {
+                true => (began.elapsed() * 60).clamp(PAUSE.start, PAUSE.end),
+                false => PAUSE.end,
+            };
             let table = table
                 .map_err(|error| format!("the host's listening sockets cannot be read: {error}"));
             self.look(table, has_new_list);

@@ -24,7 +24,7 @@ pub(super) struct Catalog {
     /// The instances whose ejection the agent has ended, and could not tell the catalog of.
     pub still_ejected: Vec<Id>,
     read_at: Option<Instant>,
-    /// What the agent had at the look before, and what was critical then.
+    /// What the agent had at the look before, and the checks that were critical then.
     had: Vec<Id>,
     was_critical: HashSet<String>,
 }
@@ -37,10 +37,8 @@ impl Catalog {
         listed: &Listed,
         checks: &[Check],
     ) -> Result<(), String> {
-        let critical: HashSet<String> = out_of_sync::critical(checks)
-            .into_iter()
-            .map(String::from)
-            .collect();
+        let critical = checks.iter().filter(|check| check.is_critical());
+        let critical: HashSet<String> = critical.map(|check| check.id.clone()).collect();
         let is_current = self.leftovers.is_empty()
             && self.out_of_sync.is_empty()
             && self.had.iter().all(|id| listed.entries.contains_key(id))

@@ -50,6 +50,7 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
             }
             suspects.update(&mut found);
             let findings = Findings {
+                has_looked: true,
                 rows: rows(found, suspects.queue(), &engine.policy.get()),
                 not_sought,
                 brake,

@@ -33,7 +33,7 @@ fn a_listening_service_outlives_the_sidecar_that_is_taken_out_of_its_file() {
     let meshed = |service: &Value| {
         service
             .clone()
-            .and(json!({ "Connect": { "SidecarService": {} } }))
+            .and(json!({ "connect": { "sidecar_service": {} } }))
     };
     consul
         .server
@@ -310,7 +310,9 @@ fn a_leftover_entry_stays_while_its_app_listens() {
     eventually("the one whose port is another's goes", || {
         consul.rows("server") == ["new", "web"]
     });
-    assert_eq!(shim.status()["suspects"][0]["spared"], "alive");
+    eventually("status says why the other stays", || {
+        shim.status()["suspects"][0]["spared"] == "alive"
+    });
     app.kill();
     consul.comes_to_have(["new"]);
 }
