@@ -1,10 +1,7 @@
-//! What grows with the shim's tables, and with its agent.
-
-use std::net::TcpListener;
-use std::thread::sleep;
+//! What grows with the shim's tables.
 
 use crate::figures::report;
-use crate::load::{id_of, restart_with};
+use crate::load::id_of;
 use crate::support::*;
 
 /// The shim's own CPU for a call, as its ledger, leases and queue fill. The shims share an agent, and take turns.
@@ -47,82 +44,5 @@ pub fn tables() {
                 rounds,
             );
         }
-    }
-}
-
-/// What a shim that has no callers costs its agent, and itself.
-pub fn idle() {
-    const SECONDS: u64 = 40;
-    for services in [100, 5000] {
-        let mut consul = Consul::with_acls();
-        restart_with(
-            &mut consul.server,
-            ROOT,
-            (0..services).map(|n| service(&id_of(n), &format!("web-{}", n % 100))),
-        );
-        let percent = |processes: &[&Process]| {
-            sleep(secs(5));
-            let before: Vec<f64> = processes.iter().map(|it| it.cpu_seconds()).collect();
-            sleep(secs(SECONDS));
-            Vec::from_iter(
-                processes
-                    .iter()
-                    .zip(before)
-                    .map(|(it, before)| (it.cpu_seconds() - before) * 100.0 / SECONDS as f64),
-            )
-        };
-        let alone = percent(&[consul.process()])[0];
-        let shim = consul.shim("");
-        let both = percent(&[consul.process(), shim.process()]);
-        println!(
-            "{services} services, % of a core: agent alone {alone:.2}, with the shim {:.2}, the shim {:.2}",
-            both[0], both[1]
-        );
-    }
-}
-
-/// The worst case for the reaper: no check passes, so every instance is probed, and every one listens.
-pub fn zombies() {
-    const INSTANCES: usize = 5000;
-    const SECONDS: u64 = 60;
-    let mut consul = Consul::start();
-    let listeners = Vec::from_iter(
-        (0..INSTANCES).map(|_| TcpListener::bind(consul.net.unused_address()).unwrap()),
-    );
-    let app = |n: usize| {
-        let (address, name) = (
-            listeners[n].local_addr().unwrap(),
-            format!("web-{}", n % 100),
-        );
-        service(&id_of(n), &name).and(json!({ "Address": address.ip(), "Port": address.port() }))
-    };
-    restart_with(&mut consul.server, "", (0..INSTANCES).map(app));
-    let shim =
-        consul.shim("--reap-dead-after 5m --reap-replaced-after 5m --reap-dead-nodes-after 1h");
-    for check in [json!({}), ttl_check("1h", "critical")] {
-        at_once(&shim, 8, INSTANCES, |api, n| {
-            api.register([app(n).and(check.clone())])
-        });
-        let probes = || {
-            listeners
-                .iter()
-                .for_each(|it| it.set_nonblocking(true).unwrap());
-            listeners
-                .iter()
-                .map(|it| it.incoming().map_while(Result::ok).count())
-                .sum::<usize>()
-        };
-        sleep(secs(10));
-        let (_, before) = (
-            probes(),
-            [shim.process(), consul.process()].map(Process::cpu_seconds),
-        );
-        sleep(secs(SECONDS));
-        let after = [shim.process(), consul.process()].map(Process::cpu_seconds);
-        let [own, agents] = [0, 1].map(|it| (after[it] - before[it]) * 100.0 / SECONDS as f64);
-        let rate = probes() as f64 / SECONDS as f64;
-        println!(
-            "{INSTANCES} instances with {check}, % of a core: the shim {own:.2}, its agent {agents:.2}; {rate:.0} probes a second"
-        );
     }
 }

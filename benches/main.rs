@@ -9,6 +9,7 @@ mod bystander;
 mod catalog;
 mod cpu;
 mod deadlines;
+mod ejection;
 mod figures;
 mod growth;
 mod load;
@@ -18,7 +19,7 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 21] = [
+const BENCHMARKS: [(&str, fn()); 22] = [
     ("cpu", cpu::reads),
     ("mix", cpu::mix),
     ("large", cpu::large),
@@ -37,12 +38,14 @@ const BENCHMARKS: [(&str, fn()); 21] = [
     ("queued", storms::queued_removals),
     ("bodies", storms::large_bodies),
     ("tables", growth::tables),
-    ("idle", growth::idle),
-    ("zombies", growth::zombies),
+    ("kills", ejection::time),
+    ("restarts", ejection::writes),
+    ("watching", ejection::watching),
     ("soak", soak::run),
 ];
 
 fn main() {
+    support::serve_if_asked();
     let wanted: Vec<String> = std::env::args()
         .skip(1)
         .filter(|it| !it.starts_with('-'))

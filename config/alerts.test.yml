@@ -15,6 +15,32 @@ tests:
               summary: Too much looks dead at once from a, so nothing is reaped. Run consul-shim status.
       - { alertname: ConsulShimBrakeHolds, eval_time: 4m }
 
+  - name: a long ejection raises an alert, and a restart does not
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_oldest_ejection_age_seconds{instance="a"}', values: 0 30 0 0+60x70 }
+    alert_rule_test:
+      - { alertname: ConsulShimLongEjection, eval_time: 60m }
+      - alertname: ConsulShimLongEjection
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: An instance on a has been out of traffic for an hour. Start its app or deregister it; consul-shim status names it.
+
+  - name: a shim that cannot look raises an alert, and its agent's restart does not
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_can_eject{instance="a"}', values: 1 0 0 1 0+0x15 }
+    alert_rule_test:
+      - { alertname: ConsulShimCannotEject, eval_time: 12m }
+      - alertname: ConsulShimCannotEject
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The shim on a cannot keep dead instances out of traffic. Run consul-shim status.
+
   - name: the fleet's zombies are counted once each
     interval: 1m
     input_series:

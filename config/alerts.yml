@@ -81,6 +81,19 @@ groups:
         annotations:
           summary: An agent has been away for nearly 72 hours, and will restore its services if it returns later.
 
+      - alert: ConsulShimLongEjection
+        expr: consul_shim_oldest_ejection_age_seconds > 3600
+        labels: { severity: warning }
+        annotations:
+          summary: An instance on {{ $labels.instance }} has been out of traffic for an hour. Start its app or deregister it; consul-shim status names it.
+
+      - alert: ConsulShimCannotEject
+        expr: consul_shim_can_eject == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The shim on {{ $labels.instance }} cannot keep dead instances out of traffic. Run consul-shim status.
+
       - alert: ConsulShimBrakeHolds
         expr: consul_shim_reap_brake == 1
         for: 1m

@@ -29,10 +29,10 @@ pub use self::disk::simulated::SimulatedDisk;
 pub use self::disk::writer::Durability;
 use self::disk::writer::{Request, Source, Writer};
 use self::encoded::{HashKey, Write};
-pub use self::ports::{Ejection, EjectionCause, Handover, OpenPort};
+pub use self::ports::{Handover, OpenPort};
 pub use self::records::{
-    Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence, Proof, QueuedRemoval,
-    Record, SeenAt, Sender, Stage,
+    Ejection, EjectionCause, Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence,
+    Proof, QueuedRemoval, Record, SeenAt, Sender, Stage,
 };
 pub use self::table::{Row, Table};
 pub use self::tables::{Change, Edit, Full, Limits, Tables};

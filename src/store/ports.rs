@@ -1,10 +1,9 @@
-//! What the store holds of the host's ports and of ejections. These types are part of the state format too.
+//! What the store holds of the host's ports. These types are part of the state format too.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::records::Fingerprint;
 use crate::clock::Moment;
 use crate::model::Listener;
 
@@ -40,28 +39,4 @@ pub struct Handover {
     /// When a service that is new on the port was first seen there.
     pub newcomer_since: Option<Moment>,
     pub is_new_user: bool,
-}
-
-/// A check with which the shim keeps an instance out of traffic.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ejection {
-    pub cause: EjectionCause,
-    pub since: Moment,
-    /// The fallback token that registered the check, with which the agent syncs it.
-    pub token: Option<Fingerprint>,
-    /// `false` while the check is being added or taken away, when the agent and the catalog may or may not have it.
-    pub is_in_place: bool,
-}
-
-#[derive(
-    Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum EjectionCause {
-    /// This address and port was open, and now refuses.
-    NotListening(String),
-    PortTaken,
-    /// Its agent says that it is critical, and cannot tell the catalog.
-    OutOfSync,
 }

@@ -10,7 +10,6 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::ports::Ejection;
 use crate::clock::Moment;
 use crate::model::{Id, Instance, LocalService, NodeName};
 
@@ -292,6 +291,30 @@ pub enum Proof {
     AclsOff,
     /// None is needed: it is sent with the caller's own token, while that is in memory.
     CallersToken,
+}
+
+/// A check with which the shim keeps an instance out of traffic.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ejection {
+    pub cause: EjectionCause,
+    pub since: Moment,
+    /// The fallback token that registered the check, with which the agent syncs it.
+    pub token: Option<Fingerprint>,
+    /// `false` while the check is being added or taken away, when the agent and the catalog may or may not have it.
+    pub is_in_place: bool,
+}
+
+#[derive(
+    Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum EjectionCause {
+    /// This address and port was open, and now refuses.
+    NotListening(String),
+    PortTaken,
+    /// Its agent says that it is critical, and cannot tell the catalog.
+    OutOfSync,
 }
 
 /// A keyed hash that stands in for a token or a caller.

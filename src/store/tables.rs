@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::encoded::{Contents, META, Write};
-use super::ports::{Ejection, OpenPort};
+use super::ports::OpenPort;
 use super::records::{
-    InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
+    Ejection, InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
 };
 use super::table::{Row, Table, Unencoded};
 use crate::clock::Moment;

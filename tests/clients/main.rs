@@ -61,6 +61,55 @@ fn start_nomad(consul: &Consul, shim: &Shim, token: &Token) -> (Process, Api) {
     (process, api)
 }
 
+/// Nomad registers a task before it listens, and the shim remembers that port from the version before.
+#[test]
+fn nomad_deploys_a_job_whose_new_version_is_ejected_until_it_listens() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    let (_process, nomad) = start_nomad(&consul, &shim, &consul.fallback_token());
+    let address = std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let program = std::env::current_exe().unwrap();
+    for version in 0..2 {
+        let script = format!(
+            "sleep 3; exec timeout 90 {} {}",
+            program.display(),
+            APP_ARGUMENTS.join(" ")
+        );
+        let check = json!({ "Type": "tcp", "Interval": 1_000_000_000, "Timeout": 1_000_000_000 });
+        let group = json!({
+            "Name": "web",
+            "Networks": [{ "ReservedPorts": [{ "Label": "http", "Value": address.port() }] }],
+            "Update": { "MinHealthyTime": 1_000_000_000 },
+            "Services": [{ "Name": "web", "PortLabel": "http" }, { "Name": "checked", "PortLabel": "http", "Checks": [check] }],
+            "Tasks": [{
+                "Name": "web", "Driver": "raw_exec", "Env": { ADDRESS_VARIABLE: address, "VERSION": version.to_string() },
+                "Config": { "command": "/bin/sh", "args": ["-c", script] },
+            }],
+        });
+        nomad
+            .put(
+                "/v1/jobs",
+                json!({ "Job": { "ID": "web", "Datacenters": ["dc1"], "TaskGroups": [group] } }),
+            )
+            .ok();
+        eventually("the deployment succeeds", || {
+            let deployment = nomad.get("/v1/job/web/deployment").json();
+            deployment["JobVersion"] == version && deployment["Status"] == "successful"
+        });
+        eventually("both are served", || {
+            ["web", "checked"].map(|name| consul.passing(name).len()) == [1, 1]
+        });
+        shim.saves("listener");
+    }
+    shim.logs(r#"outcome="readmitted""#);
+    nomad.send(&nomad.request("DELETE", "/v1/job/web")).ok();
+    consul.comes_to_have([]);
+    assert_eq!(consul.check_rows("server"), ["serfHealth"]);
+}
+
 #[test]
 fn nomad_registers_jobs_and_deregisters_them_with_their_links() {
     let consul = Consul::with_acls();

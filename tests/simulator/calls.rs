@@ -108,6 +108,7 @@ impl World {
             changed,
             served_after: 0,
             met_failed_reload: false,
+            raced_failed_reload: false,
         };
         self.ledger.calls.push(call);
         self.ledger.calls.len() - 1
@@ -360,6 +361,8 @@ impl World {
             call.met_failed_reload = self.consul.agents[agent]
                 .failed_at
                 .is_some_and(|at| at + MOMENT < call.began);
+            call.raced_failed_reload =
+                !call.met_failed_reload && self.consul.agents[agent].failed_at.is_some();
             call.consuls_reply = Some((status, response.body().clone()));
             let of_family = call.order.family.map(|it| self.families[it].node);
             let node = call.order.named_node().or(of_family).unwrap_or(AGENTS[0]);

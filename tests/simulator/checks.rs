@@ -67,14 +67,16 @@ impl World {
         let service = id.strip_prefix("service:")?;
         // An old agent says 200 of a check that a reload has unloaded, which is no claim of the shim's.
         let is_owed = call.status == 200
-            && (call.is_acknowledged() || !self.has(Fault::Reloads))
+            && (call.is_acknowledged()
+                || !self.has(Fault::Reloads) && !self.has(Fault::FailedReloads))
             && !call.summary.contains("skipped");
         let is_wanted_again = self
             .ledger
             .calls
             .iter()
             .any(|it| it.order.id == service && it.may_follow(call));
-        let has_lost_token = !call.is_acknowledged() && self.has_lost_callers_token(call);
+        let has_lost_token = (!call.is_acknowledged() || self.may_miss_a_right(call))
+            && self.has_lost_callers_token(call);
         let mut holders = self
             .consul
             .instances(AGENTS[0])
@@ -83,6 +85,7 @@ impl World {
         (is_owed
             && is_left
             && !is_wanted_again
+            && !self.ledger.has_raced_a_failed_reload(call)
             && !has_lost_token
             && !self.ledger.is_forgotten(call))
         .then(|| format!("the check {id} got 200, and is not gone"))

@@ -161,7 +161,9 @@ impl World {
                     Some("is alive, and still ejected")
                 }
                 true if was_open && !is_open => Some("is dead, and still takes traffic"),
-                true if !passes && local.check.is_some() && !self.setup.discards_check_output => {
+                true if local.check.iter().any(|it| !it.is_passing)
+                    && !self.setup.discards_check_output =>
+                {
                     Some("is critical, and still takes traffic")
                 }
                 _ => None,

@@ -7,6 +7,7 @@ use jiff::SignedDuration;
 use super::clients::Order;
 use super::consul::Liveness;
 use super::ledger::Call;
+use super::settings::Setting;
 use super::world::{AGENTS, Fault, World};
 
 /// With fewer services than this, no reload is slow.
@@ -27,6 +28,8 @@ impl World {
         match fault {
             Fault::Network => self.network.is_flaky = !self.one_in(3),
             Fault::Reloads => self.reload(agent),
+            // Only a token with `agent:read` can learn that a reload has failed.
+            Fault::FailedReloads if self.runs_with(Setting::NoFallbackToken) => {}
             Fault::FailedReloads => self.fail_a_reload(),
             // A balancer with one agent left behind it cannot be told from that agent.
             Fault::Agents if self.has(Fault::Balancer) => self.stop_or_resume(2),

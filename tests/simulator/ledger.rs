@@ -75,6 +75,8 @@ pub struct Call {
     pub was_delayed: bool,
     /// Its agent had not got over a reload that failed.
     pub met_failed_reload: bool,
+    /// That reload had failed too lately for the shim to know.
+    pub raced_failed_reload: bool,
     pub consuls_reply: Option<(u16, Bytes)>,
     /// The instances that the caller's own request added or removed.
     pub changed: Vec<u64>,
@@ -93,6 +95,12 @@ impl Ledger {
         self.forgotten.iter().any(|lost| {
             call.began <= lost.end && call.ended.is_none_or(|at| at + 240 * MOMENT >= lost.start)
         })
+    }
+
+    pub fn has_raced_a_failed_reload(&self, call: &Call) -> bool {
+        self.calls
+            .iter()
+            .any(|it| it.order.id == call.order.id && it.raced_failed_reload && it.may_follow(call))
     }
 
     /// The shim is killed, and `failing` is since when its disk has failed.

@@ -192,7 +192,13 @@ fn a_seed_replays_exactly() {
             // tracing can drop a line whose call site another test's thread reached first.
             Vec::from_iter(history.into_iter().filter(|line| !line.contains("log: ")))
         });
-        assert!(first.len() > 500 && first == second, "seed {seed}");
+        let difference = first.iter().zip(&second).find(|(one, other)| one != other);
+        assert_eq!(
+            (difference, first.len()),
+            (None, second.len()),
+            "seed {seed}"
+        );
+        assert!(first.len() > 500);
     }
 }
 

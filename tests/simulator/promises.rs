@@ -229,6 +229,11 @@ impl World {
             || self.consul.rights_of(call.order.token.as_deref()).is_none()
     }
 
+    /// The agent had unloaded what the call is about, and the shim's question about the caller's right may have been lost.
+    pub fn may_miss_a_right(&self, call: &Call) -> bool {
+        call.met_failed_reload && (self.has(Fault::Network) || self.has(Fault::Agents))
+    }
+
     fn has_listened_since(&self, node: &str, local: &Local, since: Duration) -> bool {
         let port = local.service.port;
         self.consul
@@ -280,7 +285,9 @@ impl World {
             .filter(speaks_for_it)
             .any(was_shown_healthy)
             || self.has_listened_since(family.node, local, call.began);
-        let tells_agent = self.setup.route_to_owner && !call.says("skipped=store-failed");
+        let tells_agent = self.setup.route_to_owner
+            && call.order.named_node().is_none()
+            && !call.says("skipped=store-failed");
         let may_be_a_replica =
             family.client == Client::Script && !tells_agent && !call.says("routed");
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.
@@ -304,6 +311,7 @@ impl World {
         let was_unloaded =
             |it: &Local| it.service.serial == local.service.serial && it.unloaded.end > call.began;
         let met_reload = self.has(Fault::Reloads) && call.changed.is_empty()
+            || self.may_miss_a_right(call)
             || self.members_of(family).any(was_unloaded);
         // The shim removed what the catalog showed, and finds another definition at the agent.
         let has_changed = call.outdated.contains(&local.service.id)
@@ -322,6 +330,7 @@ impl World {
             && has_lost_token
             && !self.is_on_node(family, local);
         has_unproven_entry
+            || self.ledger.has_raced_a_failed_reload(call)
             || self.ledger.is_forgotten(call)
                 && (call.says("queued")
                     || call.says("partial")

@@ -44,7 +44,8 @@ impl World {
             None if id.starts_with("copy-") => self.justify_copy(&local),
             None => Err("was only named"),
         };
-        match verdict.or_else(|why| self.justify_reaping(node, &local).ok_or(why)) {
+        let as_reaped = self.justify_reaping(node, &local);
+        match verdict.or_else(|why| as_reaped.ok_or(why)) {
             Ok(why) => self.tally.add(why),
             Err(why) => self.break_promise(
                 &id[..id.len().min(6)],

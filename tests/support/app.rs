@@ -9,7 +9,9 @@ use tempfile::TempDir;
 
 use super::{Merge, Net, Process, Signal, eventually, service};
 
-const ADDRESS_VARIABLE: &str = "APP_LISTENS_ON";
+pub const ADDRESS_VARIABLE: &str = "APP_LISTENS_ON";
+
+pub const APP_ARGUMENTS: [&str; 4] = ["--ignored", "--exact", "support::app::serve", "--nocapture"];
 
 pub struct App {
     pub address: SocketAddr,
@@ -36,7 +38,7 @@ impl App {
     pub fn restart(&mut self) {
         self.kill();
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--ignored", "--exact", "support::app::serve", "--nocapture"]);
+        command.args(APP_ARGUMENTS);
         command.env(ADDRESS_VARIABLE, self.address.to_string());
         let starts = self.said("listening");
         self.process = Some(Process::spawn(
@@ -91,7 +93,15 @@ impl App {
 #[test]
 #[ignore = "it is the body of an App, which other tests start"]
 fn serve() {
-    let listener = TcpListener::bind(std::env::var(ADDRESS_VARIABLE).unwrap()).unwrap();
+    serve_if_asked();
+}
+
+/// A program with no test harness calls this first. It returns only if the program is not an [`App`].
+pub fn serve_if_asked() {
+    let Ok(address) = std::env::var(ADDRESS_VARIABLE) else {
+        return;
+    };
+    let listener = TcpListener::bind(address).unwrap();
     socket2::SockRef::from(&listener).listen(8).unwrap();
     println!("listening");
     for mut connection in listener.incoming().flatten() {

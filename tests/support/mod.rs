@@ -22,7 +22,7 @@ mod wait;
 mod wire;
 
 pub use api::{Api, escape};
-pub use app::App;
+pub use app::{ADDRESS_VARIABLE, APP_ARGUMENTS, App, serve_if_asked};
 pub use bodies::*;
 pub use consul::{Agent, Consul, READS_ALL, ROOT, Token, consul_command};
 pub use crowd::{at_once, send_what_is_taken};

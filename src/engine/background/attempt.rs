@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::consul::Verdict;
 use crate::engine::repair::Repair;
 use crate::engine::shared::engine::Engine;
 use crate::engine::shared::wait::{Attempt, Wait};
@@ -42,6 +43,12 @@ impl Repair {
                 if error.is_denial() && self.has_only_a_dead_token().await? =>
             {
                 self.skip(Reason::Expired)
+            }
+            // No operator can mend a caller's lack of the right.
+            Err(Wait::Failed(error))
+                if error.verdict() == Some(Verdict::Denied) && self.rests_on_callers_token() =>
+            {
+                self.skip(Reason::NoProof)
             }
             outcome => outcome?,
         }

@@ -61,11 +61,13 @@ impl Repair {
 
     /// A removal that rests on its caller's token alone can never be delivered once that is dead.
     pub(super) async fn has_only_a_dead_token(&self) -> Attempt<bool> {
-        let needs_it = self
-            .intent
+        Ok(self.rests_on_callers_token() && self.token.is_some() && self.is_token_dead().await?)
+    }
+
+    pub(super) fn rests_on_callers_token(&self) -> bool {
+        self.intent
             .queued()
-            .is_some_and(|removal| removal.proof == Proof::CallersToken);
-        Ok(needs_it && self.token.is_some() && self.is_token_dead().await?)
+            .is_some_and(|removal| removal.proof == Proof::CallersToken)
     }
 
     /// Drops the record that the attempt began with, unless it has been queued anew meanwhile.

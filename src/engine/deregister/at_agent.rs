@@ -80,7 +80,14 @@ impl Repair {
         if route.name.is_none() {
             return Ok(self.leave(Reason::OwnNodeUnknown));
         }
-        Ok(match (self.named_entry().await?, call.was_accepted()) {
+        let entry = self.named_entry().await?;
+        if let Some(check) = self
+            .check_unloaded_by_a_reload(call, agent, entry.as_ref())
+            .await
+        {
+            return Ok(self.target(route, &check).into());
+        }
+        Ok(match (entry, call.was_accepted()) {
             (Some(entry), true) => {
                 // What the agent had then says nothing of now, and its entry goes only if it is still missing.
                 self.forget_what_a_removal_changes(None);
@@ -196,6 +203,33 @@ impl Repair {
             }
             _ => None,
         }
+    }
+
+    /// The same for a check. `entry` is what the catalog still has.
+    async fn check_unloaded_by_a_reload(
+        &self,
+        call: &OwnCall,
+        agent: Agent,
+        entry: Option<&Instance>,
+    ) -> Option<Instance> {
+        let (key, status) = (&self.intent.key, self.status());
+        // An old agent says 200 of a check that it lacks, so that takes some other sign.
+        let has_sign = entry.is_some() || status.agent_is_unloaded;
+        if call.was_accepted() && !(status.accepts_unknown_ids && has_sign) {
+            return None;
+        }
+        let of_a_service = self.tables(|tables| {
+            let (_, service) = tables.records.indexed_under(key).next()?;
+            Some(Instance::named(
+                key.id.clone(),
+                &service.instance.as_ref()?.name,
+            ))
+        });
+        let check = entry
+            .or(call.earlier.last_seen())
+            .cloned()
+            .or(of_a_service)?;
+        (!self.is_loaded(agent).await).then_some(check)
     }
 
     /// The agent has come back under another name, and its old node still has the entry.

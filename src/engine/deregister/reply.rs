@@ -1,9 +1,5 @@
 //! The caller's answer, and how much of what the shim has found out it may learn.
 
-use std::time::Duration;
-
-use tokio::time::timeout;
-
 use super::forward::Forwarded;
 use super::located::Subject;
 use crate::consul::{Access, Question, Resource};
@@ -14,9 +10,6 @@ use crate::rules::deregister::own_call::{AgentSays, OwnCall};
 use crate::rules::removal::target::{Evidence, Left, Stays};
 use crate::rules::{Action, CatalogFallback, Report};
 use crate::store::Presence;
-
-/// The agent answers from its cache, and this comes on top of the reply's deadline.
-const AUTHORIZE_TIMEOUT: Duration = Duration::from_millis(400);
 
 impl Repair {
     pub(super) async fn reply(
@@ -124,15 +117,7 @@ impl Repair {
         };
         let secret = self.tables(|tables| disclosure::secret(&reply, &policy, &status, tables))?;
         let questions: Vec<Question<'_>> = secret.about.iter().flat_map(questions_about).collect();
-        let as_caller = self
-            .engine
-            .cluster
-            .agent
-            .with_token(self.token.clone())
-            .in_scope(&self.intent.key.scope);
-        let Ok(Ok(answers)) =
-            timeout(AUTHORIZE_TIMEOUT, Box::pin(as_caller.authorize(&questions))).await
-        else {
+        let Some(answers) = self.ask_about_caller(&questions).await else {
             return Some(secret.public_report);
         };
         let may_learn_all = secret.about.iter().zip(answers.as_chunks().0).all(

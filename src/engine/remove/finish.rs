@@ -121,11 +121,17 @@ impl Repair {
             self.skip(Reason::Changed);
             return Ok(());
         }
+        let mut may_be_nested = *evidence == Evidence::Accepted
+            && *left != Left::Catalog
+            && link.id == named.key.id.nested_sidecar();
+        if let (true, None, Some(agent)) = (may_be_nested, &named.nested_sidecar, named.route.agent)
+        {
+            // What was missing before its parent went is a separate proxy if a reload hides it.
+            may_be_nested = !self.intent.is_call() || self.is_loaded(agent).await;
+        }
         let mut target = Target {
             follows: Some(named.instance.clone()),
-            may_be_nested: *evidence == Evidence::Accepted
-                && *left != Left::Catalog
-                && link.id == named.key.id.nested_sidecar(),
+            may_be_nested,
             is_copy: named.is_copy,
             // It is removed on the agent's return only if what it follows is.
             tell_on_return: leader.is_promised,

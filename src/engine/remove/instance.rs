@@ -1,7 +1,7 @@
 //! Removes one instance or check, and records what came of that.
 
 use super::send::{Sent, SentTo};
-use crate::consul::{Error, NodeState};
+use crate::consul::{Access, Error, NodeState, Resource};
 use crate::engine::repair::{Repair, Unfinished};
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Instance, Kind, NodeName};
@@ -221,6 +221,14 @@ impl Repair {
         }
     }
 
+    /// An agent judges no right to what it has unloaded, and the caller's token may not outlast the reload.
+    async fn may_write(&self, instance: &Instance) -> bool {
+        let is_of_use =
+            self.intent.is_call() && self.status().has_fallback_token && !instance.name.is_empty();
+        let question = [(Resource::Service, instance.name.as_str(), Access::Write)];
+        is_of_use && self.ask_about_caller(&question).await == Some(vec![true])
+    }
+
     /// Says whether a dead agent will be told on its return.
     pub(super) async fn queue_the_rest(&self, removed: &Removed) -> bool {
         let Removed { target, left, .. } = removed;
@@ -268,6 +276,12 @@ impl Repair {
             // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
             removal.node_id.clear();
             removal.met_reload = self.has_met_reload(removed).await;
+            if removal.met_reload
+                && proof == Proof::CallersToken
+                && self.may_write(&target.instance).await
+            {
+                removal.proof = Proof::Accepted;
+            }
         }
         let takes_links = stage == Stage::Unsent && target.follows.is_none();
         let is_queued = self

@@ -6,7 +6,7 @@ use tokio::time::timeout;
 
 use super::context::Repair;
 use crate::consul::{
-    Check, Client, Error, Identity, Listing, Member, Node, NodeState, ServiceEntry,
+    Check, Client, Error, Identity, Listing, Member, Node, NodeState, Question, ServiceEntry,
 };
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Endpoint, Id, Instance, Kind, NodeKey, NodeName, Probe};
@@ -20,6 +20,9 @@ const READ_UNDER_LOCK: Duration = Duration::from_secs(1);
 const STORM: usize = 16;
 /// After this, a reload has more likely failed, and only an operator can end that.
 const WAITS_FOR_A_RELOAD: Duration = Duration::from_secs(30);
+
+/// The agent answers from its cache, and this can come on top of the reply's deadline.
+const AUTHORIZE_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// The catalog entries of one service and its proxies.
 pub struct Entries {
@@ -396,6 +399,20 @@ impl Repair {
     pub async fn is_token_dead(&self) -> Result<bool, Error> {
         let as_caller = self.reader(Agent::Upstream).with_token(self.token.clone());
         self.ask(as_caller.token_is_dead()).await
+    }
+
+    /// What the caller's token may do. `None` if Consul does not say in time.
+    pub async fn ask_about_caller(&self, questions: &[Question<'_>]) -> Option<Vec<bool>> {
+        let as_caller = self
+            .engine
+            .cluster
+            .agent
+            .with_token(self.token.clone())
+            .in_scope(&self.intent.key.scope);
+        timeout(AUTHORIZE_TIMEOUT, Box::pin(as_caller.authorize(questions)))
+            .await
+            .ok()?
+            .ok()
     }
 
     /// The port is tried again after any wait, so the answer is always from just now.

@@ -1,6 +1,6 @@
 //! One reading of the datacenter, with the operator's token.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -158,7 +158,7 @@ impl Survey {
     /// Those of these service names that the token may not read.
     pub async fn hidden_among<'a>(
         &self,
-        names: HashSet<&'a str>,
+        names: BTreeSet<&'a str>,
     ) -> Result<HashSet<&'a str>, consul::Error> {
         // A `deny` rule can hide a name from a token that reads all others, and before 1.11 silently.
         if self.engine.cluster.acls_are_off() {

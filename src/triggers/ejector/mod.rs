@@ -30,7 +30,7 @@ const PLAN_EVERY: Duration = Duration::from_secs(2);
 const PLAN_AFTER_ATTEMPT: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WARN_AFTER: Duration = Duration::from_secs(10);
-/// What the catalog does not serve is asked about again after this, or as soon as its checks change.
+/// What the catalog does not serve is asked about again after this at the latest, or as soon as its checks change.
 const LEFT_ALONE_FOR: Duration = Duration::from_secs(60);
 
 /// The instances beyond the host's table that have listened, and now refuse the reaper's probes.
@@ -46,6 +46,8 @@ struct Step {
 
 struct LastAttempt {
     step: Step,
+    /// Of the first of a run of attempts at this step.
+    first_ended_at: Instant,
     ended_at: Instant,
     outcome: Result<Ejected, Error>,
 }
@@ -180,7 +182,14 @@ impl Ejector {
                 .filter(|attempt| attempt.step == step);
             let not_before = match earlier.map(|attempt| (&attempt.outcome, attempt.ended_at)) {
                 Some((Ok(Ejected::Pretended), _)) if policy.dry_run => continue,
-                Some((Ok(Ejected::LeftAlone), at)) => at + LEFT_ALONE_FOR,
+                Some((Ok(Ejected::LeftAlone), at)) if is_critical => at + LEFT_ALONE_FOR,
+                // Its agent is about to tell the catalog that it passes, or else cannot.
+                Some((Ok(Ejected::LeftAlone), at)) => {
+                    let tried_for = earlier.map(|attempt| at - attempt.first_ended_at);
+                    at + tried_for
+                        .unwrap_or_default()
+                        .clamp(RETRY_AFTER, LEFT_ALONE_FOR)
+                }
                 Some((Ok(Ejected::Changed) | Err(_), at)) => at + RETRY_AFTER,
                 _ => Instant::now(),
             };
@@ -205,6 +214,7 @@ impl Ejector {
                 let outcome = attempt(&engine, &ports, &step).await;
                 LastAttempt {
                     step,
+                    first_ended_at: Instant::now(),
                     ended_at: Instant::now(),
                     outcome,
                 }
@@ -212,7 +222,14 @@ impl Ejector {
         }
     }
 
-    fn note(&mut self, attempt: LastAttempt) {
+    fn note(&mut self, mut attempt: LastAttempt) {
+        let earlier = self.attempts.get(&attempt.step.id);
+        if let Some(earlier) = earlier.filter(|earlier| {
+            earlier.step == attempt.step
+                && earlier.outcome.as_ref().ok() == attempt.outcome.as_ref().ok()
+        }) {
+            attempt.first_ended_at = earlier.first_ended_at;
+        }
         if attempt.outcome.as_ref().is_err_and(Error::is_transient) {
             self.rest_until = Instant::now() + RETRY_AFTER;
             self.due.clear();

@@ -139,16 +139,7 @@ fn a_killed_app_goes_with_its_sidecar_and_whatever_may_be_alive_stays() {
     shimmed
         .put("/v1/agent/service/maintenance/resting?enable=true", "")
         .ok();
-    eventually("they are probed", || {
-        [&hung, &excepted, &returning]
-            .iter()
-            .all(|it| it.said("received") > 0)
-    });
-    assert_eq!(
-        hung.said("received"),
-        hung.said("received 0"),
-        "a probe sends nothing"
-    );
+    shim.sees(&[&unchecked, &hung, &excepted, &returning]);
 
     let _backlog = hung.hang();
     returning.kill();
@@ -180,7 +171,6 @@ fn a_killed_app_goes_with_its_sidecar_and_whatever_may_be_alive_stays() {
     let spared = [
         "excepted not-listening excepted",
         "filed not-listening not-through-shim",
-        "hung not-listening silent",
     ];
     comes_to_suspect(
         &shim,
@@ -221,7 +211,7 @@ fn the_clock_starts_again_with_the_shim_the_agent_or_a_register() {
         App::start(&consul.net),
     );
     shim.register([app.service("web", "web")]);
-    shim.saves("has_listened");
+    shim.sees(&[&app]);
     app.kill();
     let seconds = |shim: &Shim| shim.status()["suspects"][0]["seconds"].as_u64();
     type Restart<'a> = &'a dyn Fn(&mut Shim, &mut Consul);
@@ -410,9 +400,7 @@ fn when_every_instance_looks_dead_at_once_the_brake_holds() {
             .enumerate()
             .map(|(n, app)| app.service(&format!("web-{n}"), "web")),
     );
-    eventually("they are probed", || {
-        apps.iter().all(|it| it.said("received") > 0)
-    });
+    shim.sees(&apps.each_ref());
     apps.iter_mut().for_each(App::kill);
 
     shim.reaches("reap_brake", 1);

@@ -138,10 +138,11 @@ fn a_list_that_lacks_an_instance_is_no_proof_that_it_is_gone() {
 #[test]
 fn maintenance_is_no_evidence_against_an_instance() {
     let consul = Consul::start();
-    let alias = json!({ "Check": { "AliasService": "web" } });
+    let app = App::start(&consul.net);
+    let alias = json!({ "Check": { "AliasService": "web" }, "Connect": { "SidecarService": {} } });
     consul.register([
         with_sidecar("web", "web").and(ttl_check("1h", "passing")),
-        with_sidecar("mirror", "api").and(alias),
+        app.service("mirror", "api").and(alias),
     ]);
     let shim = consul.shim(SHORT_GRACE);
     shim.saves("web-sidecar-proxy");

@@ -74,7 +74,7 @@ fn it_names_the_agents_that_it_could_not_reach_or_that_are_others() {
 }
 
 #[test]
-fn a_port_that_is_silent_or_cannot_be_probed_is_no_evidence() {
+fn a_hung_app_and_a_port_that_cannot_be_probed_are_left() {
     let consul = Consul::start();
     let hung = App::start(&consul.net);
     let _backlog = hung.hang();
@@ -86,9 +86,7 @@ fn a_port_that_is_silent_or_cannot_be_probed_is_no_evidence() {
     consul.register_in_catalog("k8s", [service("on-its-own-loopback", "web")]);
     let found = sweep(&consul, "--probe --service web --apply");
     assert_eq!(listed(&found, "reason"), NOTHING);
-    found
-        .says("(hung on server) whose port neither accepted nor refused")
-        .says("2 instances (on-its-own-loopback on k8s");
+    found.says("2 instances (on-its-own-loopback on k8s");
 }
 
 #[test]
@@ -122,7 +120,8 @@ fn an_app_that_returns_after_the_plan_is_left() {
         std::sync::OnceLock::new(),
     );
     double.script(move |it| {
-        if it.is("GET", "/v1/agent/checks") {
+        // Only the last look filters the checks.
+        if it.is("GET", "/v1/agent/checks?filter=") {
             returned.get_or_init(|| std::net::TcpListener::bind(address).unwrap());
         }
         Reaction::Answer(it.forward().unwrap())

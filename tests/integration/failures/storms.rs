@@ -144,11 +144,14 @@ fn a_returning_agent_gets_few_removals_at_once_and_is_asked_its_name_once() {
 }
 
 #[test]
-fn an_agent_that_is_dialled_directly_says_who_it_is_once_for_each_start() {
+fn an_agent_that_is_dialled_directly_is_asked_about_itself_only_when_it_starts() {
     let mut consul = Consul::with(json!({ "log_level": "debug" }));
     let shim = consul.shim("");
     let asked = |consul: &Consul| consul.process().log().matches("url=/v1/agent/self").count();
-    stays(secs(12), "it was asked once", || asked(&consul) <= 1);
+    // The second time is after the first list, to rule out a reload that has failed.
+    stays(secs(12), "it was asked at the start alone", || {
+        asked(&consul) <= 2
+    });
     consul
         .server
         .reconfigure(json!({ "limits": { "http_max_conns_per_client": 300 } }));

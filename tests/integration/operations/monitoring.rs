@@ -94,6 +94,11 @@ fn every_metric_in_the_dashboard_and_the_alerts_exists() {
         .variable("CONSUL_SHIM_FALLBACK_TOKEN", token)
         .started();
     shim.deregister("web");
+    eventually("it has looked for suspects", || {
+        shim.get("/_shim/metrics")
+            .text()
+            .contains("suspect_instances{")
+    });
     let scrape = shim
         .send(
             &shim

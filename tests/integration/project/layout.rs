@@ -158,7 +158,7 @@ fn the_rules_know_nothing_of_tokio_http_clocks_or_the_disk() {
 }
 
 #[test]
-fn only_three_files_of_the_engine_send_a_removal() {
+fn only_four_files_of_the_engine_send_a_removal() {
     let senders = [
         "deregister_at_agent",
         "add_failing_check",
@@ -176,6 +176,7 @@ fn only_three_files_of_the_engine_send_a_removal() {
         Vec::from_iter(files),
         [
             "engine/batch/transactions",
+            "engine/eject",
             "engine/register",
             "engine/remove/send"
         ]

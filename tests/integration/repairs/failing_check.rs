@@ -108,12 +108,15 @@ fn the_log_claims_no_caller_when_the_reapers_failing_check_is_taken_away() {
     let mut app = App::start(&consul.net);
     let shim = consul.shim("--reap-dead-after 1s");
     shim.register([app.service(URL, "web")]);
-    eventually("it is seen to listen", || app.said("received") > 1);
+    shim.sees(&[&app]);
     app.kill();
     shim.reaches("pending_removals", 1);
     app.restart();
     let checks = consul.get("/v1/agent/checks").json();
-    let check = checks.as_object().unwrap().keys().next().unwrap();
+    let mut ids = checks.as_object().unwrap().keys();
+    let check = ids
+        .find(|id| id.starts_with("consul-shim-removal:"))
+        .unwrap();
     consul
         .put(&format!("/v1/agent/check/deregister/{check}"), "")
         .ok();
