@@ -287,7 +287,8 @@ impl World {
             || self.has_listened_since(family.node, local, call.began);
         let tells_agent = self.setup.route_to_owner
             && call.order.named_node().is_none()
-            && !call.says("skipped=store-failed");
+            && !call.says("skipped=store-failed")
+            && !call.says("skipped=fallback-token-file");
         let may_be_a_replica =
             family.client == Client::Script && !tells_agent && !call.says("routed");
         // Until the shim has read a wiped agent's new node ID, it takes that agent for another machine.

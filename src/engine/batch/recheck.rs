@@ -122,7 +122,8 @@ impl Repair {
         let Some(found) = found else {
             // The agent takes a nested sidecar along with its parent.
             let has_followed_parent = key.id == instance.family_id().nested_sidecar()
-                && !matches!(finding, Finding::OrphanedProxy);
+                && !matches!(finding, Finding::OrphanedProxy)
+                && self.is_loaded(agent).await;
             if !has_followed_parent {
                 self.wait_until_settled(agent, key, self.age(), SETTLES_IN)
                     .await?;

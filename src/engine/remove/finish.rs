@@ -276,6 +276,8 @@ impl Repair {
                 .removal
                 .filter(|queued| queued.recorded_at <= self.intent.since)
             {
+                // Only the end of its watch shows that no reload hides it.
+                Some(queued) if queued.stage == Stage::Unconfirmed && removed.may_be_hidden() => {}
                 Some(queued) if removed.has_left_its_agent() || queued.has_left() => {
                     changes.push(Edit::Removal(None).of(key))
                 }

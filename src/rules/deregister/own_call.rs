@@ -101,6 +101,11 @@ impl OwnCall {
         match (self.verdict(), &self.look) {
             (None | Some(Denied | Trouble | Rejected), _) => AgentSays::No,
             (Some(Accepted), Look::Absent) if status.accepts_unknown_ids => AgentSays::Unknown,
+            (Some(Accepted), Look::Failed(_))
+                if status.accepts_unknown_ids && status.agent_is_unloaded =>
+            {
+                AgentSays::Unknown
+            }
             (Some(Accepted), _) => self
                 .last_seen()
                 .cloned()

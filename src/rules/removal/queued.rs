@@ -76,7 +76,13 @@ pub fn merge(
     };
     let earlier = record.removal.as_deref();
     let Some(earlier) = earlier.filter(|earlier| is_same && still_counts(earlier)) else {
-        return new;
+        // What a caller has named does not become a link, which its leader's return would spare.
+        let was_named = earlier
+            .is_some_and(|earlier| is_same && earlier.follows.is_none() && !earlier.has_left());
+        return QueuedRemoval {
+            follows: new.follows.filter(|_| !was_named),
+            ..new
+        };
     };
     // Links that were registered between the two calls go with the second.
     let root = key.neighbour(instance.map_or(&key.id, Instance::family_id));
