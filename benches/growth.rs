@@ -1,5 +1,7 @@
 //! What grows with the shim's tables.
 
+use std::thread::sleep;
+
 use crate::figures::report;
 use crate::load::id_of;
 use crate::support::*;

@@ -64,7 +64,7 @@ pub fn body(input: &[u8]) {
     let trailing = [input, br#" {"ID":"other","ServiceID":"other"}"#].concat();
     let read = |route: &Route, body: &[u8]| {
         let said = Registration::read(route, body)?;
-        let checks: Vec<Id> = said.checks.into_iter().map(|it| it.id).collect();
+        let checks: Vec<Id> = said.checks.into_iter().map(|it| it.body.id).collect();
         Some((
             said.node,
             said.services

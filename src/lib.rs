@@ -2,6 +2,7 @@
 //!
 //! The interface is the `consul-shim` command; `docs/architecture.md` maps the modules.
 
+mod body;
 mod cache;
 mod cli;
 mod clock;

@@ -16,6 +16,7 @@ pub enum Safeguard {
     OwnClock,
     AskIfLoaded,
     Readmit,
+    StayWithdrawn,
 }
 
 #[cfg(test)]

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use clap::Args;
-use jiff::tz::TimeZone;
-use jiff::{Span, Timestamp, ZonedDateTime, civil};
+use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::running::RunningShim;
+use super::times;
 use super::{Finished, output};
 use crate::config::non_empty;
 use crate::store::Sender;
@@ -22,7 +22,7 @@ pub(super) struct History {
     #[arg(long, value_name = "NAME", value_parser = non_empty)]
     service: Option<String>,
     /// Only from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = times::moment)]
     since: Option<Timestamp>,
     /// Show the newest so many
     #[arg(long, value_name = "COUNT", default_value = "1000", value_parser = clap::value_parser!(u16).range(1..=MAX_FOUND as i64))]
@@ -40,20 +40,6 @@ struct HistoryReply {
     left_out: usize,
     kept_since: Option<Timestamp>,
     your_token: Option<String>,
-}
-
-/// A time with no offset is this host's local time.
-fn moment(text: &str) -> Result<Timestamp, &'static str> {
-    let text = text.trim();
-    let local = || {
-        text.parse::<civil::DateTime>()?
-            .to_zoned_datetime(TimeZone::system())
-    };
-    let ago = |_| ZonedDateTime::now().checked_sub(text.parse::<Span>()?.abs());
-    let moment = text
-        .parse()
-        .or_else(|_| local().or_else(ago).map(|it| it.timestamp()));
-    moment.map_err(|_| "expected a duration such as 2h or 3d, or a time such as 2026-03-01T02:55")
 }
 
 impl History {
@@ -89,7 +75,7 @@ fn render(
         Some(oldest) if entries.is_empty() => {
             return format!(
                 "Nothing matches. The history goes back to {}.\n",
-                local_time(oldest)
+                times::local(oldest)
             );
         }
         Some(_) => output::table(header, entries.iter().map(row)),
@@ -130,7 +116,7 @@ fn row(entry: &Departure) -> [String; 9] {
     };
     let caller = entry.caller.as_deref().map(describe).unwrap_or_default();
     [
-        local_time(entry.at),
+        times::local(entry.at),
         entry.node.clone(),
         id,
         text(&entry.service),
@@ -158,10 +144,4 @@ fn describe(caller: &Sender) -> String {
         .flatten(),
     )
     .join(", ")
-}
-
-fn local_time(at: Timestamp) -> String {
-    at.to_zoned_datetime(TimeZone::system())
-        .strftime("%Y-%m-%dT%H:%M:%S%:z")
-        .to_string()
 }

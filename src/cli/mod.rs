@@ -6,9 +6,11 @@ mod doctor;
 mod history;
 mod output;
 mod packaged;
+mod restore;
 mod running;
 mod serve;
 mod status;
+mod times;
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -46,6 +48,8 @@ enum Command {
     Status(status::StatusCommand),
     /// Show the instances that a running shim has seen leave, why, and at whose request
     History(history::History),
+    /// List instances that have left, and with --apply put them back
+    Restore(restore::RestoreCommand),
     /// Print completions for a shell
     Completions { shell: Shell },
     /// Print the manual page
@@ -117,6 +121,7 @@ async fn execute(command: Command, stated: Stated) -> Finished {
         Command::Doctor(doctor) => doctor.run().await,
         Command::Status(status) => status.run().await,
         Command::History(history) => history.run().await,
+        Command::Restore(restore) => restore.run().await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut config::describe::<Cli>(), NAME, &mut script);

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use clap::Args;
-use http::{HeaderValue, Request, StatusCode};
+use http::{HeaderValue, Method, Request, StatusCode};
 use serde::de::DeserializeOwned;
 
 use super::connect;
 use crate::config::{self, Listen, ServeSettings};
-use crate::consul::{CallOptions, Reply, TOKEN_HEADER};
+use crate::consul::{CallOptions, Client, Reply, TOKEN_HEADER, Token};
 use crate::proxy::FINGERPRINT_HEADER;
 use crate::upstream::Address;
 
@@ -37,45 +37,100 @@ fn hide_unless_used(arg: clap::Arg) -> clap::Arg {
     arg.hide(is_setting && !is_used)
 }
 
+/// The way to a running shim, and the token to ask it with.
+pub(super) struct ShimClient {
+    client: Client,
+    token: Option<HeaderValue>,
+}
+
+impl ShimClient {
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        endpoint: &str,
+        query: &str,
+    ) -> Result<T, Box<dyn Error>> {
+        let reply = self.send(method, endpoint, query, None).await?;
+        if reply.0.status() == StatusCode::FORBIDDEN {
+            return Err(format!(
+                "{} answered {reply}; check CONSUL_HTTP_TOKEN",
+                self.client.address()
+            )
+            .into());
+        }
+        self.parse(endpoint, &reply)
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        endpoint: &str,
+        query: &str,
+        fingerprint_of: Option<&HeaderValue>,
+    ) -> Result<Reply, Box<dyn Error>> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("/_shim/{endpoint}?{query}"));
+        for (name, value) in [
+            (TOKEN_HEADER, self.token.as_ref()),
+            (FINGERPRINT_HEADER, fingerprint_of),
+        ] {
+            if let Some(value) = value {
+                request = request.header(name, value);
+            }
+        }
+        let reply = self.client.relay(request.body(Bytes::new())?).await;
+        Ok(reply.map_err(|error| format!("{error}; is the shim running there? See --address"))?)
+    }
+
+    fn parse<T: DeserializeOwned>(
+        &self,
+        endpoint: &str,
+        reply: &Reply,
+    ) -> Result<T, Box<dyn Error>> {
+        let parsed = serde_json::from_slice(reply.0.body());
+        Ok(parsed.map_err(|_| {
+            format!(
+                "{} gave no shim's {endpoint}, but {reply}",
+                self.client.address()
+            )
+        })?)
+    }
+}
+
 impl RunningShim {
+    pub fn settings(&self) -> &ServeSettings {
+        &self.settings
+    }
+
+    pub fn with_token(&self, token: Option<Token>) -> Result<ShimClient, Box<dyn Error>> {
+        let address = self
+            .address
+            .clone()
+            .or_else(|| self.own_address())
+            .ok_or("give --address")?;
+        let pool = connect::pool(&address, &self.settings.consul)?;
+        Ok(ShimClient {
+            client: connect::client(pool, &CallOptions::within(TIMEOUT)),
+            token: token.and_then(|token| token.as_header()),
+        })
+    }
+
     /// Asks with the operator's token, and with the fallback token if that will not do. Also returns the reply as it came.
     pub async fn ask<T: DeserializeOwned>(
         &self,
         endpoint: &str,
         query: &str,
     ) -> Result<(T, String), Box<dyn Error>> {
-        let address = self
-            .address
-            .clone()
-            .or_else(|| self.own_address())
-            .ok_or("give --address")?;
-        let shim = connect::pool(&address, &self.settings.consul)?;
-        let shim = connect::client(shim, &CallOptions::within(TIMEOUT));
         // With ACLs off no token is needed, so one that cannot be read matters only after a refusal.
         let (operators, fallback) = (config::operator_token(), self.settings.fallback_token());
-        let [operators_header, fallback_header] =
-            [&operators, &fallback].map(|token| token.as_ref().ok()?.as_ref()?.as_header());
-        let ask_with =
-            async |headers: &[(&'static str, &Option<HeaderValue>)]| {
-                let mut request = Request::get(format!("/_shim/{endpoint}?{query}"));
-                for (name, value) in headers
-                    .iter()
-                    .filter_map(|(name, value)| Some((name, value.as_ref()?)))
-                {
-                    request = request.header(*name, value);
-                }
-                let reply = shim.relay(request.body(Bytes::new())?).await;
-                Ok::<_, Box<dyn Error>>(reply.map_err(|error| {
-                    format!("{error}; is the shim running there? See --address")
-                })?)
-            };
-        let mut reply = ask_with(&[(TOKEN_HEADER, &operators_header)]).await?;
-        if is_refusal(&reply) && fallback_header.is_some() {
-            reply = ask_with(&[
-                (TOKEN_HEADER, &fallback_header),
-                (FINGERPRINT_HEADER, &operators_header),
-            ])
-            .await?;
+        let as_operator = self.with_token(operators.as_ref().ok().cloned().flatten())?;
+        let mut reply = as_operator.send(Method::GET, endpoint, query, None).await?;
+        if let (true, Ok(Some(fallback))) = (is_refusal(&reply), &fallback) {
+            let as_shim = self.with_token(Some(fallback.clone()))?;
+            reply = as_shim
+                .send(Method::GET, endpoint, query, as_operator.token.as_ref())
+                .await?;
         }
         if is_refusal(&reply) {
             let unreadable = operators
@@ -84,12 +139,16 @@ impl RunningShim {
                 .map(|error| format!(" ({error})"))
                 .unwrap_or_default();
             let advice = "set CONSUL_HTTP_TOKEN, or run this as a user who can read the shim's fallback token";
-            return Err(format!("{address} answered {reply}; {advice}{unreadable}").into());
+            return Err(format!(
+                "{} answered {reply}; {advice}{unreadable}",
+                as_operator.client.address()
+            )
+            .into());
         }
-        let parsed = serde_json::from_slice(reply.0.body());
-        let parsed =
-            parsed.map_err(|_| format!("{address} gave no shim's {endpoint}, but {reply}"))?;
-        Ok((parsed, String::from_utf8_lossy(reply.0.body()).into_owned()))
+        Ok((
+            as_operator.parse(endpoint, &reply)?,
+            String::from_utf8_lossy(reply.0.body()).into_owned(),
+        ))
     }
 
     /// The shim answers only loopback and unix-socket callers.

@@ -19,6 +19,6 @@ pub use followed::FollowedFiles;
 pub use layers::{CONFIG_VARIABLE, describe, parse};
 pub use settings::{ServeSettings, UpstreamSettings, default_state_dir};
 pub use stated::Stated;
-pub use text::read_text;
+pub use text::{read_text, read_text_up_to};
 pub use tokens::{fallback_token, operator_token};
 pub use values::{Listen, count_or_none, duration, non_empty};

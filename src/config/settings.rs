@@ -155,6 +155,9 @@ pub struct ServeSettings {
     /// How long a catalog register protects an instance
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration, help_heading = "Repairs")]
     pub owner_lease: Duration,
+    /// Put back an instance that its agent has lost, or that the shim took along with one that has returned
+    #[arg(long, default_value = "true", help_heading = "Repairs")]
+    pub restore: bool,
     /// Repair nothing, and log what would have been repaired
     #[arg(long, help_heading = "Repairs")]
     pub dry_run: bool,
@@ -206,6 +209,9 @@ pub struct ServeSettings {
     /// Instances remembered after they have left this node, and likewise other nodes
     #[arg(long, value_name = "COUNT", default_value = "20000", value_parser = values::count, help_heading = "Limits")]
     pub max_recent: usize,
+    /// The memory, in MiB, for the definitions from which instances are restored
+    #[arg(long, value_name = "MIB", default_value = "256", value_parser = values::count, help_heading = "Limits")]
+    pub max_definitions_mib: usize,
     /// The size on disk, in MiB, of the history of instances that have left
     #[arg(long, value_name = "MIB", default_value = "64", value_parser = values::count, help_heading = "Limits")]
     pub max_history_mib: usize,

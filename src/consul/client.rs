@@ -97,8 +97,14 @@ impl Call {
     }
 
     pub fn json(self, body: &Value) -> Self {
-        let body = body.to_string().into();
-        Self { body, ..self }
+        self.text(body.to_string())
+    }
+
+    pub fn text(self, body: String) -> Self {
+        Self {
+            body: body.into(),
+            ..self
+        }
     }
 
     pub fn with(mut self, name: &str, value: Option<&str>) -> Self {

@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 /// Consul would refuse the value too, or might read it differently.
@@ -45,6 +46,14 @@ pub fn strings_in(json: &str) -> Vec<String> {
         is_escaped = byte == b'\\' && !is_escaped;
     }
     strings
+}
+
+/// Consul takes many fields in snake case too.
+pub fn is_same_field(name: &str, other: &str) -> bool {
+    let letters = name.bytes().filter(|byte| *byte != b'_');
+    letters
+        .map(|byte| byte.to_ascii_lowercase())
+        .eq(other.bytes().map(|byte| byte.to_ascii_lowercase()))
 }
 
 impl<'a> Object<'a> {
@@ -110,8 +119,22 @@ impl<'a> Object<'a> {
         Ok(items.into_iter().flatten().flatten().collect())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// The names of the fields whose values are not Go's zero values.
+    pub fn stated_fields(&self) -> impl Iterator<Item = &str> {
+        let is_zero = |json: &str| matches!(json, "null" | r#""""# | "0" | "false" | "[]" | "{}");
+        let stated = self.0.iter().filter(move |(_, raw)| !is_zero(raw.get()));
+        stated.map(|(name, _)| name.as_str())
+    }
+
+    /// All other members as JSON, in their order, each followed by a comma.
+    pub fn members_without(&self, left_out: &[&str]) -> String {
+        let mut members = String::new();
+        for (name, raw) in &self.0 {
+            if !left_out.iter().any(|other| is_same_field(name, other)) {
+                members.extend([&Value::from(name.as_str()).to_string(), ":", raw.get(), ","]);
+            }
+        }
+        members
     }
 
     fn merge(mut self, later: Self) -> Self {

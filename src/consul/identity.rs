@@ -1,7 +1,11 @@
 //! Who an agent says it is.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use ipnet::IpNet;
 
+use crate::model::Id;
 use crate::model::{DEFAULT, NodeName, Scope};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,6 +29,8 @@ pub struct Identity {
     pub allows_writes_from: Option<Vec<IpNet>>,
     /// It listens on the very address that was dialled, so no load balancer is in between.
     pub is_dialled_directly: bool,
+    /// The services that its configuration files had when it started.
+    pub ids_in_files: Arc<BTreeSet<Id>>,
 }
 
 impl Identity {

@@ -19,11 +19,14 @@ use std::time::Duration;
 pub use api::acl::{Access, Grants, Question, Resource};
 pub use api::agent::PathReading;
 pub use api::members::{Member, Members};
+pub use api::register::Replay;
 pub use api::txn::{Conflict, MAX_TXN_OPERATIONS, Removal};
 pub use client::Client;
 pub use identity::Identity;
 pub use reply::{Reply, Verdict};
-pub use request::{StatedScope, TOKEN_HEADER, is_endless, is_parked, scope_of, token_of};
+pub use request::{
+    StatedScope, TOKEN_HEADER, is_endless, is_parked, replaces_checks, scope_of, token_of,
+};
 #[cfg(test)]
 pub use stack::Transport;
 pub use stack::{CallCounts, CallOptions, Lane, OVERLOAD_BACKOFF, over_pool};

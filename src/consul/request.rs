@@ -65,6 +65,12 @@ pub fn scope_of(head: &Parts) -> StatedScope {
     }
 }
 
+/// Whether a register takes away the checks that it does not state.
+pub fn replaces_checks(uri: &Uri) -> bool {
+    parameter(uri, "replace-existing-checks")
+        .is_some_and(|value| matches!(&value[..], b"" | b"true"))
+}
+
 /// Whether Consul may hold a read of this path and query for minutes.
 pub fn is_parked(path: &str, query: &str) -> bool {
     let blocks = |pair: &[u8]| {

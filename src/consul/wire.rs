@@ -42,6 +42,8 @@ impl<T> Listing<T> {
 }
 
 pub(super) const EJECTION_NAME: &str = "Ejected by consul-shim";
+/// How the ID of a service's maintenance check starts.
+pub(super) const SERVICE_MAINTENANCE: &str = "_service_maintenance:";
 pub const NODE_MAINTENANCE: &str = "_node_maintenance";
 
 /// An instance with what only the reaper and the operator commands need.
@@ -176,6 +178,7 @@ pub struct Check {
     pub service_name: String,
     pub status: String,
     pub output: String,
+    pub notes: String,
     #[serde(rename = "Type")]
     pub kind: String,
     pub modify_index: u64,
@@ -232,7 +235,7 @@ impl Check {
     }
 
     pub fn is_maintenance(&self) -> bool {
-        self.id == NODE_MAINTENANCE || self.id.starts_with("_service_maintenance:")
+        self.id == NODE_MAINTENANCE || self.id.starts_with(SERVICE_MAINTENANCE)
     }
 
     /// Whether its status is a result, and not the state that it started in.

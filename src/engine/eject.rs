@@ -68,7 +68,7 @@ impl Engine {
             return self.leave_alone(id, &on_agent).await;
         }
         if self.policy.get().dry_run {
-            self.tell(&key, cause, "dry-run");
+            self.tell_of_ejection(&key, cause, "dry-run");
             return Ok(Ejected::Pretended);
         }
 
@@ -81,14 +81,14 @@ impl Engine {
         };
         self.note_ejection(&key, Some(ejection.clone()));
         if earlier.is_none_or(|earlier| earlier.cause != *cause) {
-            self.tell(&key, cause, "ejected");
+            self.tell_of_ejection(&key, cause, "ejected");
         }
         self.store.save(Durability::Kill).await;
         let ejected = self.read(|tables| tables.ejected().len());
         let interval = Duration::from_secs((1 + ejected / EJECTED_PER_SECOND) as u64);
         let tcp = match cause {
             EjectionCause::NotListening(address) => Some((address.as_str(), interval)),
-            EjectionCause::PortTaken | EjectionCause::OutOfSync => None,
+            _ => None,
         };
         consul.add_ejection_check(id, &notes(cause), tcp).await?;
         ejection.is_in_place = true;
@@ -128,10 +128,34 @@ impl Engine {
             }
         }
         if let Some(ejection) = ejection {
-            self.tell(&key, &ejection.cause, "readmitted");
+            self.tell_of_ejection(&key, &ejection.cause, "readmitted");
         }
         self.note_ejection(&key, None);
         Ok(Ejected::Done)
+    }
+
+    /// A repair has added the check with its caller's token. The ejector registers it again with the shim's own.
+    pub(super) async fn note_partner_gone(&self, key: &Key) {
+        let cause = EjectionCause::PartnerGone;
+        if self.read(|tables| {
+            tables
+                .record(key)
+                .ejection
+                .iter()
+                .all(|earlier| earlier.cause != cause)
+        }) {
+            self.tell_of_ejection(key, &cause, "ejected");
+        }
+        self.note_ejection(
+            key,
+            Some(Ejection {
+                cause,
+                since: self.now(),
+                token: None,
+                is_in_place: true,
+            }),
+        );
+        self.store.save(Durability::Kill).await;
     }
 
     /// A check that is there from an earlier cause goes.
@@ -181,7 +205,7 @@ impl Engine {
         self.apply(vec![Edit::Ejection(ejection.map(Box::new)).of(key)]);
     }
 
-    fn tell(&self, key: &Key, cause: &EjectionCause, outcome: &'static str) {
+    pub(super) fn tell_of_ejection(&self, key: &Key, cause: &EjectionCause, outcome: &'static str) {
         let record = self.read(|tables| tables.record(key).clone());
         let (at, node, reason) = (
             self.clock.wall(),
@@ -216,13 +240,16 @@ impl Engine {
 }
 
 /// What an operator reads beside the check in Consul.
-fn notes(cause: &EjectionCause) -> String {
+pub(super) fn notes(cause: &EjectionCause) -> String {
     match cause {
         EjectionCause::NotListening(address) => format!(
             "not-listening: {address} was open, and now refuses connections. This check goes when the port is open again."
         ),
         EjectionCause::PortTaken => "port-taken: its port closed, and another service has it now. \
             This check goes when the instance is registered again, or that service leaves."
+            .to_owned(),
+        EjectionCause::PartnerGone => "partner-gone: its sidecar or its destination was deregistered. \
+            This check goes when that is registered again. Deregister this check to let it in without."
             .to_owned(),
         EjectionCause::OutOfSync => "out-of-sync: its agent says that it is critical, and cannot tell the catalog. \
             The token that registered it is probably dead. This check goes when its own checks pass."

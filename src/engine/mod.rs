@@ -1,4 +1,4 @@
-//! Carries out what the triggers ask for. It is the only sender of removals and ejections, and the only writer of the store.
+//! Carries out what the triggers ask for. It is the only sender of removals, ejections and restores, and the only writer of the store.
 //!
 //! Each repair is an async function in three parts: *locate* the instance (`deregister/`, `background/`
 //! or `batch/`), *remove* it, and *finish* with its links and its catalog entry (both in `remove/`).
@@ -11,11 +11,13 @@ mod eject;
 mod register;
 mod remove;
 mod repair;
+mod restore;
 mod shared;
 
 pub use answer::{Answer, Outcome, Responder};
 pub use deregister::{CallersRequest, LOOK_TIMEOUT};
 pub use eject::Ejected;
+pub use restore::{NotRestored, RestoreOrder};
 pub use shared::agents::Listed;
 pub use shared::engine::{Engine, EngineOptions, last_identity};
 pub use shared::queue::Queue;

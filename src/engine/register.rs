@@ -116,6 +116,13 @@ impl Engine {
         let changes_a_link =
             |change: &Change| matches!(change, Change::Record(_, Edit::WatchLink(_)));
         let is_ejected = |key: &Key| self.read(|tables| tables.record(key).ejection.is_some());
+        let has_ejected_proxy = |key: &Key| {
+            self.read(|tables| {
+                tables
+                    .proxies_of(key)
+                    .any(|(_, proxy)| proxy.ejection.is_some())
+            })
+        };
         let has_new_port = |change: &Change| match change {
             Change::Record(key, Edit::Instance(new, _)) => {
                 new.port != 0
@@ -128,6 +135,7 @@ impl Engine {
         register.destinations().next().is_some()
             || changes.iter().any(changes_a_link)
             || register.keys().any(is_ejected)
+            || register.keys().any(has_ejected_proxy)
             || self.agents.upstream().services <= CROWDED && changes.iter().any(has_new_port)
     }
 

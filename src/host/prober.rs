@@ -19,6 +19,7 @@ use crate::upstream::Address;
 const GROUPS_A_SECOND: u32 = 4;
 /// A name with more addresses than this is no single process.
 const MAX_ADDRESSES: usize = 8;
+const RECENT: Duration = Duration::from_millis(500);
 
 /// The host's network, or the simulator's.
 pub trait Network: Send + Sync {
@@ -68,9 +69,28 @@ impl Prober {
         best.unwrap_or(Probe::Unknown)
     }
 
+    /// The same for one of many at once, for which the last table that was read will do if that is recent.
+    pub async fn probe_in_a_crowd(&self, endpoints: &[Endpoint]) -> Probe {
+        let recent = self.tables[Protocol::Tcp as usize]
+            .latest()
+            .filter(|table| table.age() < RECENT);
+        let is_open = |socket: &SocketAddr| {
+            recent.iter().any(|table| table.value.is_open(*socket)) && self.is_own(socket.ip())
+        };
+        match self.sockets_at(endpoints).await.iter().any(is_open) {
+            true => Probe::Accepted,
+            false => self.probe(endpoints).await,
+        }
+    }
+
+    /// Those that may be tried.
+    pub async fn sockets_at(&self, endpoints: &[Endpoint]) -> Vec<SocketAddr> {
+        self.targets(endpoints).await.0
+    }
+
     /// Whether the host's tables show any of these to be open. It dials nothing.
     pub async fn is_listening_here(&self, endpoints: &[Endpoint]) -> bool {
-        self.is_in_a_table(&self.targets(endpoints).await.0).await
+        self.is_in_a_table(&self.sockets_at(endpoints).await).await
     }
 
     /// The listening TCP sockets, as of no earlier than this call.

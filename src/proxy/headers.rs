@@ -9,6 +9,9 @@ pub const MAX_HEAD: usize = 64 * 1024;
 /// hyper's own limit.
 pub const MAX_HEADERS: usize = 100;
 
+/// Says what the shim has done.
+pub const SUMMARY: &str = "x-consul-shim";
+
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",

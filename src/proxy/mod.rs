@@ -6,6 +6,7 @@ mod allowed;
 mod client_stream;
 mod connection;
 mod headers;
+mod heartbeat;
 mod http1;
 mod http2;
 mod listener;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::HeaderValue;
 use http::header::CONNECTION;
 use http::{Method, Request, StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
@@ -13,10 +14,12 @@ use http_body_util::Either;
 use hyper::body::Incoming;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
+use super::heartbeat;
 use super::peer::Peer;
 use super::respond::{Refusal, Response, boxed, pumped};
 use super::{headers, upload};
 use crate::consul;
+use crate::rules::Action;
 use crate::upstream::{self, Class, Pool, RequestBody, ResponseBody};
 
 pub(super) async fn pass(
@@ -45,7 +48,9 @@ pub(super) async fn pass(
         (&Method::GET | &Method::HEAD, _) => Class::Read,
         _ => Class::Write,
     };
-    let pool = if Arc::ptr_eq(pool, proxy.upstream()) {
+    let is_for_upstream = Arc::ptr_eq(pool, proxy.upstream());
+    let heartbeat = heartbeat::copy_of(&request).filter(|_| is_for_upstream);
+    let pool = if is_for_upstream {
         peer.upstream_pool(class)
     } else {
         pool.clone()
@@ -65,6 +70,9 @@ pub(super) async fn pass(
             .query_was_refused(peer.address(), pool.is_shared());
     }
     let mut response = response?;
+    if let Some(heartbeat) = heartbeat.filter(|_| heartbeat::is_refusal(response.status())) {
+        response = Box::pin(after_refusal(peer, &pool, *heartbeat, response)).await?;
+    }
     headers::strip_hop_by_hop(response.headers_mut());
     Ok(response.map(|body| {
         let body = match is_endless {
@@ -80,6 +88,25 @@ pub(super) async fn pass(
             body
         }
     }))
+}
+
+/// Sends the heartbeat again if the shim can restore its instance.
+async fn after_refusal(
+    peer: &Peer,
+    pool: &Arc<Pool>,
+    heartbeat: Request<Bytes>,
+    refusal: http::Response<ResponseBody>,
+) -> Result<http::Response<ResponseBody>, Refusal> {
+    let Some(heartbeat) = heartbeat::restore_for(peer, heartbeat).await else {
+        return Ok(refusal);
+    };
+    drop(refusal);
+    let mut response = pool.send(heartbeat, peer.holder(Class::Write)).await?;
+    response.headers_mut().insert(
+        headers::SUMMARY,
+        HeaderValue::from_static(Action::Restored.into()),
+    );
+    Ok(response)
 }
 
 /// Beyond its connection limit, a newer agent answers 429 and closes the connection.

@@ -4,11 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use http::HeaderMap;
+use http::header::USER_AGENT;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use x509_cert::der::Decode;
 
 use super::state::Proxy;
+use crate::store::Sender;
+use crate::store::departures::shortened;
 use crate::upstream::{Class, Holder, Pool};
 
 /// The client at the other end of a connection.
@@ -25,6 +29,22 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// Who has sent a request with these headers, but for its token.
+    pub fn sender(&self, headers: &HeaderMap) -> Sender {
+        Sender {
+            address: self.address(),
+            certificate: self
+                .certificate
+                .as_ref()
+                .and_then(|it| it.name.as_deref())
+                .map(shortened),
+            user_agent: headers
+                .get(USER_AGENT)
+                .map(|it| shortened(&String::from_utf8_lossy(it.as_bytes()))),
+            token: None,
+        }
+    }
+
     /// `None` on a unix socket.
     pub fn address(&self) -> Option<IpAddr> {
         self.ends.map(|ends| ends.client.ip().to_canonical())

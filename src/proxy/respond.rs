@@ -133,7 +133,7 @@ pub enum Refusal {
     #[error("another caller registered that, and --protect-owners keeps it for {} s more", .0.as_secs() + 1)]
     Protected(Duration),
     #[error(
-        "no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics, /_shim/status or /_shim/history"
+        "no such endpoint; try /_shim/health, /_shim/ready, /_shim/metrics, /_shim/status, /_shim/history or /_shim/restore"
     )]
     NoSuchEndpoint,
     #[error(

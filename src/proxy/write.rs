@@ -3,8 +3,8 @@
 use std::pin::pin;
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, EXPECT, TRANSFER_ENCODING, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Request, StatusCode};
+use http::header::{ACCEPT_ENCODING, EXPECT, TRANSFER_ENCODING};
+use http::{HeaderValue, Request, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -18,8 +18,6 @@ use crate::consul::write::Route;
 use crate::consul::{self, Member};
 use crate::engine::{Answer, Outcome};
 use crate::semaphore::FairPermit;
-use crate::store::Sender;
-use crate::store::departures::shortened;
 use crate::triggers::request::{self, CallersWrite};
 use crate::upstream::{self, BodyError, Upload};
 
@@ -28,7 +26,6 @@ const MAX_BODY: usize = 1024 * 1024;
 const MAX_DISCARDED: usize = 16 * MAX_BODY;
 /// A body up to this size takes no room, so large ones cannot keep it out.
 const SMALL_BODY: usize = 16 * 1024;
-const SUMMARY_HEADER: &str = "x-consul-shim";
 
 pub(super) async fn handle(
     peer: &Peer,
@@ -59,7 +56,7 @@ pub(super) async fn handle(
         token: consul::token_of(&head),
         scope: consul::scope_of(&head),
         origin: origin_of(peer),
-        sender: sender_of(peer, &head.headers),
+        sender: peer.sender(&head.headers),
         forwarded_to,
         is_abandoned: peer.had_gone,
         request: Request::from_parts(head, body),
@@ -76,7 +73,7 @@ pub(super) async fn handle(
     let mut response =
         to_response(answer, is_catalog).unwrap_or_else(|it| it.into_response(&proxy.metrics));
     if let (false, Ok(summary)) = (summary.is_empty(), HeaderValue::try_from(summary)) {
-        response.headers_mut().insert(SUMMARY_HEADER, summary);
+        response.headers_mut().insert(headers::SUMMARY, summary);
     }
     Ok(response)
 }
@@ -137,21 +134,6 @@ fn origin_of(peer: &Peer) -> Vec<u8> {
         peer.certificate.as_ref().map(|it| it.hash.to_hex())
     )
     .into_bytes()
-}
-
-fn sender_of(peer: &Peer, headers: &HeaderMap) -> Sender {
-    Sender {
-        address: peer.address(),
-        certificate: peer
-            .certificate
-            .as_ref()
-            .and_then(|it| it.name.as_deref())
-            .map(shortened),
-        user_agent: headers
-            .get(USER_AGENT)
-            .map(|it| shortened(&String::from_utf8_lossy(it.as_bytes()))),
-        token: None,
-    }
 }
 
 fn to_response(answer: Answer, is_catalog: bool) -> Result<Response, Refusal> {

@@ -22,6 +22,8 @@ pub enum Finding {
     DeadNode,
     /// The watcher has seen it together with these links, which have all gone.
     Orphan(Vec<Instance>),
+    /// It was ejected when its link was deregistered, and has died since.
+    PartnerGone,
     /// The catalog lacks its destination.
     OrphanedProxy,
     Selected,

@@ -11,6 +11,7 @@ pub mod reaping;
 pub mod records;
 pub mod removal;
 mod report;
+pub mod restore;
 
 #[cfg(test)]
 mod properties;

@@ -16,6 +16,7 @@ pub struct Policy {
     pub route_copies: bool,
     pub orphan_grace: Duration,
     pub ejects: bool,
+    pub restores: bool,
     pub reaping: Reaping,
     pub trust: Trust,
     /// The service names that may be rescued. Empty allows all.

@@ -20,6 +20,8 @@ pub enum Action {
     Retried,
     AlreadyRemoved,
     Queued,
+    Ejected,
+    Restored,
     Partial,
 }
 

@@ -2,6 +2,7 @@
 //! process. Reads and writes are in memory, and a thread carries changes to
 //! the disk. Nothing here knows Consul.
 
+mod definitions;
 pub mod departures;
 mod disk;
 mod encoded;
@@ -22,6 +23,7 @@ use secrecy::{ExposeSecret, SecretBox};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+pub use self::definitions::{Absence, AbsenceCause, Definition, Occasion, Restore, RestoreStage};
 use self::disk::Disk;
 pub use self::disk::OpenError;
 #[cfg(test)]
@@ -32,7 +34,7 @@ use self::encoded::{HashKey, Write};
 pub use self::ports::{Handover, OpenPort};
 pub use self::records::{
     Ejection, EjectionCause, Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence,
-    Proof, QueuedRemoval, Record, SeenAt, Sender, Stage,
+    Proof, QueuedRemoval, Record, SeenAt, Sender, Stage, Unanswered,
 };
 pub use self::table::{Row, Table};
 pub use self::tables::{Change, Edit, Full, Limits, Tables};
@@ -106,7 +108,12 @@ impl Store {
 
     /// For a command, which remembers nothing.
     pub fn empty() -> Self {
-        Self::new(Tables::new(Limits::default()), [0; blake3::KEY_LEN], None)
+        // `restore --from` reads its definitions into it.
+        let limits = Limits {
+            definition_bytes: usize::MAX,
+            ..Limits::default()
+        };
+        Self::new(Tables::new(limits), [0; blake3::KEY_LEN], None)
     }
 
     fn new(tables: Tables, hash_key: HashKey, submit: Option<Submit>) -> Self {

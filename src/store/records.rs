@@ -38,6 +38,17 @@ pub struct Record {
     /// It stays when another instance takes the ID, since the agent keeps the check.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ejection: Option<Box<Ejection>>,
+    /// Oldest first. They stay when another instance takes the ID, since that is what they may hit.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unanswered: Vec<Unanswered>,
+}
+
+/// A removal that was sent to the agent and has had no answer, so that it may still land.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unanswered {
+    pub sent_at: Moment,
+    /// The instance that took this one along.
+    pub follows: Option<Id>,
 }
 
 /// Who vouches for a definition.
@@ -315,6 +326,8 @@ pub enum EjectionCause {
     PortTaken,
     /// Its agent says that it is critical, and cannot tell the catalog.
     OutOfSync,
+    /// A link of it was deregistered, and it could not be restored if it went too.
+    PartnerGone,
 }
 
 /// A keyed hash that stands in for a token or a caller.

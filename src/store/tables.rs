@@ -6,8 +6,10 @@ use jiff::SignedDuration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::definitions::{Definition, Definitions};
 use super::encoded::{Contents, META, Write};
 use super::ports::OpenPort;
+use super::records::Unanswered;
 use super::records::{
     Ejection, InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
 };
@@ -26,12 +28,14 @@ pub struct Limits {
     pub pending: usize,
     /// Bounds the memory of what has left this agent, and separately that of other nodes.
     pub recent: usize,
+    pub definition_bytes: usize,
 }
 
 /// The limit that kept a change out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Full {
+    Definitions,
     Ledger,
     Leases,
     Links,
@@ -43,6 +47,7 @@ pub enum Full {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Record(Key, Edit),
+    Definition(Key, Option<Box<Definition>>),
     Lease(Key, Option<Lease>),
     Port(Key, Option<OpenPort>),
     LastAgent(LastAgent),
@@ -61,12 +66,19 @@ pub enum Edit {
     Removal(Option<Box<QueuedRemoval>>),
     WatchLink(bool),
     Ejection(Option<Box<Ejection>>),
+    Unanswered(Vec<Unanswered>),
     Whole(Box<Record>),
 }
 
 impl Edit {
     pub fn of(self, key: &Key) -> Change {
         Change::Record(key.clone(), self)
+    }
+}
+
+impl Definition {
+    pub fn of(self, key: &Key) -> Change {
+        Change::Definition(key.clone(), Some(self.into()))
     }
 }
 
@@ -82,6 +94,7 @@ pub struct Tables {
     /// A proxy is indexed under its destination. A service is also indexed under the checks
     /// that were registered inside it, and while it may be there, under its name taken as an ID.
     pub records: Table<Record>,
+    pub definitions: Definitions,
     pub leases: Table<Lease>,
     /// By [`Key::of_port`].
     pub ports: Table<OpenPort>,
@@ -106,6 +119,7 @@ static NO_RECORD: Record = Record {
     is_watched_link: false,
     local_service: None,
     ejection: None,
+    unanswered: Vec::new(),
 };
 
 impl Row for Record {
@@ -136,6 +150,7 @@ impl Tables {
     pub fn new(limits: Limits) -> Self {
         Self {
             records: Table::new("records"),
+            definitions: Definitions::new(),
             leases: Table::new("leases"),
             ports: Table::new("ports"),
             last_agent: None,
@@ -176,7 +191,10 @@ impl Tables {
     }
 
     /// What has left this agent, or else other nodes, oldest first.
-    pub fn departed(&self, from_this_agent: bool) -> impl Iterator<Item = &(Moment, Key)> {
+    pub fn departed(
+        &self,
+        from_this_agent: bool,
+    ) -> impl DoubleEndedIterator<Item = &(Moment, Key)> {
         self.departed[usize::from(from_this_agent)].iter()
     }
 
@@ -200,7 +218,10 @@ impl Tables {
 
     /// The scopes of each table in turn, found without a scan.
     pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
-        self.records.scopes().chain(self.leases.scopes())
+        self.records
+            .scopes()
+            .chain(self.definitions.scopes())
+            .chain(self.leases.scopes())
     }
 
     /// The latest time in any record.
@@ -223,6 +244,12 @@ impl Tables {
                 Change::Record(key, edit) => {
                     refusals.extend(self.edit(&key, edit));
                     edited.push(key);
+                }
+                Change::Definition(key, definition) => {
+                    let (new, limit) = (definition.map(|it| *it), self.limits.definition_bytes);
+                    if !self.definitions.set(&key, new, limit) {
+                        refusals.push(Full::Definitions);
+                    }
                 }
                 Change::Lease(key, Some(_))
                     if self.leases.len() >= self.limits.ledger
@@ -296,6 +323,15 @@ impl Tables {
             changes.push(Edit::Whole(Box::default()).of(old));
             changes.push(Edit::Whole(moved.into()).of(&new));
         }
+        for (old, definition) in self
+            .definitions
+            .iter()
+            .filter(|(key, _)| new_key(key) != **key)
+        {
+            let new = new_key(old);
+            let kept = self.definitions.get(&new).unwrap_or(definition).clone();
+            changes.extend([Change::Definition(old.clone(), None), kept.of(&new)]);
+        }
         for (old, lease) in self.leases.iter().filter(|(key, _)| new_key(key) != **key) {
             let new = new_key(old);
             let kept = self.leases.get(&new).unwrap_or(lease).clone();
@@ -339,6 +375,7 @@ impl Tables {
             Edit::Tags(tags) => record.tags = tags,
             Edit::LocalService(local) => record.local_service = local,
             Edit::Ejection(ejection) => record.ejection = ejection,
+            Edit::Unanswered(removals) => record.unanswered = removals,
             Edit::State(Some(_))
                 if record.state.is_none()
                     && self.counts.states >= ledger.saturating_add(recent.saturating_mul(2)) =>
@@ -425,6 +462,7 @@ impl Tables {
         tables.last_agent = read_meta(contents, LAST_AGENT)?;
         tables.clock_lead = read_meta(contents, CLOCK_LEAD)?.unwrap_or_default();
         tables.records.load(contents)?;
+        tables.definitions.load(contents)?;
         tables.leases.load(contents)?;
         tables.ports.load(contents)?;
         let keys: Vec<Key> = tables.records.iter().map(|(key, _)| key.clone()).collect();
@@ -434,7 +472,7 @@ impl Tables {
         Ok(tables)
     }
 
-    pub(super) fn take_changes(&mut self) -> [Unencoded; 4] {
+    pub(super) fn take_changes(&mut self) -> [Unencoded; 5] {
         let has_changed = std::mem::take(&mut self.has_meta_changed);
         let meta = has_changed.then(|| (self.last_agent.clone(), self.clock_lead));
         let encode_meta = move || match meta {
@@ -446,6 +484,7 @@ impl Tables {
         };
         [
             self.records.take_changes(),
+            self.definitions.take_changes(),
             self.leases.take_changes(),
             self.ports.take_changes(),
             Box::new(encode_meta),

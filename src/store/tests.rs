@@ -13,11 +13,13 @@ const LIMITS: Limits = Limits {
     ledger: 9,
     pending: 9,
     recent: 9,
+    definition_bytes: 1 << 20,
 };
 const TINY: Limits = Limits {
     ledger: 1,
     pending: 1,
     recent: 1,
+    definition_bytes: 1 << 20,
 };
 /// Each was written by the first version that had its format. Never regenerate one: a new format gets a new file.
 const FORMATS: [&[u8]; 3] = [

@@ -23,6 +23,17 @@ pub enum Event {
     /// An instance has left.
     Departure(Box<Departure>),
     Ejection(EjectionEvent),
+    Restore(RestoreEvent),
+}
+
+pub struct RestoreEvent {
+    pub reason: &'static str,
+    /// `restored`, `failed` or `dry-run`.
+    pub outcome: &'static str,
+    pub node: String,
+    pub id: String,
+    pub service: String,
+    pub error: Option<String>,
 }
 
 impl From<Departure> for Event {
@@ -80,11 +91,32 @@ impl Journal {
                 self.log_and_keep(*repair);
             }
             Event::Ejection(ejection) => self.note_ejection(ejection),
+            Event::Restore(restore) => self.note_restore(&restore),
             Event::Departure(departure) => {
                 if let Err(cause) = self.departures().add(*departure) {
                     self.departure_was_lost(&cause);
                 }
             }
+        }
+    }
+
+    fn note_restore(
+        &self,
+        RestoreEvent {
+            reason,
+            outcome,
+            node,
+            id,
+            service,
+            error,
+        }: &RestoreEvent,
+    ) {
+        self.metrics.count_restore(reason, outcome);
+        match error {
+            None => tracing::info!(outcome, reason, node, id, service, "restore"),
+            // Any caller can send heartbeats with a token that may not register.
+            Some(_) if !self.may_warn_of(reason) => {}
+            Some(error) => tracing::warn!(outcome, reason, node, id, service, error, "restore"),
         }
     }
 

@@ -14,6 +14,7 @@ use strum::VariantNames;
 
 use super::status::Word;
 use crate::store::EjectionCause;
+use crate::store::Occasion;
 
 type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
 /// It has no sample while its value is unknown.
@@ -27,7 +28,8 @@ const REPAIR_OUTCOMES: [&str; 6] = [
     "repaired", "queued", "partial", "skipped", "unneeded", "dry-run",
 ];
 const DROP_REASONS: [&str; 4] = ["changed", "healthy", "expired", "no-proof"];
-const TABLES: [&str; 4] = ["ledger", "leases", "ports", "recent"];
+const RESTORE_OUTCOMES: [&str; 3] = ["restored", "failed", "dry-run"];
+const TABLES: [&str; 5] = ["definitions", "ledger", "leases", "ports", "recent"];
 /// Those with the most ejected instances. The others are counted together.
 const SERVICES_NAMED: usize = 50;
 const NAME_CHARACTERS: usize = 128;
@@ -67,6 +69,8 @@ pub struct Levels {
     /// `None` while ejecting is off.
     pub can_eject: Option<bool>,
     pub ledger_entries: usize,
+    pub definitions: usize,
+    pub definition_bytes: usize,
     pub store_ok: bool,
     pub settings_ok: bool,
     pub needs_restart: bool,
@@ -106,6 +110,9 @@ pub struct Metrics {
     oldest_ejection: Gauge,
     can_eject: OptionalGauge,
     ledger_entries: Gauge,
+    restores: Labelled<2, Counter>,
+    definitions: Gauge,
+    definition_bytes: Gauge,
     store_ok: Gauge,
     settings_ok: Gauge,
     needs_restart: Gauge,
@@ -239,6 +246,17 @@ impl Metrics {
                 "Whether the shim can see dead instances and eject them",
             ),
             ledger_entries: add(r, "ledger_entries", "Entries in the ledger"),
+            restores: add(r, "restores", "Attempts to register an instance again"),
+            definitions: add(
+                r,
+                "definitions",
+                "Definitions kept, from which instances can be restored",
+            ),
+            definition_bytes: add(
+                r,
+                "definition_bytes",
+                "What they count against --max-definitions-mib",
+            ),
             store_ok: add(
                 r,
                 "store_ok",
@@ -294,6 +312,13 @@ impl Metrics {
         for reason in EjectionCause::VARIANTS {
             self.ejections
                 .get_or_create_owned(&[("reason", Word::Borrowed(reason))]);
+        }
+        for (reason, outcome) in Occasion::VARIANTS
+            .iter()
+            .flat_map(|reason| RESTORE_OUTCOMES.map(|outcome| (*reason, outcome)))
+        {
+            self.restores
+                .get_or_create_owned(&[("reason", reason), ("outcome", outcome)]);
         }
         for table in TABLES {
             self.overflows.get_or_create_owned(&[("table", table)]);
@@ -359,6 +384,12 @@ impl Metrics {
         self.ejections.get_or_create(&[("reason", reason)]).inc();
     }
 
+    pub(super) fn count_restore(&self, reason: &'static str, outcome: &'static str) {
+        self.restores
+            .get_or_create(&[("reason", reason), ("outcome", outcome)])
+            .inc();
+    }
+
     pub(super) fn count_lost_history_entry(&self) {
         self.lost_history_entries.inc();
     }
@@ -407,6 +438,8 @@ impl Metrics {
         self.oldest_ejection
             .set(levels.oldest_ejection_seconds.cast_signed());
         set(&self.ledger_entries, levels.ledger_entries);
+        set(&self.definitions, levels.definitions);
+        set(&self.definition_bytes, levels.definition_bytes);
         set(&self.store_ok, levels.store_ok.into());
         set(&self.settings_ok, levels.settings_ok.into());
         set(&self.needs_restart, levels.needs_restart.into());

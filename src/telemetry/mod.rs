@@ -7,7 +7,7 @@ mod problems;
 mod status;
 mod suspects;
 
-pub use journal::{Event, Journal, Labels};
+pub use journal::{Event, Journal, Labels, RestoreEvent};
 pub use logs::{LogFormat, Logs};
 pub use metrics::{Levels, Metrics, Traffic, as_plain_text};
 pub use problems::{Problems, Topic};

@@ -2,6 +2,7 @@
 
 pub mod commands;
 mod ejector;
+pub mod heartbeat;
 mod monitor;
 mod ports;
 
@@ -9,6 +10,7 @@ mod prune;
 mod reaper;
 mod replay;
 pub mod request;
+mod restorer;
 mod schedule;
 mod suspects;
 mod watcher;

@@ -14,6 +14,7 @@ use crate::rules::NodeRoute;
 use crate::rules::records::presence;
 use crate::rules::records::prune::{self, Whereabouts};
 use crate::rules::removal::owners;
+use crate::rules::restore::definitions;
 use crate::store::{Change, Lease, Record, Row, Table, Tables};
 
 /// The watcher's list vouches for the upstream's services, so these rounds rarely call Consul.
@@ -49,6 +50,7 @@ async fn forget_old_states(engine: &Engine) {
     while has_more {
         engine.update(|tables| {
             let changes: Vec<Change> = presence::expired(tables, engine.now())
+                .chain(definitions::expired(tables, engine.now()))
                 .take(SLICE)
                 .collect();
             has_more = changes.len() == SLICE;
@@ -155,9 +157,14 @@ async fn prune_node(engine: &Engine, scope: &Scope, node_key: &NodeKey, in_doubt
                 },
             );
             engine.update(|tables| match tables.record(&key) {
-                now if now.ledger == record.ledger => {
-                    prune::after_lookup(&key, now, found, &status, engine.now())
-                }
+                now if now.ledger == record.ledger => prune::after_lookup(
+                    &key,
+                    now,
+                    tables.definitions.get(&key),
+                    found,
+                    &status,
+                    engine.now(),
+                ),
                 _ => Vec::new(),
             });
         }

@@ -9,12 +9,15 @@ use crate::model::Key;
 
 /// A background job: its queue, and one attempt at a key.
 pub(super) trait Attempts: Send + Sync + 'static {
+    /// For the log.
+    const WORK: &str = "a removal";
+
     fn engine(&self) -> &Arc<Engine>;
     fn queue(&self) -> &Queue;
     fn attempt(&self, key: &Key, saw_return: bool) -> impl Future<Output = Attempt> + Send;
 }
 
-pub(super) async fn run(attempts: Arc<impl Attempts>, tasks: &TaskTracker) {
+pub(super) async fn run<A: Attempts>(attempts: Arc<A>, tasks: &TaskTracker) {
     loop {
         let ((key, saw_return), attempts) = (attempts.queue().next().await, attempts.clone());
         tasks.spawn(async move {
@@ -25,7 +28,8 @@ pub(super) async fn run(attempts: Arc<impl Attempts>, tasks: &TaskTracker) {
                     node = node.as_str(),
                     id = key.id.as_str(),
                     cause,
-                    "a removal is stuck, and will be retried"
+                    "{} is stuck, and will be retried",
+                    A::WORK
                 );
             }
         });

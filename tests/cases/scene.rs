@@ -16,6 +16,7 @@ pub const LIMITS: Limits = Limits {
     ledger: 99,
     pending: 99,
     recent: 99,
+    definition_bytes: 1 << 20,
 };
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const TOKEN: Option<Fingerprint> = Some(Fingerprint([1; 16]));

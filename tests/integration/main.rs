@@ -16,3 +16,4 @@ mod operations;
 mod project;
 mod proxying;
 mod repairs;
+mod restores;

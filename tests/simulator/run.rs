@@ -177,6 +177,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
             ledger: 999,
             pending: 999,
             recent: 999,
+            definition_bytes: 1 << 20,
         },
         move || _ = for_disk.lock().take_step(),
     );

@@ -1,6 +1,7 @@
 //! A stand-in for an application: a process of its own that listens on a port, and can be killed.
 
 use std::io::Read;
+use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 
@@ -11,10 +12,12 @@ use super::{Merge, Net, Process, Signal, eventually, service};
 
 pub const ADDRESS_VARIABLE: &str = "APP_LISTENS_ON";
 
+const NAME_VARIABLE: &str = "APP_NAME";
 pub const APP_ARGUMENTS: [&str; 4] = ["--ignored", "--exact", "support::app::serve", "--nocapture"];
 
 pub struct App {
     pub address: SocketAddr,
+    name: String,
     process: Option<Process>,
     dir: TempDir,
 }
@@ -25,8 +28,13 @@ impl App {
     }
 
     pub fn at(address: SocketAddr) -> Self {
+        Self::named("app", address)
+    }
+
+    pub fn named(name: &str, address: SocketAddr) -> Self {
         let mut app = Self {
             address,
+            name: name.into(),
             process: None,
             dir: TempDir::new().unwrap(),
         };
@@ -39,7 +47,9 @@ impl App {
         self.kill();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(APP_ARGUMENTS);
-        command.env(ADDRESS_VARIABLE, self.address.to_string());
+        command
+            .env(ADDRESS_VARIABLE, self.address.to_string())
+            .env(NAME_VARIABLE, &self.name);
         let starts = self.said("listening");
         self.process = Some(Process::spawn(
             &mut command,
@@ -105,6 +115,14 @@ pub fn serve_if_asked() {
     socket2::SockRef::from(&listener).listen(8).unwrap();
     println!("listening");
     for mut connection in listener.incoming().flatten() {
-        println!("received {}", connection.read(&mut [0; 64]).unwrap_or(0));
+        let received = connection.read(&mut [0; 4096]).unwrap_or(0);
+        println!("received {received}");
+        // It answers any request with the name of its process.
+        let name = std::env::var(NAME_VARIABLE).unwrap_or_default();
+        let reply = format!(
+            "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{name}",
+            name.len()
+        );
+        let _or_it_has_hung_up = connection.write_all(reply.as_bytes());
     }
 }

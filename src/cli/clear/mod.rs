@@ -7,34 +7,22 @@ use std::io;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Finished, connect, output};
+use super::{Finished, connect};
 
 use crate::config::{self, UpstreamSettings, non_empty};
-use crate::consul::{CallOptions, Token};
 use crate::engine::batch::Batch;
-use crate::engine::{Engine, EngineOptions};
-use crate::host::{Kernel, Prober};
-use crate::live::Live;
 use crate::model::Scope;
 use crate::rules::FanOut;
 use crate::rules::reaping::stale::Selector;
-use crate::store::Store;
 
-use crate::telemetry::{Journal, Metrics};
 use crate::triggers::commands::{Plan, Survey, SweepOptions};
 
-/// A whole catalog can take a while.
-const TIMEOUT: Duration = Duration::from_secs(60);
-const PROBES_A_SECOND: u32 = 200;
 /// `sweep --check` found something.
 const FOUND: u8 = 2;
 
@@ -190,38 +178,9 @@ impl Common {
         }
     }
 
-    /// The shim's own file then serves as it is. With ACLs off no token is needed, so an unreadable one is no error.
-    fn token(&self) -> Result<Option<Token>, config::Error> {
-        if let Some(token) = config::operator_token()? {
-            return Ok(Some(token));
-        }
-        let fallback = config::fallback_token(self.fallback_token_file.as_deref());
-        match &fallback {
-            Ok(None) => {}
-            Ok(Some(_)) => output::complain(
-                "using the shim's fallback token, since CONSUL_HTTP_TOKEN is not set",
-            ),
-            Err(error) => output::complain(&format!(
-                "warning: going on without the shim's fallback token: {error}"
-            )),
-        }
-        Ok(fallback.ok().flatten())
-    }
-
     async fn survey(&self) -> Result<Survey, Box<dyn Error>> {
-        let token = watch::channel(self.token()?).1;
-        let options = CallOptions {
-            waits_out_overload: true,
-            ..CallOptions::within(TIMEOUT)
-        };
-        let cluster = connect::cluster(&connect::pools(&self.consul)?, options, token, None);
-        let journal = Arc::new(Journal::new(Arc::new(Metrics::new())));
-        let options = EngineOptions {
-            policy: Live::default(),
-            prober: Prober::new(Kernel, PROBES_A_SECOND),
-            lock_timeout: Live::new(TIMEOUT),
-            wall_clock: Arc::new(jiff::Timestamp::now),
-        };
+        let token = connect::commands_token(self.fallback_token_file.as_deref())?;
+        let engine = connect::commands_engine(&self.consul, token)?;
         // An empty variable counts as unset, as it does for Consul.
         let stated =
             |name: &Option<String>| name.as_deref().filter(|it| !it.is_empty()).map(Into::into);
@@ -230,12 +189,7 @@ impl Common {
             partition: stated(&self.partition),
             namespace: stated(&self.namespace),
         };
-        Survey::take(
-            Engine::new(cluster, Arc::new(Store::empty()), journal, options),
-            &scope,
-            TIMEOUT,
-        )
-        .await
+        Survey::take(engine, &scope, connect::CATALOG_TIMEOUT).await
     }
 
     async fn finish(&self, survey: &Survey, mut plan: Plan<'_>) -> Finished {

@@ -77,5 +77,6 @@ pub(super) fn limits(settings: &ServeSettings) -> Limits {
         ledger: settings.max_ledger,
         pending: settings.max_pending,
         recent: settings.max_recent,
+        definition_bytes: settings.max_definitions_mib.saturating_mul(1 << 20),
     }
 }

@@ -251,6 +251,7 @@ fn policy(settings: &ServeSettings) -> Result<Arc<Policy>, config::Error> {
         spare_healthy: settings.spare_healthy,
         orphan_grace: settings.orphan_grace,
         ejects: settings.eject,
+        restores: settings.restore,
         reaping: Reaping {
             dead_after: settings.reap_dead_after,
             replaced_after: settings.reap_replaced_after,

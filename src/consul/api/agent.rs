@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use serde_json::json;
 
 use crate::consul::client::{Call, parse};
@@ -17,6 +18,8 @@ use crate::consul::wire::or_default;
 use crate::consul::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
 
+/// For the TTL of a check that always fails. One that expired would change its output, which costs the servers a write.
+pub(super) const NEVER: &str = "87600h";
 /// An agent is not replaced by another build faster than this.
 const DECODING_KNOWN_FOR: Duration = Duration::from_secs(1);
 
@@ -46,6 +49,19 @@ fn proxy_filter(destinations: &[Id]) -> String {
         r#"Kind=="connect-proxy" and {}"#,
         escape::any_of("Proxy.DestinationServiceID", destinations)
     )
+}
+
+/// Without its IDs, which go by other names inside a service's register.
+pub(super) fn ejection_check(notes: &str, tcp: Option<(&str, Duration)>) -> Value {
+    let mut check = json!({ "Name": EJECTION_NAME, "Status": "critical", "Notes": notes });
+    match tcp {
+        Some((address, interval)) => {
+            check["TCP"] = json!(address);
+            check["Interval"] = json!(format!("{}s", interval.as_secs()));
+        }
+        None => check["TTL"] = json!(NEVER),
+    }
+    check
 }
 
 /// Whether `/v1/agent/service/<id>` would be another endpoint.
@@ -161,6 +177,23 @@ impl Client {
         }
     }
 
+    /// One service with every field that this version of Consul gives, if the agent has it.
+    pub async fn agent_definition(&self, id: &Id) -> Result<Option<Value>, Error> {
+        let service = if id.may_be_unaddressable() || is_another_route(id) {
+            let filter = escape::any_of("ID", std::slice::from_ref(id));
+            let listed = self
+                .agent_map::<Value>("/v1/agent/services", Some(filter))
+                .await?;
+            listed
+                .items
+                .into_iter()
+                .find(|service| service["ID"] == id.as_str())
+        } else {
+            self.read_service(id).await?
+        };
+        Ok(service.map(|service| json!({ "Service": service })))
+    }
+
     async fn service_in_list(&self, id: &Id) -> Result<Option<ServiceEntry>, Error> {
         let Listing { items, partial } = self.agent_services_called(id).await?;
         match items.into_iter().find(|it| it.instance.id == *id) {
@@ -173,6 +206,13 @@ impl Client {
         if is_another_route(id) {
             return Ok(self.health_by_path(id).await?.map(|(entry, _)| entry));
         }
+        self.read_service(id).await
+    }
+
+    async fn read_service<T: DeserializeOwned + Send + 'static>(
+        &self,
+        id: &Id,
+    ) -> Result<Option<T>, Error> {
         let reply = self
             .call(Call::get(self.path_to("/v1/agent/service/", id).await?))
             .await?;
@@ -227,21 +267,9 @@ impl Client {
         notes: &str,
         tcp: Option<(&str, Duration)>,
     ) -> Result<(), Error> {
-        let mut check = json!({
-            "ID": service.ejection_check(),
-            "Name": EJECTION_NAME,
-            "ServiceID": service,
-            "Status": "critical",
-            "Notes": notes,
-        });
-        match tcp {
-            Some((address, interval)) => {
-                check["TCP"] = json!(address);
-                check["Interval"] = json!(format!("{}s", interval.as_secs()));
-            }
-            // A TTL that expired would change its output, which costs the servers a write.
-            None => check["TTL"] = json!("87600h"),
-        }
+        let mut check = ejection_check(notes, tcp);
+        check["ID"] = json!(service.ejection_check());
+        check["ServiceID"] = json!(service);
         let call = Call::new(Method::PUT, "/v1/agent/check/register").json(&check);
         self.accepted(call).await.map(drop)
     }

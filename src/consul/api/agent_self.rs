@@ -1,16 +1,19 @@
 //! Asks an agent who it is, once for each of its starts.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::consul::client::{Call, parse};
 use crate::consul::wire::or_default;
 use crate::consul::{Client, Error, Identity, Reply};
+use crate::model::Id;
 use crate::model::NodeName;
 use crate::upstream::Epoch;
 
@@ -68,6 +71,24 @@ struct DebugConfig {
     http_addresses: Vec<String>,
     #[serde(rename = "HTTPSAddrs", deserialize_with = "or_default")]
     https_addresses: Vec<String>,
+    #[serde(rename = "Services")]
+    services: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct ServiceInFile {
+    #[serde(rename = "ID")]
+    id: String,
+    #[serde(rename = "Name")]
+    name: String,
+}
+
+/// This part of the reply may change its form in any version, which must not hide the rest.
+fn ids_in_files(services: Option<&RawValue>) -> BTreeSet<Id> {
+    let services: Option<Vec<ServiceInFile>> =
+        services.and_then(|raw| serde_json::from_str(raw.get()).ok());
+    let id_of = |service: ServiceInFile| Id::new(&service.id).or_else(|| Id::new(&service.name));
+    services.into_iter().flatten().filter_map(id_of).collect()
 }
 
 impl Client {
@@ -87,6 +108,14 @@ impl Client {
         let is_recent = said.age() < KNOWN_THROUGH_A_PROXY;
         let (identity, _) = said.value;
         (identity.is_dialled_directly || is_recent).then_some(identity)
+    }
+
+    /// `None` if it may have restarted since it last said.
+    pub fn node_id_of_this_start(&self) -> Option<String> {
+        self.agent
+            .identity
+            .latest()
+            .map(|said| said.value.0.node_id)
     }
 
     /// As of its latest reply.
@@ -180,6 +209,7 @@ impl Client {
         Ok(Identity {
             is_dialled_directly: !may_be_remote
                 && listeners().any(|it| without_scheme(it) == dialled),
+            ids_in_files: ids_in_files(debug.services.as_deref()).into(),
             node: config.node_name,
             node_id: config.node_id,
             address: member.addr,

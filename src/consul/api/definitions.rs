@@ -7,17 +7,30 @@ use serde_json::{Map, Value, json};
 use super::catalog::path_with_name;
 use crate::consul::client::Call;
 use crate::consul::{Client, Error, escape};
+use crate::model::Id;
 use crate::model::NodeName;
 
 impl Client {
-    /// By ID, the body of a `/v1/catalog/register` that would put each of a node's instances back.
-    pub async fn definitions(&self, name: &NodeName) -> Result<HashMap<String, Value>, Error> {
+    /// By ID, the body of a `/v1/catalog/register` that would put each of a node's instances back, or `only` one.
+    pub async fn definitions(
+        &self,
+        name: &NodeName,
+        only: Option<&Id>,
+    ) -> Result<HashMap<String, Value>, Error> {
+        let read = |path: String, field: &str| {
+            let filter = only.map(|id| format!("{field}=={}", escape::literal(id.as_str())));
+            self.read::<Value>(
+                Call::get(path)
+                    .with("filter", filter.as_deref())
+                    .consistent(),
+            )
+        };
         let paths = ["/v1/catalog/node-services/", "/v1/health/node/"]
             .map(|it| path_with_name(it, name.as_str()));
         let (node, services, checks) = match paths {
             [Some(services), Some(checks)] => {
-                let (mut listed, _) = self.read::<Value>(Call::get(services).consistent()).await?;
-                let (checks, _) = self.read::<Value>(Call::get(checks).consistent()).await?;
+                let (mut listed, _) = read(services, "ID").await?;
+                let (checks, _) = read(checks, "ServiceID").await?;
                 (
                     take(&mut listed, "Node"),
                     take(&mut listed, "Services"),

@@ -6,4 +6,5 @@ mod agent_self;
 mod catalog;
 mod definitions;
 pub mod members;
+pub mod register;
 pub mod txn;

@@ -1,15 +1,18 @@
 //! What a caller's register or deregister says. Bodies are only read, and are
 //! forwarded as they came.
 
+mod check;
+mod keep;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::SignedDuration;
 use serde_json::Value;
 
 use super::gojson::{Object, Unreadable, strings_in, text_of};
 use super::{Token, escape, wire};
+use crate::body::{Body, CheckBody, Place};
 use crate::model::{Id, Instance, Kind, NodeName, Scope};
 
 /// Far more than a service, its sidecar, their checks and their upstreams have.
@@ -71,15 +74,17 @@ pub struct NewService {
     /// A nested sidecar's own token.
     pub token: Option<Token>,
     /// The checks that come with it, in a register at an agent.
-    pub checks: Vec<NewCheck>,
+    pub checks: Vec<CheckBody>,
+    pub place: Place,
+    /// Without those checks.
+    pub body: Body,
 }
 
 #[derive(Debug)]
 pub struct NewCheck {
-    pub id: Id,
+    /// `None` for a check of the node.
     pub service_id: Option<Id>,
-    /// How long after a restart it needs to reach its true state.
-    pub settle_time: Option<Duration>,
+    pub body: CheckBody,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -91,8 +96,8 @@ pub struct CatalogDeregistration {
 }
 
 /// By check ID, for those that have one.
-pub fn settle_times(checks: &[NewCheck]) -> BTreeMap<String, Duration> {
-    let with_id = |check: &NewCheck| Some((check.id.as_str().to_owned(), check.settle_time?));
+pub fn settle_times(checks: &[CheckBody]) -> BTreeMap<String, Duration> {
+    let with_id = |check: &CheckBody| Some((check.id.as_str().to_owned(), check.settle_time?));
     checks.iter().filter_map(with_id).collect()
 }
 
@@ -107,6 +112,34 @@ impl Registration {
             Route::Deregister(..) | Route::DeregisterInCatalog => None,
         }
     }
+}
+
+/// Reads an instance as [`super::Client::definitions`] gives it, or else only its service, as if it were being registered there.
+pub fn read_back(place: Place, mut definition: Value) -> Option<NewService> {
+    let (route, body) = match place {
+        Place::Catalog => (Route::RegisterInCatalog, definition.to_string()),
+        _ => {
+            let service = definition.get_mut("Service")?.take();
+            (
+                Route::RegisterService,
+                keep::as_agent_register(service).ok()?,
+            )
+        }
+    };
+    let Registration {
+        services, checks, ..
+    } = Registration::read(&route, body.as_bytes())?;
+    let mut service = services.into_iter().next()?;
+    service.body.checks = checks.into_iter().map(|check| check.body).collect();
+    Some(service)
+}
+
+/// The check that a heartbeat to this path is for.
+pub fn heartbeat_for(raw_path: &str) -> Option<Id> {
+    let (verb, id) = raw_path.strip_prefix("/v1/agent/check/")?.split_once('/')?;
+    let id = escape::decode(id.as_bytes())
+        .filter(|_| matches!(verb, "pass" | "warn" | "fail" | "update"))?;
+    Id::new(str::from_utf8(&id).ok()?)
 }
 
 /// The IDs that a register may be about, when [`Registration::read`] cannot say for sure:
@@ -150,6 +183,8 @@ fn agent_service(body: &Object) -> Result<Registration, Unreadable> {
         instance: parent,
         tags: tags(body),
         token: None,
+        place: Place::Agent,
+        body: keep::agent_service(body, &connect),
     };
     let sidecar = sidecar.map(|it| nested_sidecar(&it, &parent)).transpose()?;
     Ok(Registration {
@@ -179,6 +214,8 @@ fn nested_sidecar(
     let id = parent.id.nested_sidecar();
     Ok(NewService {
         checks: service_checks(body, &id)?,
+        place: Place::NestedSidecar,
+        body: keep::nested_sidecar(body),
         tags: Some(tags(body))
             .filter(|it| !it.is_empty())
             .unwrap_or_else(|| parents_tags.clone()),
@@ -201,10 +238,10 @@ fn nested_sidecar(
 }
 
 fn agent_check(body: &Object) -> Result<Registration, Unreadable> {
+    let id = Id::new(&body.string_or("ID", "Name")?).ok_or(Unreadable)?;
     let check = NewCheck {
-        id: Id::new(&body.string_or("ID", "Name")?).ok_or(Unreadable)?,
         service_id: Id::new(&body.value::<String>(body.spelling("ServiceID", "service_id")?)?),
-        settle_time: settle_time(body),
+        body: keep::agent_check(id, body),
     };
     Ok(Registration {
         scope: scope(body)?,
@@ -227,6 +264,8 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
             tags: tags(&service),
             token: None,
             checks: Vec::new(),
+            place: Place::Catalog,
+            body: keep::catalog_service(body, &service),
         });
     }
     for check in body
@@ -234,10 +273,10 @@ fn catalog_entry(body: &Object) -> Result<Registration, Unreadable> {
         .into_iter()
         .chain(body.object("Check")?)
     {
+        let id = Id::new(&check.string_or("CheckID", "Name")?).ok_or(Unreadable)?;
         entry.checks.push(NewCheck {
-            id: Id::new(&check.string_or("CheckID", "Name")?).ok_or(Unreadable)?,
             service_id: Id::new(&check.value::<String>("ServiceID")?),
-            settle_time: None,
+            body: keep::catalog_check(id, &check),
         });
     }
     Ok(entry)
@@ -283,10 +322,10 @@ fn destination(service: &Object) -> Result<(String, String), Unreadable> {
 }
 
 /// Names a service's checks as the agent does.
-fn service_checks(service: &Object, id: &Id) -> Result<Vec<NewCheck>, Unreadable> {
+fn service_checks(service: &Object, id: &Id) -> Result<Vec<CheckBody>, Unreadable> {
     let mut checks = service.list("Checks")?;
     let single = service.inline("Check")?;
-    if !single.is_empty() {
+    if single.stated_fields().next().is_some() {
         checks.insert(0, single);
     }
     let read = |(number, check): (usize, &Object)| {
@@ -295,42 +334,9 @@ fn service_checks(service: &Object, id: &Id) -> Result<Vec<NewCheck>, Unreadable
             _ if checks.len() == 1 => format!("service:{}", id.as_str()),
             _ => format!("service:{}:{number}", id.as_str()),
         };
-        Ok(NewCheck {
-            id: Id::new(&name).ok_or(Unreadable)?,
-            service_id: Some(id.clone()),
-            settle_time: settle_time(check),
-        })
+        Ok(keep::agent_check(Id::new(&name).ok_or(Unreadable)?, check))
     };
     (1..).zip(&checks).map(read).collect()
-}
-
-/// A TTL, or as many intervals as it takes to change the status plus any stated timeout.
-fn settle_time(check: &Object) -> Option<Duration> {
-    let duration = |field: &str| {
-        let duration = match check.value(field).ok()? {
-            Value::String(text) => text.parse::<SignedDuration>().ok()?.try_into().ok()?,
-            nanoseconds => Duration::from_nanos(nanoseconds.as_u64()?),
-        };
-        Some(duration).filter(|it: &Duration| !it.is_zero())
-    };
-    let Some(interval) = duration("Interval") else {
-        return duration("TTL");
-    };
-    let thresholds = [
-        "SuccessBeforePassing",
-        "success_before_passing",
-        "FailuresBeforeCritical",
-        "failures_before_critical",
-    ];
-    let runs = thresholds
-        .iter()
-        .filter_map(|field| check.value::<u32>(field).ok())
-        .fold(1, u32::max);
-    Some(
-        interval
-            .saturating_mul(runs)
-            .saturating_add(duration("Timeout").unwrap_or_default()),
-    )
 }
 
 fn stated(body: &Object, field: &str) -> Result<Option<Arc<str>>, Unreadable> {

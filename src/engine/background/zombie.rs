@@ -9,6 +9,7 @@ use crate::rules::life::{Life, test_of_life};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::rules::reaping::zombies;
 use crate::rules::removal::target::{Evidence, Left};
+use crate::rules::restore::links;
 use crate::rules::{Agent, Finding, NodeRoute, Reason};
 use crate::store::Presence;
 
@@ -30,6 +31,7 @@ impl Repair {
         let goes = match finding {
             Finding::DeadNode => self.is_on_a_dead_node(node, suspect).await?,
             Finding::NotOnAgent => self.is_left_over(node, suspect).await?,
+            Finding::PartnerGone => self.is_a_dead_link(suspect).await?,
             _ => self.is_still_a_zombie(suspect, finding).await?,
         };
         if goes {
@@ -133,6 +135,13 @@ impl Repair {
         ])
         .await?;
         Ok(!self.agent_has(agent, Kind::Service, &key.id).await?)
+    }
+
+    async fn is_a_dead_link(&self, suspect: &ServiceEntry) -> Attempt<bool> {
+        let (key, agent) = (&self.intent.key, Agent::Upstream);
+        Ok(self.agent_has(agent, Kind::Service, &key.id).await?
+            && !self.is_alive(agent, &suspect.instance, true).await?
+            && self.tables(|tables| links::waits_for_partner(tables, key)))
     }
 
     async fn is_still_a_zombie(&self, suspect: &ServiceEntry, finding: &Finding) -> Attempt<bool> {

@@ -1,6 +1,7 @@
 //! Locates an ID on another node, and finds the way to that node's agent.
 
 use super::located::Located;
+use crate::consul::Check;
 use crate::consul::{Listing, Node, NodeState, Verdict};
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::Attempt;
@@ -76,9 +77,13 @@ impl Repair {
                     } else {
                         Reach::Catalog
                     };
-                    let mut located = self
-                        .locate_on(&self.route_to(node).await?, instance, reach)
-                        .await?;
+                    let route = self.route_to(node).await?;
+                    if reach == Reach::Catalog
+                        && self.is_a_healthy_replica(&route, instance).await?
+                    {
+                        return Ok(self.leave(Reason::Healthy));
+                    }
+                    let mut located = self.locate_on(&route, instance, reach).await?;
                     if let Located::ToRemove(target) = &mut located {
                         target.is_the_only_one = true;
                     }
@@ -88,6 +93,20 @@ impl Repair {
                 WhoHasIt::Unclear(reason) => self.leave(reason),
             },
         )
+    }
+
+    /// At shutdown some clients send the IDs of all their service's instances.
+    async fn is_a_healthy_replica(&self, route: &NodeRoute, entry: &Instance) -> Attempt<bool> {
+        let (key, now) = (&self.intent.key, self.engine.now());
+        let may_be_one = route.state == NodeState::Agentless
+            && self
+                .tables(|tables| elsewhere::has_had_service(tables, &key.scope, &entry.name, now));
+        Ok(may_be_one
+            && !self
+                .checks_in_catalog(route.name.as_ref(), &key.id)
+                .await?
+                .iter()
+                .any(Check::is_critical))
     }
 
     /// Leaving an ID alone needs no fresh search, unless the shim itself has seen it on some node.

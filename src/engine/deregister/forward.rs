@@ -6,9 +6,12 @@ use bytes::Bytes;
 use http::Request;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::rules::Intent;
+
 use crate::consul::{Client, Error, PathReading, Reply, Token, Verdict};
 use crate::engine::answer::Answer;
 use crate::engine::repair::Repair;
+use crate::engine::shared::agents::CROWDED;
 use crate::engine::shared::wait::Attempt;
 use crate::model::{Id, Instance, Key, Kind, NodeKey};
 use crate::rules::deregister::own_call::{self, Look, OwnCall};
@@ -26,6 +29,7 @@ use crate::telemetry::Event;
 pub const LOOK_TIMEOUT: Duration = Duration::from_millis(800);
 /// The read of one service gets less, which leaves time to try the list instead.
 const SERVICE_TIMEOUT: Duration = Duration::from_millis(300);
+const READ_BACK_TIMEOUT: Duration = Duration::from_millis(100);
 /// What the shim may add to Consul's own time, leaving half a second for the disk.
 const REPLY_BUDGET: Duration = Duration::from_secs(2);
 const LEAST_WINDOW: Duration = Duration::from_millis(300);
@@ -73,6 +77,9 @@ impl Repair {
             if this.intent.caller.is_scope_unknown {
                 not_repaired = Some(Stays::MemberDead);
             }
+            if !is_held_back {
+                this.withdraw(false).await;
+            }
             return Ok(Forwarded {
                 call: this.own_call(look),
                 answer: if agent.is_some() {
@@ -104,6 +111,11 @@ impl Repair {
         {
             this.end_unproven_links(key, subject);
         }
+        let unanswered = this
+            .intent
+            .route
+            .agent
+            .and_then(|_| this.note_unanswered(key, None));
         if may_remove || call.last_seen().is_some() {
             this.save().await;
         }
@@ -114,6 +126,12 @@ impl Repair {
         drop(turn);
         call.outcome = Some(reply.as_ref().map(Reply::verdict).map_err(Error::clone));
         this.note_reply(&call, &reply);
+        if call.verdict() != Some(Verdict::Denied) {
+            this.withdraw(call.was_accepted() && may_remove).await;
+        }
+        if !reply.as_ref().is_err_and(Error::may_have_arrived) {
+            this.note_answered(key, unanswered);
+        }
         if may_remove && !call.may_have_taken_effect() && !this.is_registered_again(key) {
             this.apply(vec![Edit::State(call.earlier.state.clone()).of(key)]);
         }
@@ -160,6 +178,10 @@ impl Repair {
             Some(agent) if key.kind == Kind::Service => self.look_at_agent(agent).await,
             _ => Look::NotTaken,
         };
+        if let (Look::Found { instance, .. }, Kind::Service) = (&look, key.kind) {
+            let _kept_or_not =
+                timeout(READ_BACK_TIMEOUT, Box::pin(self.keep_named(instance))).await;
+        }
         let family = match &look {
             Look::Found { instance, .. } if !is_catalog_call => instance.family_id(),
             _ => &key.id,
@@ -173,6 +195,35 @@ impl Repair {
         ])
         .await?;
         Ok((look, None))
+    }
+
+    /// Reads back what did not come through the shim, in case its deregister is a mistake. A storm does not wait for that.
+    async fn keep_named(&self, instance: &Instance) -> Attempt {
+        let Intent { key, route, .. } = &self.intent;
+        let is_busy =
+            self.engine.waiting_repairs() > 0 || self.status().services_on_agent > CROWDED;
+        if is_busy || self.definition_of(key, instance).is_some() {
+            return Ok(());
+        }
+        match (route.agent, &route.name) {
+            (Some(agent), _) => {
+                if let Some((entry, checks)) = self.service_with_checks(agent, &key.id).await? {
+                    self.keep_definition(agent, key, &entry, &checks).await?;
+                }
+            }
+            (None, Some(node)) => {
+                if self
+                    .entries(node, &key.id)
+                    .await?
+                    .node
+                    .is_some_and(|node| !node.has_had_an_agent())
+                {
+                    self.keep_entry(key, node, instance).await?;
+                }
+            }
+            (None, None) => {}
+        }
+        Ok(())
     }
 
     fn lease_against_caller(&self) -> Option<Duration> {

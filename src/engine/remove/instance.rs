@@ -8,6 +8,7 @@ use crate::model::{Instance, Kind, NodeName};
 use crate::rules::removal::target::{Evidence, Left, Removed, Stays, Target};
 use crate::rules::{Action, Agent, FanOut, Origin, Reason};
 use crate::safeguard::Safeguard;
+use crate::store::{Absence, AbsenceCause, Definition};
 use crate::store::{Proof, QueuedRemoval, Stage};
 
 impl Repair {
@@ -38,6 +39,26 @@ impl Repair {
         let target = &removed.target;
         self.note_departure(removed);
         self.note_target(target, removed.presence());
+        // The caller's own call has removed it. The shim's removals say why before they are sent.
+        let is_unexplained = |known: Definition| {
+            known
+                .absence
+                .is_none_or(|it| it.cause == AbsenceCause::Outside)
+        };
+        if matches!(
+            removed.evidence,
+            Evidence::Accepted | Evidence::WentWithParent
+        ) && (removed.has_left_its_agent() || target.route.state == NodeState::Agentless)
+            && self
+                .definition_of(&target.key, &target.instance)
+                .is_some_and(is_unexplained)
+        {
+            let absence = Absence {
+                since: self.engine.now(),
+                cause: AbsenceCause::Deregistered,
+            };
+            self.note_absence(&target.key, &target.instance, Some(absence));
+        }
         let is_promised = self.keeps_records() && self.queue_the_rest(removed).await;
         let unfinished = Unfinished {
             removed: removed.clone(),
@@ -58,6 +79,9 @@ impl Repair {
         let was_there = self
             .agent_has(agent, target.key.kind, &target.key.id)
             .await?;
+        if was_there && Box::pin(self.must_eject_instead(target, agent)).await? {
+            return Box::pin(self.eject_link(target, agent)).await;
+        }
         let sent = match was_there {
             true => self.send_for_caller(target, &SentTo::Agent(agent)).await?,
             false => Sent::Unknown,
@@ -86,6 +110,20 @@ impl Repair {
                 self.remove_by_failing_check(target, agent).await
             }
             Sent::Stays(why) => self.stays(target, why),
+        }
+    }
+
+    async fn eject_link(&self, link: &Target, agent: Agent) -> Attempt<Result<Removed, Stays>> {
+        match self.send_for_caller(link, &SentTo::Ejection(agent)).await? {
+            Sent::Accepted => {
+                self.did(Action::Ejected);
+                if !self.policy().dry_run {
+                    self.engine.note_partner_gone(&link.key).await;
+                }
+                Ok(Err(Stays::Skipped))
+            }
+            Sent::Unknown => self.agent_lacks(link).await,
+            Sent::Stays(why) => self.stays(link, why),
         }
     }
 
@@ -132,7 +170,13 @@ impl Repair {
             return Ok(Ok(unseen));
         };
         let sent = match self.entry_of(target, node).await? {
-            Some(_) => {
+            Some(entry) => {
+                if target.route.state == NodeState::Agentless && target.key.kind == Kind::Service {
+                    match Box::pin(self.keep_entry(&target.key, node, &entry)).await {
+                        Err(error) if error.is_transient() => return Err(error.into()),
+                        _kept_or_withheld => {}
+                    }
+                }
                 self.send_for_caller(target, &SentTo::Catalog(node.clone()))
                     .await?
             }

@@ -5,6 +5,7 @@
 
 mod finish;
 mod instance;
+mod keep;
 mod links;
 mod send;
 mod verify;

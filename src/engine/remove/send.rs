@@ -5,14 +5,17 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use crate::consul::{self, Error, Token, Verdict};
+use crate::engine::eject::notes;
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Key, NodeName, Probe};
 use crate::rules::removal::links::is_link;
 use crate::rules::removal::target::{Stays, Target};
 use crate::rules::removal::{authority, owners};
+use crate::rules::restore::absence;
 use crate::rules::{Action, Agent, Finding, Origin, Reason};
 use crate::semaphore::{FairPermit, Requester};
+use crate::store::{Absence, EjectionCause};
 use crate::store::{Presence, Proof};
 
 /// A removal keeps its locks until it is answered, so it is given up on sooner than a read.
@@ -26,9 +29,21 @@ pub enum SentTo {
     Agent(Agent),
     /// The agent's own reaper, by way of a failing check.
     AgentsReaper(Agent),
+    /// No removal, but a check that keeps a link out of traffic.
+    Ejection(Agent),
     Catalog(NodeName),
     /// The entry of an instance that has left its agent.
     LeftoverEntry(NodeName),
+}
+
+impl SentTo {
+    /// `None` for the catalog.
+    fn agent(&self) -> Option<Agent> {
+        match self {
+            Self::Agent(agent) | Self::AgentsReaper(agent) | Self::Ejection(agent) => Some(*agent),
+            Self::Catalog(_) | Self::LeftoverEntry(_) => None,
+        }
+    }
 }
 
 pub enum Sent {
@@ -97,12 +112,41 @@ impl Repair {
             self.account.lock().pretended.insert(target.key.clone());
             return Ok(Sent::Accepted);
         }
-        if !matches!(place, SentTo::LeftoverEntry(_)) && self.keeps_records() {
-            // If the reply is lost or the shim is killed, a repeat must find out here, and not go on to another node.
-            self.note_target(target, Presence::MaybeRemoved);
-            self.save().await;
+        let key = &target.key;
+        if matches!(place, SentTo::LeftoverEntry(_) | SentTo::Ejection(_)) || !self.keeps_records()
+        {
+            return self.call_consul(key, place, token, turn).await;
         }
-        self.call_consul(&target.key, place, token, turn).await
+        // If the reply is lost or the shim is killed, a repeat must find out here, and not go on to another node.
+        self.note_target(target, Presence::MaybeRemoved);
+        let cause = absence::of_removal(target, &self.intent)
+            .filter(|_| place.agent() == target.route.agent);
+        let absence = cause.map(|cause| Absence {
+            since: self.engine.now(),
+            cause,
+        });
+        let absence_before =
+            absence.map(|absence| self.note_absence(key, &target.instance, Some(absence)));
+        let unanswered = place
+            .agent()
+            .and_then(|_| self.note_unanswered(key, target.leader(&self.intent)));
+        self.save().await;
+
+        let sent = self.call_consul(key, place, token, turn).await;
+        let is_still_to_land = match &sent {
+            Ok(sent) => matches!((sent, place), (Sent::Accepted, SentTo::AgentsReaper(_))),
+            Err(wait) => matches!(wait, Wait::Failed(error) if error.may_have_arrived()),
+        };
+        if !is_still_to_land {
+            self.note_answered(key, unanswered);
+        }
+        if let (Some(before), false) = (
+            absence_before,
+            is_still_to_land || matches!(sent, Ok(Sent::Accepted)),
+        ) {
+            self.note_absence(key, &target.instance, before);
+        }
+        sent
     }
 
     /// Takes back the failing check of the intent's instance.
@@ -129,12 +173,7 @@ impl Repair {
 
     /// Whether a destination that follows a proxy has another one now. One with a failing check is on its way out.
     pub async fn has_gained_a_proxy(&self, target: &Target, agent: Agent) -> Attempt<bool> {
-        let is_link_target = target.follows.is_some()
-            || self
-                .intent
-                .queued()
-                .is_some_and(|removal| removal.follows.is_some());
-        if target.instance.destination.is_some() || !is_link_target {
+        if target.instance.destination.is_some() || target.leader(&self.intent).is_none() {
             return Ok(false);
         }
         for proxy in self.proxies(agent, &target.key.id).await?.items {
@@ -166,11 +205,9 @@ impl Repair {
 
     /// Holds no lock while it waits, so that callers' own calls go first.
     async fn take_turn(&self, place: &SentTo) -> Attempt<FairPermit> {
-        let turns = match place {
-            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => {
-                self.engine.agents.removals(*agent)
-            }
-            SentTo::Catalog(_) | SentTo::LeftoverEntry(_) => self.engine.agents.catalog_removals(),
+        let turns = match place.agent() {
+            Some(agent) => self.engine.agents.removals(agent),
+            None => self.engine.agents.catalog_removals(),
         };
         if let Some(turn) = turns.try_take(Requester::Shim) {
             return Ok(turn);
@@ -185,8 +222,7 @@ impl Repair {
         if asked_at.elapsed() > FACTS_LAST_FOR {
             self.forget_entries();
             // The last look does not go over the checks by which background work has judged the instance.
-            if !self.intent.is_call() && matches!(place, SentTo::Agent(_) | SentTo::AgentsReaper(_))
-            {
+            if !self.intent.is_call() && place.agent().is_some() {
                 return Err(Wait::Watching);
             }
         }
@@ -252,7 +288,7 @@ impl Repair {
     /// It costs nothing unless the repair has had to wait since it last looked.
     async fn last_look(&self, target: &Target, place: &SentTo) -> Attempt<Option<Sent>> {
         match place {
-            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => {
+            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) | SentTo::Ejection(agent) => {
                 self.last_look_at_agent(target, *agent).await
             }
             SentTo::Catalog(node) | SentTo::LeftoverEntry(node) => {
@@ -314,10 +350,7 @@ impl Repair {
         token: Option<Token>,
         turn: FairPermit,
     ) -> Attempt<Sent> {
-        let agent = match place {
-            SentTo::Agent(agent) | SentTo::AgentsReaper(agent) => *agent,
-            SentTo::Catalog(_) | SentTo::LeftoverEntry(_) => Agent::Upstream,
-        };
+        let agent = place.agent().unwrap_or(Agent::Upstream);
         let client = self
             .engine
             .client(agent)
@@ -327,6 +360,11 @@ impl Repair {
             let reply = match (place, &self.intent.origin) {
                 (SentTo::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,
                 (SentTo::AgentsReaper(_), _) => client.add_failing_check(&key.id).await?,
+                (SentTo::Ejection(_), _) => {
+                    return client
+                        .add_ejection_check(&key.id, &notes(&EjectionCause::PartnerGone), None)
+                        .await;
+                }
                 (SentTo::Catalog(node), Origin::Suspect(seen, finding))
                     if finding.is_about_an_entry() =>
                 {
@@ -361,7 +399,7 @@ impl Repair {
             matches!(error, Error::Changed) || error.verdict() == Some(Verdict::Unknown)
         });
         match place {
-            SentTo::Agent(_) | SentTo::AgentsReaper(_) if is_unknown => {
+            _ if is_unknown && place.agent().is_some() => {
                 self.note_on_agent(agent, key.kind, &key.id, None)
             }
             SentTo::Agent(_) if outcome.is_ok() => {

@@ -2,6 +2,7 @@
 
 mod account;
 mod context;
+mod definitions;
 mod life;
 mod reads;
 mod records;

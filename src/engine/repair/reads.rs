@@ -403,16 +403,21 @@ impl Repair {
 
     /// What the caller's token may do. `None` if Consul does not say in time.
     pub async fn ask_about_caller(&self, questions: &[Question<'_>]) -> Option<Vec<bool>> {
+        self.try_asking_about_caller(questions).await.ok()
+    }
+
+    pub(super) async fn try_asking_about_caller(
+        &self,
+        questions: &[Question<'_>],
+    ) -> Result<Vec<bool>, Error> {
         let as_caller = self
             .engine
             .cluster
             .agent
             .with_token(self.token.clone())
             .in_scope(&self.intent.key.scope);
-        timeout(AUTHORIZE_TIMEOUT, Box::pin(as_caller.authorize(questions)))
-            .await
-            .ok()?
-            .ok()
+        let answers = timeout(AUTHORIZE_TIMEOUT, Box::pin(as_caller.authorize(questions))).await;
+        answers.unwrap_or(Err(Error::Timeout(AUTHORIZE_TIMEOUT)))
     }
 
     /// The port is tried again after any wait, so the answer is always from just now.

@@ -44,7 +44,7 @@ impl Repair {
         let pretended = self.account.lock().pretended.clone();
         changes.retain(|change| match change {
             Change::Record(_, Edit::WatchLink(_)) => true,
-            Change::Record(key, _) => !pretended.contains(key),
+            Change::Record(key, _) | Change::Definition(key, _) => !pretended.contains(key),
             Change::Lease(folded, _) => pretended.iter().all(|key| key.folded() != *folded),
             Change::Port(..) | Change::LastAgent(_) | Change::ClockLead(_) => true,
         });

@@ -26,6 +26,8 @@ const LIST_SHARED_FOR: std::ops::Range<Duration> =
 const MAX_CALLERS: usize = 64;
 /// Each is a write that the servers must agree on.
 const MAX_CATALOG_REMOVALS: usize = 8;
+/// An agent takes registers one at a time, so a caller's own waits behind this many.
+const MAX_RESTORES: usize = 4;
 /// On an agent with more services than this, a list costs as much as a deregister.
 pub const CROWDED: usize = 200;
 /// An agent is asked whether it is loaded after 50 times as long as its last answer took, or at the latest after this.
@@ -40,6 +42,7 @@ pub struct Agents {
     /// The watcher's latest list of the upstream was whole.
     is_watched_whole: AtomicBool,
     catalog_removals: FairSemaphore,
+    restores: FairSemaphore,
 }
 
 struct KnownAgent {
@@ -99,6 +102,7 @@ impl Agents {
             known: Mutex::default(),
             is_watched_whole: false.into(),
             catalog_removals,
+            restores: FairSemaphore::new(MAX_RESTORES),
         }
     }
 
@@ -128,6 +132,10 @@ impl Agents {
 
     pub fn catalog_removals(&self) -> FairSemaphore {
         self.catalog_removals.clone()
+    }
+
+    pub fn restores(&self) -> FairSemaphore {
+        self.restores.clone()
     }
 
     pub fn with_lists<T>(&self, agent: Agent, scope: &Scope, read: impl FnOnce(&Lists) -> T) -> T {

@@ -25,6 +25,7 @@ use crate::rules::records::rename;
 use crate::rules::{Agent, AgentStatus, Caller, NodeRoute, Policy};
 use crate::safeguard::Safeguard;
 use crate::semaphore::{FairPermit, Requester};
+use crate::store::Definition;
 use crate::store::departures::{Cause, Departure};
 use crate::store::{
     Change, Edit, Fingerprint, Full, InstanceState, LastAgent, Presence, Proof, QueuedRemoval,
@@ -271,10 +272,21 @@ impl Engine {
                 Full::Ledger | Full::Leases | Full::Ports => {
                     self.journal.table_is_full(full.into(), "--max-ledger")
                 }
+                Full::Definitions => self
+                    .journal
+                    .table_is_full(full.into(), "--max-definitions-mib"),
                 Full::Recent => self.journal.table_is_full(full.into(), "--max-recent"),
                 // A link beyond the limit goes unwatched, which removes nothing. A repair looks for room in the queue first.
                 Full::Links | Full::Pending => {}
             }
+        }
+    }
+
+    /// Does nothing if there is no definition under that key.
+    pub(in crate::engine) fn edit_definition(&self, key: &Key, edit: impl FnOnce(&mut Definition)) {
+        if let Some(mut definition) = self.read(|tables| tables.definitions.get(key).cloned()) {
+            edit(&mut definition);
+            self.apply(vec![definition.of(key)]);
         }
     }
 
@@ -351,9 +363,15 @@ impl Engine {
                 acls,
                 allows_writes_from,
             };
-            self.update(|tables| rename::after_identity(tables, agent));
+            self.update(|tables| rename::after_identity(tables, agent, self.now()));
         }
         Ok(identity)
+    }
+
+    /// Whether the records go by the node ID that the agent has given since it last started.
+    pub fn knows_agents_node_id(&self) -> bool {
+        let on_record = self.read(|tables| Some(tables.last_agent.as_ref()?.node_id.clone()));
+        on_record.is_some() && on_record == self.cluster.agent.node_id_of_this_start()
     }
 
     /// The agent will not say who it is, so what it last said of its ACLs may be out of date.

@@ -129,6 +129,8 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
             .ejects
             .then(|| engine.suspects.ejector_trouble().is_none()),
         ledger_entries,
+        definitions: engine.read(|tables| tables.definitions.len()),
+        definition_bytes: engine.read(|tables| tables.definitions.bytes()),
         is_token_ok: token.map(|it| it.is_ok),
         token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),
         is_dry_run: engine.policy.get().dry_run,

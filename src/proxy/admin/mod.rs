@@ -4,6 +4,7 @@ mod health;
 mod metrics;
 mod readers;
 mod reports;
+mod restore;
 
 use http::Method;
 use http::request::Parts;
@@ -25,16 +26,18 @@ pub(super) async fn answer(peer: &Peer, head: Parts) -> Result<Response, Refusal
         _ if peer.role == Role::Admin && !matches!(endpoint, "health" | "ready" | "metrics") => {
             Err(Refusal::NotForAdmin)
         }
-        _ if !matches!(head.method, Method::GET | Method::HEAD) => Err(Refusal::ReadOnly),
-        "health" => Ok(health::health(&peer.proxy)),
-        "ready" => Ok(health::readiness(&peer.proxy).await),
-        "metrics" => Ok(metrics::scrape(&peer.proxy, &head).await),
         // They name callers and their addresses, which no ACL covers.
-        "status" | "history" if peer.address().is_some_and(|it| !it.is_loopback()) => {
+        "status" | "history" | "restore" if peer.address().is_some_and(|it| !it.is_loopback()) => {
             Err(Refusal::Forbidden(format!(
                 "{PREFIX}{endpoint} is only for loopback and unix-socket callers"
             )))
         }
+        "restore" if head.method == Method::PUT => restore::apply(peer, &head).await,
+        _ if !matches!(head.method, Method::GET | Method::HEAD) => Err(Refusal::ReadOnly),
+        "health" => Ok(health::health(&peer.proxy)),
+        "ready" => Ok(health::readiness(&peer.proxy).await),
+        "metrics" => Ok(metrics::scrape(&peer.proxy, &head).await),
+        "restore" => restore::plan(peer, &head).await,
         "history" => reports::history(peer, &head).await,
         "status" => reports::status(peer, &head).await,
         _ => Err(Refusal::NoSuchEndpoint),

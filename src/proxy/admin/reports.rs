@@ -171,7 +171,7 @@ fn names_in(found: &Found, filter: &Filter) -> io::Result<Names> {
     Ok(names)
 }
 
-async fn take_turn(peer: &Peer) -> Result<FairPermit, Refusal> {
+pub(super) async fn take_turn(peer: &Peer) -> Result<FairPermit, Refusal> {
     peer.proxy
         .reports
         .take(peer.address().into(), 1, PATIENCE)
@@ -179,7 +179,7 @@ async fn take_turn(peer: &Peer) -> Result<FairPermit, Refusal> {
         .ok_or(Refusal::TooManyReports)
 }
 
-async fn work_aside<T: Send + 'static>(
+pub(super) async fn work_aside<T: Send + 'static>(
     peer: &Peer,
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, Refusal> {

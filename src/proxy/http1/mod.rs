@@ -15,6 +15,7 @@ mod request;
 use std::pin::pin;
 use std::sync::Arc;
 
+use self::relay::HandedOver;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout};
@@ -58,14 +59,18 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
             Some(Next::Relay(request)) => match relay::relay(&peer, &mut client, &request).await {
                 Ok(true) => (None, None),
                 Ok(false) => break,
-                Err(refusal) => {
+                Err(handed_over) => {
+                    let refusal = match handed_over {
+                        HandedOver::Refused(refusal) => Some(refusal),
+                        HandedOver::Heartbeat => None,
+                    };
                     client.put_back(&request.bytes);
                     (
                         Some(Extent {
                             head: request.bytes.len(),
                             body: Framing::OVER,
                         }),
-                        Some(refusal),
+                        refusal,
                     )
                 }
             },

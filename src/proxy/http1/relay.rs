@@ -14,6 +14,7 @@ use super::accept::Accepted;
 use super::hang_up::HangUp;
 use super::reply::Reply;
 use crate::proxy::client_stream::ClientStream;
+use crate::proxy::heartbeat;
 use crate::proxy::peer::Peer;
 use crate::proxy::respond::Refusal;
 use crate::telemetry::Traffic;
@@ -21,12 +22,19 @@ use crate::upstream::{self, BareConnection, Class, ReplyBuffer};
 
 const GATHER_FOR: Duration = Duration::from_millis(10);
 
-/// Returns whether the client's connection can carry another request. After a refusal, nothing has been written.
+/// Nothing has been written to the caller, and hyper is to serve the request.
+pub enum HandedOver {
+    Refused(Refusal),
+    /// It is a heartbeat that the agent has refused, for an instance that the shim may restore.
+    Heartbeat,
+}
+
+/// Returns whether the client's connection can carry another request.
 pub async fn relay(
     peer: &Peer,
     client: &mut ClientStream,
     request: &Accepted,
-) -> Result<bool, Refusal> {
+) -> Result<bool, HandedOver> {
     let proxy = &peer.proxy;
     proxy.metrics.count_relayed_request();
     let mut caller = CallerSide {
@@ -38,7 +46,13 @@ pub async fn relay(
     let Some(answer) = caller.wait_for(pin!(ask(peer, request, &mut buffer))).await else {
         return Ok(false);
     };
-    let (mut reply, agent) = answer?;
+    let (mut reply, agent) = answer.map_err(HandedOver::Refused)?;
+    if heartbeat::is_refusal(reply.status) && heartbeat::may_restore(&proxy.engine, &request.bytes)
+    {
+        let is_whole = reply.scan(&buffer).is_some() && reply.is_whole();
+        agent.finish(is_whole && reply.keeps_connection);
+        return Err(HandedOver::Heartbeat);
+    }
     proxy.metrics.count_request(Traffic::Pass, reply.status);
     let is_last = proxy.is_stopping.load(Relaxed);
     if is_last {

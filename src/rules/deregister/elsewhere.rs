@@ -2,10 +2,14 @@
 
 use std::net::IpAddr;
 
+use crate::clock::Moment;
 use crate::consul::{Error, Listing, Node, NodeState};
 use crate::model::{Id, Instance, NodeName};
+use crate::model::{Key, Scope};
 use crate::rules::policy::{CatalogFallback, Policy};
 use crate::rules::report::Reason;
+use crate::rules::restore::LATELY;
+use crate::store::Tables;
 use crate::store::{Presence, Record};
 
 /// A name with one of these in it means the host that looks it up.
@@ -67,6 +71,25 @@ pub fn who_has_it<'a>(
         [] => WhoHasIt::Unclear(Reason::NotFound),
         [(node, instance)] => WhoHasIt::OneOther(&node.name, instance),
     }
+}
+
+/// Whether this agent has an instance of the service, or lately had one.
+pub fn has_had_service(tables: &Tables, scope: &Scope, name: &str, now: Moment) -> bool {
+    let Some(by_name) = Id::new(name).map(|name| Key::on_this_agent(scope, &name)) else {
+        return false;
+    };
+    let is_of_it = |record: &Record| record.instance.iter().any(|instance| instance.name == name);
+    let mut present = tables
+        .records
+        .indexed_under(&by_name)
+        .map(|(_, record)| record)
+        .chain([tables.record(&by_name)]);
+    let mut departed = tables
+        .departed(true)
+        .rev()
+        .take_while(|(since, _)| since.age(now) < LATELY);
+    present.any(|record| record.is_present() && is_of_it(record))
+        || departed.any(|(_, key)| key.scope == *scope && is_of_it(tables.record(key)))
 }
 
 /// What a deregister means for an ID that the shim has lately removed from another node, which still lacks it.

@@ -13,6 +13,8 @@ use crate::store::{Change, Edit, LedgerEntry, Tables};
 
 /// This many deaths at once can be believed, however small the agent.
 const FEW: usize = 5;
+/// It cannot be restored, so it gets far longer than a restart takes.
+const DEAD_LINK_KEPT_FOR: Duration = Duration::from_secs(60 * 60);
 
 /// Why a suspect stays, however long it has been one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
@@ -108,14 +110,17 @@ fn grace(policy: &Policy, finding: &Finding) -> Option<Duration> {
         Finding::NotListening(_) => policy.reaping.dead_after,
         Finding::Replaced(_) => policy.reaping.replaced_after,
         Finding::DeadNode => policy.reaping.dead_nodes_after,
+        Finding::PartnerGone => Some(DEAD_LINK_KEPT_FOR),
         _ => None,
     }
 }
 
 /// What the agent itself has lost, or has taken the other side of, needs no setting to cover it.
 fn is_covered(policy: &Policy, entry: &ServiceEntry, finding: &Finding) -> bool {
-    matches!(finding, Finding::NotOnAgent | Finding::Orphan(_))
-        || policy.reaping.covers(&entry.instance)
+    matches!(
+        finding,
+        Finding::NotOnAgent | Finding::Orphan(_) | Finding::PartnerGone
+    ) || policy.reaping.covers(&entry.instance)
 }
 
 /// `None` unless the ledger's entry is about this very instance.

@@ -6,6 +6,7 @@ use super::presence::{self, RETENTION};
 use crate::clock::Moment;
 use crate::model::Key;
 use crate::rules::policy::AgentStatus;
+use crate::store::{Absence, AbsenceCause, Definition};
 use crate::store::{Change, Edit, LedgerEntry, Record};
 
 /// The watcher has listed anything older than this.
@@ -45,6 +46,7 @@ pub fn needs_lookup(
 pub fn after_lookup(
     key: &Key,
     record: &Record,
+    definition: Option<&Definition>,
     found: Whereabouts,
     status: &AgentStatus,
     now: Moment,
@@ -63,7 +65,23 @@ pub fn after_lookup(
                 .iter()
                 .filter(|_| record.is_present() && !status.would_know_of(key));
             let vanished = present.map(|state| presence::vanished(key, state, now));
-            return vanished.chain([Edit::Ledger(None).of(key)]).collect();
+            let is_watched = entry.at_agent && status.would_know_of(key);
+            let unexplained = definition.filter(|it| it.absence.is_none() && !is_watched);
+            let absence = Some(Absence {
+                since: now,
+                cause: AbsenceCause::Outside,
+            });
+            let absent = unexplained.map(|it| {
+                Definition {
+                    absence,
+                    ..it.clone()
+                }
+                .of(key)
+            });
+            return vanished
+                .chain(absent)
+                .chain([Edit::Ledger(None).of(key)])
+                .collect();
         }
     };
     vec![
@@ -122,6 +140,7 @@ mod tests {
             scene.apply(after_lookup(
                 &key,
                 scene.tables.record(&key),
+                None,
                 found,
                 &scene.status,
                 Scene::now(),

@@ -11,6 +11,7 @@ use crate::rules::intent::Caller;
 use crate::rules::policy::{AgentStatus, Policy};
 use crate::rules::removal::links::is_link;
 use crate::rules::removal::owners;
+use crate::rules::restore::definitions::{self, Stated};
 use crate::store::{
     Change, Edit, Fingerprint, InstanceState, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
     Tables,
@@ -25,6 +26,7 @@ pub struct Register {
     pub at_agent: bool,
     /// A nested sidecar comes after its parent, and checks come last.
     pub items: Vec<RegisterItem>,
+    pub definitions: Stated,
 }
 
 /// One service or check that a register is about.
@@ -32,11 +34,11 @@ pub struct Register {
 pub struct RegisterItem {
     pub key: Key,
     /// `None` unless the shim is sure that it reads the register as Consul does.
-    pub definition: Option<Definition>,
+    pub new: Option<NewInstance>,
 }
 
 #[derive(Debug)]
-pub struct Definition {
+pub struct NewInstance {
     pub instance: Instance,
     pub tags: Vec<String>,
     pub token: Option<Fingerprint>,
@@ -53,10 +55,7 @@ pub enum RegisterOutcome {
 
 impl RegisterItem {
     pub fn undefined(key: Key) -> Self {
-        Self {
-            key,
-            definition: None,
-        }
+        Self { key, new: None }
     }
 }
 
@@ -70,7 +69,7 @@ impl Register {
         self.items.iter().filter_map(|it| {
             Some(
                 it.key
-                    .neighbour(&it.definition.as_ref()?.instance.destination.as_ref()?.id),
+                    .neighbour(&it.new.as_ref()?.instance.destination.as_ref()?.id),
             )
         })
     }
@@ -123,7 +122,7 @@ pub fn after(
     now: Moment,
 ) -> Vec<Change> {
     let mut changes = Vec::new();
-    for RegisterItem { key, definition } in register
+    for RegisterItem { key, new } in register
         .items
         .iter()
         .filter(|_| outcome != RegisterOutcome::Failed)
@@ -138,29 +137,29 @@ pub fn after(
             changes.push(Edit::Ledger(None).of(key));
         }
         // A register whose reply was lost may never have arrived, so it does not end what the ledger vouches for.
-        let is_in_doubt = |new: &Definition| {
+        let is_in_doubt = |new: &NewInstance| {
             outcome == RegisterOutcome::Unknown
                 && record.ledger.is_some()
                 && !record.is_of(&new.instance)
         };
-        let definition = definition.as_ref().filter(|new| !is_in_doubt(new));
+        let new = new.as_ref().filter(|new| !is_in_doubt(new));
         let seen_at = if register.at_agent {
             SeenAt::Agent
         } else {
             SeenAt::Catalog
         };
-        changes.extend(definition.map(|new| Edit::Instance(new.instance.clone(), seen_at).of(key)));
+        changes.extend(new.map(|new| Edit::Instance(new.instance.clone(), seen_at).of(key)));
         if key.kind == Kind::Service {
             changes.extend(new_state(
                 key,
                 record,
-                definition.filter(|_| register.at_agent),
+                new.filter(|_| register.at_agent),
                 status,
                 now,
             ));
         }
         if outcome == RegisterOutcome::Accepted {
-            let entry = definition.map(|new| ledger_entry(record, new, register, status, now));
+            let entry = new.map(|new| ledger_entry(record, new, register, status, now));
             changes.extend(entry.map(|entry| Edit::Ledger(Some(entry)).of(key)));
             if !register.at_agent && key.kind == Kind::Service {
                 changes.extend(owners::take_lease(
@@ -175,12 +174,11 @@ pub fn after(
     }
     if let [
         RegisterItem {
-            definition: Some(parent),
-            ..
+            new: Some(parent), ..
         },
         RegisterItem {
             key,
-            definition: Some(sidecar),
+            new: Some(sidecar),
         },
         ..,
     ] = &register.items[..]
@@ -190,6 +188,9 @@ pub fn after(
     {
         changes.push(Edit::WatchLink(true).of(key));
     }
+    if outcome == RegisterOutcome::Accepted {
+        changes.extend(definitions::after_register(tables, &register.definitions));
+    }
     changes
 }
 
@@ -197,7 +198,7 @@ pub fn after(
 fn new_state(
     key: &Key,
     record: &Record,
-    at_agent: Option<&Definition>,
+    at_agent: Option<&NewInstance>,
     status: &AgentStatus,
     now: Moment,
 ) -> Vec<Change> {
@@ -216,7 +217,7 @@ fn new_state(
 
 fn ledger_entry(
     record: &Record,
-    new: &Definition,
+    new: &NewInstance,
     register: &Register,
     status: &AgentStatus,
     now: Moment,
@@ -328,7 +329,7 @@ mod tests {
             ),
         ] {
             let mut scene = Scene::new(facts);
-            let definition = Definition {
+            let new = NewInstance {
                 instance: instance("web"),
                 tags: Vec::new(),
                 token: caller.token,
@@ -336,9 +337,10 @@ mod tests {
             };
             let item = RegisterItem {
                 key: key(Here, "web"),
-                definition: is_readable.then_some(definition),
+                new: is_readable.then_some(new),
             };
             let register = Register {
+                definitions: Stated::default(),
                 caller,
                 address: None,
                 at_agent: true,

@@ -1,9 +1,11 @@
 //! What follows when the shim learns its agent's node name and partition, or finds that they have changed.
 
+use crate::clock::Moment;
 use crate::model::{Key, NodeKey};
+use crate::rules::restore::absence;
 use crate::store::{Change, Edit, LastAgent, Record, Tables};
 
-pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
+pub fn after_identity(tables: &Tables, agent: LastAgent, now: Moment) -> Vec<Change> {
     let before = tables.last_agent.as_ref();
     let mut changes = Vec::new();
     if let Some(old) = before.filter(|it| it.node != agent.node && it.node_id != agent.node_id) {
@@ -23,6 +25,18 @@ pub fn after_identity(tables: &Tables, agent: LastAgent) -> Vec<Change> {
             changes.push(Edit::Whole(on_old_node.into()).of(&key.on(&old_node)));
             changes.push(Edit::Removal(None).of(key));
         }
+        for (key, definition) in tables
+            .definitions
+            .iter()
+            .filter(|(key, _)| key.node == NodeKey::ThisAgent)
+        {
+            changes.extend([
+                Change::Definition(key.clone(), None),
+                definition.clone().of(&key.on(&old_node)),
+            ]);
+        }
+    } else if before.is_some_and(|it| !it.node_id.is_empty() && it.node_id != agent.node_id) {
+        changes.extend(absence::after_wipe(tables, now));
     }
     if before.is_none_or(|it| it.node != agent.node) {
         // Calls that named this node could not be recognised until now.
@@ -93,7 +107,7 @@ mod tests {
         ] {
             let mut scene = Scene::new(&[Queued(queued_on, "web", &[])]);
             scene.apply(Vec::from_iter(before.map(Change::LastAgent)));
-            scene.apply(after_identity(&scene.tables, after));
+            scene.apply(after_identity(&scene.tables, after, Scene::now()));
             assert_eq!(queued(&scene), [key(expected, "web")]);
         }
     }

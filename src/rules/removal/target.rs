@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::clock::Moment;
 use crate::consul::{Error, NodeState};
+use crate::model::Id;
 use crate::model::{Instance, Key, Kind};
+use crate::rules::Intent;
 use crate::rules::intent::NodeRoute;
 use crate::store::{InstanceState, Presence, Proof};
 
@@ -86,6 +88,13 @@ impl Target {
             left,
             evidence,
         }
+    }
+
+    /// The instance that takes this one along, which for a queued link is in its record.
+    pub fn leader<'a>(&'a self, intent: &'a Intent) -> Option<&'a Id> {
+        let queued = intent.queued().filter(|_| self.key == intent.key);
+        let follows = self.follows.as_ref().map(|leader| &leader.id);
+        follows.or_else(|| queued?.follows.as_ref())
     }
 
     /// What must not change while it is removed: itself, what it follows, and what the two have in common.

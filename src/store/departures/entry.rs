@@ -1,4 +1,4 @@
-//! One instance that has left, or has been ejected or let back in.
+//! One instance that has left, or has been ejected, let back in or restored.
 
 use std::sync::Arc;
 
@@ -52,6 +52,8 @@ pub enum Cause {
     Ejected,
     /// Its ejection has ended.
     Readmitted,
+    /// The shim has registered it again.
+    Restored,
 }
 
 impl Departure {

@@ -20,6 +20,7 @@ const UNLIMITED: Limits = Limits {
     ledger: usize::MAX,
     pending: usize::MAX,
     recent: usize::MAX,
+    definition_bytes: 1 << 20,
 };
 
 #[derive(Deserialize)]

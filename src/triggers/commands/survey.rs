@@ -123,7 +123,7 @@ impl Survey {
     pub async fn definitions(&self, items: &[Item<'_>]) -> Result<Vec<Value>, consul::Error> {
         let read = async |items: &[Item<'_>]| {
             let mut all: HashMap<String, Value> =
-                self.consul().definitions(&items[0].node.name).await?;
+                self.consul().definitions(&items[0].node.name, None).await?;
             Ok(Vec::from_iter(items.iter().map(|it| {
                 all.remove(it.entry.instance.id.as_str())
                     .unwrap_or_default()

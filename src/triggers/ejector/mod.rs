@@ -143,7 +143,13 @@ impl Ejector {
         let (engine, policy) = (&self.engine, self.engine.policy.get());
         let has_current_checks = |id: &Id| {
             let ended_at = self.attempts.get(id).map(|attempt| attempt.ended_at);
-            checks.asked_at > ended_at && !self.busy.contains(id)
+            // A repair may be ejecting it just now.
+            let is_contested = ports
+                .instances
+                .listed
+                .cursor
+                .saw_activity(&Key::watched(id));
+            checks.asked_at > ended_at && !self.busy.contains(id) && !is_contested
         };
         let looks = Looks {
             ports: &ports,

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::checks::AgentChecks;
 use crate::clock::Moment;
@@ -11,6 +12,7 @@ use crate::rules::ejection::ports::{self, PortState};
 use crate::rules::ejection::verdict::{self, Facts};
 use crate::rules::life::settling;
 use crate::rules::reaping::suspects::case_twins;
+use crate::rules::restore::links;
 use crate::rules::{AgentStatus, Policy};
 use crate::safeguard::Safeguard;
 use crate::store::{Change, Edit, EjectionCause, Fingerprint, Presence, Record, Tables};
@@ -80,6 +82,9 @@ impl Looks<'_> {
     fn cause(&self, tables: &Tables, entry: &ServiceEntry) -> Option<EjectionCause> {
         let (id, key) = (&entry.instance.id, Key::watched(&entry.instance.id));
         let (record, checks) = (tables.record(&key), self.checks.of(id));
+        if links::waits_for_partner(tables, &key) {
+            return Some(EjectionCause::PartnerGone);
+        }
         let first_registered = record
             .ledger
             .as_ref()
@@ -96,7 +101,11 @@ impl Looks<'_> {
                 .checks
                 .critical_for(id)
                 .filter(|_| !self.status.acls_are_off),
-            current: record.ejection.as_ref().map(|ejection| &ejection.cause),
+            current: record
+                .ejection
+                .as_ref()
+                .map(|ejection| &ejection.cause)
+                .filter(|cause| **cause != EjectionCause::PartnerGone),
             now: self.now,
         })
     }
@@ -158,6 +167,15 @@ impl Looks<'_> {
             (None, Some(address)) if is_recorded => {
                 plan.changes
                     .extend(ports::reinstate(tables, *address, &entry.instance.name));
+            }
+            (None, _) if is_recorded && cause == EjectionCause::PartnerGone => {
+                let list_age = self
+                    .checks
+                    .asked_at
+                    .map_or(Duration::MAX, |at| at.elapsed());
+                if ejection.is_some_and(|ejection| list_age < ejection.since.age(self.now)) {
+                    plan.steps.insert(id.clone(), None);
+                }
             }
             _ => drop(plan.steps.insert(id.clone(), Some(cause))),
         }

@@ -1,5 +1,6 @@
 //! The suspects on the shim's own agent. The watcher's list of its services serves here too.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +9,19 @@ use tokio::time::Instant;
 use super::catalog::Catalog;
 use super::probes::Probes;
 use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
+use crate::consul::Check;
 use crate::consul::ServiceEntry;
 use crate::engine::{Engine, Listed};
 use crate::live::Live;
 use crate::model::Key;
+use crate::model::{Id, Probe};
+use crate::rules::ejection::ports::PortState;
+use crate::rules::life::Life;
 use crate::rules::life::endpoints::Machine;
 use crate::rules::reaping::suspects::{self, Spared, Suspect};
 use crate::rules::reaping::zombies;
+use crate::rules::reaping::zombies::Seen;
+use crate::rules::restore::{definitions, links};
 use crate::rules::{Finding, Policy};
 use crate::store::{Edit, Ejection, EjectionCause, Stage};
 use crate::telemetry::Area;
@@ -137,6 +144,7 @@ impl SuspectSource for OwnAgent {
                 "ACLs hide some of the agent's services from the fallback token".to_owned(),
             );
         }
+        note_checks(engine, &listed, &checks.items);
         self.catalog
             .compare(engine, &node, &listed, &checks.items)
             .await?;
@@ -175,6 +183,21 @@ impl SuspectSource for OwnAgent {
                 .filter(|it| it.is_critical())
                 .map(|it| (it.entry, Finding::Critical, None)),
         );
+        let is_a_dead_link = |seen: &&Seen<'_>| {
+            let id = &seen.entry.instance.id;
+            let port = if *ports.state_of(id) == PortState::Open {
+                Probe::Accepted
+            } else {
+                Probe::Unknown
+            };
+            seen.life(port) == Life::Dead
+                && engine.read(|tables| links::waits_for_partner(tables, &Key::watched(id)))
+        };
+        findings.extend(
+            all.iter()
+                .filter(is_a_dead_link)
+                .map(|it| (it.entry, Finding::PartnerGone, None)),
+        );
         let suspect = |(entry, finding, spared): Found<'_>| {
             let key = Key::watched(&entry.instance.id);
             let suspect =
@@ -208,4 +231,35 @@ impl SuspectSource for OwnAgent {
             not_sought,
         })
     }
+}
+
+/// A restore has to know which instances are in maintenance, and which the agent is about to reap.
+fn note_checks(engine: &Engine, listed: &Listed, checks: &[Check]) {
+    if !engine.agent_status().agent_is_steady {
+        return;
+    }
+    let mut critical: HashMap<&str, Vec<&Check>> = HashMap::new();
+    for check in checks.iter().filter(|check| check.is_critical()) {
+        critical.entry(&check.service_id).or_default().push(check);
+    }
+    let checks_of_any: HashSet<&str> = checks.iter().map(|check| &*check.service_id).collect();
+    engine.update(|tables| {
+        let updated = |id: &Id| {
+            let (key, own) = (
+                Key::watched(id),
+                critical.get(id.as_str()).map_or(&[][..], Vec::as_slice),
+            );
+            let definition = tables
+                .definitions
+                .get(&key)
+                .filter(|it| it.absence.is_none())?;
+            let definition =
+                definitions::after_checks(definition, own.iter().copied(), engine.now())?;
+            // It may have left since the list, and its checks with it.
+            let has_checks =
+                definition.check_ids().next().is_none() || checks_of_any.contains(id.as_str());
+            has_checks.then(|| definition.of(&key))
+        };
+        listed.entries.keys().filter_map(updated).collect()
+    });
 }

@@ -1,6 +1,7 @@
 //! A caller's register or deregister.
 
 mod register;
+mod restores;
 
 use std::sync::Arc;
 
@@ -92,12 +93,8 @@ pub async fn handle(engine: &Arc<Engine>, call: CallersWrite, responder: Respond
             }
         }
         _ => {
-            return answer(
-                responder,
-                register::handle(engine, &route, routes.collect(), call, caller)
-                    .await
-                    .into(),
-            );
+            return register::handle(engine, &route, routes.collect(), call, caller, responder)
+                .await;
         }
     };
     let intent = Intent {

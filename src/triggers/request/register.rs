@@ -3,13 +3,19 @@
 use std::slice;
 
 use super::{CallersWrite, node_key_of, scope_of};
+use super::{restores, sender_of};
+use crate::body::Body;
 use crate::cluster::Endpoints;
 use crate::consul::Token;
 use crate::consul::write::{self, NewCheck, Registration};
-use crate::engine::{Answer, CallersRequest, Engine, LOOK_TIMEOUT};
+use crate::consul::{self, write::NewService};
+use crate::engine::Responder;
+use crate::engine::{CallersRequest, Engine, LOOK_TIMEOUT};
 use crate::model::{Id, Instance, Key, Kind};
-use crate::rules::records::register::{self, Definition, Register, RegisterItem};
+use crate::rules::records::register::{self, NewInstance, Register, RegisterItem};
+use crate::rules::restore::definitions::Stated;
 use crate::rules::{Caller, NodeRoute};
+use crate::store::Definition;
 
 /// `also_dead` are the other dead members that have had the address which the call is for.
 pub(super) async fn handle(
@@ -18,7 +24,8 @@ pub(super) async fn handle(
     also_dead: Vec<NodeRoute>,
     call: CallersWrite,
     caller: Caller,
-) -> Answer {
+    responder: Responder,
+) {
     let body = Registration::read(&call.route, call.request.body());
     let at_agent = call.route.registers_at_agent();
     let endpoints = if at_agent.is_some() {
@@ -57,6 +64,23 @@ pub(super) async fn handle(
         items = engine.read(|tables| register::in_any_scope(tables, &items));
     }
 
+    let mut definitions = Stated {
+        replaces_checks: consul::replaces_checks(call.request.uri()),
+        ..Stated::default()
+    };
+    match body.as_ref().filter(|_| !is_scope_unknown) {
+        Some(body) => state_definitions(engine, body, caller, key_of, &mut definitions),
+        None => definitions.services.extend(
+            items
+                .iter()
+                .filter(|item| item.key.kind == Kind::Service)
+                .map(|item| (item.key.clone(), None)),
+        ),
+    }
+    let registered: Vec<(Key, Instance)> = items
+        .iter()
+        .filter_map(|item| Some((item.key.clone(), item.new.as_ref()?.instance.clone())))
+        .collect();
     let checks = body
         .filter(|_| !is_scope_unknown)
         .map(|body| body.checks)
@@ -65,15 +89,16 @@ pub(super) async fn handle(
     let define_checks = async move |mut register: Register| {
         for check in &checks {
             let name = service_name_of(engine, route, &register, check, token.as_ref()).await;
-            let is_that_check =
-                |item: &&mut RegisterItem| item.key.kind == Kind::Check && item.key.id == check.id;
+            let is_that_check = |item: &&mut RegisterItem| {
+                item.key.kind == Kind::Check && item.key.id == check.body.id
+            };
             if let (Some(name), Some(item)) = (name, register.items.iter_mut().find(is_that_check))
             {
-                item.definition = Some(Definition {
-                    instance: Instance::named(check.id.clone(), &name),
+                item.new = Some(NewInstance {
+                    instance: Instance::named(check.body.id.clone(), &name),
                     tags: Vec::new(),
                     token: caller.token,
-                    check_settle_times: write::settle_times(slice::from_ref(check)),
+                    check_settle_times: write::settle_times(slice::from_ref(&check.body)),
                 });
             }
         }
@@ -84,15 +109,62 @@ pub(super) async fn handle(
         address: call.sender.address,
         at_agent: at_agent.is_some(),
         items,
+        definitions,
     };
+    let (sender, token) = (sender_of(&call, caller), call.token.clone());
     let request = CallersRequest {
         request: call.request,
         token: call.token,
         agent: route.agent,
     };
-    engine
+    let answer = engine
         .register(route, request, register, define_checks)
-        .await
+        .await;
+    let orders = match answer.is_success() {
+        true => restores::called_for(engine, &registered, token, sender),
+        false => Vec::new(),
+    };
+    Box::pin(restores::carry_out(engine, &orders, answer, responder)).await;
+}
+
+fn state_definitions(
+    engine: &Engine,
+    body: &Registration,
+    caller: Caller,
+    key_of: impl Fn(Kind, &Id) -> Key,
+    stated: &mut Stated,
+) {
+    for service in &body.services {
+        let NewService {
+            instance,
+            tags,
+            place,
+            checks,
+            ..
+        } = service;
+        let kept = Body {
+            checks: checks.clone(),
+            ..service.body.clone()
+        };
+        let registrant = engine.fingerprint(service.token.as_ref()).or(caller.token);
+        let definition = Definition {
+            // With ACLs off Consul has judged no token.
+            registrant: registrant.filter(|_| !engine.cluster.acls_are_off()),
+            ..Definition::new(instance.clone(), tags.clone(), *place, kept, engine.now())
+        };
+        stated
+            .services
+            .push((key_of(Kind::Service, &instance.id), Some(definition)));
+    }
+    let of_a_service = |check: &NewCheck| {
+        Some((
+            key_of(Kind::Service, check.service_id.as_ref()?),
+            check.body.clone(),
+        ))
+    };
+    stated
+        .checks
+        .extend(body.checks.iter().filter_map(of_a_service));
 }
 
 fn items_in(
@@ -103,7 +175,7 @@ fn items_in(
 ) -> Vec<RegisterItem> {
     let services = body.services.iter().map(|service| RegisterItem {
         key: key_of(Kind::Service, &service.instance.id),
-        definition: Some(Definition {
+        new: Some(NewInstance {
             instance: service.instance.clone(),
             tags: service.tags.clone(),
             token: engine.fingerprint(service.token.as_ref()).or(caller.token),
@@ -113,7 +185,7 @@ fn items_in(
     // A service brings its checks back, which cancels their removals too.
     let of_services = body.services.iter().flat_map(|service| &service.checks);
     let checks = of_services
-        .chain(&body.checks)
+        .chain(body.checks.iter().map(|check| &check.body))
         .map(|check| RegisterItem::undefined(key_of(Kind::Check, &check.id)));
     services.chain(checks).collect()
 }
@@ -136,7 +208,7 @@ async fn service_name_of(
             .items
             .iter()
             .find(|it| it.key == service)
-            .and_then(|it| it.definition.as_ref());
+            .and_then(|it| it.new.as_ref());
         let registered = engine.read(|tables| {
             let record = tables.record(&service);
             let is_callers =
@@ -156,5 +228,5 @@ async fn service_name_of(
         .with_token(token.cloned())
         .in_scope(&service.scope)
         .within(LOOK_TIMEOUT);
-    Some(reader.agent_check(&check.id).await.ok()??.name)
+    Some(reader.agent_check(&check.body.id).await.ok()??.name)
 }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use self::namespaces::Namespaces;
+use super::restorer::Restorer;
 use super::schedule;
 use super::suspects::SuspectQueue;
 use crate::engine::{Engine, Listed};
@@ -35,12 +36,14 @@ pub(super) struct Watcher {
     latest: watch::Sender<Option<Arc<Listed>>>,
     namespaces: Namespaces,
     orphans: Arc<SuspectQueue>,
+    restorer: Arc<Restorer>,
 }
 
 impl Watcher {
     pub fn new(engine: Arc<Engine>) -> Self {
         Self {
             orphans: SuspectQueue::new(&engine),
+            restorer: Restorer::new(&engine),
             engine,
             latest: watch::Sender::default(),
             namespaces: Namespaces::default(),
@@ -52,7 +55,7 @@ impl Watcher {
     }
 
     pub async fn run(mut self, tasks: TaskTracker) {
-        let orphans = self.orphans.clone();
+        let (orphans, restorer) = (self.orphans.clone(), self.restorer.clone());
         let watch = async {
             let mut took = Duration::ZERO;
             loop {
@@ -65,7 +68,7 @@ impl Watcher {
                 took = began.elapsed();
             }
         };
-        tokio::join!(biased; watch, schedule::run(orphans, &tasks));
+        tokio::join!(biased; watch, schedule::run(orphans, &tasks), schedule::run(restorer, &tasks));
     }
 
     /// A look that fails finds no orphan, so each one's grace starts anew after an outage.
@@ -79,22 +82,30 @@ impl Watcher {
                 .map(Arc::new),
             Some(_) => None,
         };
-        let mut orphans = Vec::new();
+        let mut due = Due::default();
         if let Some(listed) = &listed {
-            orphans.extend(take_in(engine, &Scope::default(), listed));
+            take_in(engine, &self.restorer, &Scope::default(), listed, &mut due);
             for scope in self.namespaces.besides_the_default(engine).await {
                 if let Ok(listed) = engine.list_upstream(&scope).await {
-                    orphans.extend(take_in(engine, &scope, &listed));
+                    take_in(engine, &self.restorer, &scope, &listed, &mut due);
                 }
             }
         }
         self.latest.send_replace(listed);
-        self.orphans.update(&mut orphans);
+        self.orphans.update(&mut due.orphans);
+        self.restorer.start_what_is_due(due.returning_links);
     }
 }
 
-/// Brings the records up to date with a list, and returns the orphans in it.
-fn take_in(engine: &Engine, scope: &Scope, listed: &Listed) -> Vec<Suspect> {
+/// What the lists of one look call for.
+#[derive(Default)]
+struct Due {
+    orphans: Vec<Suspect>,
+    returning_links: Vec<Key>,
+}
+
+/// Brings the records up to date with a list.
+fn take_in(engine: &Engine, restorer: &Restorer, scope: &Scope, listed: &Listed, due: &mut Due) {
     let (status, policy) = (engine.agent_status_in(scope), engine.policy.get());
     let mut lost_links = Default::default();
     engine.with_upstreams_lists(scope, |lists| {
@@ -108,6 +119,9 @@ fn take_in(engine: &Engine, scope: &Scope, listed: &Listed) -> Vec<Suspect> {
         engine.update(|tables| {
             presence::after_list(tables, &list, status.own_node.as_ref(), engine.now())
         });
+        restorer.take_in(&list);
+        due.returning_links
+            .extend(engine.read(|tables| Restorer::returning_links(tables, &list)));
         if policy.fan_out != FanOut::Off {
             let links =
                 engine.read(|tables| watched_links::after_list(tables, &list, status.sees_all));
@@ -123,5 +137,5 @@ fn take_in(engine: &Engine, scope: &Scope, listed: &Listed) -> Vec<Suspect> {
                 Suspect::new(&policy, tables, key, &node, entry, Finding::Orphan(lost))
             }))
         });
-    orphans.collect()
+    due.orphans.extend(orphans);
 }

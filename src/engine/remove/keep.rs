@@ -1,0 +1,39 @@
+//! The shim deletes a link only if that can be undone, or loses nothing.
+
+use crate::engine::repair::Repair;
+use crate::engine::shared::wait::{Attempt, Wait};
+use crate::model::Kind;
+use crate::rules::removal::target::Target;
+use crate::rules::restore::links;
+use crate::rules::{Agent, Origin};
+
+impl Repair {
+    /// For a target that its agent has. Keeps the definition of a link, and says whether it has to be ejected for lack of one.
+    pub(super) async fn must_eject_instead(&self, target: &Target, agent: Agent) -> Attempt<bool> {
+        let Target { key, instance, .. } = target;
+        let is_link = key.kind == Kind::Service && target.leader(&self.intent).is_some();
+        // A proxy's checks are not worth a read: it has no maintenance, and a nested one gets its checks from the agent.
+        let is_known_proxy = instance.destination.is_some()
+            && self
+                .definition_of(key, instance)
+                .is_some_and(|known| known.body.is_some());
+        if !is_link || is_known_proxy {
+            return Ok(false);
+        }
+        let (entry, checks) = match self.service_with_checks(agent, &key.id).await {
+            Ok(Some(found)) => found,
+            Err(error) if error.is_transient() => return Err(Wait::Failed(error)),
+            _ => return Ok(false),
+        };
+        if self.keep_definition(agent, key, &entry, &checks).await? {
+            return Ok(false);
+        }
+        // Only the ejector could let it back in. An orphan has been found dead.
+        let policy = self.policy();
+        let can_eject = policy.ejects
+            && !policy.reaping.excepts(instance)
+            && self.status().would_know_of(key)
+            && !matches!(self.intent.origin, Origin::Suspect(..));
+        Ok(can_eject && links::is_worth_keeping(instance, &checks))
+    }
+}

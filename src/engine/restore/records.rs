@@ -1,0 +1,129 @@
+//! What a restore writes down, before and after its register.
+
+use super::order::{NotRestored, RestoreOrder};
+use crate::clock::Moment;
+use crate::consul::ServiceEntry;
+use crate::engine::shared::engine::Engine;
+use crate::model::Key;
+use crate::rules::restore::{absence, restored};
+use crate::store::departures::{Cause, Departure};
+use crate::store::{
+    Change, Definition, Durability, Edit, Ejection, EjectionCause, Fingerprint, Restore,
+    RestoreStage,
+};
+use crate::telemetry::{Event, RestoreEvent};
+
+impl Engine {
+    /// Returns when an earlier attempt was sent that has had no answer.
+    pub(super) async fn note_restore_is_sent(&self, order: &RestoreOrder) -> Option<Moment> {
+        let (fallback_token, mut unanswered_before) = (self.fallback_token_of(order), None);
+        self.edit_definition(&order.key, |definition| {
+            let restore = Restore {
+                at: self.now(),
+                occasion: order.occasion,
+                stage: RestoreStage::Sent,
+                fallback_token,
+                unanswered_at: Some(self.now()),
+            };
+            unanswered_before = definition
+                .restore
+                .replace(restore.into())
+                .and_then(|earlier| earlier.unanswered_at);
+        });
+        self.store.save(Durability::Kill).await;
+        unanswered_before
+    }
+
+    pub(super) fn note_restore_is_answered(&self, key: &Key, unanswered_before: Option<Moment>) {
+        self.edit_restore(key, |restore| restore.unanswered_at = unanswered_before);
+    }
+
+    /// `keys` are the instance's and its nested sidecar's. `closed_port` is set if it starts ejected.
+    pub(super) async fn note_restored(
+        &self,
+        order: &RestoreOrder,
+        keys: &[Key],
+        closed_port: Option<String>,
+    ) {
+        let (status, now) = (self.agent_status(), self.now());
+        let restore = self.read(|tables| tables.definitions.get(&order.key)?.restore.clone());
+        for (key, restore) in keys.iter().zip(restore.iter().cycle()) {
+            self.update(|tables| {
+                restored::changes(tables, key, restore, status.own_node.as_ref(), now)
+            });
+            let Some(Definition { instance, tags, .. }) =
+                self.read(|tables| tables.definitions.get(key).cloned())
+            else {
+                continue;
+            };
+            let entry = Departure {
+                details: vec![<&str>::from(order.occasion).to_owned()],
+                caller: order.sender.clone(),
+                ..Departure::new(self.clock.wall(), &self.name_of(&key.node), Cause::Restored)
+            };
+            self.journal
+                .record(entry.of(key, Some(&instance), &tags).into());
+        }
+        if let Some(address) = closed_port {
+            let cause = EjectionCause::NotListening(address);
+            self.tell_of_ejection(&order.key, &cause, "ejected");
+            let token = self.fingerprint(order.token.as_ref());
+            let ejection = Ejection {
+                cause,
+                since: now,
+                token,
+                is_in_place: true,
+            };
+            self.apply(vec![Edit::Ejection(Some(ejection.into())).of(&order.key)]);
+        }
+        self.list_is_due.notify_one();
+        self.store.save(Durability::Kill).await;
+    }
+
+    pub(super) fn note_it_is_there(
+        &self,
+        key: &Key,
+        definition: &Definition,
+        entry: &ServiceEntry,
+    ) {
+        let seen =
+            self.read(|tables| absence::seen_again(tables, key, definition, entry, self.now()));
+        self.apply(vec![Change::Definition(key.clone(), seen.map(Box::new))]);
+    }
+
+    /// Feeds the log and the metrics.
+    pub(super) fn tell_of_restore(&self, order: &RestoreOrder, outcome: &Result<(), NotRestored>) {
+        let outcome = match outcome {
+            Ok(()) => Ok("restored"),
+            Err(NotRestored::DryRun) => Ok("dry-run"),
+            Err(NotRestored::Failed(error)) => Err(error.to_string()),
+            Err(_) => return,
+        };
+        let service =
+            self.read(|tables| Some(tables.definitions.get(&order.key)?.instance.name.clone()));
+        self.journal.record(Event::Restore(RestoreEvent {
+            reason: order.occasion.into(),
+            outcome: outcome.as_ref().map_or("failed", |word| word),
+            node: self.name_of(&order.key.node).to_string(),
+            id: order.key.id.as_str().to_owned(),
+            service: service.unwrap_or_default(),
+            error: outcome.err(),
+        }));
+    }
+
+    /// `None` unless the order's token is the fallback token, and ACLs are on.
+    pub(super) fn fallback_token_of(&self, order: &RestoreOrder) -> Option<Fingerprint> {
+        let fallback = self.fingerprint(self.cluster.fallback_token().as_ref());
+        fallback.filter(|_| {
+            !self.cluster.acls_are_off() && fallback == self.fingerprint(order.token.as_ref())
+        })
+    }
+
+    pub(super) fn edit_restore(&self, key: &Key, edit: impl FnOnce(&mut Restore)) {
+        self.edit_definition(key, |definition| {
+            if let Some(restore) = &mut definition.restore {
+                edit(restore);
+            }
+        });
+    }
+}

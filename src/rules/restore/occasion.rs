@@ -1,0 +1,250 @@
+//! When an instance is put back, and what can keep it away.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::{LATELY, links};
+use crate::body::Place;
+use crate::clock::Moment;
+use crate::model::{Key, NodeKey};
+use crate::rules::AgentStatus;
+use crate::safeguard::Safeguard;
+use crate::store::{AbsenceCause, Definition, Fingerprint, Occasion, RestoreStage, Tables};
+
+/// For how long an instance that turns up is put down to a restore that has had no answer.
+pub(super) const LANDS_WITHIN: Duration = Duration::from_secs(60);
+/// A nested sidecar that is missed this much earlier than its parent did not go with it.
+const LEAVES_WITH_PARENT_WITHIN: Duration = Duration::from_secs(10);
+
+/// Why an instance that has left cannot be restored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error("the shim has no definition of it")]
+    NoDefinition,
+    #[error(
+        "its definition was too large to keep, or could hold a secret and was lost when the shim restarted"
+    )]
+    NoBody,
+    #[error("it is a nested sidecar, which comes back only with its parent")]
+    Nested,
+    #[error("another instance now has a check with the ID of one of its own")]
+    CheckIsTaken,
+}
+
+pub fn obstacle(tables: &Tables, key: &Key, definition: &Definition) -> Option<Obstacle> {
+    let is_taken = |check| {
+        let mut holders = tables.definitions.indexed_under(&key.check(check));
+        holders.any(|(other, holder)| other != key && holder.absence.is_none())
+    };
+    match definition.body {
+        None => Some(Obstacle::NoBody),
+        _ if definition.place == Place::NestedSidecar => Some(Obstacle::Nested),
+        _ => definition
+            .check_ids()
+            .any(is_taken)
+            .then_some(Obstacle::CheckIsTaken),
+    }
+}
+
+/// What calls for restoring this instance although nobody has asked.
+pub fn arisen(
+    tables: &Tables,
+    key: &Key,
+    definition: &Definition,
+    now: Moment,
+) -> Option<Occasion> {
+    let absence = definition
+        .absence
+        .as_ref()
+        .filter(|_| is_wanted(tables, key, definition))?;
+    let is_recent = absence.since.age(now) < LATELY;
+    let occasion = match absence.cause {
+        AbsenceCause::Linked(_) => {
+            links::returned_partner(tables, key, &definition.instance, absence.since)
+                .map(|_| Occasion::PartnerReturned)
+        }
+        _ if !is_recent => None,
+        AbsenceCause::Lost => Some(Occasion::AgentRestarted),
+        AbsenceCause::LateRemoval => Some(Occasion::LateRemoval),
+        AbsenceCause::FoundElsewhere => {
+            let here = tables.record(&key.on(&NodeKey::ThisAgent));
+            let was_listed =
+                here.is_present() && here.state.iter().all(|state| state.since > absence.since);
+            (was_listed || here.is_registered_since(absence.since))
+                .then_some(Occasion::RegisteredHere)
+        }
+        AbsenceCause::Deregistered | AbsenceCause::Outside | AbsenceCause::Reaped => None,
+    };
+    occasion.filter(|_| obstacle(tables, key, definition).is_none())
+}
+
+/// Whether a restore for this occasion should go ahead now.
+pub fn holds(
+    tables: &Tables,
+    key: &Key,
+    definition: &Definition,
+    occasion: Occasion,
+    now: Moment,
+) -> bool {
+    match (occasion, &definition.absence) {
+        (Occasion::Command, absence) => absence.is_some() || !key.is_on_this_agent(),
+        (Occasion::Heartbeat, absence) => {
+            absence.is_some() && heartbeat_may_restore(tables, key, definition)
+        }
+        _ => arisen(tables, key, definition, now) == Some(occasion),
+    }
+}
+
+/// Also true while the shim has yet to find out why the instance has left.
+pub fn heartbeat_may_restore(tables: &Tables, key: &Key, definition: &Definition) -> bool {
+    let was_not_meant = |cause: &AbsenceCause| {
+        matches!(
+            cause,
+            AbsenceCause::Lost | AbsenceCause::Reaped | AbsenceCause::LateRemoval
+        )
+    };
+    definition
+        .absence
+        .iter()
+        .all(|absence| was_not_meant(&absence.cause))
+        && definition.place == Place::Agent
+        && is_wanted(tables, key, definition)
+}
+
+/// What a caller has deregistered by name comes back only by the command, and so does a proxy for that.
+fn is_wanted(tables: &Tables, key: &Key, definition: &Definition) -> bool {
+    let destination = tables
+        .definitions
+        .get(&key.neighbour(definition.instance.family_id()));
+    let is_promised = tables
+        .removal(key)
+        .is_some_and(|removal| removal.is_owed() && removal.follows.is_none());
+    let is_withdrawn = definition.is_withdrawn || destination.is_some_and(|it| it.is_withdrawn);
+    !(is_withdrawn && Safeguard::StayWithdrawn.is_on()) && !is_promised
+}
+
+/// The nested sidecar that is registered with this instance, if it has one.
+pub fn sidecar_of<'t>(
+    tables: &'t Tables,
+    key: &Key,
+    parent: &Definition,
+    occasion: Occasion,
+) -> Option<&'t Definition> {
+    let sidecar = tables
+        .definitions
+        .get(&key.neighbour(&key.id.nested_sidecar()))?;
+    let left_before = match (&sidecar.absence, &parent.absence) {
+        (Some(own), Some(parents)) => own.since + LEAVES_WITH_PARENT_WITHIN < parents.since,
+        (own, _) => own.is_some(),
+    };
+    let is_wanted = !sidecar.is_withdrawn || occasion == Occasion::Command;
+    (sidecar.place == Place::NestedSidecar && sidecar.body.is_some() && is_wanted && !left_before)
+        .then_some(sidecar)
+}
+
+/// Whether the open port at this address has passed to another service.
+pub fn is_port_taken(tables: &Tables, address: SocketAddr, service: &str) -> bool {
+    tables
+        .ports
+        .get(&Key::of_port(address))
+        .is_some_and(|port| {
+            port.displaced.contains_key(service)
+                || port
+                    .handover
+                    .iter()
+                    .any(|handover| handover.newcomer_since.is_some())
+        })
+}
+
+/// What the shim has to do about one definition, with the fallback token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Restore(Occasion),
+    /// A restore has landed although it had no answer.
+    Record,
+    /// The same, after a caller had deregistered the instance.
+    TakeBack,
+    Verify,
+    /// The agent syncs it with a fallback token that has been replaced.
+    RegisterAgain,
+}
+
+pub fn next_step(
+    tables: &Tables,
+    key: &Key,
+    status: &AgentStatus,
+    fallback_token: Option<Fingerprint>,
+    now: Moment,
+) -> Option<Step> {
+    let definition = tables.definitions.get(key)?;
+    if definition.absence.is_some() {
+        let occasion = arisen(tables, key, definition, now)?;
+        let is_allowed = occasion != Occasion::PartnerReturned
+            || partner_vouches(tables, key, definition, status);
+        return is_allowed.then_some(Step::Restore(occasion));
+    }
+    let restore = definition.restore.as_ref()?;
+    let has_old_token = restore
+        .fallback_token
+        .zip(fallback_token)
+        .is_some_and(|(old, new)| old != new);
+    match restore.stage {
+        RestoreStage::Landed if definition.is_withdrawn => Some(Step::TakeBack),
+        RestoreStage::Landed => Some(Step::Record),
+        _ if definition.is_withdrawn => None,
+        _ if has_old_token && obstacle(tables, key, definition).is_none() => {
+            Some(Step::RegisterAgain)
+        }
+        RestoreStage::Accepted if restore.at.age(now) < LATELY => Some(Step::Verify),
+        _ => None,
+    }
+}
+
+/// Registering a proxy takes the right to its destination. The other way round, only one owner shows a right.
+fn partner_vouches(
+    tables: &Tables,
+    key: &Key,
+    definition: &Definition,
+    status: &AgentStatus,
+) -> bool {
+    let Some(named) = definition
+        .instance
+        .destination
+        .as_ref()
+        .filter(|_| !status.acls_are_off)
+    else {
+        return true;
+    };
+    let destination = key.neighbour(&named.id);
+    let restore = tables
+        .definitions
+        .get(&destination)
+        .and_then(|it| it.restore.as_ref());
+    restore.is_some_and(|restore| restore.occasion == Occasion::RegisteredHere)
+        || definition.registrant.is_some()
+            && definition.registrant == tables.record(&destination).registrant()
+}
+
+/// The definitions that may have a [`Step`] due, but for the links of what the agent lists.
+pub fn in_question(tables: &Tables, now: Moment) -> Vec<Key> {
+    let mut keys = Vec::new();
+    for (key, definition) in tables.definitions.iter() {
+        match (&definition.absence, &definition.restore) {
+            (Some(absence), _) => {
+                let comes_back = matches!(
+                    absence.cause,
+                    AbsenceCause::Lost | AbsenceCause::LateRemoval | AbsenceCause::FoundElsewhere
+                );
+                keys.extend((comes_back && absence.since.age(now) < LATELY).then(|| key.clone()));
+            }
+            (None, Some(restore)) => {
+                keys.push(key.clone());
+                if restore.at.age(now) < LATELY {
+                    keys.extend(links::taken_along(tables, key, &definition.instance));
+                }
+            }
+            (None, None) => {}
+        }
+    }
+    keys
+}

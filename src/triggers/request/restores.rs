@@ -1,0 +1,91 @@
+//! What a register brings back with it: the links that went with an earlier instance, and its namesake on another node.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::consul::Token;
+use crate::engine::{Answer, Engine, Outcome, Responder, RestoreOrder};
+use crate::model::{Instance, Key};
+use crate::rules::restore::{links, occasion};
+use crate::rules::{Action, Report};
+use crate::store::{Occasion, Sender};
+
+/// What the restores may add to a register's time. They go on after that.
+const REPLY_BUDGET: Duration = Duration::from_secs(2);
+
+pub(super) fn called_for(
+    engine: &Engine,
+    registered: &[(Key, Instance)],
+    token: Option<Token>,
+    sender: Option<Arc<Sender>>,
+) -> Vec<RestoreOrder> {
+    let (fallback_token, now) = (engine.cluster.fallback_token(), engine.now());
+    let mut orders = Vec::new();
+    engine.read(|tables| {
+        for (key, instance) in registered.iter().filter(|_| engine.policy.get().restores) {
+            let namesakes = tables
+                .definitions
+                .on_any_node(key)
+                .map(|(other, _)| other.clone());
+            for key in links::taken_along(tables, key, instance)
+                .into_iter()
+                .chain(namesakes)
+            {
+                let definition = tables.definitions.get(&key);
+                let (occasion, token) = match definition
+                    .and_then(|it| occasion::arisen(tables, &key, it, now))
+                {
+                    Some(occasion @ Occasion::PartnerReturned) => (occasion, token.clone()),
+                    Some(occasion @ Occasion::RegisteredHere) => (occasion, fallback_token.clone()),
+                    _ => continue,
+                };
+                orders.push(RestoreOrder {
+                    key,
+                    occasion,
+                    token,
+                    sender: sender.clone(),
+                });
+            }
+        }
+    });
+    orders
+}
+
+/// The register's own answer stands, whatever comes of the restores.
+pub(super) async fn carry_out(
+    engine: &Engine,
+    orders: &[RestoreOrder],
+    answer: Answer,
+    responder: Responder,
+) {
+    let is_told = AtomicBool::new(false);
+    let mut work = pin!(async {
+        for order in orders {
+            if engine.restore(order).await.is_ok() && may_learn_of(engine, order) {
+                is_told.store(true, Relaxed);
+            }
+        }
+    });
+    let is_done = timeout(REPLY_BUDGET, &mut work).await.is_ok();
+    let mut report = Report::default();
+    report
+        .actions
+        .extend(is_told.load(Relaxed).then_some(Action::Restored));
+    // The caller may have hung up, which changes nothing.
+    let _ = responder.send(Outcome {
+        answer,
+        summary: report.summary(),
+    });
+    if !is_done {
+        work.await;
+    }
+}
+
+/// Anybody may register the ID of an instance that ACLs hide from them.
+fn may_learn_of(engine: &Engine, order: &RestoreOrder) -> bool {
+    order.occasion == Occasion::PartnerReturned || engine.cluster.acls_are_off()
+}
