@@ -198,6 +198,9 @@ impl World {
 
     /// The shim is sending this.
     pub fn watch_call(&mut self, agent: usize, request: &Request<Bytes>) {
+        if self.is_twin {
+            return;
+        }
         self.judge_by_settings(request);
         let (path, body) = (path_of(request), || {
             serde_json::from_slice::<Value>(request.body()).unwrap()
@@ -219,7 +222,17 @@ impl World {
         } else if path == "/v1/agent/check/register"
             && let Some(notes) = body()["Notes"].as_str()
         {
-            self.judge_ejection(body()["ServiceID"].as_str().unwrap(), notes);
+            match notes.starts_with("partner-gone") {
+                true => self.judge_link_ejection(body()["ServiceID"].as_str().unwrap(), request),
+                false => self.judge_ejection(body()["ServiceID"].as_str().unwrap(), notes),
+            }
+        } else if path == "/v1/agent/service/register" {
+            self.judge_restore(AGENTS[agent], body()["ID"].as_str().unwrap());
+        } else if path == "/v1/catalog/register" {
+            self.judge_restore(
+                body()["Node"].as_str().unwrap(),
+                body()["Service"]["ID"].as_str().unwrap(),
+            );
         } else if path == "/v1/agent/check/register" {
             let local = self.consul.agents[agent]
                 .services
@@ -316,7 +329,7 @@ impl World {
                 )
             });
         }
-        if is_from_a_command(request) {
+        if is_from_a_command(request) || self.is_twin {
             return;
         }
         let path = path_of(request);

@@ -143,6 +143,11 @@ impl World {
                 .services
                 .values()
                 .any(|it| it.service.port == service.port && it.service.name != service.name);
+            let is_partner = |other: &Local| {
+                other.service.id.get(..6) == service.id.get(..6)
+                    && other.service.destination.is_some() != service.destination.is_some()
+            };
+            let has_partner = agent.services.values().any(is_partner);
             let is_open = agent.listening.contains(&service.port);
             let is_news =
                 |check: &super::consul::Check| check.changed_at + 10 * MOMENT > self.consul.now;
@@ -157,6 +162,7 @@ impl World {
                 .contains(&(service.name.clone(), service.port));
             match entry.is_some_and(Local::is_passing) {
                 _ if local.check.iter().any(is_news) || !is_at_work => None,
+                _ if local.waits_for_its_partner() && !has_partner => None,
                 _ if is_ejected && is_open && passes && !shares_port => {
                     Some("is alive, and still ejected")
                 }

@@ -53,6 +53,8 @@ pub struct Ledger {
     pub reprieved: BTreeSet<String>,
     /// The IDs that the shim itself has removed at an agent, and when.
     pub removed_by_shim: Vec<(String, Duration)>,
+    /// The IDs that the shim has ejected in place of removing them.
+    pub links_ejected: BTreeSet<String>,
     /// By node.
     pub wiped_at: BTreeMap<&'static str, Duration>,
 }

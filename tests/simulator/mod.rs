@@ -17,8 +17,10 @@ mod network;
 mod promises;
 mod removals;
 mod reports;
+mod restores;
 mod run;
 mod settings;
+mod twin;
 mod world;
 mod zombies;
 
@@ -157,6 +159,8 @@ fn the_promises_hold() {
         "ejections for a closed port",
         "ejections for a dead token",
         "failed reloads",
+        "restores",
+        "links ejected",
     ];
     // A short run may have no burst that is large enough, and no node that stays dead for long enough.
     let load = ["shared reads"].into_iter().chain(

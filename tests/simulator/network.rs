@@ -17,6 +17,7 @@ use crate::consul::{CallOptions, Client, Error, Lane, Reply, Transport};
 use crate::upstream::{self, Address, Epoch};
 
 const CATALOG_REMOVALS: usize = 8;
+const RESTORES: usize = 4;
 
 /// Marks a caller's own request with its number, to tell it from the shim's.
 #[derive(Clone, Copy)]
@@ -153,6 +154,13 @@ async fn exchange(
     Ok(Reply(response))
 }
 
+fn is_restore(target: &Uri) -> bool {
+    matches!(
+        target.path(),
+        "/v1/agent/service/register" | "/v1/catalog/register"
+    )
+}
+
 impl World {
     /// Promise 5: few calls at once, and no read sent again while it runs.
     fn begin_own_call(&mut self, ip: IpAddr, call: &(Method, Uri, Option<http::HeaderValue>)) {
@@ -161,7 +169,11 @@ impl World {
         let is_twice = call.0 == Method::GET && calls.contains(call);
         calls.push(call.clone());
         let lane_of = |(method, target, _): &(Method, Uri, _)| {
-            (Lane::of(method, target.path()), method == Method::PUT)
+            (
+                Lane::of(method, target.path()),
+                method == Method::PUT,
+                is_restore(target),
+            )
         };
         let (lane, running) = (
             lane_of(call),
@@ -170,12 +182,14 @@ impl World {
                 .filter(|it| lane_of(it) == lane_of(call))
                 .count(),
         );
-        let limit = if lane == (Lane::Servers, true) {
+        let limit = if lane.2 {
+            RESTORES
+        } else if lane == (Lane::Servers, true, false) {
             CATALOG_REMOVALS
         } else {
             lane.0.limit()
         };
-        if running == limit {
+        if running == limit && !lane.2 {
             self.tally.add("full lanes");
         }
         if call.1.query().is_some_and(|it| it.contains("matches")) {
@@ -244,7 +258,11 @@ impl World {
                 ("lost replies", Outcome::Reset)
             }
             (_, 7..9) => {
-                let not_before = now + self.millis(100..7000);
+                // In the twin's world a deregister can outlast even the wait for a caller's own call.
+                let may_be_very_late =
+                    self.is_twin && request.uri().path().contains("/service/deregister/");
+                let not_before =
+                    now + self.millis(100..if may_be_very_late { 15_000 } else { 7000 });
                 (
                     "late calls",
                     self.deliver(agent, request.clone(), not_before),

@@ -204,8 +204,11 @@ impl World {
         };
         let is_spared =
             |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();
-        let is_left =
-            |link: &&Local| self.is_on_node(family, link) && !self.is_excused(family, call, link);
+        let is_left = |link: &&Local| {
+            self.is_on_node(family, link)
+                && !self.is_ejected_as_a_link(family, link)
+                && !self.is_excused(family, call, link)
+        };
         let link = call
             .links()
             .into_iter()
@@ -215,6 +218,11 @@ impl World {
             "{} is a link of {}, and is not gone",
             link.service.id, call.order.id
         ))
+    }
+
+    fn is_ejected_as_a_link(&self, family: &Family, link: &Local) -> bool {
+        self.members_of(family)
+            .any(|it| it.service.id == link.service.id && it.waits_for_its_partner())
     }
 
     fn is_on_node(&self, family: &Family, local: &Local) -> bool {

@@ -26,7 +26,7 @@ use crate::engine::{self, Answer, Engine};
 use crate::live::Live;
 use crate::model::{Key, NodeKey};
 use crate::rules::{Policy, Trust};
-use crate::safeguard;
+
 use crate::store::Limits;
 use crate::store::SimulatedDisk;
 use crate::telemetry::{Journal, Metrics};
@@ -53,12 +53,6 @@ struct Play {
 }
 
 pub fn run(seed: u64, variant: Variant) -> World {
-    // The jitter of the shim's backoff comes from this thread's generator.
-    fastrand::seed(seed);
-    safeguard::TAKEN_OUT.set(match variant.flaw {
-        Some(Flaw::Without(safeguard)) => Some(safeguard),
-        _ => None,
-    });
     let mut world = World::new(seed, variant);
     world.populate();
     let disk = world.disk.clone();
@@ -70,22 +64,7 @@ pub fn run(seed: u64, variant: Variant) -> World {
 
     let log = variant.keeps_history.then(|| add_log_to_history(&world));
     while play.round < ROUNDS && world.lock().broken.is_none() {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap();
-        LocalSet::new().block_on(&runtime, async {
-            let killed = world.lock().start_shim();
-            tokio::select! {
-                biased;
-                () = killed.notified() => {}
-                () = live(&world, &disk, &mut play) => {}
-            }
-            world.lock().now();
-        });
-        world.lock().epoch = None;
-        drop(runtime);
+        run_one_life(&world, live(&world, &disk, &mut play));
         world.lock().pass_time_without_shim(&mut play);
     }
     drop(log);
@@ -93,8 +72,27 @@ pub fn run(seed: u64, variant: Variant) -> World {
     Arc::into_inner(world).unwrap().into_inner()
 }
 
+/// Until `life` ends, or the shim is killed.
+pub fn run_one_life(world: &Shared, life: impl Future<Output = ()>) {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    LocalSet::new().block_on(&runtime, async {
+        let killed = world.lock().start_shim();
+        tokio::select! {
+            biased;
+            () = killed.notified() => {}
+            () = life => {}
+        }
+        world.lock().now();
+    });
+    world.lock().epoch = None;
+}
+
 /// On this thread so far. tokio keeps a task's panic to itself.
-fn count_panics() -> u32 {
+pub fn count_panics() -> u32 {
     thread_local!(static PANICS: Cell<u32> = const { Cell::new(0) });
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
@@ -108,7 +106,7 @@ fn count_panics() -> u32 {
 }
 
 /// The shim's own log says why it did what it did.
-fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
+pub fn add_log_to_history(world: &Shared) -> tracing::subscriber::DefaultGuard {
     struct Log(Shared);
     impl io::Write for Log {
         fn write(&mut self, line: &[u8]) -> io::Result<usize> {
@@ -161,7 +159,7 @@ async fn live(world: &Shared, disk: &SimulatedDisk, play: &mut Play) {
     }
 }
 
-fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
+pub fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
     let (setup, flaw, now, reaping) = {
         let world = world.lock();
         (
@@ -215,6 +213,7 @@ fn boot(world: &Shared, disk: &SimulatedDisk) -> Arc<Engine> {
         route_copies: is_set(Setting::RouteCopies),
         orphan_grace: ORPHAN_GRACE,
         ejects: flaw != Some(Flaw::DoesNotEject),
+        restores: flaw != Some(Flaw::DoesNotRestore),
         reaping,
         trust: if flaw == Some(Flaw::TrustsAnyToken) {
             Trust::Any

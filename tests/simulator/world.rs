@@ -37,6 +37,8 @@ pub struct Variant {
     pub keeps_history: bool,
     /// The steps of the clock are all zero.
     pub spares_clock: bool,
+    /// It has default settings, and is judged only against its twin.
+    pub is_twin: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +48,7 @@ pub enum Flaw {
     StaleReads,
     IgnoresSetting,
     DoesNotEject,
+    DoesNotRestore,
     /// A process that hangs counts as gone.
     SilenceIsDeath,
 }
@@ -102,6 +105,7 @@ pub struct World {
     pub setup: Setup,
     pub flaw: Option<Flaw>,
     pub spares_clock: bool,
+    pub is_twin: bool,
     pub random: fastrand::Rng,
     pub consul: Cluster,
     pub network: Network,
@@ -153,6 +157,12 @@ impl std::fmt::Debug for Tally {
 
 impl World {
     pub fn new(seed: u64, variant: Variant) -> Self {
+        // The jitter of the shim's backoff comes from this thread's generator.
+        fastrand::seed(seed);
+        crate::safeguard::TAKEN_OUT.set(match variant.flaw {
+            Some(Flaw::Without(safeguard)) => Some(safeguard),
+            _ => None,
+        });
         let mut random = fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let all = [
             Fault::Network,
@@ -192,12 +202,12 @@ impl World {
         };
         let setup = Setup {
             minor,
-            has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping,
+            has_namespaces: minor > 7 && seed % 2 == 1 && !is_reaping && !variant.is_twin,
             discards_check_output: seed % 5 == 4 && !is_reaping,
             has_acls: random.u8(..3) > 0 || setting == Some(Setting::NoFallbackToken),
             tokens_write_nodes: random.u8(..4) == 0,
-            route_to_owner: random.bool(),
-            spare_healthy: random.u8(..6) == 0,
+            route_to_owner: random.bool() && !variant.is_twin,
+            spare_healthy: random.u8(..6) == 0 && !variant.is_twin,
             setting,
             faults,
         };
@@ -206,6 +216,7 @@ impl World {
             setup,
             flaw: variant.flaw,
             spares_clock: variant.spares_clock,
+            is_twin: variant.is_twin,
             disk: SimulatedDisk::default(),
             disk_fails_since: None,
             commands: Commands::default(),
@@ -226,6 +237,7 @@ impl World {
             clock_steps: Vec::new(),
         };
         world.consul.namespace = world.setup.has_namespaces.then_some(NAMESPACE);
+        world.consul.spares_the_critical = variant.is_twin;
         world.consul.discards_check_output = world.setup.discards_check_output;
         let rights = |prefix: &str, reads_all| Rights {
             service_prefix: Some(prefix.into()),

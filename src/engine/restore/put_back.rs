@@ -125,7 +125,10 @@ impl Engine {
             Machine::of(&identity.address, true, self.agent_is_on_this_host())
                 .alive_at(instance, of_proxies)
         });
-        let probe = self.prober.probe_in_a_crowd(&endpoints).await;
+        let probe = match order.occasion {
+            Occasion::AgentRestarted => self.prober.probe_in_a_crowd(&endpoints).await,
+            _ => self.prober.probe(&endpoints).await,
+        };
         let sockets = self.prober.sockets_at(&endpoints).await;
         self.read(|tables| {
             let is_taken = sockets

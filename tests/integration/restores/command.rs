@@ -28,7 +28,8 @@ fn it_shows_its_plan_and_acts_only_with_the_operators_right() {
     caller.deregister("web-1").ok();
     caller.deregister("api-1").ok();
     caller.deregister_in_catalog("k8s", "web-2").ok();
-    shim.crash_and_restart();
+    shim.stop();
+    shim.start();
 
     restore(&shim, ROOT, "--service web")
         .exits(0)

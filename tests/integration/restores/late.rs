@@ -38,7 +38,7 @@ fn an_instance_that_a_late_removal_has_hit_is_back_within_seconds() {
         call.target().ends_with("/web")
     });
 
-    caller.deregister("web-proxy").ok().did("partial");
+    caller.deregister("web-proxy").ok().did("queued, partial");
     caller.register(both);
     consul.comes_to_serve("web", ["server/web"]);
     gate.open();

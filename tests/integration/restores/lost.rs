@@ -38,6 +38,7 @@ fn a_wiped_agent_gets_back_the_apps_that_are_alive() {
     eventually("its heartbeat is taken", || {
         heartbeat(&caller, "ttl").status() == 200
     });
+    worker.comes_to_have(["http", "http-sidecar-proxy", "ttl"]);
     consul.comes_to_serve("ttl", ["worker/ttl"]);
     consul.comes_to_serve("http", ["worker/http"]);
     stays(WATCHED, "no other is back", || {

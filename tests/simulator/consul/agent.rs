@@ -1,5 +1,7 @@
 //! One agent: its services and checks, and how it stops, starts and reloads.
 
+use serde_json::Value;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -56,6 +58,7 @@ pub struct EjectionCheck {
     pub id: String,
     /// The port that it tries. Without one it never passes.
     pub port: Option<u64>,
+    pub is_for_a_partner: bool,
     pub is_passing: bool,
     pub due_at: Duration,
 }
@@ -93,6 +96,8 @@ pub struct Agent {
     pub starts: u64,
     pub liveness: Liveness,
     pub services: BTreeMap<String, Local>,
+    /// The services of its configuration files.
+    pub in_files: Vec<Local>,
     /// The ports of its machine on which some process listens.
     pub listening: BTreeSet<u64>,
     /// Those whose process has stopped answering.
@@ -114,6 +119,22 @@ impl Service {
     /// A register that changes nothing does not move an entry's index.
     pub fn modify_index(&self) -> u64 {
         self.port + 1
+    }
+}
+
+impl EjectionCheck {
+    pub(super) fn read(id: &str, check: &Value, now: Duration) -> Self {
+        Self {
+            id: id.to_owned(),
+            port: check["TCP"]
+                .as_str()
+                .and_then(|address| address.rsplit(':').next()?.parse().ok()),
+            is_for_a_partner: check["Notes"]
+                .as_str()
+                .is_some_and(|notes| notes.starts_with("partner-gone")),
+            is_passing: false,
+            due_at: now + Duration::from_secs(1),
+        }
     }
 }
 
@@ -166,6 +187,7 @@ impl Agent {
             starts: 0,
             liveness: Liveness::Running,
             services: BTreeMap::new(),
+            in_files: Vec::new(),
             listening: BTreeSet::new(),
             hung: BTreeSet::new(),
             metadata_unloaded_at: Duration::ZERO,
@@ -212,6 +234,7 @@ impl Agent {
         }
         (self.full_sync_at, self.reload_ends_at) = (now + Duration::from_secs(1), now);
         self.deleted.clear();
+        self.load_files(now);
         self.starts += 1;
         self.failed_at = None;
         for local in self.services.values_mut() {
@@ -229,6 +252,7 @@ impl Agent {
 
     /// Unloads its services in any order, loads them in the order of their files, and last of all loads the checks.
     pub fn reload(&mut self, now: Duration, lasts: Duration, random: &mut fastrand::Rng) {
+        self.load_files(now);
         let count = self.services.len() as f64;
         for (place, local) in self.services.values_mut().enumerate() {
             let loaded = 0.4 + 0.5 * (place + 1) as f64 / count;
@@ -242,6 +266,19 @@ impl Agent {
             now + lasts.mul_f64(0.4).min(Duration::from_millis(100))
         };
         self.reload_ends_at = now + lasts;
+    }
+
+    pub(super) fn load_files(&mut self, now: Duration) {
+        for mut local in self.in_files.clone() {
+            self.deleted.remove(&local.service.id);
+            local
+                .check
+                .iter_mut()
+                .for_each(|check| check.changed_at = now);
+            self.services
+                .entry(local.service.id.clone())
+                .or_insert(local);
+        }
     }
 
     /// It has unloaded everything, and loads nothing.

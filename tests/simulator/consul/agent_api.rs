@@ -39,9 +39,13 @@ impl Cluster {
         let agent = &mut self.agents[index];
         for local in new {
             let earlier = agent.services.get(&local.service.id);
-            let is_in_maintenance = earlier.is_some_and(|it| it.is_in_maintenance);
+            let is_in_maintenance =
+                local.is_in_maintenance || earlier.is_some_and(|it| it.is_in_maintenance);
             let failing_check = earlier.and_then(|it| it.failing_check.clone());
-            let ejection = earlier.and_then(|it| it.ejection.clone());
+            let ejection = local
+                .ejection
+                .clone()
+                .or(earlier.and_then(|it| it.ejection.clone()));
             agent.deleted.remove(&local.service.id);
             agent.services.insert(
                 local.service.id.clone(),
@@ -148,7 +152,7 @@ impl Cluster {
             "self" => reply(
                 200,
                 format!(
-                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3{}"}},"DebugConfig":{{"DiscardCheckOutput":{},"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"]}},"Member":{{"Addr":"{}"}},"Meta":{{{}}}}}"#,
+                    r#"{{"Config":{{"NodeName":"{}","NodeID":"{}","Datacenter":"dc1","Version":"1.{}.3{}"}},"DebugConfig":{{"DiscardCheckOutput":{},"ACLsEnabled":{},"HTTPAddrs":["tcp://{}:8500"],"Services":[{}]}},"Member":{{"Addr":"{}"}},"Meta":{{{}}}}}"#,
                     agent.name,
                     agent.node_id(),
                     self.minor,
@@ -156,6 +160,12 @@ impl Cluster {
                     self.discards_check_output,
                     self.tokens.is_some(),
                     agent.address,
+                    joined(
+                        agent
+                            .in_files
+                            .iter()
+                            .map(|it| format!(r#"{{"ID":"{}","Name":""}}"#, it.service.id))
+                    ),
                     agent.node_address(),
                     if agent.has_metadata(self.now) {
                         r#""consul-network-segment":"""#

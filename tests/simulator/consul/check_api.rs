@@ -1,7 +1,5 @@
 //! `/v1/agent/check/`: deregistering any check, and registering one of the shim's.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use http::Response;
 
@@ -66,15 +64,7 @@ impl Cluster {
             None => {
                 let id = call.json()["ID"].as_str().unwrap().to_owned();
                 if id.starts_with("consul-shim-ejected:") {
-                    let port = call.json()["TCP"]
-                        .as_str()
-                        .and_then(|address| address.rsplit(':').next()?.parse().ok());
-                    local.ejection = Some(EjectionCheck {
-                        id,
-                        port,
-                        is_passing: false,
-                        due_at: now + Duration::from_secs(1),
-                    });
+                    local.ejection = Some(EjectionCheck::read(&id, &call.json(), now));
                 } else {
                     local.failing_check = Some(FailingCheck { id, added_at: now });
                 }

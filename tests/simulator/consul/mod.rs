@@ -59,6 +59,8 @@ pub struct Cluster {
     /// Makes it Consul Enterprise, with every instance in this namespace and none in any other.
     pub namespace: Option<&'static str>,
     pub discards_check_output: bool,
+    /// No agent reaps anything.
+    pub spares_the_critical: bool,
     /// `None` with ACLs off.
     pub tokens: Option<BTreeMap<String, Rights>>,
     pub agents: Vec<Agent>,
@@ -110,6 +112,7 @@ impl Cluster {
             minor,
             namespace,
             discards_check_output,
+            spares_the_critical: false,
             tokens,
             agents,
             catalog,
@@ -204,7 +207,12 @@ impl Cluster {
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
         for index in 0..self.agents.len() {
-            for id in self.agents[index].run_checks(now) {
+            let due = self.agents[index].run_checks(now);
+            for id in if self.spares_the_critical {
+                Vec::new()
+            } else {
+                due
+            } {
                 self.remove_at_agent(index, &id);
             }
             self.gossip(index);
@@ -237,6 +245,13 @@ impl Cluster {
 
     pub fn entry(&self, node: &str, id: &str) -> Option<&Local> {
         self.catalog.get(node)?.entries.get(id)
+    }
+
+    /// The agent has the service from now on, and again after each start and reload.
+    pub fn add_to_files(&mut self, agent: usize, service: &serde_json::Value) {
+        let local = self.read_service(service, "Name", Some("root"));
+        self.agents[agent].in_files.push(local);
+        self.agents[agent].load_files(self.now);
     }
 
     /// The agent loses its data directory, and so its services and its node ID.

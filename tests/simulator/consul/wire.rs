@@ -7,6 +7,7 @@ use http::{Request, Response};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
+use super::EjectionCheck;
 use super::filter::Filter;
 use super::{Check, CheckKind, Cluster, Local, Rights, Service};
 
@@ -211,13 +212,14 @@ impl Cluster {
         token: Option<&str>,
     ) -> Local {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let listed = |start: &str| {
+            let mut checks = body["Checks"].as_array().into_iter().flatten();
+            checks.find(|check| text(&check["CheckID"]).starts_with(start))
+        };
+        let own = listed("service:").unwrap_or(&body["Check"]);
         let seconds = |field: &str| {
             Some(Duration::from_secs(
-                body["Check"][field]
-                    .as_str()?
-                    .strip_suffix('s')?
-                    .parse()
-                    .ok()?,
+                own[field].as_str()?.strip_suffix('s')?.parse().ok()?,
             ))
         };
         let probe = seconds("Interval").map(|it| (CheckKind::Tcp, it));
@@ -230,7 +232,7 @@ impl Cluster {
                     // The agent raises anything shorter than a minute.
                     reap_after: seconds("DeregisterCriticalServiceAfter")
                         .map(|it| it.max(Duration::from_secs(60))),
-                    is_passing: body["Check"]["Status"] == "passing",
+                    is_passing: own["Status"] == "passing",
                     output: "",
                     changed_at: self.now,
                     due_at: self.now + period,
@@ -245,7 +247,7 @@ impl Cluster {
                 .as_u64()
                 .or(body["Ports"][1]["Port"].as_u64())
                 .unwrap_or(0),
-            destination: proxy.is_object().then(|| {
+            destination: proxy["DestinationServiceID"].is_string().then(|| {
                 (
                     text(&proxy["DestinationServiceID"]),
                     text(&proxy["DestinationServiceName"]),
@@ -255,6 +257,11 @@ impl Cluster {
             token: token.map(str::to_owned),
             serial: self.serials,
         };
-        Local::new(service, check)
+        Local {
+            is_in_maintenance: listed("_service_maintenance:").is_some(),
+            ejection: listed("consul-shim-ejected:")
+                .map(|check| EjectionCheck::read(&text(&check["CheckID"]), check, self.now)),
+            ..Local::new(service, check)
+        }
     }
 }
