@@ -5,6 +5,7 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+mod bad_week;
 mod bystander;
 mod catalog;
 mod cpu;
@@ -15,11 +16,13 @@ mod growth;
 mod load;
 mod pass_through;
 mod proxies;
+mod restores;
 mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 22] = [
+const BENCHMARKS: [(&str, fn()); 25] = [
+    ("week", bad_week::run),
     ("cpu", cpu::reads),
     ("mix", cpu::mix),
     ("large", cpu::large),
@@ -41,6 +44,8 @@ const BENCHMARKS: [(&str, fn()); 22] = [
     ("kills", ejection::time),
     ("restarts", ejection::writes),
     ("watching", ejection::watching),
+    ("definitions", restores::definitions),
+    ("wipe", restores::wiped_agent),
     ("soak", soak::run),
 ];
 

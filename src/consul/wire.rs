@@ -256,7 +256,8 @@ impl Check {
             "http" => head.starts_with("HTTP ") && result.starts_with('2'),
             _ => false,
         };
-        !self.output.is_empty() && !(self.is_critical() && tells_of_success)
+        let is_outdated = self.is_critical() && tells_of_success;
+        !self.output.is_empty() && !is_outdated
     }
 
     pub fn assume_it_has_run(&mut self) {

@@ -6,6 +6,10 @@ use globset::GlobSet;
 
 use crate::model::{Instance, Key, NodeName};
 
+/// How long the shim remembers that an ID was on this node, and keeps a queued
+/// removal. Consul forgets a dead member after the same time.
+pub const RETENTION: Duration = Duration::from_secs(72 * 60 * 60);
+
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub fan_out: FanOut,

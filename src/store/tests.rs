@@ -5,7 +5,9 @@ use jiff::SignedDuration;
 use serde_json::Value;
 
 use super::*;
+use crate::body::{Body, CheckBody, Fields, Place};
 use crate::clock::Moment;
+use crate::model::Listener;
 use crate::model::build::{id, key, proxy, service};
 use crate::model::{Instance, Key, Kind, Scope};
 
@@ -34,6 +36,28 @@ fn state(presence: Presence, since: Moment) -> Edit {
         since,
         Some(&"Node".into()),
     )))
+}
+
+fn defined(name: &str, check_fields: &str, may_hold_a_secret: bool) -> Definition {
+    let check = CheckBody {
+        id: id(&format!("service:{name}")),
+        fields: Fields(check_fields.into()),
+        settle_time: Some(Duration::from_secs(5)),
+        reap_after: Some(Duration::from_secs(60)),
+        may_hold_a_secret,
+    };
+    let body = Body {
+        service: Fields(format!(r#""Name":"{name}","#).into()),
+        checks: vec![check],
+        ..Body::default()
+    };
+    Definition::new(
+        service(name, name),
+        vec!["tag".into()],
+        Place::Agent,
+        body,
+        Moment::default(),
+    )
 }
 
 /// One of everything, as the fixtures have it.
@@ -145,11 +169,62 @@ fn fill(store: &Store, format: usize) {
             state(Presence::RemovedFromCatalog, at).of(&key("Other", "d")),
         ],
     ];
+    let ejection = Ejection {
+        cause: EjectionCause::NotListening("10.0.0.1:80".into()),
+        since: at,
+        token,
+        is_in_place: true,
+    };
+    let port = OpenPort {
+        listener: Listener {
+            inode: 7,
+            user: 1000,
+        },
+        services: ["web".into()].into(),
+        displaced: [("old".into(), at)].into(),
+        closed_at: Some(at),
+        handover: Some(Handover {
+            former: ["old".into()].into(),
+            closed_at: at,
+            opened_at: at,
+            newcomer_since: Some(at),
+            is_new_user: true,
+        }),
+        used_at: at,
+    };
+    let restore = Restore {
+        at,
+        occasion: Occasion::Heartbeat,
+        stage: RestoreStage::Sent,
+        fallback_token: token,
+        unanswered_at: Some(at),
+    };
+    let definition = Definition {
+        since: at,
+        registrant: token,
+        maintenance: Some("why".into()),
+        critical_since: Some(at),
+        is_withdrawn: true,
+        absence: Some(Absence {
+            since: at,
+            cause: AbsenceCause::Linked(id("p")),
+        }),
+        restore: Some(restore.into()),
+        ..defined("web", r#""TTL":"5s","#, false)
+    };
     let in_format_3 = [
         queued(key("Other", "e"), Stage::LeftCatalog, true, Proof::Accepted),
         vec![
             Edit::Tags(vec!["tag".into()]).of(&here("web")),
             Change::ClockLead(SignedDuration::from_hours(-1)),
+            Edit::Ejection(Some(ejection.into())).of(&here("web")),
+            Edit::Unanswered(vec![Unanswered {
+                sent_at: at,
+                follows: Some(id("p")),
+            }])
+            .of(&here("web")),
+            Change::Port(here("10.0.0.1:80"), Some(port)),
+            definition.of(&here("web")),
         ],
     ];
     let changes = [
@@ -166,7 +241,19 @@ fn contents(store: &Store) -> Value {
         Vec::from_iter(all.records.iter()),
         Vec::from_iter(all.leases.iter()),
     );
-    serde_json::to_value((records, leases, &all.last_agent, all.clock_lead)).unwrap()
+    let (ports, definitions) = (
+        Vec::from_iter(all.ports.iter()),
+        Vec::from_iter(all.definitions.iter()),
+    );
+    serde_json::to_value((
+        records,
+        leases,
+        ports,
+        definitions,
+        &all.last_agent,
+        all.clock_lead,
+    ))
+    .unwrap()
 }
 
 #[tokio::test]
@@ -175,6 +262,9 @@ async fn everything_survives_a_restart_and_a_lower_limit() {
     let first = Store::open(dir.path(), LIMITS).unwrap();
     fill(&first, FORMATS.len());
     assert!(first.close().await);
+    if let Ok(to) = std::env::var("FIXTURE") {
+        fs::copy(dir.path().join("state.redb"), to).unwrap();
+    }
     let second = Store::open(dir.path(), TINY).unwrap();
     assert_eq!(contents(&second), contents(&first));
     assert_eq!(
@@ -332,5 +422,65 @@ fn a_fingerprint_depends_on_the_directory_and_on_how_its_parts_are_split() {
     assert_ne!(
         one.fingerprint(&[b"ab", b"c"]),
         one.fingerprint(&[b"a", b"bc"])
+    );
+}
+
+#[tokio::test]
+async fn a_body_that_may_hold_a_secret_or_is_too_large_does_not_outlast_the_shim() {
+    let dir = tempfile::tempdir().unwrap();
+    let first = Store::open(dir.path(), LIMITS).unwrap();
+    let all = [
+        defined("plain", "", false),
+        defined("secret", "hunter2", true),
+        defined("large", &"x".repeat(70_000), false),
+    ];
+    first.tables().apply(Vec::from(
+        all.map(|it| it.clone().of(&Key::watched(&it.instance.id))),
+    ));
+    let with_bodies = |store: &Store| {
+        let tables = store.tables();
+        let kept = tables
+            .definitions
+            .iter()
+            .filter(|(_, it)| it.body.is_some());
+        Vec::from_iter(kept.map(|(_, it)| it.instance.name.clone()))
+    };
+    assert_eq!(with_bodies(&first), ["plain", "secret"]);
+    assert!(first.close().await);
+    let on_disk = fs::read(dir.path().join("state.redb")).unwrap();
+    assert!(!String::from_utf8_lossy(&on_disk).contains("hunter2"));
+    assert_eq!(
+        with_bodies(&Store::open(dir.path(), LIMITS).unwrap()),
+        ["plain"]
+    );
+}
+
+#[test]
+fn a_full_table_of_definitions_forgets_what_left_first_and_nothing_that_is_there() {
+    let mut tables = Tables::new(Limits {
+        definition_bytes: 3 * 21_000 + 9000,
+        ..LIMITS
+    });
+    let mut add = |name: &str, left_after: Option<u64>| {
+        let absence = left_after.map(|seconds| Absence {
+            since: Moment::default() + Duration::from_secs(seconds),
+            cause: AbsenceCause::Lost,
+        });
+        tables.apply(vec![
+            Definition {
+                absence,
+                ..defined(name, &"x".repeat(20_000), false)
+            }
+            .of(&Key::watched(&id(name))),
+        ]);
+        String::from_iter(tables.definitions.iter().map(|(key, _)| key.id.as_str()))
+    };
+    assert_eq!(
+        [add("a", Some(2)), add("b", Some(1)), add("c", None)],
+        ["a", "ab", "abc"]
+    );
+    assert_eq!(
+        [add("d", None), add("e", None), add("f", None)],
+        ["acd", "cde", "cde"]
     );
 }

@@ -12,8 +12,7 @@ use crate::clock::Moment;
 use crate::consul::{Error, Members, NodeState, Token};
 use crate::engine::{Attempt, Engine, Queue, Wait};
 use crate::model::{Key, NodeKey};
-use crate::rules::records::presence::RETENTION;
-use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin};
+use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, RETENTION};
 use crate::telemetry::PendingRemoval;
 
 /// A large cluster's member list is megabytes, so it is read no more often than this for dead nodes.

@@ -12,7 +12,7 @@ use super::schedule::Attempts;
 use crate::clock::Moment;
 use crate::engine::{Attempt, Engine, NotRestored, Queue, Wait};
 use crate::model::{Key, Scope};
-use crate::rules::records::presence::AgentList;
+use crate::rules::AgentList;
 use crate::rules::restore::occasion::{self, Step};
 use crate::rules::restore::{LATELY, absence, links};
 use crate::store::Tables;

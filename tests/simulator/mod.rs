@@ -157,16 +157,19 @@ fn the_promises_hold() {
         "replaced instances reaped",
         "process hangs",
         "ejections for a closed port",
-        "ejections for a dead token",
         "failed reloads",
         "restores",
         "links ejected",
     ];
-    // A short run may have no burst that is large enough, and no node that stays dead for long enough.
+    // A short run may lack a large burst, a node that stays dead, and a sick app with a dead token.
     let load = ["shared reads"].into_iter().chain(
-        ["full lanes", "entries of dead nodes reaped"]
-            .into_iter()
-            .filter(|_| operations >= 1_000_000),
+        [
+            "full lanes",
+            "entries of dead nodes reaped",
+            "ejections for a dead token",
+        ]
+        .into_iter()
+        .filter(|_| operations >= 1_000_000),
     );
     for expected in repairs
         .into_iter()

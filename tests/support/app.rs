@@ -63,6 +63,10 @@ impl App {
         self.process = None;
     }
 
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().unwrap().signal(signal);
+    }
+
     /// Stops it and fills its backlog, so that its port neither accepts nor refuses.
     pub fn hang(&self) -> Vec<TcpStream> {
         let process = self.process.as_ref().unwrap();

@@ -128,3 +128,43 @@ fn a_catalog_deregister_without_an_id_is_about_the_whole_node() {
         None
     );
 }
+
+#[test]
+fn any_field_of_a_check_that_is_not_known_to_be_plain_may_hold_a_secret() {
+    for (more, expected) in [
+        (r#""Check":{"TTL":"5s","Notes":"x"}"#, false),
+        (r#""Check":{"http":"http://web/up","interval":"1s"}"#, false),
+        (r#""Token":"x""#, false),
+        (
+            r#""Check":{"HTTP":"http://user:x@web/","Interval":"1s"}"#,
+            true,
+        ),
+        (
+            r#""Check":{"HTTP":"http://web/?key=x","Interval":"1s"}"#,
+            true,
+        ),
+        (
+            r#""Check":{"HTTP":"http://web/","header":{"Key":["x"]}}"#,
+            true,
+        ),
+        (
+            r#""Checks":[{"TTL":"5s"},{"HTTP":"http://web/","Body":"x"}]"#,
+            true,
+        ),
+        (
+            r#""Check":{"Args":["check","--key=x"],"Interval":"1s"}"#,
+            true,
+        ),
+        (r#""Check":{"TTL":"5s","YetToBeInvented":"x"}"#, true),
+        (r#""Connect":{"SidecarService":{"Token":"x"}}"#, true),
+    ] {
+        let body = format!(r#"{{"Name":"web",{more}}}"#);
+        let read = Registration::read(&Route::RegisterService, body.as_bytes()).unwrap();
+        let bodies = || read.services.iter().map(|it| &it.body);
+        assert_eq!(bodies().any(Body::may_hold_a_secret), expected, "{more}");
+        assert!(
+            expected || bodies().all(|it| !it.service.0.contains("Token")),
+            "{more}"
+        );
+    }
+}

@@ -22,7 +22,8 @@ impl Repair {
                 .collect()
         });
         let lost: Vec<&Instance> = lost.iter().filter(|side| watched.contains(side)).collect();
-        let Some(leader) = lost.first() else {
+        // Nothing registers a file's service when its app starts again.
+        let Some(leader) = lost.first().filter(|_| !self.is_from_a_file(agent, key)) else {
             return Ok(());
         };
         if route.name.is_none() || !self.status().sees_all {

@@ -8,11 +8,11 @@ use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Id, Instance, Kind, NodeKey};
 use crate::rules::life::absence::SETTLES_IN;
-use crate::rules::records::presence::{self, RETENTION};
+use crate::rules::records::presence;
 use crate::rules::removal::links::is_link;
 use crate::rules::removal::queued::{self, Witnessed};
 use crate::rules::removal::target::{Evidence, Left, Target};
-use crate::rules::{Agent, NodeRoute, Reason};
+use crate::rules::{Agent, NodeRoute, RETENTION, Reason};
 use crate::safeguard::Safeguard;
 use crate::store::{Edit, Proof, QueuedRemoval, Stage};
 

@@ -29,11 +29,15 @@ impl Repair {
             return Ok(false);
         }
         // Only the ejector could let it back in. An orphan has been found dead.
-        let policy = self.policy();
+        let (policy, status) = (self.policy(), self.status());
         let can_eject = policy.ejects
             && !policy.reaping.excepts(instance)
-            && self.status().would_know_of(key)
+            && key.is_watched()
+            && (status.acls_are_off || status.has_fallback_token)
             && !matches!(self.intent.origin, Origin::Suspect(..));
-        Ok(can_eject && links::is_worth_keeping(instance, &checks))
+        // Nothing registers a file's service when its app starts again.
+        let is_worth_keeping =
+            links::is_worth_keeping(instance, &checks) || self.is_from_a_file(agent, key);
+        Ok(can_eject && is_worth_keeping)
     }
 }

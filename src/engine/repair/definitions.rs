@@ -18,6 +18,13 @@ impl Repair {
         definition.filter(|definition| definition.instance.describes(instance))
     }
 
+    /// As far as the shim knows: an agent names only the services that its files had when it started.
+    pub fn is_from_a_file(&self, agent: Agent, key: &Key) -> bool {
+        let identity = self.engine.cluster.identity();
+        agent == Agent::Upstream
+            && identity.is_some_and(|identity| identity.ids_in_files.contains(&key.id))
+    }
+
     /// Makes sure of the definition of an instance that its agent has, with these checks. Says whether that could be done.
     pub async fn keep_definition(
         &self,
@@ -27,13 +34,7 @@ impl Repair {
         checks: &[Check],
     ) -> Attempt<bool> {
         let known = self.definition_of(key, &entry.instance);
-        let identity = self
-            .engine
-            .cluster
-            .identity()
-            .filter(|_| agent == Agent::Upstream);
-        let is_from_a_file =
-            identity.is_some_and(|identity| identity.ids_in_files.contains(&key.id));
+        let is_from_a_file = self.is_from_a_file(agent, key);
         let definition = match links::restorable(known.as_ref(), checks, is_from_a_file) {
             Restorable::No => return Ok(false),
             Restorable::From(definition) => Some(*definition),
@@ -41,7 +42,8 @@ impl Repair {
                 let json = self
                     .ask(self.reader(agent).agent_definition(&key.id))
                     .await?;
-                json.and_then(|json| self.definition_from(Place::Agent, json))
+                // It was there a moment ago, so a reload may have begun.
+                self.definition_from(Place::Agent, json.ok_or(Wait::Watching)?)
             }
         };
         let Some(definition) = definition else {

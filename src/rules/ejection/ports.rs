@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::clock::Moment;
 use crate::model::{Key, Listener};
-use crate::rules::records::presence::RETENTION;
+use crate::rules::RETENTION;
 use crate::store::{Change, Handover, OpenPort, Tables};
 
 /// A service that first comes later than this after a port has opened again is only one more name for its process.

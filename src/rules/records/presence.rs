@@ -1,31 +1,16 @@
 //! Whether each instance is there: what may change that state, and for how long each state counts.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::clock::Moment;
 use crate::consul::ServiceEntry;
-use crate::model::{Id, Instance, Key, NodeKey, NodeName, Scope};
-use crate::rules::life::absence::{self, Lists, SETTLES_IN};
+use crate::model::{Instance, Key, NodeKey, NodeName};
+use crate::rules::life::absence::{self, SETTLES_IN};
+use crate::rules::{AgentList, RETENTION};
 use crate::store::{Change, Edit, InstanceState, Presence, Record, SeenAt, Tables};
 
 /// For how long a repeated deregister succeeds.
 const REPEATS_FOR: Duration = Duration::from_secs(10 * 60);
-/// How long the shim remembers that an ID was on this node, and keeps a queued
-/// removal. Consul forgets a dead member after the same time.
-pub const RETENTION: Duration = Duration::from_secs(72 * 60 * 60);
-
-/// One list of this agent's services in one namespace.
-pub struct AgentList<'a> {
-    pub scope: &'a Scope,
-    pub entries: &'a BTreeMap<Id, ServiceEntry>,
-    /// What the lists so far have shown, this one included.
-    pub lists: &'a Lists,
-    /// ACLs have hidden nothing in it.
-    pub is_whole: bool,
-    /// Whether a call through the shim may have overtaken the list.
-    pub is_contested: &'a dyn Fn(&Key) -> bool,
-}
 
 /// This agent has shown that it has the instance.
 pub fn present(

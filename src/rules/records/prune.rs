@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::presence::{self, RETENTION};
+use super::presence;
 use crate::clock::Moment;
 use crate::model::Key;
+use crate::rules::RETENTION;
 use crate::rules::policy::AgentStatus;
 use crate::store::{Absence, AbsenceCause, Definition};
 use crate::store::{Change, Edit, LedgerEntry, Record};

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::presence::AgentList;
 use crate::consul::ServiceEntry;
 use crate::model::{Id, Instance, Key};
+use crate::rules::AgentList;
 use crate::rules::life::absence::{self, SETTLES_IN};
 use crate::rules::removal::links::is_link;
 use crate::store::{Change, Edit, Tables};

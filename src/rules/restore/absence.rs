@@ -6,9 +6,8 @@ use super::LATELY;
 use crate::clock::Moment;
 use crate::consul::{NodeState, ServiceEntry};
 use crate::model::{Id, Key, Scope};
-use crate::rules::records::presence::AgentList;
 use crate::rules::removal::target::Target;
-use crate::rules::{Intent, Origin};
+use crate::rules::{AgentList, Intent, Origin};
 use crate::store::{
     Absence, AbsenceCause, Change, Definition, Edit, Presence, Record, RestoreStage, Tables,
     Unanswered,

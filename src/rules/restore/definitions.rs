@@ -7,7 +7,7 @@ use crate::body::CheckBody;
 use crate::clock::Moment;
 use crate::consul::Check;
 use crate::model::{Key, Kind};
-use crate::rules::records::presence::RETENTION;
+use crate::rules::RETENTION;
 use crate::store::{Change, Definition, Tables};
 
 /// What one register says.

@@ -111,7 +111,7 @@ pub fn heartbeat_may_restore(tables: &Tables, key: &Key, definition: &Definition
         && is_wanted(tables, key, definition)
 }
 
-/// What a caller has deregistered by name comes back only by the command, and so does a proxy for that.
+/// What a caller has deregistered by name comes back only by the command, and so does an older proxy for that.
 fn is_wanted(tables: &Tables, key: &Key, definition: &Definition) -> bool {
     let destination = tables
         .definitions
@@ -119,8 +119,16 @@ fn is_wanted(tables: &Tables, key: &Key, definition: &Definition) -> bool {
     let is_promised = tables
         .removal(key)
         .is_some_and(|removal| removal.is_owed() && removal.follows.is_none());
-    let is_withdrawn = definition.is_withdrawn || destination.is_some_and(|it| it.is_withdrawn);
-    !(is_withdrawn && Safeguard::StayWithdrawn.is_on()) && !is_promised
+    let went_with = |destination: &Definition| {
+        destination.is_withdrawn
+            && destination
+                .absence
+                .iter()
+                .all(|it| it.since >= definition.since)
+    };
+    let is_withdrawn = definition.is_withdrawn || destination.is_some_and(went_with);
+    let stays_away = is_promised || is_withdrawn && Safeguard::StayWithdrawn.is_on();
+    !stays_away
 }
 
 /// The nested sidecar that is registered with this instance, if it has one.
@@ -247,4 +255,86 @@ pub fn in_question(tables: &Tables, now: Moment) -> Vec<Key> {
         }
     }
     keys
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::body::Body;
+    use crate::engine::cases::facts::{CallerRegistered, Here, RegistersAreNew};
+    use crate::engine::cases::scene::{self, MINUTE, Scene};
+    use crate::model::build::id;
+    use crate::store::Absence;
+    use {AbsenceCause::*, Occasion as When};
+
+    fn absent(text: &str, cause: AbsenceCause, minutes: u32) -> Definition {
+        let since = Scene::now() - minutes * MINUTE;
+        Definition {
+            absence: Some(Absence { since, cause }),
+            ..Definition::new(
+                scene::instance(text),
+                Vec::new(),
+                Place::Agent,
+                Body::default(),
+                since - MINUTE,
+            )
+        }
+    }
+
+    #[test]
+    fn only_what_was_not_meant_to_go_comes_back() {
+        let proxy_is_back = &[CallerRegistered(Here, "p>web"), RegistersAreNew][..];
+        // The occasion that arises by itself, and whether a heartbeat restores it.
+        for (cause, minutes, facts, expected) in [
+            (Lost, 9, &[][..], (Some(When::AgentRestarted), true)),
+            (Lost, 11, &[], (None, true)),
+            (LateRemoval, 1, &[], (Some(When::LateRemoval), true)),
+            (Reaped, 1, &[], (None, true)),
+            (Outside, 1, proxy_is_back, (None, false)),
+            (Deregistered, 1, proxy_is_back, (None, false)),
+            (Linked(id("p")), 1, &[], (None, false)),
+            (
+                Linked(id("p")),
+                600,
+                proxy_is_back,
+                (Some(When::PartnerReturned), false),
+            ),
+        ] {
+            let (tables, key) = (Scene::new(facts).tables, scene::key(Here, "web"));
+            let verdict = |it: &Definition| {
+                (
+                    arisen(&tables, &key, it, Scene::now()),
+                    heartbeat_may_restore(&tables, &key, it),
+                )
+            };
+            let definition = absent("web", cause.clone(), minutes);
+            assert_eq!(verdict(&definition), expected, "{cause:?} {minutes}");
+            assert_eq!(
+                verdict(&Definition {
+                    is_withdrawn: true,
+                    ..definition
+                }),
+                (None, false)
+            );
+        }
+    }
+
+    #[test]
+    fn a_lost_proxy_stays_away_only_if_its_destination_was_deregistered_after_it_came() {
+        for (minutes, expected) in [(1, None), (5, Some(When::AgentRestarted))] {
+            let mut scene = Scene::new(&[]);
+            let destination = Definition {
+                is_withdrawn: true,
+                ..absent("web", Deregistered, minutes)
+            };
+            scene.apply(vec![destination.of(&scene::key(Here, "web"))]);
+            let found = arisen(
+                &scene.tables,
+                &scene::key(Here, "p>web"),
+                &absent("p>web", Lost, 2),
+                Scene::now(),
+            );
+            assert_eq!(found, expected);
+        }
+    }
 }

@@ -30,10 +30,9 @@ pub fn changes(
         unconfirmed_since: None,
     };
     // An open port does not show whose it is, so a service that turns out to have taken it must still displace this one.
-    let since = if restore.occasion == Occasion::AgentRestarted {
-        definition.since
-    } else {
-        now
+    let since = match restore.occasion {
+        Occasion::Heartbeat | Occasion::Command => now,
+        _ => definition.since,
     };
     let state = (at_agent && key.is_on_this_agent())
         .then(|| InstanceState::new(Presence::Present, since, own_node));

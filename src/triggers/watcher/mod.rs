@@ -18,9 +18,9 @@ use super::suspects::SuspectQueue;
 use crate::engine::{Engine, Listed};
 use crate::model::{Key, Scope};
 use crate::rules::reaping::suspects::Suspect;
-use crate::rules::records::presence::{self, AgentList};
+use crate::rules::records::presence;
 use crate::rules::records::watched_links;
-use crate::rules::{FanOut, Finding};
+use crate::rules::{AgentList, FanOut, Finding};
 
 /// Between two lists: 50 times as long as the last took, within these bounds.
 /// Lists that were 5 s apart could not tell a reload from an absence.

@@ -18,7 +18,7 @@ fn without_the_internal_endpoints_a_good_token_is_good_and_the_reaper_works() {
     shim.token(&token)
         .register([service("old", "api"), service("new", "api")]);
     consul.comes_to_have(["new"]);
-    consul.register_in_catalog("k8s", [service("synced", "api")]);
+    consul.register_in_catalog("k8s", [service("synced", "api-sync")]);
     shim.token(&token).deregister("synced").ok().did("catalog");
 
     shim.token(ROOT).get("/_shim/history").ok().says("synced");

@@ -85,7 +85,7 @@ fn registering_the_remaining_side_again_ends_the_link() {
 fn a_side_that_comes_back_alone_is_no_orphan_after_a_crash() {
     let consul = Consul::start();
     consul.register(pair("web"));
-    let mut shim = consul.shim(SHORT_GRACE);
+    let mut shim = consul.shim(&format!("{SHORT_GRACE} --restore=false"));
     shim.saves("web-proxy");
     shim.deregister("web").ok();
     shim.register([service("web", "web")]);

@@ -50,7 +50,14 @@ fn it_says_what_left_why_and_at_whose_request_also_after_a_restart() {
             .chain([service("plain", "web"), service("rescued", "web")])
             .map(tagged),
     );
-    consul.register_in_catalog("k8s", [tagged(service("synced", "web"))]);
+    let failing =
+        json!({ "Check": { "Name": "ready", "ServiceID": "synced", "Status": "critical" } });
+    consul
+        .put(
+            "/v1/catalog/register",
+            catalog_entry("k8s", tagged(service("synced", "web"))).and(failing),
+        )
+        .ok();
     shim.token(consul.token_for("api"))
         .deregister("plain")
         .is(403);

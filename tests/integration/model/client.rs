@@ -166,9 +166,13 @@ impl<'a> Client<'a> {
     fn register(&mut self, family: &mut Family, member: usize) -> Result<(), String> {
         self.count("registers");
         let Caller { token, run, .. } = self.caller(self.tokens.len() - 1);
-        let (status, _) = Self::send(&self.shim, &self.registration(family, member));
+        let (status, summary) = Self::send(&self.shim, &self.registration(family, member));
+        family.bring_links_back(member, summary == "restored");
+        if summary == "restored" {
+            self.note("restored");
+        }
         family.history.push(format!(
-            "run {run}: register {member} with token {token}: {status}"
+            "run {run}: register {member} with token {token}: {status} {summary}"
         ));
         match status {
             200 => family.states[member] = State::Present { token, run },
@@ -285,6 +289,7 @@ impl<'a> Client<'a> {
         let apply_second = |it: &mut Family| match removes {
             true => it.removed(caller, other, true),
             false => {
+                it.bring_links_back(other, false);
                 it.states[other] = State::Present {
                     token: caller.token,
                     run: caller.run,

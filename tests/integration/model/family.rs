@@ -26,6 +26,8 @@ pub struct Family {
     /// On the agentless node, as opposed to on the worker.
     pub in_catalog: bool,
     pub states: [State; MEMBERS],
+    /// The links that the shim has removed, and restores when their partner returns.
+    taken_along: [bool; MEMBERS],
     /// A link has stayed, which a repeat of the call may take with a better token.
     pub is_unfinished: bool,
     /// Nothing more is done to it until the round is judged.
@@ -49,6 +51,7 @@ impl Family {
             ids,
             in_catalog,
             states: [State::Absent { removed_in: None }; MEMBERS],
+            taken_along: [false; MEMBERS],
             is_unfinished: false,
             frozen: false,
             history: Vec::new(),
@@ -99,10 +102,30 @@ impl Family {
                 self.may_remove(caller, link)
             } {
                 _ if !self.is_present(link) => {}
-                Some(true) if complete => self.states[link] = gone,
+                Some(true) if complete => {
+                    (self.states[link], self.taken_along[link]) = (gone, true)
+                }
                 Some(false) => self.is_unfinished = true,
                 _ => self.doubt(link),
             }
+        }
+    }
+
+    /// A register was sent. `has_restored` if its reply said so.
+    pub fn bring_links_back(&mut self, member: usize, has_restored: bool) {
+        self.taken_along[member] = false;
+        match Vec::from_iter((0..MEMBERS).filter(|it| self.taken_along[*it]))[..] {
+            // No token that the model knows vouches for it.
+            [link] if has_restored => {
+                (self.states[link], self.taken_along[link]) = (
+                    State::Present {
+                        token: 0,
+                        run: usize::MAX,
+                    },
+                    false,
+                )
+            }
+            ref links => links.iter().for_each(|link| self.doubt(*link)),
         }
     }
 
@@ -126,6 +149,7 @@ impl Family {
     pub fn or(&mut self, other: &Self) {
         self.is_unfinished |= other.is_unfinished;
         for member in 0..MEMBERS {
+            self.taken_along[member] |= other.taken_along[member];
             if self.states[member] != other.states[member] {
                 self.doubt(member);
             }

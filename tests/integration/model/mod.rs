@@ -169,6 +169,7 @@ fn the_promises_hold() {
         "linked",
         "catalog",
         "fallback-token",
+        "restored",
         "unauthorised calls",
         "agent kills",
         "shim kills",

@@ -118,7 +118,10 @@ fn a_deregister_tells_a_stranger_nothing_about_where_an_id_is() {
     live.register([service("on-live", "web")]);
     dead.register([service("on-dead", "web")]);
     consul.crash(&mut dead);
-    consul.register_in_catalog("k8s", [service("agentless", "web"), service("twin", "web")]);
+    consul.register_in_catalog(
+        "k8s",
+        [service("agentless", "synced"), service("twin", "web")],
+    );
     consul.register_in_catalog("other", [service("twin", "web")]);
     shim.token(ROOT)
         .register(["removed", "vanished", "present"].map(|id| service(id, "web")));
@@ -138,7 +141,7 @@ fn a_deregister_tells_a_stranger_nothing_about_where_an_id_is() {
     ];
     let (of_api, services_only) = (
         consul.token_for("api"),
-        token_with(&consul, r#"service "web" { policy = "read" }"#),
+        token_with(&consul, r#"service_prefix "" { policy = "read" }"#),
     );
     for (token, summary, ids) in [
         (None, "skipped=not-found", &ids[..8]),

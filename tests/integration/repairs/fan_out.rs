@@ -91,8 +91,9 @@ fn services_from_config_files_are_linked_too() {
         .shim("")
         .deregister("web-sidecar-proxy")
         .ok()
-        .mentions("linked");
-    consul.has([]);
+        .mentions("ejected");
+    consul.has(["web"]);
+    assert_eq!(consul.passing("web"), NOTHING);
 }
 
 #[test]
@@ -184,7 +185,7 @@ fn a_repair_outlasts_its_caller_and_holds_up_only_linked_calls() {
         assert!(!linked.is_finished());
         gate.open();
     });
-    consul.has(["web"]);
+    consul.has(["web", "web-proxy"]);
 }
 
 #[test]
@@ -247,7 +248,7 @@ fn a_destination_that_gains_a_proxy_while_its_removal_is_in_flight_is_reported_a
         gate.open();
     });
     deregister.read().unwrap().ok();
-    consul.comes_to_have(["new"]);
+    consul.comes_to_have(["new", "web"]);
     shim.logs(r#"id="old""#);
     let repairs = shim.status()["recent"].clone();
     let repair = repairs

@@ -30,20 +30,20 @@ fn any_id_that_consul_accepts_is_handled_exactly(stage: Stage) {
     let bystanders = ["A", "a/b", "bystander", "x"];
     stage.register(bystanders.map(|id| service(id, "other")));
     stage.register_in_catalog("k8s-sync", [service("synced", "other")]);
-    let family = |id: &str| [service(id, "web"), proxy(&format!("p/{id}"), id, "web")];
+    let family = |id: &str, name: &str| [service(id, name), proxy(&format!("p/{id}"), id, name)];
     for id in ODD_IDS {
         let token = stage.has_acls().then(|| stage.token_for("web"));
         let caller = token
             .as_ref()
             .map_or(shim.anonymous(), |token| shim.token(token));
-        caller.register(family(id));
+        caller.register(family(id, "web"));
         token.iter().for_each(|token| stage.revoke(token));
         caller.deregister(id).ok().mentions("linked");
         stage.has(bystanders);
 
         // Another ID, or this would be a repeat.
         let synced = format!("{id}-{id}");
-        stage.register_in_catalog("k8s-sync", family(&synced));
+        stage.register_in_catalog("k8s-sync", family(&synced, "job"));
         shim.token(ROOT)
             .deregister(&synced)
             .ok()

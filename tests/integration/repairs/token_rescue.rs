@@ -145,7 +145,7 @@ fn catalog_rows_and_checks_are_rescued(stage: Stage) {
             r#"node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#,
         ));
     let caller = shim.token(&token);
-    caller.register_in_catalog("k8s-sync", [service("a", "web"), service("b", "web")]);
+    caller.register_in_catalog("k8s-sync", [service("a", "job"), service("b", "job")]);
     caller.register([service("web", "web").and(ttl_check("1h", "passing"))]);
     let check = |id: &str| json!({ "ID": id, "Name": id, "ServiceID": "web", "TTL": "1h" });
     caller.put("/v1/agent/check/register", check("own")).ok();

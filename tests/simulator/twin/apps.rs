@@ -45,6 +45,8 @@ pub struct Member {
     /// By the app's own count of its calls.
     registered_at: u32,
     deregistered_at: u32,
+    /// The count when its process last ended.
+    ended_at: u32,
     token: Option<String>,
 }
 
@@ -61,6 +63,10 @@ pub struct App {
 }
 
 impl Call {
+    pub fn deregisters(&self) -> Option<&str> {
+        self.path.strip_prefix("/v1/agent/service/deregister/")
+    }
+
     pub fn request(&self, world: &World) -> Request<Bytes> {
         let token = self.token.as_ref().or(world.tokens.last()).unwrap();
         Request::put(&self.path)
@@ -86,6 +92,7 @@ impl Member {
             hangs: false,
             registered_at,
             deregistered_at: 0,
+            ended_at: 0,
             token: None,
         }
     }
@@ -114,13 +121,24 @@ impl Member {
         // With ACLs on, only a register through the shim shows the right to bring a proxy back.
         let cannot_return =
             |link: &Self| has_acls && link.way != Way::ThroughShim && link.port < self.port;
+        // The shim cannot see a register that goes around it and changes nothing.
+        let since = if self.way == Way::ThroughShim {
+            self.registered_at
+        } else {
+            0
+        };
         let is_gone = |link: &Self| {
-            link.deregistered_at > self.registered_at && (link.is_removed() || cannot_return(link))
+            link.deregistered_at > since && (link.is_removed() || cannot_return(link))
+        };
+        let is_interrupted = |side: &Self| {
+            !side.is_running || side.ended_at.max(side.deregistered_at) >= self.registered_at
         };
         Facts {
             is_alive: Some(self.is_running).filter(|_| !self.hangs),
             is_removed: self.is_removed(),
             is_link_removed: link.is_some_and(is_gone),
+            was_interrupted: link.into_iter().chain([self]).any(is_interrupted),
+            registered_at: self.registered_at,
         }
     }
 }
@@ -195,6 +213,31 @@ impl App {
     }
 
     pub fn act(&mut self, deed: Deed, world: &mut World) {
+        self.carry_out(deed, world);
+        for member in self
+            .sidecar
+            .iter_mut()
+            .chain([&mut self.service])
+            .filter(|it| !it.is_alive())
+        {
+            member.ended_at = self.calls_made;
+        }
+    }
+
+    /// The ID that the next call registers, if its process has ended by now.
+    pub fn registers_the_dead(&self) -> impl Iterator<Item = &str> {
+        let body: Value = serde_json::from_str(&self.calls[0].body).unwrap_or_default();
+        let registered = move |member: &&Member| {
+            body == member.body || self.is_nested() && body == self.service.body
+        };
+        let members = self.sidecar.iter().chain([&self.service, &self.squatter]);
+        members
+            .filter(registered)
+            .filter(|it| !it.is_running)
+            .map(|it| it.id.as_str())
+    }
+
+    fn carry_out(&mut self, deed: Deed, world: &mut World) {
         match deed {
             Deed::Start => self.start(world),
             Deed::StartSidecar if self.is_nested() => self.start(world),
@@ -319,8 +362,8 @@ impl App {
             |member: &Member, link| ((AGENTS[0], member.id.clone()), member.facts(link, has_acls));
         let namesake = |is_link_removed| Facts {
             is_alive: Some(true),
-            is_removed: false,
             is_link_removed,
+            ..Facts::default()
         };
         [
             here(&self.service, self.sidecar.as_ref()),

@@ -11,13 +11,14 @@ pub type Name = (&'static str, String);
 pub struct Calm {
     pub number: u32,
     pub served: BTreeSet<Name>,
+    /// Those served by an entry that their agent lacks, and is unable to delete.
+    pub frozen: BTreeSet<Name>,
     /// They follow from the script alone, and so are the same in both plays.
     pub facts: BTreeMap<Name, Facts>,
-    /// The instances that one of the exceptions in `docs/testing.md` applies to, with which one.
-    pub excepted: BTreeMap<Name, &'static str>,
+    pub excepted: BTreeSet<(Name, Exception)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Facts {
     /// `None` for a process that hangs.
     pub is_alive: Option<bool>,
@@ -25,6 +26,48 @@ pub struct Facts {
     pub is_removed: bool,
     /// The same for its link.
     pub is_link_removed: bool,
+    /// Since its last register, it or its link has been down or deregistered.
+    pub was_interrupted: bool,
+    /// Changes with each register.
+    pub registered_at: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Worse {
+    #[error("is alive, and served only without the shim")]
+    LiveIsLost,
+    #[error("is dead, and served only with the shim")]
+    DeadIsServed,
+    #[error("was deregistered, and is served only with the shim")]
+    RemovedIsBack,
+}
+
+/// `docs/testing.md` gives the reason for each.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::EnumIter,
+)]
+pub enum Exception {
+    #[strum(serialize = "exceptions for a deregister around the shim that it cannot recognise")]
+    UnseenDeregister,
+    #[strum(serialize = "exceptions for a deregister that Consul refuses in a reload")]
+    RefusedDeregister,
+
+    #[strum(serialize = "exceptions for a register that lands after its app has died")]
+    RegisteredDead,
+    #[strum(serialize = "exceptions for a clock that is set forward while the shim restarts")]
+    ClockJump,
+    #[strum(serialize = "exceptions for a frozen entry that was cleared while its app was down")]
+    FrozenEntry,
+}
+
+impl Exception {
+    fn covers(self) -> Worse {
+        match self {
+            Self::UnseenDeregister | Self::RefusedDeregister => Worse::RemovedIsBack,
+            Self::RegisteredDead => Worse::DeadIsServed,
+            Self::ClockJump | Self::FrozenEntry => Worse::LiveIsLost,
+        }
+    }
 }
 
 pub fn find_worse(shimmed: &Calm, alone: &Calm, tally: &mut Tally) -> Option<Broken> {
@@ -32,22 +75,29 @@ pub fn find_worse(shimmed: &Calm, alone: &Calm, tally: &mut Tally) -> Option<Bro
     for name in shimmed.served.symmetric_difference(&alone.served) {
         let facts = shimmed.facts[name];
         let verdict = match (shimmed.served.contains(name), facts.is_alive) {
-            (true, _) if facts.is_removed => {
-                Err("was deregistered, and is served only with the shim")
-            }
-            (true, Some(false)) => Err("is dead, and served only with the shim"),
+            (true, _) if facts.is_removed => Err(Worse::RemovedIsBack),
+            (true, Some(false)) => Err(Worse::DeadIsServed),
             (true, _) => Ok("live instances served only with the shim"),
             (false, Some(true)) if !facts.is_removed && !facts.is_link_removed => {
-                Err("is alive, and served only without the shim")
+                Err(Worse::LiveIsLost)
             }
             (false, Some(false)) => Ok("dead instances served only without the shim"),
             (false, _) => Ok("unwanted instances served only without the shim"),
         };
-        match verdict.or_else(|what| shimmed.excepted.get(name).copied().ok_or(what)) {
+        let applies = |exception: &Exception| match exception {
+            Exception::FrozenEntry => alone.frozen.contains(name) && facts.was_interrupted,
+            _ => shimmed.excepted.contains(&(name.clone(), *exception)),
+        };
+        let excuse = |worse: Worse| {
+            let mut exceptions =
+                <Exception as strum::IntoEnumIterator>::iter().filter(|it| it.covers() == worse);
+            exceptions.find(applies).map(Into::into).ok_or(worse)
+        };
+        match verdict.or_else(excuse) {
             Ok(kind) => tally.add(kind),
-            Err(what) => {
+            Err(worse) => {
                 let ((node, id), calm) = (name, shimmed.number);
-                let what = format!("calm {calm} is over: {id} on {node} {what}");
+                let what = format!("calm {calm} is over: {id} on {node} {worse}");
                 return Some(Broken {
                     what,
                     about: id[..6].to_owned(),

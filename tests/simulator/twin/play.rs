@@ -1,6 +1,6 @@
 //! Plays a seed's bursts, each followed by a calm.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,11 +15,13 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::apps::{App, EXTERNAL, Way};
-use super::judge::{Calm, Name};
+use super::judge::{Calm, Exception, Name};
 use super::script::{self, APPS, Burst, Step};
+use crate::clock::Moment;
 use crate::consul::{self, Reply, Verdict, write::Route};
 use crate::engine::{Answer, Engine};
 use crate::model::{Id, Key};
+use crate::rules::restore::LATELY;
 use crate::simulator::consul::Liveness;
 use crate::simulator::network::CallNumber;
 use crate::simulator::run::{add_log_to_history, boot, count_panics, run_one_life};
@@ -45,8 +47,13 @@ struct Play {
     elapsed: Duration,
     is_calm: bool,
     calms: Vec<Calm>,
-    /// With the exception that applies to each, until it is registered again.
-    excepted: BTreeMap<Name, &'static str>,
+    /// Each applies until the instance is registered again.
+    excepted: BTreeSet<(Name, Exception)>,
+    /// Those that have arisen since the last calm ended.
+    newly_excepted: BTreeSet<(Name, Exception)>,
+    /// The latest time on the shim's own clock.
+    shims_time: Option<Moment>,
+    has_clock_jumped: bool,
 }
 
 pub fn without_shim(seed: u64, variant: Variant) -> Vec<Calm> {
@@ -221,7 +228,7 @@ impl Play {
             }
         }
         let burst = script::burst(&mut random);
-        let (steps, calms, excepted) = (burst.steps.clone().into(), Vec::new(), BTreeMap::new());
+        let steps = burst.steps.clone().into();
         Self {
             random,
             apps,
@@ -229,8 +236,11 @@ impl Play {
             steps,
             elapsed: Duration::ZERO,
             is_calm: false,
-            calms,
-            excepted,
+            calms: Vec::new(),
+            excepted: BTreeSet::new(),
+            newly_excepted: BTreeSet::new(),
+            shims_time: None,
+            has_clock_jumped: false,
         }
     }
 
@@ -260,6 +270,11 @@ impl Play {
         let is_in_reload = agent.is_reloading(world.consul.now) || agent.failed_at.is_some();
         let has_to_wait = agent.liveness != Liveness::Running
             || is_in_reload && self.apps[app].calls[0].way == Way::Direct;
+        let is_unseen = |id: &&str| !agent.services.get(*id).is_some_and(|it| it.is_passing());
+        if let Some(id) = self.apps[app].calls[0].deregisters().filter(is_unseen) {
+            self.newly_excepted
+                .insert(((AGENTS[0], id.to_owned()), Exception::UnseenDeregister));
+        }
         let reply = (!has_to_wait)
             .then(|| world.consul.handle(0, &request, false).ok())
             .flatten();
@@ -281,6 +296,17 @@ impl Play {
             Liveness::Crashed | Liveness::Left
         );
         app.is_waiting_for_answer = false;
+        let dead = app
+            .registers_the_dead()
+            .map(|id| ((AGENTS[0], id.to_owned()), Exception::RegisteredDead));
+        self.newly_excepted.extend(dead);
+        let is_lost = |id: &&str| {
+            verdict == Some(Verdict::Unknown) && world.consul.agents[0].services.contains_key(*id)
+        };
+        if let Some(id) = app.calls[0].deregisters().filter(is_lost) {
+            self.newly_excepted
+                .insert(((AGENTS[0], id.to_owned()), Exception::RefusedDeregister));
+        }
         if verdict.is_some_and(|it| it != Verdict::Trouble)
             || app.calls[0].gives_up && is_agent_away
         {
@@ -292,6 +318,11 @@ impl Play {
 
     fn tick(&mut self, world: &mut World, engine: Option<&Engine>) {
         self.elapsed += TICK;
+        if let Some(now) = engine.map(Engine::now) {
+            let before = self.shims_time.replace(now);
+            self.has_clock_jumped |=
+                before.is_some_and(|before| before.age(now) >= LATELY - SHORT_CALM);
+        }
         world.consul.advance(world.consul.now);
         world.deliver_held();
         while let Some((_, step)) = self.steps.pop_front_if(|(at, _)| *at <= self.elapsed) {
@@ -391,10 +422,6 @@ impl Play {
     fn let_the_operator_act(&mut self, world: &mut World, engine: Option<&Engine>) {
         for app in self.burst.withdrawn_around.clone() {
             let id = self.apps[app].service.id.clone();
-            let is_passing = world.consul.agents[0]
-                .services
-                .get(&id)
-                .is_some_and(|it| it.is_passing());
             let has_unanswered_removal = |engine: &Engine| {
                 engine.read(|tables| {
                     !tables
@@ -403,9 +430,9 @@ impl Play {
                         .is_empty()
                 })
             };
-            if !is_passing || engine.is_some_and(has_unanswered_removal) {
-                self.excepted
-                    .insert((AGENTS[0], id.clone()), UNSEEN_DEREGISTER);
+            if engine.is_some_and(has_unanswered_removal) {
+                self.newly_excepted
+                    .insert(((AGENTS[0], id.clone()), Exception::UnseenDeregister));
             }
             self.apps[app].withdraw_around_the_shim();
             world.operation("deregisters around the shim", || id);
@@ -431,13 +458,26 @@ impl Play {
             .iter()
             .flat_map(|app| app.facts(world.setup.has_acls))
             .collect();
-        self.excepted.retain(|name, _| facts[name].is_removed);
+        let served: BTreeSet<Name> = served_on(AGENTS[0])
+            .chain(served_on(EXTERNAL))
+            .filter(|(_, id)| id.starts_with("app-"))
+            .collect();
+        if let Some(last) = self.calms.last() {
+            self.excepted
+                .retain(|(name, _)| facts[name].registered_at == last.facts[name].registered_at);
+        }
+        self.excepted.append(&mut self.newly_excepted);
+        if std::mem::take(&mut self.has_clock_jumped) {
+            let unserved = facts.keys().filter(|name| !served.contains(name));
+            self.excepted
+                .extend(unserved.map(|name| (name.clone(), Exception::ClockJump)));
+        }
         self.calms.push(Calm {
             number,
-            served: served_on(AGENTS[0])
-                .chain(served_on(EXTERNAL))
-                .filter(|(_, id)| id.starts_with("app-"))
+            frozen: served_on(AGENTS[0])
+                .filter(|(_, id)| !world.consul.agents[0].services.contains_key(id))
                 .collect(),
+            served,
             facts,
             excepted: self.excepted.clone(),
         });
@@ -453,6 +493,3 @@ impl Play {
         }
     }
 }
-
-const UNSEEN_DEREGISTER: &str =
-    "exceptions for a deregister around the shim that it cannot recognise";

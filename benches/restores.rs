@@ -1,0 +1,92 @@
+//! What keeping definitions costs, and how a crowded agent gets its instances back.
+
+use std::net::TcpListener;
+use std::thread::sleep;
+
+use crate::load::{id_of, own_calls, under_load};
+use crate::support::*;
+
+const MIB: f64 = 1024.0 * 1024.0;
+
+/// The second shim has next to no room for definitions, so the difference is what they take.
+pub fn definitions() {
+    let consul = Consul::start();
+    let shims = ["", "--max-definitions-mib 1"].map(|flags| consul.shim(flags));
+    let entry = |n: usize| {
+        let more =
+            json!({ "Tags": ["http", "traefik.enable=true"], "Meta": { "version": "1.24.3" } });
+        let check = json!({ "CheckID": format!("ready:{}", id_of(n)), "Name": "Ready", "ServiceID": id_of(n), "Status": "passing" });
+        catalog_entry(
+            &format!("node-{}", n / 10),
+            service(&id_of(n), "job").and(more),
+        )
+        .and(json!({ "Check": check }))
+    };
+    let mut registered = 0;
+    for instances in [10_000, 100_000] {
+        let [all, rest] = [0, 1].map(|shim| {
+            let shim = &shims[shim];
+            under_load(&consul, shim, || {
+                at_once(shim, 64, instances - registered, |api, n| {
+                    drop(api.put("/v1/catalog/register", entry(registered + n)).ok())
+                })
+            });
+            sleep(secs(3));
+            let disk = std::fs::metadata(shim.path("state/state.redb"))
+                .unwrap()
+                .len();
+            [
+                shim.process().memory("VmRSS") as f64 / 1024.0,
+                disk as f64 / MIB,
+            ]
+        });
+        registered = instances;
+        assert_eq!(shims[0].metric("definitions"), instances as f64);
+        println!(
+            "{instances} definitions count as {:.0} MiB. Memory {:.0} MiB, and {:.0} without them. Disk {:.0} MiB, and {:.0} without them",
+            shims[0].metric("definition_bytes") / MIB,
+            all[0],
+            rest[0],
+            all[1],
+            rest[1]
+        );
+    }
+}
+
+/// The registers that first fill the agent show what the same work costs when apps do it.
+pub fn wiped_agent() {
+    const INSTANCES: usize = 5000;
+    let consul = Consul::with_acls();
+    let mut worker = consul.join("worker", 2);
+    let shim = consul.shim_for(worker.address, "");
+    let listeners = Vec::from_iter(
+        (0..INSTANCES).map(|_| TcpListener::bind(consul.net.unused_address()).unwrap()),
+    );
+    let app = |n: usize| {
+        let address = listeners[n].local_addr().unwrap();
+        service(&id_of(n), &format!("web-{}", n % 100))
+            .and(json!({ "Address": address.ip(), "Port": address.port() }))
+    };
+    let caller = shim.token(consul.token_for("web"));
+    let registers = under_load(&worker, &shim.token(ROOT), || {
+        at_once(&caller, 4, INSTANCES, |api, n| api.register([app(n)]))
+    });
+    println!("Four callers register {INSTANCES}: {registers}");
+
+    sleep(secs(5));
+    consul.crash(&mut worker);
+    worker.wipe();
+    worker.start();
+    let restores = under_load(&worker, &shim.token(ROOT), || {
+        eventually_within(secs(600), "all are back", || {
+            sleep(secs(1));
+            shim.metric(r#"restores_total{reason="agent-restarted",outcome="restored"}"#)
+                >= INSTANCES as f64
+        })
+    });
+    eventually("the catalog has them", || {
+        consul.rows("worker").len() == INSTANCES
+    });
+    println!("The shim restores {INSTANCES}: {restores}");
+    own_calls(&shim);
+}
