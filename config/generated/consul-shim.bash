@@ -34,6 +34,9 @@ _consul__shim() {
             consul__shim,purge)
                 cmd="consul__shim__subcmd__purge"
                 ;;
+            consul__shim,restore)
+                cmd="consul__shim__subcmd__restore"
+                ;;
             consul__shim,serve)
                 cmd="consul__shim__subcmd__serve"
                 ;;
@@ -64,6 +67,9 @@ _consul__shim() {
             consul__shim__subcmd__help,purge)
                 cmd="consul__shim__subcmd__help__subcmd__purge"
                 ;;
+            consul__shim__subcmd__help,restore)
+                cmd="consul__shim__subcmd__help__subcmd__restore"
+                ;;
             consul__shim__subcmd__help,serve)
                 cmd="consul__shim__subcmd__help__subcmd__serve"
                 ;;
@@ -83,7 +89,7 @@ _consul__shim() {
 
     case "${cmd}" in
         consul__shim)
-            opts="-h -V --help --version serve sweep purge doctor validate status history completions manual help"
+            opts="-h -V --help --version serve sweep purge doctor validate status history restore completions manual help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -111,7 +117,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__doctor)
-            opts="-h --json --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --json --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -249,6 +255,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --dry-run)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -309,6 +319,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --max-definitions-mib)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --max-history-mib)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -333,7 +347,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__help)
-            opts="serve sweep purge doctor validate status history completions manual help"
+            opts="serve sweep purge doctor validate status history restore completions manual help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -430,6 +444,20 @@ _consul__shim() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        consul__subcmd__shim__subcmd__help__subcmd__restore)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         consul__subcmd__shim__subcmd__help__subcmd__serve)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
@@ -487,7 +515,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__history)
-            opts="-h --id --service --since --limit --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --id --service --since --limit --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -645,6 +673,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --dry-run)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -702,6 +734,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --max-recent)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-definitions-mib)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -840,8 +876,258 @@ _consul__shim() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        consul__subcmd__shim__subcmd__restore)
+            opts="-h --id --service --since --from --apply --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --id)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --service)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --since)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --from)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --address)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --listen)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --admin-listen)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --tls-cert)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --tls-key)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --tls-client-ca)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --lend-certificate)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --allow-write-from)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --forward-proxy)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --forward-allow)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --relay)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --address-per-caller)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --agent-port)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-max-conns)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-ca-file)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-ca-path)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-cert)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-key)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-server-name)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --upstream-verify)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --state-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --fallback-token-file)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --fallback-trust)
+                    COMPREPLY=($(compgen -W "registrant any" -- "${cur}"))
+                    return 0
+                    ;;
+                --fallback-service)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --fan-out)
+                    COMPREPLY=($(compgen -W "both proxies off" -- "${cur}"))
+                    return 0
+                    ;;
+                --orphan-grace)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --catalog-fallback)
+                    COMPREPLY=($(compgen -W "all own-node off" -- "${cur}"))
+                    return 0
+                    ;;
+                --spare-healthy)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-to-owner)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-catalog)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --route-copies)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --protect-owners)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --owner-lease)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --dry-run)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --eject)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reap-dead-after)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reap-replaced-after)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reap-dead-nodes-after)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reap-service)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reap-except)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --header-timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --idle-timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --stall-timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --write-timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-connections)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-ledger)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-pending)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-recent)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-definitions-mib)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-history-mib)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --log-format)
+                    COMPREPLY=($(compgen -W "text json" -- "${cur}"))
+                    return 0
+                    ;;
+                --log-level)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         consul__subcmd__shim__subcmd__serve)
-            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -979,6 +1265,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --dry-run)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -1039,6 +1329,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --max-definitions-mib)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --max-history-mib)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -1063,7 +1357,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__status)
-            opts="-h --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --json --address --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1205,6 +1499,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --dry-run)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -1262,6 +1560,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --max-recent)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-definitions-mib)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -1383,7 +1685,7 @@ _consul__shim() {
             return 0
             ;;
         consul__subcmd__shim__subcmd__validate)
-            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-history-mib --log-format --log-level --config --help"
+            opts="-h --listen --admin-listen --tls-cert --tls-key --tls-client-ca --lend-certificate --allow-write-from --forward-proxy --forward-allow --relay --address-per-caller --upstream --agent-port --upstream-max-conns --upstream-ca-file --upstream-ca-path --upstream-cert --upstream-key --upstream-server-name --upstream-verify --state-dir --fallback-token-file --fallback-trust --fallback-service --fan-out --orphan-grace --catalog-fallback --spare-healthy --route-to-owner --route-catalog --route-copies --protect-owners --owner-lease --restore --dry-run --eject --reap-dead-after --reap-replaced-after --reap-dead-nodes-after --reap-service --reap-except --header-timeout --idle-timeout --stall-timeout --write-timeout --max-connections --max-ledger --max-pending --max-recent --max-definitions-mib --max-history-mib --log-format --log-level --config --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1521,6 +1823,10 @@ _consul__shim() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --restore)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --dry-run)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -1578,6 +1884,10 @@ _consul__shim() {
                     return 0
                     ;;
                 --max-recent)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --max-definitions-mib)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

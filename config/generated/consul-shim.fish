@@ -33,6 +33,7 @@ complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "doctor" -d 
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "restore" -d 'List instances that have left, and with --apply put them back'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "completions" -d 'Print completions for a shell'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "manual" -d 'Print the manual page'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
@@ -74,6 +75,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -89,6 +91,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-co
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
@@ -188,6 +191,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -203,6 +207,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
@@ -248,6 +253,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l rou
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -263,6 +269,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
@@ -308,6 +315,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -323,6 +331,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-c
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
@@ -373,6 +382,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l rout
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -388,6 +398,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-pending -d 'Pending removals' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l log-format -d 'How log lines are written' -r -f -a "text\t''
 json\t''"
@@ -395,15 +406,84 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l log-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l json -d 'Print JSON'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l id -d 'This instance, and those that went with it' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l service -d 'The instances of this service' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l since -d 'What has left from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l from -d 'What sweep or purge has removed, going by its JSON report. This needs no running shim' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l admin-listen -d 'Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l apply -d 'Restore what is listed'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l json -d 'Print JSON'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand completions" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand manual" -s h -l help -d 'Print help'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "serve" -d 'Run the proxy'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "completions" -d 'Print completions for a shell'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "manual" -d 'Print the manual page'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "serve" -d 'Run the proxy'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "restore" -d 'List instances that have left, and with --apply put them back'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "completions" -d 'Print completions for a shell'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "manual" -d 'Print the manual page'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

@@ -262,9 +262,6 @@ async fn everything_survives_a_restart_and_a_lower_limit() {
     let first = Store::open(dir.path(), LIMITS).unwrap();
     fill(&first, FORMATS.len());
     assert!(first.close().await);
-    if let Ok(to) = std::env::var("FIXTURE") {
-        fs::copy(dir.path().join("state.redb"), to).unwrap();
-    }
     let second = Store::open(dir.path(), TINY).unwrap();
     assert_eq!(contents(&second), contents(&first));
     assert_eq!(

@@ -265,7 +265,7 @@ impl Repair {
         }
     }
 
-    /// An agent judges no right to what it has unloaded, and the caller's token may not outlast the reload.
+    /// For a call that no agent has judged, and whose token may not outlast the wait that follows.
     async fn may_write(&self, instance: &Instance) -> bool {
         let is_of_use =
             self.intent.is_call() && self.status().has_fallback_token && !instance.name.is_empty();
@@ -320,12 +320,10 @@ impl Repair {
             // It is for whichever machine has just answered, whose node ID the shim may not have read yet.
             removal.node_id.clear();
             removal.met_reload = self.has_met_reload(removed).await;
-            if removal.met_reload
-                && proof == Proof::CallersToken
-                && self.may_write(&target.instance).await
-            {
-                removal.proof = Proof::Accepted;
-            }
+        }
+        let has_long_wait = removal.met_reload || stage == Stage::FailingCheck;
+        if has_long_wait && proof == Proof::CallersToken && self.may_write(&target.instance).await {
+            removal.proof = Proof::Accepted;
         }
         let takes_links = stage == Stage::Unsent && target.follows.is_none();
         let is_queued = self

@@ -127,6 +127,8 @@ pub fn expired(tables: &Tables, now: Moment) -> impl Iterator<Item = Change> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
     use crate::engine::cases::facts::*;
     use crate::engine::cases::scene::{Scene, instance, key};
@@ -164,7 +166,7 @@ mod tests {
             }
             let is_contested = &|_: &Key| facts.contains(&RegisteredMeanwhile("web"));
             let list = AgentList {
-                scope: &Scope::default(),
+                scope: &Default::default(),
                 entries: &entries,
                 lists: &lists,
                 is_whole: true,

@@ -62,6 +62,7 @@ struct Ejector {
     /// The instances that `running` is about.
     busy: BTreeSet<Id>,
     attempts: BTreeMap<Id, LastAttempt>,
+    lacking_since: BTreeMap<Id, Instant>,
     /// Consul is failing, and the other steps would only fail too.
     rest_until: Instant,
     /// Since when there has been trouble, and whether that has been logged.
@@ -101,6 +102,7 @@ pub(super) async fn run(
         running: JoinSet::new(),
         busy: BTreeSet::new(),
         attempts: BTreeMap::new(),
+        lacking_since: BTreeMap::new(),
         rest_until: Instant::now(),
         troubled: None,
     };
@@ -156,6 +158,7 @@ impl Ejector {
             checks: &checks,
             refusing: &self.refusing.borrow().clone(),
             has_current_checks: &has_current_checks,
+            lacking_since: &self.lacking_since,
             policy: &policy,
             status: &engine.agent_status(),
             token: engine.fingerprint(engine.cluster.fallback_token().as_ref()),
@@ -163,6 +166,7 @@ impl Ejector {
         };
         let plan = engine.read(|tables| looks.plan(tables));
         engine.update(|_| plan.changes);
+        self.lacking_since = plan.lacking_since;
         self.attempts.retain(|id, attempt| {
             let is_repeated = plan.steps.get(id) == Some(&attempt.step.cause);
             if !is_repeated && attempt.outcome.is_ok() {

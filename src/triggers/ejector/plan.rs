@@ -2,7 +2,8 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::checks::AgentChecks;
 use crate::clock::Moment;
@@ -10,6 +11,7 @@ use crate::consul::{Check, ServiceEntry};
 use crate::model::{Id, Key};
 use crate::rules::ejection::ports::{self, PortState};
 use crate::rules::ejection::verdict::{self, Facts};
+use crate::rules::life::absence::SETTLES_IN;
 use crate::rules::life::settling;
 use crate::rules::reaping::suspects::case_twins;
 use crate::rules::restore::links;
@@ -25,6 +27,8 @@ pub(super) struct Looks<'a> {
     pub refusing: &'a BTreeSet<Id>,
     /// Whether the list of checks is from after the last attempt for this instance.
     pub has_current_checks: &'a dyn Fn(&Id) -> bool,
+    /// Since which list of checks each ejected instance has lacked its check.
+    pub lacking_since: &'a BTreeMap<Id, Instant>,
     pub policy: &'a Policy,
     pub status: &'a AgentStatus,
     pub token: Option<Fingerprint>,
@@ -36,6 +40,8 @@ pub(super) struct Plan {
     /// By instance, why it is to be ejected, or `None` if it is to be let back in.
     pub steps: BTreeMap<Id, Option<EjectionCause>>,
     pub changes: Vec<Change>,
+    /// For the next plan.
+    pub lacking_since: BTreeMap<Id, Instant>,
 }
 
 impl Looks<'_> {
@@ -130,6 +136,17 @@ impl Looks<'_> {
         Some(PortState::Closed { address, since })
     }
 
+    /// An operator has taken it away, or a register around the shim has replaced all checks.
+    /// One list proves nothing, since a reload brings the checks back after their services.
+    fn has_lost_its_check(&self, id: &Id, plan: &mut Plan) -> bool {
+        let Some(asked_at) = self.checks.asked_at else {
+            return false;
+        };
+        let since = self.lacking_since.get(id).copied().unwrap_or(asked_at);
+        plan.lacking_since.insert(id.clone(), since);
+        asked_at - since >= SETTLES_IN
+    }
+
     fn compare(
         &self,
         tables: &Tables,
@@ -158,23 +175,22 @@ impl Looks<'_> {
             .taken_at
             .get(id)
             .filter(|_| cause == EjectionCause::PortTaken);
-        match (check, taken_at) {
+        match check {
             _ if is_recorded && !is_current => {}
-            (Some(check), _) if is_recorded && check.is_critical() => {}
+            Some(check) if is_recorded && check.is_critical() => {}
             // It may only be unloaded.
-            (None, _) if is_recorded && !self.status.agent_is_steady => {}
-            // An operator has taken the check away, or a register around the shim has replaced all checks.
-            (None, Some(address)) if is_recorded => {
-                plan.changes
-                    .extend(ports::reinstate(tables, *address, &entry.instance.name));
-            }
-            (None, _) if is_recorded && cause == EjectionCause::PartnerGone => {
-                let list_age = self
-                    .checks
-                    .asked_at
-                    .map_or(Duration::MAX, |at| at.elapsed());
-                if ejection.is_some_and(|ejection| list_age < ejection.since.age(self.now)) {
-                    plan.steps.insert(id.clone(), None);
+            None if is_recorded && !self.status.agent_is_steady => {}
+            None if is_recorded && (taken_at.is_some() || cause == EjectionCause::PartnerGone) => {
+                if !self.has_lost_its_check(id, plan) {
+                    return;
+                }
+                match taken_at {
+                    Some(address) => plan.changes.extend(ports::reinstate(
+                        tables,
+                        *address,
+                        &entry.instance.name,
+                    )),
+                    None => drop(plan.steps.insert(id.clone(), None)),
                 }
             }
             _ => drop(plan.steps.insert(id.clone(), Some(cause))),
