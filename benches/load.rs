@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::figures::{milliseconds, quantile};
 use crate::support::*;
 
-const MEMORY_CAP_KIB: u64 = 3 * 1024 * 1024;
+pub const MEMORY_CAP_KIB: u64 = 3 * 1024 * 1024;
 const ORDINARY_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Load {

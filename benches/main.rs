@@ -12,6 +12,7 @@ mod cpu;
 mod deadlines;
 mod ejection;
 mod figures;
+mod fleet;
 mod growth;
 mod load;
 mod pass_through;
@@ -21,7 +22,7 @@ mod soak;
 mod storms;
 mod writes;
 
-const BENCHMARKS: [(&str, fn()); 25] = [
+const BENCHMARKS: [(&str, fn()); 26] = [
     ("week", bad_week::run),
     ("cpu", cpu::reads),
     ("mix", cpu::mix),
@@ -46,6 +47,7 @@ const BENCHMARKS: [(&str, fn()); 25] = [
     ("watching", ejection::watching),
     ("definitions", restores::definitions),
     ("wipe", restores::wiped_agent),
+    ("fleet", fleet::run),
     ("soak", soak::run),
 ];
 

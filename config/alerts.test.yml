@@ -149,3 +149,17 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: The shim on a has new settings that only a restart applies. Its health names them.
+
+  - name: a long pause raises one alert for the fleet, although a shim restarts
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_paused{instance="a"}', values: 0 1x30 stale 1x40 }
+      - { series: 'consul_shim_paused{instance="b"}', values: 0 1x70 }
+    alert_rule_test:
+      - { alertname: ConsulShimLongPause, eval_time: 55m }
+      - alertname: ConsulShimLongPause
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: The fleet has been paused for an hour, so dead instances take traffic. consul-shim status says who paused it, and why.

@@ -128,6 +128,13 @@ groups:
         annotations:
           summary: The shim on {{ $labels.instance }} has been in a dry run for a week, and repairs nothing.
 
+      - alert: ConsulShimLongPause
+        expr: max(consul_shim_paused) == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: The fleet has been paused for an hour, so dead instances take traffic. consul-shim status says who paused it, and why.
+
       - alert: ConsulShimVersionsDiffer
         expr: count(count by (version) (consul_shim_build_info)) > 1
         for: 1d

@@ -14,6 +14,16 @@ node_prefix "" {
   policy = "read"
 }
 
+# To learn of `consul-shim pause`. Only operators should write it.
+key "consul-shim/paused" {
+  policy = "read"
+}
+
+# For --publish, and to clear the records of nodes that have left.
+key_prefix "consul-shim/nodes/" {
+  policy = "write"
+}
+
 # Rules reach other namespaces only from inside this block.
 namespace_prefix "" {
   node_prefix "" {

@@ -10,9 +10,11 @@ mod cluster;
 mod config;
 mod consul;
 mod engine;
+mod fleet;
 mod host;
 mod live;
 mod model;
+mod pattern;
 
 mod proxy;
 mod rules;

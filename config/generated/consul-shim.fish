@@ -31,9 +31,12 @@ complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "sweep" -d '
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
-complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
-complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "status" -d 'Show what is ejected, suspect or stuck, on this host or across the fleet'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "history" -d 'Show the instances that have left, why, and at whose request'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "restore" -d 'List instances that have left, and with --apply put them back'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "report" -d 'Write the hosts, their problems and their history to one HTML file'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "pause" -d 'Stop everything that the shims do by themselves, on every host'
+complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "resume" -d 'End a pause'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "completions" -d 'Print completions for a shell'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "manual" -d 'Print the manual page'
 complete -c consul-shim -n "__fish_consul_shim_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
@@ -77,6 +80,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protec
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -193,6 +197,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l prote
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -255,6 +260,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l pro
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -317,6 +323,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l prote
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -337,11 +344,12 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-f
 json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l log-level -d 'error, warn, info or debug' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l fleet -d 'Show every shim that has --publish, and the members that have none, by asking Consul'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l json -d 'Print JSON'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -s h -l help -d 'Print help'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l id -d 'Only this instance, and those that went with it' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l service -d 'Only instances of this service' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l since -d 'Only from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l id -d 'Only the instances with this ID, which may be a glob, and those that went with them' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l service -d 'Only instances of this service, which may be a glob' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l since -d 'Only from this time on: a duration such as 2h or 3d, or a time such as 03:00 or 2026-03-01T02:55' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l limit -d 'Show the newest so many' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
@@ -384,6 +392,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l prot
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -404,11 +413,12 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l log-
 json\t''"
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l log-level -d 'error, warn, info or debug' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l fleet -d 'Search every shim that has --publish, by asking Consul'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l json -d 'Print JSON'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -s h -l help -d 'Print help'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l id -d 'This instance, and those that went with it' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l service -d 'The instances of this service' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l since -d 'What has left from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l id -d 'The instances with this ID, which may be a glob, and those that went with them' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l service -d 'The instances of this service, which may be a glob' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l since -d 'What has left from this time on: a duration such as 2h or 3d, or a time such as 03:00 or 2026-03-01T02:55' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l from -d 'What sweep or purge has removed, going by its JSON report. This needs no running shim' -r -F
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
@@ -451,6 +461,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l prot
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
@@ -474,16 +485,107 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l conf
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l apply -d 'Restore what is listed'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l json -d 'Print JSON'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l output -d 'The HTML file to write' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l address -d 'The shim to ask [default: from --listen, preferring a unix socket]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l listen -d 'Where to listen: HOST:PORT or unix:///PATH. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l admin-listen -d 'Where to serve health, readiness and metrics over plain HTTP, and proxy nothing. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l tls-cert -d 'A certificate chain, which makes the TCP addresses of --listen HTTPS' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l tls-key -d 'Its private key' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l tls-client-ca -d 'Require client certificates from this CA' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l lend-certificate -d 'Let other hosts use the shim\'s client certificate, with none of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l allow-write-from -d 'Refuse writes from other networks. Repeatable [default: the agent\'s allow_write_http_from]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l forward-proxy -d 'Serve HTTP_PROXY clients, for cluster members only' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l forward-allow -d 'Another target that HTTP_PROXY clients may reach. A name also covers its addresses. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l relay -d 'Pass plain HTTP/1.1 requests on as the bytes that came, which costs less than decoding them' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l address-per-caller -d 'Toward an agent on IPv4 loopback, send each caller\'s reads from loopback addresses of their own' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l state-dir -d 'Where the ledger and pending removals are kept [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/consul-shim]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l fallback-token-file -d 'A file with the shim\'s own token (or set CONSUL_SHIM_FALLBACK_TOKEN)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l fallback-trust -d 'When a dead token\'s deregister is retried with the fallback token' -r -f -a "registrant\t'Only for an instance that the same token registered through the shim'
+any\t'For any instance on the agent\'s own node, and so for any made-up token'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l fallback-service -d 'Limit that to service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l fan-out -d 'Which linked instances a removal takes along' -r -f -a "both\t'A destination takes its proxies, and a last proxy takes its destination'
+proxies\t'Only a destination takes its proxies'
+off\t'Nothing takes anything with it'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l orphan-grace -d 'How long an instance must stay away from the agent before its links and its catalog entry are removed' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l catalog-fallback -d 'How far an ID that the agent does not have is looked for' -r -f -a "all\t'On the agent\'s own node, and then on every other'
+own-node\t'Only on the agent\'s own node'
+off\t'Nowhere'"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l spare-healthy -d 'Keep a healthy destination when its proxy goes, and a healthy instance on another node' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l route-to-owner -d 'Deregister an ID that lives on exactly one other node at that node\'s agent' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l route-catalog -d 'Carry a catalog deregister for a live node on to that node\'s agent, which would otherwise restore the instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l route-copies -d 'Deregister an instance on every agent that has it with the same ID, name, port and explicit address' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l owner-lease -d 'How long a catalog register protects an instance' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-replaced-after -d 'Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-dead-nodes-after -d 'Remove a member\'s instances from the catalog once it has been failed for this long [default: never]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-service -d 'Reap only the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-except -d 'Never eject or reap the service names that match. Repeatable' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l header-timeout -d 'For a new connection\'s TLS handshake, and again for its first request\'s headers' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l idle-timeout -d 'For each later request\'s headers. Keep it above Go\'s 90s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l stall-timeout -d 'For a client that stops sending its body, or reading its reply' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l write-timeout -d 'For the agent\'s answer to a register, a deregister, or a lookup of the shim\'s' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-connections -d 'Client connections [default: as many as file descriptors allow]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-ledger -d 'Ledger entries, and likewise links, leases and ports' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-pending -d 'Pending removals' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-recent -d 'Instances remembered after they have left this node, and likewise other nodes' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-definitions-mib -d 'The memory, in MiB, for the definitions from which instances are restored' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l max-history-mib -d 'The size on disk, in MiB, of the history of instances that have left' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l log-format -d 'How log lines are written' -r -f -a "text\t''
+json\t''"
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l log-level -d 'error, warn, info or debug' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l fleet -d 'Cover every shim that has --publish, by asking Consul'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l reason -d 'Why, for whoever finds the fleet paused' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand pause" -s h -l help -d 'Print help'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream -d 'The agent: HOST:PORT, http://, https:// or unix://. Never taken from CONSUL_HTTP_ADDR' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l agent-port -d 'The HTTP port of other members\' agents [default: the upstream\'s]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-max-conns -d 'The agent\'s limits.http_max_conns_per_client, or 0 for none [default: learned from the agent, else 200]' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-ca-file -d 'CA certificates to verify agents with (or CONSUL_CACERT) [default: the system\'s]' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-ca-path -d 'A directory of CA certificates (or CONSUL_CAPATH)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-cert -d 'A client certificate to show to agents (or CONSUL_CLIENT_CERT)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-key -d 'Its private key (or CONSUL_CLIENT_KEY)' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-server-name -d 'The name to expect in agents\' certificates (or CONSUL_TLS_SERVER_NAME)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l upstream-verify -d 'Whether to verify agents\' certificates (or CONSUL_HTTP_SSL_VERIFY)' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -l config -d 'A TOML file of settings, which variables and flags override' -r -F
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand resume" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand completions" -s h -l help -d 'Print help'
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand manual" -s h -l help -d 'Print help'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "serve" -d 'Run the proxy'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "status" -d 'Show a running shim\'s pending, stuck and recent repairs'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "history" -d 'Show the instances that a running shim has seen leave, why, and at whose request'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "restore" -d 'List instances that have left, and with --apply put them back'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "completions" -d 'Print completions for a shell'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "manual" -d 'Print the manual page'
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "serve" -d 'Run the proxy'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "sweep" -d 'List stale instances across the datacenter, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "purge" -d 'List the instances that match, stale or not, and with --apply remove them'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "doctor" -d 'Check a set-up before it takes traffic, from the same settings as serve'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "validate" -d 'Check the settings and their certificates, without asking Consul'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "status" -d 'Show what is ejected, suspect or stuck, on this host or across the fleet'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "history" -d 'Show the instances that have left, why, and at whose request'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "restore" -d 'List instances that have left, and with --apply put them back'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "report" -d 'Write the hosts, their problems and their history to one HTML file'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "pause" -d 'Stop everything that the shims do by themselves, on every host'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "resume" -d 'End a pause'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "completions" -d 'Print completions for a shell'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "manual" -d 'Print the manual page'
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand help; and not __fish_seen_subcommand_from serve sweep purge doctor validate status history restore report pause resume completions manual help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

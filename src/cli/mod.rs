@@ -3,6 +3,7 @@
 mod clear;
 mod connect;
 mod doctor;
+mod fleet;
 mod history;
 mod output;
 mod packaged;
@@ -10,6 +11,7 @@ mod restore;
 mod running;
 mod serve;
 mod status;
+mod tables;
 mod times;
 
 use std::error::Error;
@@ -44,12 +46,18 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Check the settings and their certificates, without asking Consul
     Validate(ServeSettings),
-    /// Show a running shim's pending, stuck and recent repairs
+    /// Show what is ejected, suspect or stuck, on this host or across the fleet
     Status(status::StatusCommand),
-    /// Show the instances that a running shim has seen leave, why, and at whose request
+    /// Show the instances that have left, why, and at whose request
     History(history::History),
     /// List instances that have left, and with --apply put them back
     Restore(restore::RestoreCommand),
+    /// Write the hosts, their problems and their history to one HTML file
+    Report(fleet::ReportCommand),
+    /// Stop everything that the shims do by themselves, on every host
+    Pause(fleet::PauseCommand),
+    /// End a pause
+    Resume(fleet::ResumeCommand),
     /// Print completions for a shell
     Completions { shell: Shell },
     /// Print the manual page
@@ -122,6 +130,9 @@ async fn execute(command: Command, stated: Stated) -> Finished {
         Command::Status(status) => status.run().await,
         Command::History(history) => history.run().await,
         Command::Restore(restore) => restore.run().await,
+        Command::Report(report) => report.run().await,
+        Command::Pause(pause) => pause.run().await,
+        Command::Resume(resume) => resume.run().await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut config::describe::<Cli>(), NAME, &mut script);

@@ -1,5 +1,7 @@
 //! Terminal output. Text that came from Consul is escaped on its way out.
 
+use crate::telemetry::{escape_json, is_unprintable};
+
 use std::error::Error;
 use std::io::{self, Write};
 
@@ -10,8 +12,7 @@ use serde::Serialize;
 pub fn escape(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        let is_invisible = matches!(character, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
-        match character.is_control() || is_invisible {
+        match is_unprintable(character) {
             true => shown.extend(character.escape_default()),
             false => shown.push(character),
         }
@@ -49,7 +50,7 @@ pub fn print(text: &str) -> Result<(), Box<dyn Error>> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<(), Box<dyn Error>> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
+    print(&escape_json(&(serde_json::to_string_pretty(value)? + "\n")))
 }
 
 pub fn complain(message: &str) {

@@ -7,12 +7,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use clap::Args;
 use http::{HeaderValue, Method, Request, StatusCode};
+use jiff::Timestamp;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::connect;
 use crate::config::{self, Listen, ServeSettings};
 use crate::consul::{CallOptions, Client, Reply, TOKEN_HEADER, Token};
 use crate::proxy::FINGERPRINT_HEADER;
+use crate::store::departures::Departure;
 use crate::upstream::Address;
 
 /// Other searches of the history may be ahead in line.
@@ -32,9 +35,17 @@ pub(super) struct RunningShim {
 fn hide_unless_used(arg: clap::Arg) -> clap::Arg {
     let id = arg.get_id().as_str();
     let is_setting = arg.get_help_heading().is_some();
-    let is_used = matches!(id, "listen" | "fallback_token_file")
+    let is_used = matches!(id, "listen" | "upstream" | "fallback_token_file")
         || id.starts_with("upstream_") && id != "upstream_max_conns";
     arg.hide(is_setting && !is_used)
+}
+
+#[derive(Deserialize)]
+pub(super) struct HistoryReply {
+    pub entries: Vec<Departure>,
+    pub left_out: usize,
+    pub kept_since: Option<Timestamp>,
+    pub your_token: Option<String>,
 }
 
 /// The way to a running shim, and the token to ask it with.

@@ -27,6 +27,20 @@ const CONSUL_VARIABLES: [(&str, &str); 6] = [
     ("upstream-verify", "CONSUL_HTTP_SSL_VERIFY"),
 ];
 
+/// What people need first. `serve --help` has the rest under headings.
+const FIRST_IN_HELP: [&str; 10] = [
+    "listen",
+    "admin-listen",
+    "upstream",
+    "state-dir",
+    "fallback-token-file",
+    "dry-run",
+    "publish",
+    "eject",
+    "reap-dead-after",
+    "reap-except",
+];
+
 /// Reads this process's arguments, its variables and the file that they name.
 pub fn parse<P: Parser>() -> Result<(P, Stated), Error> {
     let command = map_settings(describe::<P>(), from_environment);
@@ -121,7 +135,18 @@ pub fn describe<P: Parser>() -> Command {
             it
         }
     });
-    map_settings(command, shape)
+    let first_if_common =
+        |arg: Arg| match FIRST_IN_HELP.contains(&arg.get_long().unwrap_or_default()) {
+            true => arg.help_heading(None),
+            false => arg,
+        };
+    map_settings(command, shape).mut_subcommands(|it| {
+        if it.get_name() == "serve" {
+            it.mut_args(first_if_common)
+        } else {
+            it
+        }
+    })
 }
 
 fn map_settings(command: Command, change: impl Fn(Arg) -> Arg) -> Command {

@@ -162,6 +162,10 @@ pub struct ServeSettings {
     #[arg(long, help_heading = "Repairs")]
     pub dry_run: bool,
 
+    /// Write this shim's state to Consul's KV store, for status --fleet, history --fleet and report --fleet
+    #[arg(long, help_heading = "Fleet")]
+    pub publish: bool,
+
     /// Keep an instance out of traffic while its port is closed, or is another service's
     #[arg(long, default_value = "true", help_heading = "Zombies")]
     pub eject: bool,

@@ -64,6 +64,26 @@ impl Stated {
         self.0.iter().map(line).collect()
     }
 
+    /// The lines in which hosts are compared. Each host may have addresses and a directory of its own.
+    pub fn beyond_defaults(&self) -> Vec<String> {
+        let (mut shared, flags) = (self.clone(), flags::of_settings());
+        for arg in flags.get_arguments() {
+            let name = arg.get_long().unwrap_or_default();
+            let defaults = arg
+                .get_default_values()
+                .iter()
+                .map(|value| value.to_string_lossy());
+            let is_default = self
+                .0
+                .get(name)
+                .is_some_and(|values| defaults.eq(values.iter().map(String::as_str)));
+            if is_default || matches!(name, "listen" | "admin-listen" | "upstream" | "state-dir") {
+                shared.0.remove(name);
+            }
+        }
+        shared.to_toml().lines().map(str::to_owned).collect()
+    }
+
     pub fn set(&mut self, name: &str, values: impl IntoIterator<Item: ToString>) {
         self.0.insert(
             name.to_owned(),

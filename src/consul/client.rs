@@ -21,14 +21,13 @@ use super::{Check, Error, Listing, Node, Reply, ServiceEntry, Token, Verdict, es
 use crate::cache::Cache;
 use crate::live::Live;
 use crate::model::{Id, Scope};
-use crate::upstream::Epoch;
-use crate::upstream::{Address, NewConnection};
+use crate::upstream::{Address, Epoch, NewConnection};
 
 /// Anything larger would hold up other callers for a millisecond while it is parsed.
 const MAX_INLINE_PARSE: usize = 128 * 1024;
 
 /// The routes that a name follows. One that starts with another comes before it.
-const NAMED_IN_PATH: [&str; 10] = [
+const NAMED_IN_PATH: [&str; 11] = [
     "/v1/agent/service/deregister/",
     "/v1/agent/service/",
     "/v1/agent/check/deregister/",
@@ -39,6 +38,7 @@ const NAMED_IN_PATH: [&str; 10] = [
     "/v1/catalog/service/",
     "/v1/health/node/",
     "/v1/health/service/",
+    "/v1/kv/",
 ];
 
 #[derive(Clone)]

@@ -18,6 +18,7 @@ use std::time::Duration;
 
 pub use api::acl::{Access, Grants, Question, Resource};
 pub use api::agent::PathReading;
+pub use api::kv::KvEntry;
 pub use api::members::{Member, Members};
 pub use api::register::Replay;
 pub use api::txn::{Conflict, MAX_TXN_OPERATIONS, Removal};

@@ -8,6 +8,7 @@ mod background;
 pub mod batch;
 mod deregister;
 mod eject;
+mod pause;
 mod register;
 mod remove;
 mod repair;

@@ -20,7 +20,7 @@ pub mod target;
 mod upload;
 mod write;
 
-pub use admin::{FINGERPRINT_HEADER, HealthReport};
+pub use admin::{FINGERPRINT_HEADER, HealthReport, status_of};
 pub use allowed::AllowedTargets;
 #[cfg(any(test, fuzzing))]
 pub use http1::differential;

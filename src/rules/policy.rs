@@ -27,7 +27,18 @@ pub struct Policy {
     pub rescued_services: GlobSet,
     /// `None` without owner protection.
     pub owner_lease: Option<Duration>,
+    /// By the operator's setting, or by a pause.
     pub dry_run: bool,
+    pub is_set_to_dry_run: bool,
+}
+
+impl Policy {
+    pub fn paused_if(&self, is_paused: bool) -> Self {
+        Self {
+            dry_run: self.is_set_to_dry_run || is_paused,
+            ..self.clone()
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]

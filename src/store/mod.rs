@@ -6,6 +6,7 @@ mod definitions;
 pub mod departures;
 mod disk;
 mod encoded;
+mod pause;
 mod ports;
 mod records;
 mod table;
@@ -31,6 +32,7 @@ pub use self::disk::simulated::SimulatedDisk;
 pub use self::disk::writer::Durability;
 use self::disk::writer::{Request, Source, Writer};
 use self::encoded::{HashKey, Write};
+pub use self::pause::Pause;
 pub use self::ports::{Handover, OpenPort};
 pub use self::records::{
     Ejection, EjectionCause, Fingerprint, InstanceState, LastAgent, Lease, LedgerEntry, Presence,

@@ -152,6 +152,9 @@ pub struct InstanceState {
     /// For a finished removal, a search had shown that no other node had the ID.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub was_the_only_one: bool,
+    /// Only a register whose reply was lost says that it is present, so it may never have been.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_presumed: bool,
 }
 
 impl InstanceState {
@@ -162,6 +165,7 @@ impl InstanceState {
             node: node.cloned(),
             entitled: Vec::new(),
             was_the_only_one: false,
+            is_presumed: false,
         }
     }
 }

@@ -8,10 +8,11 @@ use serde::de::DeserializeOwned;
 
 use super::definitions::{Definition, Definitions};
 use super::encoded::{Contents, META, Write};
+use super::pause::Pause;
 use super::ports::OpenPort;
-use super::records::Unanswered;
 use super::records::{
-    Ejection, InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record, SeenAt,
+    Ejection, InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record,
+    SeenAt, Unanswered,
 };
 use super::table::{Row, Table, Unencoded};
 use crate::clock::Moment;
@@ -20,6 +21,7 @@ use crate::safeguard::Safeguard;
 
 const LAST_AGENT: &str = "last-agent";
 const CLOCK_LEAD: &str = "clock-lead";
+const PAUSE: &str = "pause";
 
 #[derive(Clone, Copy, Default)]
 pub struct Limits {
@@ -52,6 +54,7 @@ pub enum Change {
     Port(Key, Option<OpenPort>),
     LastAgent(LastAgent),
     ClockLead(SignedDuration),
+    Pause(Option<Pause>),
 }
 
 /// Sets one part of a record, or with `None` clears it.
@@ -101,6 +104,7 @@ pub struct Tables {
     pub last_agent: Option<LastAgent>,
     /// See [`crate::clock::Clock::lead`].
     pub clock_lead: SignedDuration,
+    pub pause: Option<Pause>,
     has_meta_changed: bool,
     limits: Limits,
     counts: Counts,
@@ -155,6 +159,7 @@ impl Tables {
             ports: Table::new("ports"),
             last_agent: None,
             clock_lead: SignedDuration::ZERO,
+            pause: None,
             has_meta_changed: false,
             limits,
             counts: Counts::default(),
@@ -271,6 +276,10 @@ impl Tables {
                 Change::ClockLead(lead) => {
                     self.has_meta_changed = true;
                     self.clock_lead = lead;
+                }
+                Change::Pause(pause) => {
+                    self.has_meta_changed = true;
+                    self.pause = pause;
                 }
             }
         }
@@ -461,6 +470,7 @@ impl Tables {
         let mut tables = Self::new(limits);
         tables.last_agent = read_meta(contents, LAST_AGENT)?;
         tables.clock_lead = read_meta(contents, CLOCK_LEAD)?.unwrap_or_default();
+        tables.pause = read_meta(contents, PAUSE)?;
         tables.records.load(contents)?;
         tables.definitions.load(contents)?;
         tables.leases.load(contents)?;
@@ -474,11 +484,13 @@ impl Tables {
 
     pub(super) fn take_changes(&mut self) -> [Unencoded; 5] {
         let has_changed = std::mem::take(&mut self.has_meta_changed);
-        let meta = has_changed.then(|| (self.last_agent.clone(), self.clock_lead));
+        let meta =
+            has_changed.then(|| (self.last_agent.clone(), self.clock_lead, self.pause.clone()));
         let encode_meta = move || match meta {
-            Some((agent, lead)) => Ok(vec![
+            Some((agent, lead, pause)) => Ok(vec![
                 write_meta(LAST_AGENT, agent)?,
                 write_meta(CLOCK_LEAD, Some(lead))?,
+                write_meta(PAUSE, pause)?,
             ]),
             None => Ok(Vec::new()),
         };

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::sync::broadcast;
 
 use super::metrics::Metrics;
 use super::status::{EjectionEvent, RefusedTarget, RepairEvent};
-use crate::store::departures::{Departure, Departures};
+use crate::store::departures::{Cause, Departure, Departures};
 
 const REPAIRS_KEPT: usize = 100;
+/// For a follower that has yet to take them.
+const DEPARTURES_KEPT: usize = 256;
 const TARGETS_KEPT: usize = 10;
 /// The longest that a name and port can be in DNS.
 const TARGET_CHARACTERS: usize = 259;
@@ -52,6 +55,7 @@ pub struct Labels {
 
 pub struct Journal {
     departures: OnceLock<Departures>,
+    new_departures: broadcast::Sender<Arc<Departure>>,
     metrics: Arc<Metrics>,
     recent: Mutex<VecDeque<RepairEvent>>,
     recent_ejections: Mutex<VecDeque<EjectionEvent>>,
@@ -64,6 +68,7 @@ impl Journal {
         Self {
             metrics,
             departures: OnceLock::new(),
+            new_departures: broadcast::Sender::new(DEPARTURES_KEPT),
             recent: Mutex::default(),
             recent_ejections: Mutex::default(),
             refused_targets: Mutex::default(),
@@ -80,6 +85,10 @@ impl Journal {
         self.departures.get_or_init(Departures::default)
     }
 
+    pub fn follow_departures(&self) -> broadcast::Receiver<Arc<Departure>> {
+        self.new_departures.subscribe()
+    }
+
     pub fn record(&self, event: Event) {
         match event {
             Event::Repair(repair, labels) => {
@@ -93,6 +102,12 @@ impl Journal {
             Event::Ejection(ejection) => self.note_ejection(ejection),
             Event::Restore(restore) => self.note_restore(&restore),
             Event::Departure(departure) => {
+                log_departure(&departure);
+                if self.new_departures.receiver_count() > 0 {
+                    let _or_it_has_just_gone = self
+                        .new_departures
+                        .send(Arc::new(Departure::clone(&departure)));
+                }
                 if let Err(cause) = self.departures().add(*departure) {
                     self.departure_was_lost(&cause);
                 }
@@ -272,4 +287,35 @@ impl Journal {
         warned_at.extend(is_due.then(|| (subject, Instant::now())));
         is_due
     }
+}
+
+/// Ejections and restores have lines of their own.
+fn log_departure(entry: &Departure) {
+    if matches!(
+        entry.cause,
+        Cause::Ejected | Cause::Readmitted | Cause::Restored
+    ) {
+        return;
+    }
+    let caller = entry.caller.as_deref();
+    tracing::info!(
+        cause = <&str>::from(entry.cause),
+        details = entry.details.join(","),
+        node = entry.node,
+        id = entry.id,
+        service = entry.service,
+        address = entry.address,
+        port = entry.port,
+        datacenter = entry.datacenter.as_deref(),
+        partition = entry.partition.as_deref(),
+        namespace = entry.namespace.as_deref(),
+        followed = entry.followed,
+        caller = caller
+            .and_then(|it| it.address)
+            .map(tracing::field::display),
+        certificate = caller.and_then(|it| it.certificate.as_deref()),
+        user_agent = caller.and_then(|it| it.user_agent.as_deref()),
+        token_fingerprint = caller.and_then(|it| it.token.as_deref()),
+        "departure"
+    );
 }

@@ -1,5 +1,9 @@
 //! Log output, to standard error.
 
+use super::text::escape_json;
+
+use std::io::{self, Write};
+
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
@@ -48,13 +52,31 @@ impl Logs {
     }
 }
 
+/// Each write is one whole line.
+struct EscapedJson(NonBlocking);
+
+impl Write for EscapedJson {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0
+            .write_all(escape_json(&String::from_utf8_lossy(line)).as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 fn output_to(writer: NonBlocking, format: LogFormat, level: Level) -> Output {
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(writer)
-        .with_target(false);
+    let lines = tracing_subscriber::fmt::layer().with_target(false);
     let level = LevelFilter::from_level(level);
     match format {
-        LogFormat::Text => lines.and_then(level).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).and_then(level).boxed(),
+        LogFormat::Text => lines.with_writer(writer).and_then(level).boxed(),
+        LogFormat::Json => lines
+            .with_writer(move || EscapedJson(writer.clone()))
+            .json()
+            .flatten_event(true)
+            .and_then(level)
+            .boxed(),
     }
 }

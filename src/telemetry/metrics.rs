@@ -13,8 +13,7 @@ use prometheus_client::registry::{Metric, Registry};
 use strum::VariantNames;
 
 use super::status::Word;
-use crate::store::EjectionCause;
-use crate::store::Occasion;
+use crate::store::{EjectionCause, Occasion};
 
 type Labelled<const N: usize, M> = Family<[(&'static str, &'static str); N], M>;
 /// It has no sample while its value is unknown.
@@ -80,6 +79,9 @@ pub struct Levels {
     /// In seconds since the epoch.
     pub token_expires_at: Option<i64>,
     pub is_dry_run: bool,
+    pub is_paused: bool,
+    /// By source. It is empty until the shim has looked.
+    pub around_the_shim: Vec<(&'static str, usize)>,
 }
 
 pub struct Metrics {
@@ -121,6 +123,8 @@ pub struct Metrics {
     token_ok: OptionalGauge,
     token_expiry: OptionalGauge,
     dry_run: Gauge,
+    paused: Gauge,
+    around_the_shim: Labelled<1, Gauge>,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -293,6 +297,16 @@ impl Metrics {
                 "When the fallback token expires, if it does",
             ),
             dry_run: add(r, "dry_run", "Whether repairs are only logged"),
+            paused: add(
+                r,
+                "paused",
+                "Whether the fleet is paused, as far as this shim knows",
+            ),
+            around_the_shim: add(
+                r,
+                "instances_around_the_shim",
+                "Instances on the agent that were not registered through the shim",
+            ),
             registry,
         };
         metrics.start_at_zero();
@@ -445,6 +459,14 @@ impl Metrics {
         set(&self.needs_restart, levels.needs_restart.into());
         set(&self.blocked_endpoints, levels.blocked_endpoints);
         set(&self.dry_run, levels.is_dry_run.into());
+        set(&self.paused, levels.is_paused.into());
+        self.around_the_shim.clear();
+        for (source, count) in &levels.around_the_shim {
+            set(
+                &self.around_the_shim.get_or_create(&[("source", source)]),
+                *count,
+            );
+        }
         for (gauge, level) in [
             (&self.token_ok, levels.is_token_ok.map(i64::from)),
             (&self.token_expiry, levels.token_expires_at),

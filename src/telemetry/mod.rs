@@ -6,10 +6,12 @@ mod metrics;
 mod problems;
 mod status;
 mod suspects;
+mod text;
 
 pub use journal::{Event, Journal, Labels, RestoreEvent};
 pub use logs::{LogFormat, Logs};
 pub use metrics::{Levels, Metrics, Traffic, as_plain_text};
 pub use problems::{Problems, Topic};
 pub use status::{EjectedRow, EjectionEvent, PendingRemoval, RefusedTarget, RepairEvent, Status};
-pub use suspects::{Area, Findings, SuspectRow, Suspects};
+pub use suspects::{Area, AroundRow, Findings, SuspectRow, Suspects};
+pub use text::{escape_json, is_unprintable};

@@ -12,6 +12,8 @@ pub enum Topic {
     Restart,
     /// The settings in force could not be saved, so a start with unusable ones would fail.
     LastGood,
+    /// With `--publish`, the record could not be written.
+    Publish,
     /// This address of `--admin-listen` cannot be listened on.
     AdminAddress(String),
 }

@@ -8,17 +8,20 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::suspects::SuspectRow;
+use super::suspects::{AroundRow, SuspectRow};
 use crate::model::Names;
-use crate::store::Sender;
+use crate::store::{Pause, Sender};
 
 /// One of the shim's own words, which costs no allocation until it is read back.
 pub type Word = Cow<'static, str>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Status {
     pub version: Word,
+    pub node: Option<String>,
     pub dry_run: bool,
+    pub paused: Option<Pause>,
+    pub cannot_read_pause: Option<String>,
     pub store: String,
     pub problems: Vec<String>,
     pub blocked_endpoints: Vec<String>,
@@ -32,6 +35,8 @@ pub struct Status {
     pub suspects: Vec<SuspectRow>,
     pub suspects_unknown: Option<String>,
     pub brake: Option<String>,
+    #[serde(default)]
+    pub around_the_shim: Vec<AroundRow>,
     pub refused_targets: Vec<RefusedTarget>,
     pub recent: Vec<RepairEvent>,
     #[serde(default)]
@@ -130,7 +135,11 @@ impl Status {
             .recent_ejections
             .iter()
             .map(|event| (&event.node, &event.service));
-        for (node, service) in suspects.chain(ejected).chain(ejections) {
+        let around = self
+            .around_the_shim
+            .iter()
+            .map(|row| (&row.node, &row.service));
+        for (node, service) in suspects.chain(ejected).chain(ejections).chain(around) {
             names.nodes.insert(node.clone());
             names.services.insert(service.clone());
         }

@@ -5,6 +5,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod report;
+
 use std::net::SocketAddr;
 use std::process::Command;
 

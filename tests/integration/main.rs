@@ -11,6 +11,7 @@ mod agents;
 mod background;
 mod commands;
 mod failures;
+mod fleet;
 mod model;
 mod operations;
 mod project;

@@ -55,7 +55,7 @@ impl Consul {
         shim
     }
 
-    fn unstarted_shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
+    pub fn unstarted_shim_for(&self, upstream: SocketAddr, flags: &str) -> Shim {
         let mut shim = Shim::new(
             &self.net,
             upstream,

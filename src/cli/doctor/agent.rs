@@ -3,6 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use tokio::sync::watch;
 
+use super::fleet::check_fleet;
 use super::sync::check_sync;
 use super::{Diagnoses, Grade};
 use crate::cli::connect;
@@ -123,6 +124,13 @@ check_sync(&agent.with_any_token(tokens), identity, found).await;
         ),
         Ok(Some(token)) => check_token(&agent, token, identity.as_ref(), found).await,
     }
+    check_fleet(
+        settings,
+        &agent.with_token(cluster.fallback_token()),
+        identity.as_ref(),
+        found,
+    )
+    .await;
     for endpoint in agent.blocked_endpoints() {
         let detail = format!(
             "the agent's block_endpoints covers {endpoint}, so the shim does what it can without it"

@@ -1,6 +1,7 @@
 //! `doctor`: checks a set-up, and changes nothing.
 
 mod agent;
+mod fleet;
 mod host;
 mod listeners;
 mod sync;

@@ -51,11 +51,14 @@ pub(super) async fn plan(
     }
     let is_selected = |reported: &Reported| {
         matches!(&*reported.result, "removed" | "queued")
-            && selection.id.iter().all(|id| reported.id.as_str() == id)
+            && selection
+                .id
+                .iter()
+                .all(|id| id.matches(reported.id.as_str()))
             && selection
                 .service
                 .iter()
-                .all(|name| reported.service == *name)
+                .all(|name| name.matches(&reported.service))
     };
     let selected = report.instances.into_iter().filter(is_selected);
     Ok(RestorePlan {

@@ -25,13 +25,13 @@ const AT_ONCE: usize = 4;
 #[derive(Args)]
 #[command(group = ArgGroup::new("selectors").required(true).multiple(true).args(["id", "service", "since", "from"]))]
 pub(super) struct RestoreCommand {
-    /// This instance, and those that went with it
+    /// The instances with this ID, which may be a glob, and those that went with them
     #[arg(long, value_name = "ID", value_parser = non_empty)]
     id: Option<String>,
-    /// The instances of this service
+    /// The instances of this service, which may be a glob
     #[arg(long, value_name = "NAME", value_parser = non_empty)]
     service: Option<String>,
-    /// What has left from this time on: a duration such as 2h or 3d, or a time such as 2026-03-01T02:55
+    /// What has left from this time on: a duration such as 2h or 3d, or a time such as 03:00 or 2026-03-01T02:55
     #[arg(long, value_name = "WHEN", value_parser = times::moment)]
     since: Option<Timestamp>,
     /// What sweep or purge has removed, going by its JSON report. This needs no running shim
@@ -57,8 +57,8 @@ impl RestoreCommand {
         let settings = self.shim.settings();
         let token = connect::commands_token(settings.fallback_token_file.as_deref())?;
         let selection = Selection {
-            id: self.id.clone(),
-            service: self.service.clone(),
+            id: self.id.clone().map(Into::into),
+            service: self.service.clone().map(Into::into),
             since: self.since,
         };
         let Some(report) = &self.from else {

@@ -44,6 +44,7 @@ impl Reloader {
             self.reject(&error);
         }
         self.warn_of_risks();
+        self.tell_the_publisher();
     }
 
     /// All the work waits for the disk, so it is done on the blocking pool.
@@ -124,6 +125,7 @@ impl Reloader {
         (self.stated, self.settings) = (stated, settings);
         self.save_as_last_good();
         self.warn_of_risks();
+        self.tell_the_publisher();
         tracing::info!(
             what = "settings",
             changed = Vec::from_iter(changed).join(","),
@@ -173,6 +175,14 @@ impl Reloader {
             .problems
             .set(Topic::Settings, format!("{PROBLEM} ({cause})"));
         tracing::error!(cause = error.to_string().lines().next(), "{PROBLEM}");
+    }
+
+    fn tell_the_publisher(&self) {
+        self.wiring.published.set(
+            self.settings
+                .publish
+                .then(|| self.stated.beyond_defaults().into()),
+        );
     }
 
     fn warn_of_risks(&self) {

@@ -14,6 +14,7 @@ use crate::cli::connect;
 use crate::config::{self, FollowedFiles, ServeSettings};
 use crate::consul::CallOptions;
 use crate::engine::{self, Engine};
+use crate::fleet::{PauseWatcher, Published, Publisher};
 use crate::host::{Kernel, Prober};
 use crate::live::Live;
 use crate::proxy::{self, AllowedTargets, Proxy, Telemetry};
@@ -33,6 +34,7 @@ const PROBES_A_SECOND: u32 = 40;
 pub(super) struct Wiring {
     pub proxy: Arc<Proxy>,
     pub store: Arc<Store>,
+    pub published: Live<Published>,
     logs: Arc<Logs>,
     write_timeout: Live<Duration>,
     max_history_bytes: Live<u64>,
@@ -81,12 +83,13 @@ impl Wiring {
         })?;
         journal.keep_departures_in(departures);
         let engine_options = engine::EngineOptions {
-            policy: Live::new(policy(settings)?),
+            policy: Live::default(),
             prober: Prober::new(Kernel, PROBES_A_SECOND),
             lock_timeout: write_timeout.clone(),
             wall_clock: Arc::new(Timestamp::now),
         };
         let engine = Engine::new(cluster, store.clone(), journal.clone(), engine_options);
+        engine.set_policy(&policy(settings)?);
 
         let (allowed_targets, _resolving) = allowed_targets(settings, upstream_limit.ceiling);
         let options = proxy_options(
@@ -105,6 +108,7 @@ impl Wiring {
         Ok(Self {
             proxy,
             store,
+            published: Live::default(),
             logs,
             write_timeout,
             max_history_bytes,
@@ -121,6 +125,27 @@ impl Wiring {
         )
     }
 
+    pub async fn pause_watcher(
+        &self,
+        settings: &ServeSettings,
+        files: &FollowedFiles,
+    ) -> PauseWatcher {
+        let pool = connect::pool_with(&settings.consul.upstream, files.upstream_tls.value.clone());
+        let consul = connect::client(pool, &CallOptions::within(PauseWatcher::TIME_LIMIT));
+        let engine = self.proxy.engine.clone();
+        PauseWatcher::start(engine.clone(), consul.in_cluster_of(&engine.cluster.agent)).await
+    }
+
+    pub fn publisher(&self) -> Publisher {
+        let proxy = self.proxy.clone();
+        Publisher {
+            engine: proxy.engine.clone(),
+            problems: proxy.problems.clone(),
+            settings: self.published.clone(),
+            status: Box::new(move || proxy::status_of(&proxy)),
+        }
+    }
+
     /// If this fails, it has changed nothing. Connections and lookups are kept unless their settings have changed.
     pub fn apply(&mut self, old: &ServeSettings, new: &ServeSettings) -> Result<(), config::Error> {
         let Proxy {
@@ -129,7 +154,7 @@ impl Wiring {
             options,
             ..
         } = &*self.proxy;
-        engine.policy.set(policy(new)?);
+        engine.set_policy(&policy(new)?);
         self.logs.change(new.log_format, new.log_level);
         self.write_timeout.set(new.write_timeout);
         self.max_history_bytes.set(history_bytes(new));
@@ -241,11 +266,11 @@ fn proxy_options(
     }
 }
 
-fn policy(settings: &ServeSettings) -> Result<Arc<Policy>, config::Error> {
+fn policy(settings: &ServeSettings) -> Result<Policy, config::Error> {
     let any_of = |globs: &[Glob]| {
         GlobSet::new(globs).map_err(|error| config::Error::Invalid(error.to_string()))
     };
-    Ok(Arc::new(Policy {
+    Ok(Policy {
         fan_out: settings.fan_out,
         catalog_fallback: settings.catalog_fallback,
         spare_healthy: settings.spare_healthy,
@@ -266,5 +291,6 @@ fn policy(settings: &ServeSettings) -> Result<Arc<Policy>, config::Error> {
         route_copies: settings.route_copies,
         owner_lease: settings.protect_owners.then_some(settings.owner_lease),
         dry_run: settings.dry_run,
-    }))
+        is_set_to_dry_run: settings.dry_run,
+    })
 }

@@ -25,6 +25,7 @@ pub type Question<'a> = (Resource, &'a str, Access);
 #[serde(rename_all = "lowercase")]
 pub enum Resource {
     Agent,
+    Key,
     Node,
     Service,
 }
@@ -77,6 +78,8 @@ struct Authorization {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct TokenSelf {
+    #[serde(rename = "AccessorID", default)]
+    accessor: String,
     expiration_time: Option<Timestamp>,
     partition: Option<Arc<str>>,
     namespace: Option<Arc<str>>,
@@ -105,6 +108,11 @@ impl Client {
             .await?
             .0
             .expiration_time)
+    }
+
+    /// It names the token, and is no secret.
+    pub async fn token_accessor(&self) -> Result<String, Error> {
+        Ok(self.read::<TokenSelf>(token_self()).await?.0.accessor)
     }
 
     /// Where Consul Enterprise applies this token's calls if they state nothing.

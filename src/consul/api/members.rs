@@ -1,6 +1,6 @@
 //! The cluster's member list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::Deserialize;
@@ -127,6 +127,14 @@ impl Client {
             .read::<Option<Vec<Member>>>(Call::get("/v1/agent/members"))
             .await?;
         Ok(members.into_iter().flatten().collect())
+    }
+
+    /// Those that the catalog has, which keeps a member that has failed and drops one that has left.
+    pub async fn node_names(&self) -> Result<BTreeSet<NodeName>, Error> {
+        let nodes = self
+            .list::<CatalogNode>(Call::get("/v1/catalog/nodes").consistent())
+            .await?;
+        Ok(nodes.items.into_iter().map(|it| it.node).collect())
     }
 
     /// The dead nodes with this name or address, going by the catalog. None is alive, so none is ever dialled.

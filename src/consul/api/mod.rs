@@ -5,6 +5,7 @@ pub mod agent;
 mod agent_self;
 mod catalog;
 mod definitions;
+pub mod kv;
 pub mod members;
 pub mod register;
 pub mod txn;

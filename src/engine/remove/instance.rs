@@ -8,8 +8,7 @@ use crate::model::{Instance, Kind, NodeName};
 use crate::rules::removal::target::{Evidence, Left, Removed, Stays, Target};
 use crate::rules::{Action, Agent, FanOut, Origin, Reason};
 use crate::safeguard::Safeguard;
-use crate::store::{Absence, AbsenceCause, Definition};
-use crate::store::{Proof, QueuedRemoval, Stage};
+use crate::store::{Absence, AbsenceCause, Definition, Proof, QueuedRemoval, Stage};
 
 impl Repair {
     /// Removes the target at its agent, or from the catalog if no agent has it. [`Self::finish`] does the rest.
@@ -93,7 +92,12 @@ impl Repair {
             }
 
             // The agent takes a nested sidecar along at once, whatever the token may do to it.
-            Sent::Unknown if self.intent.is_call() && target.may_be_nested && !was_there => {
+            Sent::Unknown
+                if self.intent.is_call()
+                    && target.may_be_nested
+                    && !was_there
+                    && !self.status().agent_is_unloaded =>
+            {
                 // In a dry run it would look as if the shim had acted.
                 if !self.policy().dry_run {
                     self.count_as_removed(target);

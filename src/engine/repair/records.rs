@@ -46,7 +46,9 @@ impl Repair {
             Change::Record(_, Edit::WatchLink(_)) => true,
             Change::Record(key, _) | Change::Definition(key, _) => !pretended.contains(key),
             Change::Lease(folded, _) => pretended.iter().all(|key| key.folded() != *folded),
-            Change::Port(..) | Change::LastAgent(_) | Change::ClockLead(_) => true,
+            Change::Port(..) | Change::LastAgent(_) | Change::ClockLead(_) | Change::Pause(_) => {
+                true
+            }
         });
         self.engine.apply(changes);
     }

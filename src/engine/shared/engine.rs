@@ -19,17 +19,15 @@ use crate::engine::answer::Answer;
 use crate::host::Prober;
 use crate::live::Live;
 use crate::model::{Id, Key, NodeKey, NodeName, Scope};
-use crate::rules::life::absence::UNLOADED;
-use crate::rules::life::absence::{LONGEST_RELOAD, Lists, Sighting};
+use crate::rules::life::absence::{LONGEST_RELOAD, Lists, Sighting, UNLOADED};
 use crate::rules::records::rename;
 use crate::rules::{Agent, AgentStatus, Caller, NodeRoute, Policy};
 use crate::safeguard::Safeguard;
 use crate::semaphore::{FairPermit, Requester};
-use crate::store::Definition;
 use crate::store::departures::{Cause, Departure};
 use crate::store::{
-    Change, Edit, Fingerprint, Full, InstanceState, LastAgent, Presence, Proof, QueuedRemoval,
-    Stage, Store, Tables,
+    Change, Definition, Edit, Fingerprint, Full, InstanceState, LastAgent, Presence, Proof,
+    QueuedRemoval, Stage, Store, Tables,
 };
 use crate::telemetry::{Event, Journal, Suspects};
 
@@ -309,7 +307,10 @@ impl Engine {
             .removal
             .as_ref()
             .is_some_and(|removal| removal.stage == Stage::FailingCheck);
-        if record.is_present() && !was_told {
+        if record.is_present()
+            && record.state.iter().all(|earlier| !earlier.is_presumed)
+            && !was_told
+        {
             let departure = Departure::new(
                 self.clock.wall(),
                 &state.node.clone().unwrap_or_default(),

@@ -15,7 +15,7 @@ use crate::model::Names;
 use crate::proxy::respond::{Response, respond};
 use crate::proxy::state::Proxy;
 use crate::rules::Finding;
-use crate::telemetry::{Area, Levels, Topic, as_plain_text};
+use crate::telemetry::{Area, Findings, Levels, Topic, as_plain_text};
 use crate::triggers::ejected_instances;
 
 /// A scrape must not fail because the agent hangs.
@@ -133,7 +133,11 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
         definition_bytes: engine.read(|tables| tables.definitions.bytes()),
         is_token_ok: token.map(|it| it.is_ok),
         token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),
-        is_dry_run: engine.policy.get().dry_run,
+        is_dry_run: engine.policy.get().is_set_to_dry_run,
+        is_paused: engine.pause().is_some(),
+        around_the_shim: engine
+            .suspects
+            .read(Area::OwnAgent, Findings::count_around_the_shim),
         store_ok: engine.store_failure().is_none(),
         settings_ok: !proxy.problems.has(&Topic::Settings),
         needs_restart: proxy.problems.has(&Topic::Restart),

@@ -10,7 +10,7 @@ use http::Method;
 use http::request::Parts;
 
 pub use self::health::HealthReport;
-pub use self::reports::FINGERPRINT_HEADER;
+pub use self::reports::{FINGERPRINT_HEADER, status_of};
 use super::peer::{Peer, Role};
 use super::respond::{Refusal, Response};
 

@@ -23,7 +23,7 @@ use crate::proxy::state::Proxy;
 use crate::semaphore::FairPermit;
 use crate::store::Fingerprint;
 use crate::store::departures::{Filter, Found};
-use crate::telemetry::{Findings, Status};
+use crate::telemetry::{Findings, Status, escape_json};
 use crate::triggers::{ejected_instances, pending_removals};
 
 /// Names the token to give the fingerprint of, if that is not the one that the request is made with.
@@ -33,12 +33,13 @@ const PIECE: usize = 64 * 1024;
 /// Of the names in one reply, which Consul has to be asked about.
 const MAX_NAME_BYTES: usize = 1 << 20;
 
-fn status_of(proxy: &Proxy) -> Status {
+pub fn status_of(proxy: &Proxy) -> Status {
     let (stuck, pending) = pending_removals(&proxy.engine)
         .into_iter()
         .partition(|it| it.error.is_some());
     let Findings {
         rows: suspects,
+        around_the_shim,
         brake,
         unknown: suspects_unknown,
         ..
@@ -51,7 +52,11 @@ fn status_of(proxy: &Proxy) -> Status {
     } = HealthReport::of(proxy);
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
-        dry_run: proxy.engine.policy.get().dry_run,
+        node: proxy.engine.cluster.own_node().map(|node| node.to_string()),
+        dry_run: proxy.engine.policy.get().is_set_to_dry_run,
+        paused: proxy.engine.pause(),
+        cannot_read_pause: proxy.engine.suspects.pause_trouble(),
+        around_the_shim: around_the_shim.unwrap_or_default(),
         store,
         problems,
         blocked_endpoints,
@@ -80,7 +85,10 @@ pub(super) async fn status(peer: &Peer, head: &Parts) -> Result<Response, Refusa
     let turn = take_turn(peer).await?;
     let status = status_of(proxy);
     let (names, json) = work_aside(peer, move || {
-        Ok((status.names(), serde_json::to_vec_pretty(&status)?))
+        Ok((
+            status.names(),
+            escape_json(&serde_json::to_string_pretty(&status)?).into_owned(),
+        ))
     })
     .await?;
     match reader {
@@ -138,7 +146,8 @@ pub(super) async fn history(peer: &Peer, head: &Parts) -> Result<Response, Refus
     );
     let entries = stream::try_unfold(found, async |mut found| {
         let (json, found) = spawn_blocking(move || (found.take_json(), found)).await?;
-        Ok(Some((Bytes::from(json?), found)).filter(|(json, _)| !json.is_empty()))
+        let json = escape_json(&String::from_utf8_lossy(&json?)).into_owned();
+        Ok(Some((Bytes::from(json), found)).filter(|(json, _)| !json.is_empty()))
     });
     let body = stream::iter([Ok("{\"entries\": [\n".into())])
         .chain(entries)
@@ -149,7 +158,12 @@ pub(super) async fn history(peer: &Peer, head: &Parts) -> Result<Response, Refus
 /// The service that is asked for counts too, or a refusal would show that it has entries.
 fn names_in(found: &Found, filter: &Filter) -> io::Result<Names> {
     let mut names = Names {
-        services: filter.service.iter().cloned().collect(),
+        services: filter
+            .service
+            .clone()
+            .map(String::from)
+            .into_iter()
+            .collect(),
         ..Names::default()
     };
     let mut bytes = 0;

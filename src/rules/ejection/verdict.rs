@@ -49,8 +49,9 @@ pub fn cause(facts: &Facts<'_>) -> Option<EjectionCause> {
 /// The last look. An instance that the catalog does not serve is left alone, and a check of the shim's
 /// would even make the agent list one that the catalog lacks. `in_catalog` is `None` for such a one.
 pub fn is_needed(cause: &EjectionCause, on_agent: &[Check], in_catalog: Option<&[Check]>) -> bool {
+    // Nothing would bring this cause up again, and a reload can empty the catalog for a moment.
     if *cause == EjectionCause::PartnerGone {
-        return in_catalog.is_some();
+        return true;
     }
     let is_served = in_catalog.is_some_and(|checks| !is_critical(checks));
     is_served && (*cause != EjectionCause::OutOfSync || is_critical(on_agent))

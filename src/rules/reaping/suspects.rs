@@ -47,6 +47,8 @@ pub struct Suspect {
     /// The latest register through the shim.
     pub registered_at: Option<Moment>,
     pub spared: Option<Spared>,
+    /// What would spare it even if reaping were on.
+    pub spared_anyway: Option<Spared>,
     /// For how long it has held at every look.
     pub held_for: Duration,
     /// For how long nothing has spared it, since its last turn.
@@ -63,18 +65,22 @@ impl Suspect {
         finding: Finding,
     ) -> Self {
         let registered = ledger_entry(tables, &key, entry);
-        let spared = match finding {
+        let spared_anyway = match finding {
             Finding::Critical | Finding::SharedPort(_) | Finding::OutOfSync => {
                 Some(Spared::OnlyCounted)
             }
-            _ if grace(policy, &finding).is_none() => Some(Spared::ReapingOff),
             _ if !is_covered(policy, entry, &finding) => Some(Spared::Excepted),
             // A service from a configuration file would stay away until the next reload.
-            _ if finding.is_zombie() && registered.is_none_or(|it| !it.at_agent) => {
+            _ if finding.is_zombie() && !is_through_shim(tables, &key, entry) => {
                 Some(Spared::NotThroughShim)
             }
             _ => None,
         };
+        let is_reaping_off =
+            spared_anyway != Some(Spared::OnlyCounted) && grace(policy, &finding).is_none();
+        let spared = is_reaping_off
+            .then_some(Spared::ReapingOff)
+            .or(spared_anyway);
         Self {
             key,
             node: node.clone(),
@@ -82,6 +88,7 @@ impl Suspect {
             finding,
             registered_at: registered.map(|it| it.registered_at),
             spared,
+            spared_anyway,
             held_for: Duration::ZERO,
             exposed_for: Duration::ZERO,
         }
@@ -89,6 +96,14 @@ impl Suspect {
 
     pub fn spare(&mut self, why: Spared) {
         self.spared.get_or_insert(why);
+        self.spared_anyway.get_or_insert(why);
+    }
+
+    pub fn if_reaping(&self) -> Self {
+        Self {
+            spared: self.spared_anyway,
+            ..self.clone()
+        }
     }
 
     /// `None` if it stays. It goes by the settings of now, which a reload may have changed since the look that found it.
@@ -121,6 +136,10 @@ fn is_covered(policy: &Policy, entry: &ServiceEntry, finding: &Finding) -> bool 
         finding,
         Finding::NotOnAgent | Finding::Orphan(_) | Finding::PartnerGone
     ) || policy.reaping.covers(&entry.instance)
+}
+
+pub fn is_through_shim(tables: &Tables, key: &Key, entry: &ServiceEntry) -> bool {
+    ledger_entry(tables, key, entry).is_some_and(|it| it.at_agent)
 }
 
 /// `None` unless the ledger's entry is about this very instance.
@@ -186,7 +205,7 @@ pub fn spare_case_twins<'a>(
     suspects: &mut [Suspect],
     on_agent: impl Iterator<Item = &'a Instance>,
 ) {
-    if suspects.iter().any(|it| it.spared.is_none()) {
+    if suspects.iter().any(|it| it.spared_anyway.is_none()) {
         let twins = case_twins(on_agent.map(|instance| &instance.id));
         suspects
             .iter_mut()

@@ -84,7 +84,10 @@ pub fn after_list(
             && record.instance.as_ref() == Some(instance)
             && record.tags == *tags
             && record.local_service == *local_service
-            && record.state.iter().all(|state| state.node.as_ref() == node);
+            && record
+                .state
+                .iter()
+                .all(|state| state.node.as_ref() == node && !state.is_presumed);
         if !is_known && !(list.is_contested)(&key) {
             changes.extend(present(&key, record, instance, node, now));
             changes.push(Edit::Tags(tags.clone()).of(&key));

@@ -154,6 +154,7 @@ pub fn after(
                 key,
                 record,
                 new.filter(|_| register.at_agent),
+                outcome,
                 status,
                 now,
             ));
@@ -199,6 +200,7 @@ fn new_state(
     key: &Key,
     record: &Record,
     at_agent: Option<&NewInstance>,
+    outcome: RegisterOutcome,
     status: &AgentStatus,
     now: Moment,
 ) -> Vec<Change> {
@@ -206,7 +208,12 @@ fn new_state(
         (NodeKey::Node(_), _) => vec![Edit::State(None).of(key)],
         (NodeKey::ThisAgent, None) => vec![presence::seen_again(key, record.state.as_ref())],
         (NodeKey::ThisAgent, Some(new)) => {
-            let present = InstanceState::new(Presence::Present, now, status.own_node.as_ref());
+            let was_there =
+                record.is_present() && record.state.iter().all(|state| !state.is_presumed);
+            let present = InstanceState {
+                is_presumed: outcome == RegisterOutcome::Unknown && !was_there,
+                ..InstanceState::new(Presence::Present, now, status.own_node.as_ref())
+            };
             vec![
                 Edit::Tags(new.tags.clone()).of(key),
                 Edit::State(Some(present)).of(key),

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Departure, shortened};
+use crate::pattern::Pattern;
 
 pub const MAX_FOUND: usize = 10_000;
 /// No entry is this long, so only damage makes such a line.
@@ -20,17 +21,22 @@ const READ_SIZE: usize = 64 * 1024;
 #[serde(deny_unknown_fields)]
 pub struct Filter {
     /// Also finds what followed this ID.
-    pub id: Option<String>,
-    pub service: Option<String>,
+    pub id: Option<Pattern>,
+    pub service: Option<Pattern>,
     pub since: Option<Timestamp>,
     /// The newest so many, and at most [`MAX_FOUND`].
     pub limit: Option<usize>,
 }
 
 impl Filter {
-    fn takes(&self, entry: &Departure) -> bool {
-        let is = |wanted: &Option<String>, found: &Option<String>| {
-            wanted.as_deref().map(shortened) == *found
+    pub fn takes(&self, entry: &Departure) -> bool {
+        let is = |wanted: &Option<Pattern>, found: &Option<String>| {
+            wanted
+                .as_ref()
+                .zip(found.as_ref())
+                .is_some_and(|(wanted, found)| {
+                    wanted.matches(found) || shortened(wanted.as_str()) == *found
+                })
         };
         (self.id.is_none() || is(&self.id, &entry.id) || is(&self.id, &entry.followed))
             && (self.service.is_none() || is(&self.service, &entry.service))

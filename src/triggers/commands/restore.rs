@@ -12,6 +12,7 @@ use crate::body::Place;
 use crate::consul::Token;
 use crate::engine::{Engine, NotRestored, RestoreOrder};
 use crate::model::{Id, Instance, Key, Kind, NodeKey, NodeName, Scope};
+use crate::pattern::Pattern;
 use crate::rules::restore::occasion::{self, Obstacle};
 use crate::store::{AbsenceCause, Definition, Occasion, Presence, Sender, Tables};
 
@@ -26,8 +27,8 @@ const CAME_ALONG_WITHIN: Duration = Duration::from_secs(60);
 #[serde(deny_unknown_fields)]
 pub struct Selection {
     /// Also takes what went with this ID.
-    pub id: Option<String>,
-    pub service: Option<String>,
+    pub id: Option<Pattern>,
+    pub service: Option<Pattern>,
     pub since: Option<Timestamp>,
 }
 
@@ -70,11 +71,11 @@ pub struct RestorePlan {
 
 impl Selection {
     fn takes(&self, instance: &Instance, cause: Option<&AbsenceCause>, left_at: Timestamp) -> bool {
-        let went_with = |id: &String| matches!(cause, Some(AbsenceCause::Linked(leader)) if leader.as_str() == id);
+        let went_with = |id: &Pattern| matches!(cause, Some(AbsenceCause::Linked(leader)) if id.matches(leader.as_str()));
         self.id
             .iter()
-            .all(|id| instance.id.as_str() == id || went_with(id))
-            && self.service.iter().all(|name| instance.name == *name)
+            .all(|id| id.matches(instance.id.as_str()) || went_with(id))
+            && self.service.iter().all(|name| name.matches(&instance.name))
             && self.since.is_none_or(|since| left_at >= since)
     }
 }

@@ -20,7 +20,7 @@ use super::suspects::SuspectQueue;
 use crate::engine::{Engine, Queue};
 use crate::model::Scope;
 use crate::rules::life::absence::Lists;
-use crate::rules::reaping::suspects::Suspect;
+use crate::rules::reaping::suspects::{Spared, Suspect};
 use crate::rules::{Finding, Policy};
 use crate::telemetry::{Findings, SuspectRow};
 
@@ -41,6 +41,7 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
             let unknown = look.as_ref().err().cloned();
             let Sightings {
                 suspects: mut found,
+                around_the_shim,
                 brake,
                 not_sought,
             } = look.unwrap_or_default();
@@ -51,6 +52,7 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
             suspects.update(&mut found);
             let findings = Findings {
                 has_looked: true,
+                around_the_shim,
                 rows: rows(found, suspects.queue(), &engine.policy.get()),
                 not_sought,
                 brake,
@@ -82,6 +84,8 @@ fn rows(mut suspects: Vec<Suspect>, queue: &Queue, policy: &Policy) -> Vec<Suspe
     let row = |suspect: Suspect| SuspectRow {
         reason: suspect.finding.name().into(),
         error: queue.wait_of(&suspect.key).and_then(|wait| wait.cause()),
+        if_reaping: (suspect.spared == Some(Spared::ReapingOff))
+            .then(|| suspect.spared_anyway.map_or("goes", Into::into).to_owned()),
         seconds_left: suspect.time_left(policy).map(|left| left.as_secs()),
         node: suspect.node.to_string(),
         id: suspect.key.id.as_str().to_owned(),

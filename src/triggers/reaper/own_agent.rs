@@ -9,12 +9,10 @@ use tokio::time::Instant;
 use super::catalog::Catalog;
 use super::probes::Probes;
 use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
-use crate::consul::Check;
-use crate::consul::ServiceEntry;
+use crate::consul::{Check, ServiceEntry};
 use crate::engine::{Engine, Listed};
 use crate::live::Live;
-use crate::model::Key;
-use crate::model::{Id, Probe};
+use crate::model::{Id, Instance, Key, NodeName, Probe};
 use crate::rules::ejection::ports::PortState;
 use crate::rules::life::Life;
 use crate::rules::life::endpoints::Machine;
@@ -24,7 +22,7 @@ use crate::rules::reaping::zombies::Seen;
 use crate::rules::restore::{definitions, links};
 use crate::rules::{Finding, Policy};
 use crate::store::{Edit, Ejection, EjectionCause, Stage};
-use crate::telemetry::Area;
+use crate::telemetry::{Area, AroundRow};
 use crate::triggers::ejector::Refusing;
 use crate::triggers::ports::LatestPorts;
 use crate::triggers::watcher::WatchersList;
@@ -200,12 +198,10 @@ impl SuspectSource for OwnAgent {
         );
         let suspect = |(entry, finding, spared): Found<'_>| {
             let key = Key::watched(&entry.instance.id);
-            let suspect =
+            let mut suspect =
                 engine.read(|tables| Suspect::new(&policy, tables, key, &node, entry, finding));
-            Suspect {
-                spared: suspect.spared.or(spared),
-                ..suspect
-            }
+            spared.into_iter().for_each(|why| suspect.spare(why));
+            suspect
         };
         let mut suspects: Vec<Suspect> = findings.into_iter().map(suspect).collect();
         // A call through the shim may have overtaken the list.
@@ -219,6 +215,12 @@ impl SuspectSource for OwnAgent {
             })
         });
         suspects::spare_case_twins(&mut suspects, all.iter().map(|it| &it.entry.instance));
+        let mut if_reaping: Vec<Suspect> = suspects.iter().map(Suspect::if_reaping).collect();
+        suspects::apply_brake(&mut if_reaping, all.iter().map(|it| &it.entry.instance));
+        suspects
+            .iter_mut()
+            .zip(if_reaping)
+            .for_each(|(suspect, then)| suspect.spared_anyway = then.spared);
         let held = suspects::apply_brake(&mut suspects, all.iter().map(|it| &it.entry.instance));
         let brake = held.map(|count| {
             format!("{count} of the agent's {} instances look dead at once, which is more likely an outage", all.len())
@@ -227,10 +229,44 @@ impl SuspectSource for OwnAgent {
         let not_sought = is_blind.then(|| Finding::NotListening(Vec::new()).name());
         Ok(Sightings {
             suspects,
+            around_the_shim: Some(around_the_shim(engine, &node, &all)),
             brake,
             not_sought,
         })
     }
+}
+
+fn around_the_shim(engine: &Engine, node: &NodeName, all: &[Seen<'_>]) -> Vec<AroundRow> {
+    let in_files = engine
+        .cluster
+        .identity()
+        .unwrap_or_default()
+        .ids_in_files
+        .clone();
+    let is_in_a_file = |instance: &Instance| {
+        let parent = instance.family_id();
+        in_files.contains(if instance.id == parent.nested_sidecar() {
+            parent
+        } else {
+            &instance.id
+        })
+    };
+    let [api, file] = AroundRow::SOURCES;
+    let row = |instance: &Instance| AroundRow {
+        source: if is_in_a_file(instance) { file } else { api }.to_owned(),
+        node: node.to_string(),
+        id: instance.id.as_str().to_owned(),
+        service: instance.name.clone(),
+    };
+    engine.read(|tables| {
+        let is_around = |seen: &&Seen<'_>| {
+            !suspects::is_through_shim(tables, &Key::watched(&seen.entry.instance.id), seen.entry)
+        };
+        all.iter()
+            .filter(is_around)
+            .map(|seen| row(&seen.entry.instance))
+            .collect()
+    })
 }
 
 /// A restore has to know which instances are in maintenance, and which the agent is about to reap.

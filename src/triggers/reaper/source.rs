@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::live::Live;
 use crate::rules::Policy;
 use crate::rules::reaping::suspects::Suspect;
-use crate::telemetry::Area;
+use crate::telemetry::{Area, AroundRow};
 
 /// Between two looks: a quarter of the shortest time that a suspect is given, within these bounds.
 pub const PAUSE: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
@@ -29,6 +29,8 @@ pub trait SuspectSource {
 #[derive(Default)]
 pub struct Sightings {
     pub suspects: Vec<Suspect>,
+    /// Only the own agent has any.
+    pub around_the_shim: Option<Vec<AroundRow>>,
     /// Why nothing is reaped, if the brake holds.
     pub brake: Option<String>,
     /// The name of a finding that could not be looked for.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use tokio::time::timeout;
 
 use crate::consul::Token;
-use crate::engine::{Answer, Engine, Outcome, Responder, RestoreOrder};
+use crate::engine::{Answer, Engine, NotRestored, Outcome, Responder, RestoreOrder};
 use crate::model::{Instance, Key};
 use crate::rules::restore::{links, occasion};
 use crate::rules::{Action, Report};
@@ -16,6 +17,9 @@ use crate::store::{Occasion, Sender};
 
 /// What the restores may add to a register's time. They go on after that.
 const REPLY_BUDGET: Duration = Duration::from_secs(2);
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RETRIES: usize = 5;
 
 pub(super) fn called_for(
     engine: &Engine,
@@ -65,7 +69,7 @@ pub(super) async fn carry_out(
     let is_told = AtomicBool::new(false);
     let mut work = pin!(async {
         for order in orders {
-            if engine.restore(order).await.is_ok() && may_learn_of(engine, order) {
+            if insist(engine, order).await && may_learn_of(engine, order) {
                 is_told.store(true, Relaxed);
             }
         }
@@ -83,6 +87,19 @@ pub(super) async fn carry_out(
     if !is_done {
         work.await;
     }
+}
+
+/// The register's token is in memory only now, and the shim's own may not stand in for it.
+async fn insist(engine: &Engine, order: &RestoreOrder) -> bool {
+    let may_pass = |why: &NotRestored| match why {
+        NotRestored::Failed(error) => error.is_transient(),
+        _ => matches!(why, NotRestored::Busy | NotRestored::Unloaded),
+    };
+    let backoff = ConstantBuilder::new()
+        .with_delay(RETRY_AFTER)
+        .with_max_times(RETRIES);
+    let retried = (|| engine.restore(order)).retry(backoff).when(may_pass);
+    retried.await.is_ok()
 }
 
 /// Anybody may register the ID of an instance that ACLs hide from them.

@@ -4,5 +4,6 @@ mod advice;
 mod doctor;
 mod history;
 mod purge;
+mod searching;
 mod sweep;
 mod sweep_zombies;

@@ -39,14 +39,13 @@ pub struct Member {
     pub id: String,
     pub way: Way,
     pub body: Value,
-    port: u64,
-    is_running: bool,
+    pub port: u64,
+    pub is_running: bool,
     hangs: bool,
     /// By the app's own count of its calls.
     registered_at: u32,
     deregistered_at: u32,
-    /// The count when its process last ended.
-    ended_at: u32,
+
     token: Option<String>,
 }
 
@@ -92,7 +91,7 @@ impl Member {
             hangs: false,
             registered_at,
             deregistered_at: 0,
-            ended_at: 0,
+
             token: None,
         }
     }
@@ -118,26 +117,20 @@ impl Member {
     }
 
     fn facts(&self, link: Option<&Self>, has_acls: bool) -> Facts {
-        // With ACLs on, only a register through the shim shows the right to bring a proxy back.
-        let cannot_return =
-            |link: &Self| has_acls && link.way != Way::ThroughShim && link.port < self.port;
-        // The shim cannot see a register that goes around it and changes nothing.
+        // The shim cannot see a register that goes around it, and cannot undo a removal without a token that may.
+        let is_for_good =
+            |link: &Self| has_acls || self.way != Way::ThroughShim || link.is_removed();
         let since = if self.way == Way::ThroughShim {
             self.registered_at
         } else {
             0
         };
-        let is_gone = |link: &Self| {
-            link.deregistered_at > since && (link.is_removed() || cannot_return(link))
-        };
-        let is_interrupted = |side: &Self| {
-            !side.is_running || side.ended_at.max(side.deregistered_at) >= self.registered_at
-        };
+        let is_gone = |link: &Self| link.deregistered_at > since && is_for_good(link);
         Facts {
             is_alive: Some(self.is_running).filter(|_| !self.hangs),
             is_removed: self.is_removed(),
             is_link_removed: link.is_some_and(is_gone),
-            was_interrupted: link.into_iter().chain([self]).any(is_interrupted),
+
             registered_at: self.registered_at,
         }
     }
@@ -212,32 +205,11 @@ impl App {
         self.service.body["Connect"].is_object()
     }
 
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.sidecar.iter().chain([&self.service, &self.squatter])
+    }
+
     pub fn act(&mut self, deed: Deed, world: &mut World) {
-        self.carry_out(deed, world);
-        for member in self
-            .sidecar
-            .iter_mut()
-            .chain([&mut self.service])
-            .filter(|it| !it.is_alive())
-        {
-            member.ended_at = self.calls_made;
-        }
-    }
-
-    /// The ID that the next call registers, if its process has ended by now.
-    pub fn registers_the_dead(&self) -> impl Iterator<Item = &str> {
-        let body: Value = serde_json::from_str(&self.calls[0].body).unwrap_or_default();
-        let registered = move |member: &&Member| {
-            body == member.body || self.is_nested() && body == self.service.body
-        };
-        let members = self.sidecar.iter().chain([&self.service, &self.squatter]);
-        members
-            .filter(registered)
-            .filter(|it| !it.is_running)
-            .map(|it| it.id.as_str())
-    }
-
-    fn carry_out(&mut self, deed: Deed, world: &mut World) {
         match deed {
             Deed::Start => self.start(world),
             Deed::StartSidecar if self.is_nested() => self.start(world),

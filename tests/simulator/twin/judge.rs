@@ -11,7 +11,7 @@ pub type Name = (&'static str, String);
 pub struct Calm {
     pub number: u32,
     pub served: BTreeSet<Name>,
-    /// Those served by an entry that their agent lacks, and is unable to delete.
+    /// Those served by an entry that their agent has lost and cannot delete, and that have been interrupted since.
     pub frozen: BTreeSet<Name>,
     /// They follow from the script alone, and so are the same in both plays.
     pub facts: BTreeMap<Name, Facts>,
@@ -26,8 +26,7 @@ pub struct Facts {
     pub is_removed: bool,
     /// The same for its link.
     pub is_link_removed: bool,
-    /// Since its last register, it or its link has been down or deregistered.
-    pub was_interrupted: bool,
+
     /// Changes with each register.
     pub registered_at: u32,
 }
@@ -49,11 +48,13 @@ pub enum Worse {
 pub enum Exception {
     #[strum(serialize = "exceptions for a deregister around the shim that it cannot recognise")]
     UnseenDeregister,
-    #[strum(serialize = "exceptions for a deregister that Consul refuses in a reload")]
-    RefusedDeregister,
+    #[strum(serialize = "exceptions for a deregister that Consul loses in a reload")]
+    LostInReload,
 
-    #[strum(serialize = "exceptions for a register that lands after its app has died")]
-    RegisteredDead,
+    #[strum(serialize = "exceptions for an app that dies before the shim has seen its port")]
+    NeverSeenOpen,
+    #[strum(serialize = "exceptions for a caller's own late deregister of an unknown ID")]
+    LateDeregister,
     #[strum(serialize = "exceptions for a clock that is set forward while the shim restarts")]
     ClockJump,
     #[strum(serialize = "exceptions for a frozen entry that was cleared while its app was down")]
@@ -63,9 +64,9 @@ pub enum Exception {
 impl Exception {
     fn covers(self) -> Worse {
         match self {
-            Self::UnseenDeregister | Self::RefusedDeregister => Worse::RemovedIsBack,
-            Self::RegisteredDead => Worse::DeadIsServed,
-            Self::ClockJump | Self::FrozenEntry => Worse::LiveIsLost,
+            Self::UnseenDeregister | Self::LostInReload => Worse::RemovedIsBack,
+            Self::NeverSeenOpen => Worse::DeadIsServed,
+            Self::ClockJump | Self::LateDeregister | Self::FrozenEntry => Worse::LiveIsLost,
         }
     }
 }
@@ -85,7 +86,7 @@ pub fn find_worse(shimmed: &Calm, alone: &Calm, tally: &mut Tally) -> Option<Bro
             (false, _) => Ok("unwanted instances served only without the shim"),
         };
         let applies = |exception: &Exception| match exception {
-            Exception::FrozenEntry => alone.frozen.contains(name) && facts.was_interrupted,
+            Exception::FrozenEntry => alone.frozen.contains(name),
             _ => shimmed.excepted.contains(&(name.clone(), *exception)),
         };
         let excuse = |worse: Worse| {

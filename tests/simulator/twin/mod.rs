@@ -2,6 +2,7 @@
 //! shim and with none, and the judge compares what a consumer of `?passing` gets once all is calm.
 
 mod apps;
+mod exceptions;
 mod judge;
 mod play;
 mod script;

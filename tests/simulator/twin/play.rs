@@ -15,13 +15,13 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::apps::{App, EXTERNAL, Way};
-use super::judge::{Calm, Exception, Name};
+use super::exceptions::Exceptions;
+use super::judge::{Calm, Name};
 use super::script::{self, APPS, Burst, Step};
-use crate::clock::Moment;
 use crate::consul::{self, Reply, Verdict, write::Route};
 use crate::engine::{Answer, Engine};
-use crate::model::{Id, Key};
-use crate::rules::restore::LATELY;
+use crate::model::Id;
+
 use crate::simulator::consul::Liveness;
 use crate::simulator::network::CallNumber;
 use crate::simulator::run::{add_log_to_history, boot, count_panics, run_one_life};
@@ -47,13 +47,11 @@ struct Play {
     elapsed: Duration,
     is_calm: bool,
     calms: Vec<Calm>,
-    /// Each applies until the instance is registered again.
-    excepted: BTreeSet<(Name, Exception)>,
-    /// Those that have arisen since the last calm ended.
-    newly_excepted: BTreeSet<(Name, Exception)>,
-    /// The latest time on the shim's own clock.
-    shims_time: Option<Moment>,
-    has_clock_jumped: bool,
+    exceptions: Exceptions,
+    /// Counted in ticks, so that both plays get the same faults however the shim's calls shift the clock.
+    ticks: u32,
+    agent_stopped_at: u32,
+    reload_ends_at: u32,
 }
 
 pub fn without_shim(seed: u64, variant: Variant) -> Vec<Calm> {
@@ -84,6 +82,7 @@ pub fn with_shim(seed: u64, variant: Variant) -> (World, Vec<Calm>) {
             .for_each(|app| app.is_waiting_for_answer = false);
         if !world.is_shim_running {
             world.tally.add("shim kills");
+            play.exceptions.note_kill(world);
             world.note(|| "the shim is killed".to_owned());
             for _ in 0..world.random.u8(..25) {
                 world.consul.now += TICK;
@@ -154,7 +153,11 @@ async fn live(world: &Shared, play: &Arc<Mutex<Play>>) {
 
 /// Makes the app's calls one after another, as far as they go through the shim and are answered.
 async fn call_through_shim(world: Shared, play: Arc<Mutex<Play>>, engine: Arc<Engine>, app: usize) {
-    let mut request = play.lock().apps[app].calls[0].request(&world.lock());
+    let call = play.lock().apps[app].calls[0].clone();
+    play.lock()
+        .exceptions
+        .note_call_through_shim(&call, &engine);
+    let mut request = call.request(&world.lock());
     request.extensions_mut().insert(CallNumber(usize::MAX));
     let (responder, answered) = oneshot::channel();
     let listen = async {
@@ -237,15 +240,19 @@ impl Play {
             elapsed: Duration::ZERO,
             is_calm: false,
             calms: Vec::new(),
-            excepted: BTreeSet::new(),
-            newly_excepted: BTreeSet::new(),
-            shims_time: None,
-            has_clock_jumped: false,
+            exceptions: Exceptions::default(),
+            ticks: 0,
+            agent_stopped_at: 0,
+            reload_ends_at: 0,
         }
     }
 
     fn is_over(&self) -> bool {
         self.calms.len() >= BURSTS as usize
+    }
+
+    fn is_reloading(&self) -> bool {
+        self.ticks < self.reload_ends_at
     }
 
     fn is_due(&self, app: usize, world: &World) -> bool {
@@ -267,14 +274,11 @@ impl Play {
             &world.consul.agents[0],
         );
         // Consul loses a deregister during a reload, and the two plays would not reach that at the same moment.
-        let is_in_reload = agent.is_reloading(world.consul.now) || agent.failed_at.is_some();
+        let is_in_reload = self.is_reloading() || agent.failed_at.is_some();
         let has_to_wait = agent.liveness != Liveness::Running
             || is_in_reload && self.apps[app].calls[0].way == Way::Direct;
-        let is_unseen = |id: &&str| !agent.services.get(*id).is_some_and(|it| it.is_passing());
-        if let Some(id) = self.apps[app].calls[0].deregisters().filter(is_unseen) {
-            self.newly_excepted
-                .insert(((AGENTS[0], id.to_owned()), Exception::UnseenDeregister));
-        }
+        self.exceptions
+            .note_direct_call(&self.apps[app].calls[0], self.is_calm, world);
         let reply = (!has_to_wait)
             .then(|| world.consul.handle(0, &request, false).ok())
             .flatten();
@@ -296,21 +300,13 @@ impl Play {
             Liveness::Crashed | Liveness::Left
         );
         app.is_waiting_for_answer = false;
-        let dead = app
-            .registers_the_dead()
-            .map(|id| ((AGENTS[0], id.to_owned()), Exception::RegisteredDead));
-        self.newly_excepted.extend(dead);
-        let is_lost = |id: &&str| {
-            verdict == Some(Verdict::Unknown) && world.consul.agents[0].services.contains_key(*id)
-        };
-        if let Some(id) = app.calls[0].deregisters().filter(is_lost) {
-            self.newly_excepted
-                .insert(((AGENTS[0], id.to_owned()), Exception::RefusedDeregister));
-        }
+        self.exceptions.note_answer(&app.calls[0], verdict, world);
         if verdict.is_some_and(|it| it != Verdict::Trouble)
             || app.calls[0].gives_up && is_agent_away
         {
             app.calls.pop_front();
+        } else if app.calls[0].way == Way::Direct {
+            app.next_call_at = world.consul.now + Duration::from_nanos(1);
         } else {
             app.next_call_at = world.consul.now + RETRY_AFTER;
         }
@@ -318,11 +314,8 @@ impl Play {
 
     fn tick(&mut self, world: &mut World, engine: Option<&Engine>) {
         self.elapsed += TICK;
-        if let Some(now) = engine.map(Engine::now) {
-            let before = self.shims_time.replace(now);
-            self.has_clock_jumped |=
-                before.is_some_and(|before| before.age(now) >= LATELY - SHORT_CALM);
-        }
+        self.ticks += 1;
+        self.exceptions.look(engine, &self.apps, world);
         world.consul.advance(world.consul.now);
         world.deliver_held();
         while let Some((_, step)) = self.steps.pop_front_if(|(at, _)| *at <= self.elapsed) {
@@ -358,27 +351,34 @@ impl Play {
     }
 
     fn take(&mut self, step: Step, world: &mut World) {
-        let (now, agent) = (world.consul.now, &mut world.consul.agents[0]);
+        let (now, agent, is_reloading) = (
+            world.consul.now,
+            &mut world.consul.agents[0],
+            self.is_reloading(),
+        );
         let is_running = agent.liveness == Liveness::Running;
-        let may_reload = is_running && !agent.is_reloading(now);
+        let may_reload = is_running && !is_reloading;
         let kind = match step {
             Step::App(app, deed) => {
                 self.apps[app].act(deed, world);
+                self.exceptions.note_deed(&self.apps[app]);
                 return world.operation("deeds of apps", || {
                     format!("{} {deed:?}", self.apps[app].service.id)
                 });
             }
             Step::StopAgent(how) if is_running => {
                 agent.stop(how, now);
+                self.agent_stopped_at = self.ticks;
                 "stops of the agent"
             }
             Step::Wipe { clashes } if is_running => {
                 agent.stop(Liveness::Crashed, now);
+                self.agent_stopped_at = self.ticks;
                 agent.has_id_clash = clashes;
                 world.consul.wipe(0);
                 "wipes"
             }
-            Step::ResumeAgent if !is_running && now >= agent.stopped_at + 5 * TICK => {
+            Step::ResumeAgent if !is_running && self.ticks >= self.agent_stopped_at + 5 => {
                 agent.resume(now);
                 "returns"
             }
@@ -389,6 +389,7 @@ impl Play {
             } if may_reload => {
                 agent.reload(now, lasts, &mut Rng::with_seed(order));
                 agent.syncs_while_reloading = syncs;
+                self.reload_ends_at = self.ticks + 2 + lasts.div_duration_f32(TICK) as u32;
                 "reloads"
             }
             Step::FailReload if may_reload => {
@@ -422,18 +423,7 @@ impl Play {
     fn let_the_operator_act(&mut self, world: &mut World, engine: Option<&Engine>) {
         for app in self.burst.withdrawn_around.clone() {
             let id = self.apps[app].service.id.clone();
-            let has_unanswered_removal = |engine: &Engine| {
-                engine.read(|tables| {
-                    !tables
-                        .record(&Key::watched(&Id::new(&id).unwrap()))
-                        .unanswered
-                        .is_empty()
-                })
-            };
-            if engine.is_some_and(has_unanswered_removal) {
-                self.newly_excepted
-                    .insert(((AGENTS[0], id.clone()), Exception::UnseenDeregister));
-            }
+            self.exceptions.note_operators_call(&id, engine);
             self.apps[app].withdraw_around_the_shim();
             world.operation("deregisters around the shim", || id);
         }
@@ -462,24 +452,12 @@ impl Play {
             .chain(served_on(EXTERNAL))
             .filter(|(_, id)| id.starts_with("app-"))
             .collect();
-        if let Some(last) = self.calms.last() {
-            self.excepted
-                .retain(|(name, _)| facts[name].registered_at == last.facts[name].registered_at);
-        }
-        self.excepted.append(&mut self.newly_excepted);
-        if std::mem::take(&mut self.has_clock_jumped) {
-            let unserved = facts.keys().filter(|name| !served.contains(name));
-            self.excepted
-                .extend(unserved.map(|name| (name.clone(), Exception::ClockJump)));
-        }
         self.calms.push(Calm {
             number,
-            frozen: served_on(AGENTS[0])
-                .filter(|(_, id)| !world.consul.agents[0].services.contains_key(id))
-                .collect(),
+            frozen: self.exceptions.frozen(&served, world),
+            excepted: self.exceptions.at_end_of_calm(&facts, &served),
             served,
             facts,
-            excepted: self.excepted.clone(),
         });
         self.burst = script::burst(&mut self.random);
         (self.steps, self.elapsed, self.is_calm) =

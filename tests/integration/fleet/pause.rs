@@ -1,0 +1,128 @@
+//! One switch stops everything that the shims do by themselves.
+
+use super::{PAUSE_KEY, operator};
+use crate::support::*;
+
+#[test]
+fn a_pause_ends_ejections_and_repairs_on_every_host_and_keeps_the_queue() {
+    let consul = Consul::with_acls();
+    let mut worker = consul.join("worker", 2);
+    let (here, mut there) = (consul.shim(""), consul.shim_for(worker.address, ""));
+    let (mut app, token) = (App::start(&consul.net), consul.token_for(""));
+    consul.register([app.service("web", "web")]);
+    here.sees(&[&app]);
+    app.kill();
+    consul.comes_to_serve("web", []);
+    there.token(&token).register([service("queued", "job")]);
+    worker.kill();
+    there
+        .token(&token)
+        .deregister("queued")
+        .is(502)
+        .mentions("queued");
+    there.kill();
+
+    for weak in [&token, &consul.fallback_token()] {
+        operator(&consul, weak, "pause")
+            .exits(1)
+            .says(r#"key "consul-shim/paused" write"#);
+    }
+    operator(&consul, ROOT, "pause --reason=bad-push")
+        .exits(0)
+        .says("Paused.");
+    operator(&consul, ROOT, "pause --reason=other")
+        .exits(0)
+        .says("by ada on ")
+        .says("bad-push");
+    here.reaches("paused", 1);
+    consul.comes_to_serve("web", ["server/web"]);
+    assert_eq!(
+        (here.metric("dry_run"), consul.check_rows("server")),
+        (0.0, vec!["serfHealth".to_owned()])
+    );
+    here.token(&token).register(pair("api"));
+    here.token(&token)
+        .deregister("api")
+        .ok()
+        .mentions("skipped=dry-run");
+    consul.has(["api-proxy", "web"]);
+    run(&mut here.command("status"))
+        .exits(0)
+        .says("token accessor")
+        .says("bad-push");
+    run(&mut here.command("doctor"))
+        .exits(0)
+        .says("consul-shim resume");
+
+    // This one was down when the pause came. Then it restarts while it cannot ask.
+    worker.start();
+    there.start();
+    assert_eq!(there.metric("paused"), 1.0);
+    worker.kill();
+    there.crash_and_restart();
+    assert_eq!(there.metric("paused"), 1.0);
+    worker.start();
+    stays(secs(4), "it keeps its queue", || {
+        worker.services() == ["queued"] && there.metric("pending_removals") == 1.0
+    });
+
+    operator(&consul, ROOT, "resume").exits(0).says("Resumed.");
+    consul.comes_to_serve("web", []);
+    worker.comes_to_have([]);
+    operator(&consul, ROOT, "resume")
+        .exits(0)
+        .says("not paused");
+}
+
+#[test]
+fn any_value_pauses_and_neither_a_reload_nor_a_resume_gives_power() {
+    let consul = Consul::start();
+    let mut shim = consul.unstarted_shim("dry-run = true").started();
+    let repairs = |shim: &Shim| {
+        shim.register(pair("web"));
+        !shim.deregister("web").ok().summary().contains("dry-run")
+    };
+    consul.put(PAUSE_KEY, "\u{1b}[2J not JSON").ok();
+    shim.reaches("paused", 1);
+    assert!(shim.reload_with("dry-run = false") && !repairs(&shim));
+    assert!(shim.reload_with("dry-run = true"));
+    operator(&consul, "", "resume").exits(0);
+    shim.reaches("paused", 0);
+    assert!(!repairs(&shim));
+    assert!(shim.reload_with("") && repairs(&shim));
+}
+
+#[test]
+fn a_shim_with_the_old_policy_works_as_before_and_doctor_says_what_it_lacks() {
+    let consul = Consul::with_acls();
+    let rules = r#"agent_prefix "" { policy = "read" } node_prefix "" { policy = "read" } service_prefix "" { policy = "write" }"#;
+    let mut shim = consul.unstarted_shim("");
+    std::fs::write(
+        shim.path("token"),
+        consul.issue(consul.policy(rules)).secret,
+    )
+    .unwrap();
+    operator(&consul, ROOT, "pause").exits(0);
+    shim.start();
+    shim.reaches("fallback_token_ok", 1);
+    shim.token(ROOT).register(pair("web"));
+    shim.token(ROOT).deregister("web").ok().did("linked");
+    assert_eq!(shim.health()["status"], "ok");
+    run(&mut shim.command("doctor"))
+        .exits(0)
+        .says(r#"key "consul-shim/paused" read"#);
+    run(&mut shim.command("status"))
+        .exits(0)
+        .says("cannot read the pause");
+
+    assert!(shim.reload_with("publish = true"));
+    shim.logs("cannot publish");
+    assert_eq!(shim.health()["status"], "degraded");
+    run(&mut shim.command("doctor"))
+        .exits(1)
+        .says(r#"key_prefix "consul-shim/nodes/" write"#);
+
+    std::fs::write(shim.path("token"), consul.fallback_token().secret).unwrap();
+    shim.reaches("paused", 1);
+    eventually("it publishes", || shim.health()["status"] == "ok");
+}
