@@ -1,4 +1,4 @@
-//! Benchmarks. `scripts/bench` runs them, and `docs/performance.md` has the method and the figures.
+//! Benchmarks. `scripts/bench` runs them, and `docs/performance.md` has the figures.
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 

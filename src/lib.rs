@@ -1,6 +1,6 @@
 //! A transparent proxy for the Consul agent that makes deregistration stick.
 //!
-//! The interface is the `consul-shim` command; `docs/architecture.md` maps the modules.
+//! The interface is the `consul-shim` command; `docs/internals/architecture.md` maps the modules.
 
 mod body;
 mod cache;

@@ -38,9 +38,9 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(ServeSettings),
-    /// List stale instances across the datacenter, and with --apply remove them
+    /// List the suspects across the datacenter, and with --apply remove them
     Sweep(clear::Sweep),
-    /// List the instances that match, stale or not, and with --apply remove them
+    /// List the instances that match, alive or not, and with --apply remove them
     Purge(clear::Purge),
     /// Check a set-up before it takes traffic, from the same settings as serve
     Doctor(doctor::Doctor),

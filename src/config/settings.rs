@@ -163,30 +163,30 @@ pub struct ServeSettings {
     pub dry_run: bool,
 
     /// Write this shim's state to Consul's KV store, for status --fleet, history --fleet and report --fleet
-    #[arg(long, help_heading = "Fleet")]
+    #[arg(long, help_heading = "Repairs")]
     pub publish: bool,
 
     /// Keep an instance out of traffic while its port is closed, or is another service's
-    #[arg(long, default_value = "true", help_heading = "Zombies")]
+    #[arg(long, default_value = "true", help_heading = "Ejecting and reaping")]
     pub eject: bool,
     /// Deregister an instance that has had no passing check and a closed port for this long [default: never]
-    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Ejecting and reaping")]
     pub reap_dead_after: Option<Duration>,
 
     /// Deregister an instance this long after a newer one has taken its name, tags, address and port [default: never]
-    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Ejecting and reaping")]
     pub reap_replaced_after: Option<Duration>,
 
     /// Remove a member's instances from the catalog once it has been failed for this long [default: never]
-    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Zombies")]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, help_heading = "Ejecting and reaping")]
     pub reap_dead_nodes_after: Option<Duration>,
 
     /// Reap only the service names that match. Repeatable
-    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
+    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Ejecting and reaping")]
     pub reap_service: Vec<Glob>,
 
     /// Never eject or reap the service names that match. Repeatable
-    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Zombies")]
+    #[arg(long, value_name = "GLOB", value_parser = values::glob, help_heading = "Ejecting and reaping")]
     pub reap_except: Vec<Glob>,
 
     /// For a new connection's TLS handshake, and again for its first request's headers

@@ -222,7 +222,7 @@ impl Metrics {
             suspects: add(
                 r,
                 "suspect_instances",
-                "Instances that look like zombies, whether or not they are reaped",
+                "Instances that look dead, whether or not they are reaped",
             ),
             brake: add(
                 r,

@@ -98,7 +98,7 @@ impl Suspects {
             _ => {}
         }
         if let (None, Some(cause), true) = (&earlier.unknown, &findings.unknown, is_reaping) {
-            tracing::warn!(cause, "the shim cannot look for zombies, so it reaps none");
+            tracing::warn!(cause, "the shim cannot look for suspects, so it reaps none");
         }
     }
 

@@ -43,12 +43,12 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Runs a seed again, this time keeping its history.
-fn explain(seed: u64) -> String {
+fn explain(seed: u64, variant: Variant) -> String {
     let world = run(
         seed,
         Variant {
             keeps_history: true,
-            ..Variant::default()
+            ..variant
         },
     );
     let broken = world.broken.as_ref().expect("a seed must replay exactly");
@@ -120,7 +120,11 @@ fn the_promises_hold() {
         started.elapsed()
     );
     let failed = failed.into_inner().unwrap();
-    assert!(failed.is_empty(), "{}", explain(failed[0]));
+    assert!(
+        failed.is_empty(),
+        "{}",
+        explain(failed[0], Variant::default())
+    );
     let repairs = [
         "linked",
         "catalog",
@@ -326,7 +330,14 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         let (seed, what) = found.unwrap_or_else(|| panic!("{flaw:?} goes unnoticed"));
         assert!(
             broken(seed, None).is_none(),
-            "seed {seed} fails without {flaw:?} too"
+            "it fails without {flaw:?} too: {}",
+            explain(
+                seed,
+                Variant {
+                    faults: Some(faults),
+                    ..Variant::default()
+                }
+            )
         );
         println!("{flaw:?}, seed {seed}: {what}");
     }

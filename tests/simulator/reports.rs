@@ -84,9 +84,13 @@ impl World {
         let is_link = |(id, at): &(String, _)| {
             id.starts_with(family) && *id != call.order.id && *at > call.began
         };
+        // In a reload the queue can overtake the call, and its own line in the log then has the link.
+        let is_the_queues = ["partial", "queued", "already-removed"]
+            .iter()
+            .any(|word| call.says(word));
         is_calm
             && call.status == 200
-            && !call.says("partial")
+            && !is_the_queues
             && !call.says("linked")
             && deregisters.count() == 1
             && self.ledger.removed_by_shim.iter().any(is_link)

@@ -30,7 +30,7 @@ const FOUND: u8 = 2;
 pub(super) struct Sweep {
     #[command(flatten)]
     scrutiny: SweepOptions,
-    /// Exit 2 if anything is stale or out of sync, and 1 if a selected node does not exist
+    /// Exit 2 if anything is suspect or out of sync, and 1 if a selected node does not exist
     #[arg(long, conflicts_with = "apply")]
     check: bool,
     /// Apply even if more than half of the members look dead

@@ -160,8 +160,17 @@ fn any_field_of_a_check_that_is_not_known_to_be_plain_may_hold_a_secret() {
     ] {
         let body = format!(r#"{{"Name":"web",{more}}}"#);
         let read = Registration::read(&Route::RegisterService, body.as_bytes()).unwrap();
-        let bodies = || read.services.iter().map(|it| &it.body);
-        assert_eq!(bodies().any(Body::may_hold_a_secret), expected, "{more}");
+        let bodies = || {
+            read.services.iter().map(|it| Body {
+                checks: it.checks.clone(),
+                ..it.body.clone()
+            })
+        };
+        assert_eq!(
+            bodies().any(|it| it.may_hold_a_secret()),
+            expected,
+            "{more}"
+        );
         assert!(
             expected || bodies().all(|it| !it.service.0.contains("Token")),
             "{more}"

@@ -115,7 +115,7 @@ impl<'s> Plan<'s> {
         let living = Vec::from_iter(living.iter().map(|item| (item.node, item.entry)));
         self.warnings.extend(some_of(
             &living,
-            "would be stale but for an open port; purge removes them all the same",
+            "would be listed but for an open port; purge removes them all the same",
         ));
     }
 

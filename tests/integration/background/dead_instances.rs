@@ -452,7 +452,7 @@ fn with_reaping_off_suspects_are_counted_and_nothing_is_probed() {
 fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
     let consul = Consul::with_acls();
     let shim = Shim::new(&consul.net, consul.address, "--reap-dead-after 1s").started();
-    shim.logs("the shim cannot look for zombies");
+    shim.logs("the shim cannot look for suspects");
     eventually("no count is given", || {
         !shim
             .get("/_shim/metrics")

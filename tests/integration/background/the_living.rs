@@ -38,16 +38,19 @@ fn a_listening_service_outlives_the_sidecar_that_is_taken_out_of_its_file() {
     consul
         .server
         .reconfigure(json!({ "services": [meshed(&live), meshed(&dead)] }));
+    consul.register(pair("control"));
     let shim = consul.shim("--orphan-grace 1s");
     shim.saves("is_watched_link");
 
     consul
         .server
         .reload_with(json!({ "services": [live, dead] }));
-    shim.logs(
-        r#"kind="orphan" outcome="skipped" node="server" id="web" actions="" skipped="healthy""#,
-    );
-    consul.comes_to_have(["web"]);
+    consul.deregister("control-proxy").ok();
+    // Nothing would register a file's service again when its app returns, so even a dead one stays.
+    consul.comes_to_have(["dead", "web"]);
+    stays(secs(3), "they stay", || {
+        consul.services() == ["dead", "web"]
+    });
 }
 
 #[test]
@@ -289,7 +292,7 @@ fn an_instance_of_a_dead_node_stays_while_its_address_answers() {
     consul.crash(&mut worker);
     sweep(&consul, "")
         .says("1 planned")
-        .says("database on worker) would be stale but for an open port");
+        .says("database on worker) would be listed but for an open port");
 
     let shim = consul.shim("--reap-dead-nodes-after 1s");
     shim.logs(r#"reason="dead-node" outcome="skipped" node="worker" id="database" actions="" skipped="healthy""#);

@@ -282,7 +282,6 @@ fn a_removal_can_be_put_back_from_the_report() {
     assert_eq!((before.len(), definitions("").len()), (4, 0));
     assert_eq!(before[1]["Checks"][0]["Definition"]["TCP"], "db:5432");
     for definition in &before {
-        // As `docs/commands.md` does it.
         let mut service = definition["Service"]
             .clone()
             .and(json!({ "Name": definition["Service"]["Service"] }));

@@ -1,4 +1,4 @@
-//! What `docs/architecture.md` says of the source.
+//! What `docs/internals/architecture.md` says of the source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

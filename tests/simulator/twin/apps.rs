@@ -62,6 +62,10 @@ pub struct App {
 }
 
 impl Call {
+    pub fn registers(&self, member: &Member) -> bool {
+        serde_json::from_str::<Value>(&self.body).is_ok_and(|body| body == member.body)
+    }
+
     pub fn deregisters(&self) -> Option<&str> {
         self.path.strip_prefix("/v1/agent/service/deregister/")
     }
@@ -201,7 +205,7 @@ impl App {
         }
     }
 
-    fn is_nested(&self) -> bool {
+    pub fn is_nested(&self) -> bool {
         self.service.body["Connect"].is_object()
     }
 

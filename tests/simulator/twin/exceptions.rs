@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::apps::{App, Call, Way};
+use super::apps::{App, Call, EXTERNAL, Way};
 use super::judge::{Exception, Facts, Name};
 use crate::clock::Moment;
 use crate::consul::Verdict;
@@ -72,6 +72,13 @@ impl Exceptions {
         {
             self.interrupted.extend(pair().map(|side| side.id.clone()));
         }
+        if let Some(sidecar) = app
+            .sidecar
+            .as_ref()
+            .filter(|_| app.is_nested() && !app.service.is_alive())
+        {
+            self.add(&sidecar.id, Exception::NestedSidecar);
+        }
     }
 
     /// Only in a calm is the shim sure to look before the next wipe.
@@ -102,7 +109,14 @@ impl Exceptions {
             .extend(call.deregisters().filter(is_unknown).map(str::to_owned));
     }
 
-    pub fn note_answer(&mut self, call: &Call, verdict: Option<Verdict>, world: &World) {
+    pub fn note_answer(&mut self, app: &App, verdict: Option<Verdict>, world: &World) {
+        let call = &app.calls[0];
+        for dead in app
+            .members()
+            .filter(|member| !member.is_running && call.registers(member))
+        {
+            self.add(&dead.id, Exception::NeverSeenOpen);
+        }
         let Some(id) = call.deregisters().filter(|_| call.way == Way::ThroughShim) else {
             return;
         };
@@ -118,6 +132,8 @@ impl Exceptions {
 
     pub fn note_kill(&mut self, world: &World) {
         for id in std::mem::take(&mut self.unanswered) {
+            self.new
+                .insert(((EXTERNAL, id.clone()), Exception::LateDeregister));
             self.add(&id, Exception::LateDeregister);
         }
         for id in std::mem::take(&mut self.kept)
@@ -150,8 +166,9 @@ impl Exceptions {
         self.standing
             .retain(|(name, _), registered_at| facts[name].registered_at == *registered_at);
         for (name, exception) in std::mem::take(&mut self.new) {
+            let registered_at = facts.get(&name).map(|facts| facts.registered_at);
             self.standing
-                .insert((name.clone(), exception), facts[&name].registered_at);
+                .extend(registered_at.map(|at| ((name, exception), at)));
         }
         let unseen = facts.keys().filter(|(_, id)| !self.seen_open.contains(id));
         self.standing

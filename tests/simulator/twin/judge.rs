@@ -41,7 +41,7 @@ pub enum Worse {
     RemovedIsBack,
 }
 
-/// `docs/testing.md` gives the reason for each.
+/// `docs/internals/testing.md` gives the reason for each.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::EnumIter,
 )]
@@ -53,8 +53,11 @@ pub enum Exception {
 
     #[strum(serialize = "exceptions for an app that dies before the shim has seen its port")]
     NeverSeenOpen,
-    #[strum(serialize = "exceptions for a caller's own late deregister of an unknown ID")]
+    #[strum(serialize = "exceptions for a late removal of an ID that the agent never had")]
     LateDeregister,
+    #[strum(serialize = "exceptions for the nested sidecar of an app that is down")]
+    NestedSidecar,
+
     #[strum(serialize = "exceptions for a clock that is set forward while the shim restarts")]
     ClockJump,
     #[strum(serialize = "exceptions for a frozen entry that was cleared while its app was down")]
@@ -66,7 +69,9 @@ impl Exception {
         match self {
             Self::UnseenDeregister | Self::LostInReload => Worse::RemovedIsBack,
             Self::NeverSeenOpen => Worse::DeadIsServed,
-            Self::ClockJump | Self::LateDeregister | Self::FrozenEntry => Worse::LiveIsLost,
+            Self::ClockJump | Self::NestedSidecar | Self::LateDeregister | Self::FrozenEntry => {
+                Worse::LiveIsLost
+            }
         }
     }
 }

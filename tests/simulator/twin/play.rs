@@ -300,7 +300,7 @@ impl Play {
             Liveness::Crashed | Liveness::Left
         );
         app.is_waiting_for_answer = false;
-        self.exceptions.note_answer(&app.calls[0], verdict, world);
+        self.exceptions.note_answer(app, verdict, world);
         if verdict.is_some_and(|it| it != Verdict::Trouble)
             || app.calls[0].gives_up && is_agent_away
         {
@@ -388,7 +388,8 @@ impl Play {
                 order,
             } if may_reload => {
                 agent.reload(now, lasts, &mut Rng::with_seed(order));
-                agent.syncs_while_reloading = syncs;
+                // Any call just ahead of a reload starts that sync, and with a dead token its harm is for good, in whichever play.
+                agent.syncs_while_reloading = syncs && world.tokens.len() == 1;
                 self.reload_ends_at = self.ticks + 2 + lasts.div_duration_f32(TICK) as u32;
                 "reloads"
             }
