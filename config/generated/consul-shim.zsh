@@ -120,7 +120,7 @@ _arguments "${_arguments_options[@]}" : \
 '--critical[Also list instances on live nodes whose checks have all failed, and whose port is not open]' \
 '--replaced[Also list instances that a newer one has replaced, on the same address and port]' \
 '--probe[Also list instances with no passing check whose port refuses this host'\''s connection]' \
-'(--apply)--check[Exit 2 if anything is stale or out of sync, and 1 if a selected node does not exist]' \
+'(--apply)--check[Exit 2 if anything is suspect or out of sync, and 1 if a selected node does not exist]' \
 '--force[Apply even if more than half of the members look dead]' \
 '--apply[Remove what is listed]' \
 '--json[Print JSON]' \
@@ -703,8 +703,8 @@ esac
 _consul-shim_commands() {
     local commands; commands=(
 'serve:Run the proxy' \
-'sweep:List stale instances across the datacenter, and with --apply remove them' \
-'purge:List the instances that match, stale or not, and with --apply remove them' \
+'sweep:List the suspects across the datacenter, and with --apply remove them' \
+'purge:List the instances that match, alive or not, and with --apply remove them' \
 'doctor:Check a set-up before it takes traffic, from the same settings as serve' \
 'validate:Check the settings and their certificates, without asking Consul' \
 'status:Show what is ejected, suspect or stuck, on this host or across the fleet' \
@@ -733,8 +733,8 @@ _consul-shim__subcmd__doctor_commands() {
 _consul-shim__subcmd__help_commands() {
     local commands; commands=(
 'serve:Run the proxy' \
-'sweep:List stale instances across the datacenter, and with --apply remove them' \
-'purge:List the instances that match, stale or not, and with --apply remove them' \
+'sweep:List the suspects across the datacenter, and with --apply remove them' \
+'purge:List the instances that match, alive or not, and with --apply remove them' \
 'doctor:Check a set-up before it takes traffic, from the same settings as serve' \
 'validate:Check the settings and their certificates, without asking Consul' \
 'status:Show what is ejected, suspect or stuck, on this host or across the fleet' \

@@ -64,7 +64,7 @@ impl Stated {
         self.0.iter().map(line).collect()
     }
 
-    /// The lines in which hosts are compared. Each host may have addresses and a directory of its own.
+    /// The lines in which hosts are compared. Each host may have addresses and paths of its own.
     pub fn beyond_defaults(&self) -> Vec<String> {
         let (mut shared, flags) = (self.clone(), flags::of_settings());
         for arg in flags.get_arguments() {
@@ -77,7 +77,12 @@ impl Stated {
                 .0
                 .get(name)
                 .is_some_and(|values| defaults.eq(values.iter().map(String::as_str)));
-            if is_default || matches!(name, "listen" | "admin-listen" | "upstream" | "state-dir") {
+            let is_a_place = arg.get_value_names().is_some_and(|names| {
+                ["ADDRESS", "FILE", "DIR"]
+                    .iter()
+                    .any(|place| names.iter().any(|name| name == place))
+            });
+            if is_default || is_a_place {
                 shared.0.remove(name);
             }
         }

@@ -63,7 +63,7 @@ pub struct Proxy {
     pub engine: Arc<Engine>,
     pub(super) journal: Arc<Journal>,
     pub metrics: Arc<Metrics>,
-    pub(super) own_calls: Arc<CallCounts>,
+    pub own_calls: Arc<CallCounts>,
     pub problems: Arc<Problems>,
     /// Connections and repairs, which shutdown waits for.
     pub tasks: TaskTracker,

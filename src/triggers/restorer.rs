@@ -59,7 +59,10 @@ impl Restorer {
             // Only that can show that the agent has been wiped.
             return engine.upstream_interrupted.notify_one();
         }
-        if list.lists.may_be_unloaded() && missing.is_empty() {
+        if list.lists.may_be_unloaded()
+            && missing.is_empty()
+            && !engine.read(|tables| absence::has_all_expected(tables, list))
+        {
             return;
         }
         let restarts = list.lists.restarts();

@@ -247,7 +247,7 @@ fn no_step_of_the_clock_changes_what_the_shim_does() {
 #[test]
 fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
     use {crate::safeguard::Safeguard::*, Fault::*, Flaw::*};
-    // Each search starts at a seed that is known to lead to the fault soon.
+    // Each search starts at a seed that is known to lead to the fault soon. `SIM_SEARCH` finds one further on.
     for (flaw, faults, first, symptom) in [
         (
             Without(WatchForReload),
@@ -259,18 +259,18 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             Without(WasHere),
             &[Neglect, Agents],
-            8,
+            24,
             "is the same ID on another node",
         ),
         (Without(NameNotId), &[], 0, "was only named"),
-        (Without(Repeat), &[Network, Kills], 92, "is a link of"),
+        (Without(Repeat), &[Network, Kills], 97, "is a link of"),
         (
             Without(PromiseBinds),
             &[Agents],
             3,
             "got 200, and is not gone",
         ),
-        (Without(TellAgentOnReturn), &[Agents], 19, "and is not gone"),
+        (Without(TellAgentOnReturn), &[Agents], 32, "and is not gone"),
         (Without(SpareHealthyOrphan), &[Neglect], 2, "is alive"),
         (
             Without(SeveralAgents),
@@ -281,7 +281,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             Without(HandOver),
             &[Kills, Network, Leader],
-            13,
+            142,
             "is a link of",
         ),
         (
@@ -324,7 +324,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             )
             .broken
         };
-        let found = (first..first + 200).find_map(|seed| {
+        let found = (first..first + setting("SIM_SEARCH").unwrap_or(200)).find_map(|seed| {
             Some((seed, broken(seed, Some(flaw))?.what)).filter(|(_, it)| it.contains(symptom))
         });
         let (seed, what) = found.unwrap_or_else(|| panic!("{flaw:?} goes unnoticed"));

@@ -131,7 +131,11 @@ impl Wiring {
         files: &FollowedFiles,
     ) -> PauseWatcher {
         let pool = connect::pool_with(&settings.consul.upstream, files.upstream_tls.value.clone());
-        let consul = connect::client(pool, &CallOptions::within(PauseWatcher::TIME_LIMIT));
+        let calls = CallOptions {
+            counts: self.proxy.own_calls.clone(),
+            ..CallOptions::within(PauseWatcher::TIME_LIMIT)
+        };
+        let consul = connect::client(pool, &calls);
         let engine = self.proxy.engine.clone();
         PauseWatcher::start(engine.clone(), consul.in_cluster_of(&engine.cluster.agent)).await
     }

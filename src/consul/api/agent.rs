@@ -235,7 +235,12 @@ impl Client {
         if !reply.is_health_report() {
             return Err(reply.into());
         }
-        let HealthReport { service, checks } = parse(reply.0.into_body()).await?;
+        let HealthReport {
+            service,
+            mut checks,
+        } = parse(reply.0.into_body()).await?;
+        // The agent adds those of its node.
+        checks.retain(|check| !check.service_id.is_empty());
         Ok(Some((service, checks)))
     }
 

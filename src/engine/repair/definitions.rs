@@ -35,6 +35,7 @@ impl Repair {
     ) -> Attempt<bool> {
         let known = self.definition_of(key, &entry.instance);
         let is_from_a_file = self.is_from_a_file(agent, key);
+
         let definition = match links::restorable(known.as_ref(), checks, is_from_a_file) {
             Restorable::No => return Ok(false),
             Restorable::From(definition) => Some(*definition),

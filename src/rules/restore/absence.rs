@@ -134,6 +134,10 @@ fn expected<'t>(
         .filter(|(key, definition)| is_expected_on_agent(key, definition))
 }
 
+pub fn has_all_expected(tables: &Tables, list: &AgentList<'_>) -> bool {
+    expected(tables, list.scope).all(|(key, _)| list.entries.contains_key(&key.id))
+}
+
 /// The instances that a whole list lacks for no reason yet, and that no reload can have unloaded.
 pub fn missing(tables: &Tables, list: &AgentList<'_>) -> Vec<Key> {
     let has_left = |key: &&Key| {

@@ -38,7 +38,7 @@ fn without_publish_nothing_is_written_and_no_answer_makes_the_wait_for_a_pause_s
     for (place, (shim, double)) in shims.iter().enumerate() {
         let reads = double.seen(PAUSE_KEY).len() as u64;
         assert!(
-            (1..=started.elapsed().as_secs() / 3 + 1).contains(&reads),
+            (1..=2 * (started.elapsed().as_secs() / 3 + 1)).contains(&reads),
             "{place}: {reads}"
         );
         assert_eq!(

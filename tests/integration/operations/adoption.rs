@@ -59,7 +59,10 @@ fn a_dry_run_passes_everything_through_and_logs_what_it_would_do() {
         ("synced", "catalog"),
         ("rescued", "fallback-token"),
     ] {
-        let line = lines.iter().find(|it| it["id"] == id).unwrap();
+        let line = lines
+            .iter()
+            .find(|it| it["id"] == id && it["message"] == "repair")
+            .unwrap();
         assert!(
             line["outcome"] == "dry-run" && line["actions"].as_str().unwrap().contains(action),
             "{line}"

@@ -27,7 +27,9 @@ fn sigterm_finishes_writes_ends_parked_queries_and_flushes_the_store() {
     let mut parked = shim.begin("GET", "/v1/kv/key?index=99999&wait=10m");
     let mut write = shim.begin("PUT", "/v1/agent/service/deregister/web");
     gate.wait_for_arrival();
-    eventually("the query is parked", || double.seen("index=").len() == 1);
+    eventually("the query is parked", || {
+        double.seen("index=99999").len() == 1
+    });
     shim.register([service("last-moment", "api")]);
 
     shim.process().signal(Signal::TERM);

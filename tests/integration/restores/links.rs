@@ -17,6 +17,8 @@ fn a_destination_goes_with_its_sidecar_and_is_back_with_it(stage: crate::stage::
         caller.put("/v1/agent/check/register", check).ok();
     }
     caller.put("/v1/agent/check/deregister/taken-away", "").ok();
+    let of_the_node = json!({ "Name": "disk", "TTL": "1h", "Status": "passing" });
+    stage.put("/v1/agent/check/register", of_the_node).ok();
     stage.comes_to_serve("web", ["server/web"]);
     let before = as_defined(&stage, "web");
 

@@ -56,6 +56,7 @@ pub struct App {
     /// An agentless node has its ID for another service. This says whether a caller may have meant that.
     pub namesake_is_removed: Option<bool>,
     calls_made: u32,
+    squats: u32,
     pub calls: VecDeque<Call>,
     pub is_waiting_for_answer: bool,
     pub next_call_at: Duration,
@@ -199,6 +200,7 @@ impl App {
             service,
             sidecar,
             calls_made: 1,
+            squats: 0,
             calls: VecDeque::new(),
             is_waiting_for_answer: false,
             next_call_at: Duration::ZERO,
@@ -207,6 +209,11 @@ impl App {
 
     pub fn is_nested(&self) -> bool {
         self.service.body["Connect"].is_object()
+    }
+
+    /// The shim cannot tell the squatter from a second name of the app's own process.
+    pub fn shares_its_port(&self) -> bool {
+        self.squatter.is_running && (self.squats > 1 || self.service.way != Way::ThroughShim)
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
@@ -246,6 +253,7 @@ impl App {
             Deed::Squat
                 if !self.service.is_running && self.service.body["Check"]["TTL"].is_null() =>
             {
+                self.squats += u32::from(!self.squatter.is_running);
                 self.squatter.run(world, true);
                 self.register(|app| &mut app.squatter, world);
             }

@@ -72,6 +72,9 @@ impl Exceptions {
         {
             self.interrupted.extend(pair().map(|side| side.id.clone()));
         }
+        if app.shares_its_port() {
+            self.add(&app.service.id, Exception::UnclearPort);
+        }
         if let Some(sidecar) = app
             .sidecar
             .as_ref()
@@ -115,7 +118,7 @@ impl Exceptions {
             .members()
             .filter(|member| !member.is_running && call.registers(member))
         {
-            self.add(&dead.id, Exception::NeverSeenOpen);
+            self.add(&dead.id, Exception::UnclearPort);
         }
         let Some(id) = call.deregisters().filter(|_| call.way == Way::ThroughShim) else {
             return;
@@ -174,7 +177,7 @@ impl Exceptions {
         self.standing
             .keys()
             .cloned()
-            .chain(unseen.map(|name| (name.clone(), Exception::NeverSeenOpen)))
+            .chain(unseen.map(|name| (name.clone(), Exception::UnclearPort)))
             .collect()
     }
 }

@@ -51,8 +51,8 @@ pub enum Exception {
     #[strum(serialize = "exceptions for a deregister that Consul loses in a reload")]
     LostInReload,
 
-    #[strum(serialize = "exceptions for an app that dies before the shim has seen its port")]
-    NeverSeenOpen,
+    #[strum(serialize = "exceptions for a dead app whose port says nothing")]
+    UnclearPort,
     #[strum(serialize = "exceptions for a late removal of an ID that the agent never had")]
     LateDeregister,
     #[strum(serialize = "exceptions for the nested sidecar of an app that is down")]
@@ -68,7 +68,7 @@ impl Exception {
     fn covers(self) -> Worse {
         match self {
             Self::UnseenDeregister | Self::LostInReload => Worse::RemovedIsBack,
-            Self::NeverSeenOpen => Worse::DeadIsServed,
+            Self::UnclearPort => Worse::DeadIsServed,
             Self::ClockJump | Self::NestedSidecar | Self::LateDeregister | Self::FrozenEntry => {
                 Worse::LiveIsLost
             }
