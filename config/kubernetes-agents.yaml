@@ -23,7 +23,7 @@ spec:
       initContainers:
         # The kubelet creates a hostPath directory for root.
         - name: own-state
-          image: consul-shim:0.2.0
+          image: consul-shim:0.3.0
           command: [chown, "10001:10001", /var/lib/consul-shim]
           securityContext: { runAsUser: 0 }
           volumeMounts:
@@ -31,7 +31,7 @@ spec:
       containers:
         - name: consul-shim
           # Built from config/Dockerfile, and pushed to your own registry.
-          image: consul-shim:0.2.0
+          image: consul-shim:0.3.0
           env:
             - name: HOST_IP
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }

@@ -37,7 +37,7 @@ spec:
       containers:
         - name: consul-shim
           # Built from config/Dockerfile, and pushed to your own registry.
-          image: consul-shim:0.2.0
+          image: consul-shim:0.3.0
           env:
             - name: POD_IP
               valueFrom: { fieldRef: { fieldPath: status.podIP } }
