@@ -41,6 +41,19 @@ tests:
             exp_annotations:
               summary: The shim on a cannot keep dead instances out of traffic. Run consul-shim status.
 
+  - name: a shim that would not obey a pause raises an alert
+    interval: 1m
+    input_series:
+      - { series: 'consul_shim_can_read_pause{instance="a"}', values: 1 0x70 }
+    alert_rule_test:
+      - { alertname: ConsulShimCannotReadPause, eval_time: 55m }
+      - alertname: ConsulShimCannotReadPause
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: The shim on a would not obey a pause. Run consul-shim doctor.
+
   - name: the fleet's zombies are counted once each
     interval: 1m
     input_series:

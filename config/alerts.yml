@@ -135,6 +135,13 @@ groups:
         annotations:
           summary: The fleet has been paused for an hour, so dead instances take traffic. consul-shim status says who paused it, and why.
 
+      - alert: ConsulShimCannotReadPause
+        expr: consul_shim_can_read_pause == 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: The shim on {{ $labels.instance }} would not obey a pause. Run consul-shim doctor.
+
       - alert: ConsulShimVersionsDiffer
         expr: count(count by (version) (consul_shim_build_info)) > 1
         for: 1d

@@ -109,7 +109,7 @@ pub(super) fn around_the_shim(rows: &[AroundRow]) -> String {
     rows.sort_by_key(|row| &row.source);
     let row = |it: &&AroundRow| {
         [
-            it.source.to_string(),
+            format!("by {}", it.source),
             it.node.clone(),
             it.id.clone(),
             it.service.clone(),

@@ -158,7 +158,7 @@ pub struct ServeSettings {
     /// Put back an instance that its agent has lost, or that the shim took along with one that has returned
     #[arg(long, default_value = "true", help_heading = "Repairs")]
     pub restore: bool,
-    /// Repair nothing, and log what would have been repaired
+    /// Repair, eject and restore nothing, and log what would have been done
     #[arg(long, help_heading = "Repairs")]
     pub dry_run: bool,
 

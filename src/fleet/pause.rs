@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::consul::{Client, KvEntry, Verdict};
+use crate::consul::{Client, Error, KvEntry, Verdict};
 use crate::engine::Engine;
 use crate::store::Pause;
 
@@ -71,16 +71,21 @@ impl PauseWatcher {
         self.engine
             .suspects
             .set_pause_trouble(outcome.as_ref().err().map(ToString::to_string));
-        match outcome {
+        // An agent that has lost its servers calls a good token dead, and a pause must follow soon on their return.
+        let is_refused =
+            |error: &Error| error.is_withheld() && error.verdict() != Some(Verdict::DeadToken);
+        let is_cut_off = match outcome {
             Ok((entry, index)) => {
                 self.index = index;
                 self.engine.set_pause(entry.as_ref().map(read_pause)).await;
+                false
             }
-            // An agent that has lost its servers calls a good token dead, and a pause must follow soon on their return.
-            Err(error) if error.is_withheld() && error.verdict() != Some(Verdict::DeadToken) => {
+            Err(error) if is_refused(&error) => {
                 self.next_read = Instant::now() + SPACING_WHILE_REFUSED;
+                false
             }
-            Err(_) => {}
-        }
+            Err(_) => true,
+        };
+        self.engine.note_pause_read(is_cut_off);
     }
 }

@@ -33,6 +33,10 @@ pub struct Policy {
 }
 
 impl Policy {
+    pub fn is_paused(&self) -> bool {
+        self.dry_run && !self.is_set_to_dry_run
+    }
+
     pub fn paused_if(&self, is_paused: bool) -> Self {
         Self {
             dry_run: self.is_set_to_dry_run || is_paused,

@@ -49,6 +49,7 @@ pub enum Reason {
     EntryRefused,
     Changed,
     Healthy,
+    NoDefinition,
     OwnerProtected,
     WrongAgent,
     NoToken,

@@ -37,6 +37,12 @@ pub struct Definition {
     /// The reason for its maintenance, if it is in maintenance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub maintenance: Option<Box<str>>,
+    /// Its node was in maintenance at the latest look.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_node_drained: bool,
+    /// The IDs of its checks on its agent, if calls around the shim have made those differ from the body's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checks_on_agent: Option<Box<[String]>>,
     /// Since when a check that would have the agent reap it has been critical.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub critical_since: Option<Moment>,
@@ -59,6 +65,19 @@ fn stays_in_memory(body: &Option<Arc<Body>>) -> bool {
 pub struct Absence {
     pub since: Moment,
     pub cause: AbsenceCause,
+    /// Only a pause has kept it from being restored, so it is not too late for that.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_held_by_pause: bool,
+}
+
+impl Absence {
+    pub fn new(since: Moment, cause: AbsenceCause) -> Self {
+        Self {
+            since,
+            cause,
+            is_held_by_pause: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
@@ -70,6 +89,8 @@ pub enum AbsenceCause {
     Outside,
     /// The shim took it along with this instance.
     Linked(Id),
+    /// The shim removed it while it was dead, since its link had left. Nobody asked for that.
+    Orphaned,
     /// Its agent came back without it.
     Lost,
     /// By its agent or by the shim.
@@ -85,8 +106,8 @@ pub struct Restore {
     pub at: Moment,
     pub occasion: Occasion,
     pub stage: RestoreStage,
-    /// Set if it was sent with the fallback token, with which the agent then syncs it.
-    pub fallback_token: Option<Fingerprint>,
+    /// The token that it was sent with, unless that is the instance's own. The agent syncs it with that token.
+    pub borrowed_token: Option<Fingerprint>,
     /// When a register was last sent that has had no answer, and so may still land.
     pub unanswered_at: Option<Moment>,
 }
@@ -110,6 +131,7 @@ pub enum Occasion {
     RegisteredHere,
     LateRemoval,
     AgentRestarted,
+    AppReturned,
     Heartbeat,
     Command,
 }
@@ -123,6 +145,13 @@ pub enum RestoreStage {
     /// It is in the records and the history, and the catalog has yet to show it.
     Accepted,
     Verified,
+}
+
+impl Occasion {
+    /// Nothing but its open port shows that the instance is alive.
+    pub fn goes_by_the_port(self) -> bool {
+        matches!(self, Self::AgentRestarted | Self::AppReturned)
+    }
 }
 
 impl Definition {
@@ -141,6 +170,8 @@ impl Definition {
             since: now,
             registrant: None,
             maintenance: None,
+            is_node_drained: false,
+            checks_on_agent: None,
             critical_since: None,
             is_withdrawn: false,
             absence: None,
@@ -157,18 +188,30 @@ impl Definition {
         checks.map(|check| &check.id)
     }
 
+    /// Restored, it would pass whatever that check says.
+    pub fn lacks_a_check(&self) -> bool {
+        let is_kept = |id: &String| self.check_ids().any(|kept| kept.as_str() == id);
+        !self.checks_on_agent.iter().flatten().all(is_kept)
+    }
+
+    pub fn outlasts_a_restart(&self) -> bool {
+        !stays_in_memory(&self.body)
+    }
+
     /// About what it takes in memory.
     fn bytes(&self) -> usize {
         let Instance {
             id, name, address, ..
         } = &self.instance;
-        let tags = self.tags.iter().map(|tag| size_of::<String>() + tag.len());
+        let size = |text: &String| size_of::<String>() + text.len();
+        let tags = self.tags.iter().map(size);
+        let on_agent = self.checks_on_agent.iter().flatten().map(size);
         BYTES_PER_DEFINITION
             + BYTES_PER_CHECK * self.check_ids().count()
             + id.as_str().len()
             + name.len()
             + address.len()
-            + tags.sum::<usize>()
+            + tags.chain(on_agent).sum::<usize>()
             + self.maintenance.as_deref().map_or(0, str::len)
             + self.body.as_deref().map_or(0, Body::text_length)
     }

@@ -39,4 +39,6 @@ pub struct Handover {
     /// When a service that is new on the port was first seen there.
     pub newcomer_since: Option<Moment>,
     pub is_new_user: bool,
+    /// Nobody has claimed the listener in the time that takes, so it may as well be a displaced service's.
+    pub is_unclaimed: bool,
 }

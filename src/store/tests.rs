@@ -189,6 +189,7 @@ fn fill(store: &Store, format: usize) {
             opened_at: at,
             newcomer_since: Some(at),
             is_new_user: true,
+            is_unclaimed: false,
         }),
         used_at: at,
     };
@@ -196,19 +197,18 @@ fn fill(store: &Store, format: usize) {
         at,
         occasion: Occasion::Heartbeat,
         stage: RestoreStage::Sent,
-        fallback_token: token,
+        borrowed_token: token,
         unanswered_at: Some(at),
     };
     let definition = Definition {
         since: at,
         registrant: token,
         maintenance: Some("why".into()),
+        is_node_drained: true,
+        checks_on_agent: Some(["added".to_owned()].into()),
         critical_since: Some(at),
         is_withdrawn: true,
-        absence: Some(Absence {
-            since: at,
-            cause: AbsenceCause::Linked(id("p")),
-        }),
+        absence: Some(Absence::new(at, AbsenceCause::Linked(id("p")))),
         restore: Some(restore.into()),
         ..defined("web", r#""TTL":"5s","#, false)
     };
@@ -459,9 +459,11 @@ fn a_full_table_of_definitions_forgets_what_left_first_and_nothing_that_is_there
         ..LIMITS
     });
     let mut add = |name: &str, left_after: Option<u64>| {
-        let absence = left_after.map(|seconds| Absence {
-            since: Moment::default() + Duration::from_secs(seconds),
-            cause: AbsenceCause::Lost,
+        let absence = left_after.map(|seconds| {
+            Absence::new(
+                Moment::default() + Duration::from_secs(seconds),
+                AbsenceCause::Lost,
+            )
         });
         tables.apply(vec![
             Definition {

@@ -80,6 +80,7 @@ pub struct Levels {
     pub token_expires_at: Option<i64>,
     pub is_dry_run: bool,
     pub is_paused: bool,
+    pub can_read_pause: bool,
     /// By source. It is empty until the shim has looked.
     pub around_the_shim: Vec<(&'static str, usize)>,
 }
@@ -124,6 +125,7 @@ pub struct Metrics {
     token_expiry: OptionalGauge,
     dry_run: Gauge,
     paused: Gauge,
+    can_read_pause: Gauge,
     around_the_shim: Labelled<1, Gauge>,
 }
 
@@ -297,6 +299,11 @@ impl Metrics {
                 "When the fallback token expires, if it does",
             ),
             dry_run: add(r, "dry_run", "Whether repairs are only logged"),
+            can_read_pause: add(
+                r,
+                "can_read_pause",
+                "Whether the latest read of the pause has worked",
+            ),
             paused: add(
                 r,
                 "paused",
@@ -460,6 +467,7 @@ impl Metrics {
         set(&self.blocked_endpoints, levels.blocked_endpoints);
         set(&self.dry_run, levels.is_dry_run.into());
         set(&self.paused, levels.is_paused.into());
+        set(&self.can_read_pause, levels.can_read_pause.into());
         self.around_the_shim.clear();
         for (source, count) in &levels.around_the_shim {
             set(

@@ -38,6 +38,8 @@ struct Explained {
 struct Rest {
     first_tried_at: Instant,
     until: Instant,
+    /// By a dry run or a pause, whose end is the end of the rest too.
+    was_held: bool,
 }
 
 impl Restorer {
@@ -102,7 +104,8 @@ impl Restorer {
         keys.retain(|key| self.step_for(key).is_some());
         keys.sort();
         let mut resting = self.resting.lock();
-        resting.retain(|key, _| keys.binary_search(key).is_ok());
+        let is_held = self.engine.policy.get().dry_run;
+        resting.retain(|key, rest| keys.binary_search(key).is_ok() && rest.was_held == is_held);
         for key in keys.iter().filter(|key| {
             resting
                 .get(key)
@@ -124,6 +127,7 @@ impl Restorer {
         let rest = resting.entry(key.clone()).or_insert(Rest {
             first_tried_at: now,
             until: now,
+            was_held: self.engine.policy.get().dry_run,
         });
         rest.until = now + (rest.first_tried_at.elapsed() / 2).clamp(pause.start, pause.end);
     }

@@ -41,7 +41,7 @@ impl PauseCommand {
             .await
             .map_err(explain)?;
         let text = match consul.key(PAUSE_KEY).await {
-            _ if is_new => "Paused. Within 5 s, every shim that can read the pause ends its ejections, and acts as in a dry run until consul-shim resume.".to_owned(),
+            _ if is_new => "Paused. Within 5 s, every shim that can read the pause ends its ejections, and acts as in a dry run until consul-shim resume.\nIn 30 s, consul-shim status --fleet names any that has not obeyed.".to_owned(),
             Ok(Some(earlier)) => format!("Nothing has changed. {}", tables::describe_pause(&read_pause(&earlier))),
             Ok(None) => return Err("somebody has just resumed the fleet; run this again to pause it".into()),
             Err(error) => return Err(explain(error)),
@@ -60,7 +60,7 @@ impl ResumeCommand {
             return Err("somebody has just changed the pause; run this again to end it".into());
         }
         let text = format!(
-            "{}\nResumed. Within 5 s the shims eject again, and deliver the removals that they have queued.\n",
+            "{}\nResumed. Within 5 s the shims eject, restore and reap again, and deliver the removals that they have queued.\n",
             tables::describe_pause(&read_pause(&entry))
         );
         output::print(&text).map(|()| ExitCode::SUCCESS)
@@ -96,7 +96,7 @@ fn explain(error: consul::Error) -> Box<dyn Error> {
                 .into()
         }
         false => format!(
-            "{error}; without Consul, stop each shim's repairs with dry-run = true and a reload"
+            "{error}; try another agent with --upstream, or without Consul, stop each shim's repairs with dry-run = true and a reload"
         )
         .into(),
     }

@@ -43,9 +43,13 @@ pub async fn status(settings: &ServeSettings, as_json: bool) -> Result<(), Box<d
             notes(host).join("; "),
         ]
     };
+    let dry_runs = match fleet.hosts.iter().filter(|host| host.dry_run).count() {
+        0 => String::new(),
+        count => format!(" In a dry run: {count}."),
+    };
     let sections = [
         format!(
-            "{} hosts: {}.{version}\n",
+            "{} hosts: {}.{version}{dry_runs}\n",
             fleet.hosts.len(),
             Vec::from_iter(counts).join(", ")
         ),

@@ -38,6 +38,7 @@ pub struct Host {
     pub state: HostState,
     pub version: Option<String>,
     pub published_at: Option<Timestamp>,
+    pub dry_run: bool,
     pub problems: Vec<String>,
     /// Where its version or its settings are not those of most hosts.
     pub differences: Vec<String>,
@@ -137,13 +138,18 @@ impl Fleet {
     }
 
     fn add(&mut self, node: &str, record: NodeRecord, member: Option<&Member>) {
-        let problems = self.problems_of(&record);
+        let mut problems = self.problems_of(&record);
         let state = match member {
             Some(member) if !member.is_alive() => HostState::Dead,
             _ if record.is_silent() => HostState::Silent,
             _ if !problems.is_empty() => HostState::Degraded,
             _ => HostState::Ok,
         };
+        // Its checks outlast it, and nothing takes them away at a pause.
+        if state == HostState::Silent && !record.status.ejected.is_empty() {
+            let ids = Vec::from_iter(record.status.ejected.iter().map(|row| &*row.id));
+            problems.push(format!("it had ejected {}", ids.join(", ")));
+        }
         let NodeRecord {
             published_at,
             settings,
@@ -155,6 +161,7 @@ impl Fleet {
         self.hosts.push(Host {
             version: Some(status.version.to_string()),
             published_at: Some(published_at),
+            dry_run: status.dry_run,
             problems,
             history_since: history.iter().map(|entry| entry.at).min(),
             left_out,
@@ -284,6 +291,7 @@ impl Host {
             state,
             version: None,
             published_at: None,
+            dry_run: false,
             problems: Vec::new(),
             differences: Vec::new(),
             history_since: None,

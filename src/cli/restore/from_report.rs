@@ -108,10 +108,7 @@ fn take_in(
         };
     };
     let definition = Definition {
-        absence: Some(Absence {
-            since: engine.now(),
-            cause: AbsenceCause::Deregistered,
-        }),
+        absence: Some(Absence::new(engine.now(), AbsenceCause::Deregistered)),
         ..Definition::new(read.instance, read.tags, place, read.body, engine.now())
     };
     let line = Line {

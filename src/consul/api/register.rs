@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::agent::{NEVER, ejection_check};
-use crate::body::{Body, Fields};
+use crate::body::{Body, CheckBody, Fields};
 use crate::consul::client::Call;
 use crate::consul::wire::SERVICE_MAINTENANCE;
 use crate::consul::{Check, Client, Error};
@@ -17,6 +17,8 @@ pub struct Replay<'a> {
     pub instance: &'a Instance,
     pub tags: &'a [String],
     pub body: &'a Body,
+    /// If this is set, the body's other checks are left out.
+    pub only_checks: Option<&'a [String]>,
     /// The reason for its maintenance, if it is to be in maintenance.
     pub maintenance: Option<&'a str>,
     /// The notes of its ejection and the address that the agent is to try, if it is to be ejected.
@@ -73,7 +75,12 @@ fn agent_register(service: &Replay<'_>, sidecar: Option<&Replay<'_>>) -> String 
 
 fn agent_checks(service: &Replay<'_>) -> String {
     let id = &service.instance.id;
-    let own = service.body.checks.iter().map(|check| {
+    let is_wanted = |check: &&CheckBody| {
+        service
+            .only_checks
+            .is_none_or(|ids| ids.iter().any(|id| id == check.id.as_str()))
+    };
+    let own = service.body.checks.iter().filter(is_wanted).map(|check| {
         let running = service
             .running_checks
             .iter()

@@ -1,4 +1,4 @@
-//! An instance whose links the agent has reaped. It follows them, unless it is alive.
+//! An instance whose links the agent has reaped. It follows them, unless it is alive or could not be restored.
 
 use crate::engine::remove::Sources;
 use crate::engine::repair::Repair;
@@ -57,6 +57,15 @@ impl Repair {
             follows: Some(Instance::clone(leader)),
             ..self.target(route, &found)
         };
+        // Nobody has asked for this, and its app may only be down for a while.
+        if self.policy().restores
+            && Box::pin(self.checks_unless_restorable(&target, agent))
+                .await?
+                .is_some()
+        {
+            self.skip(Reason::NoDefinition);
+            return Ok(());
+        }
         let _or_reported = self.remove(&target).await?;
         // The agent may have been unable to delete their catalog entries.
         for side in lost {

@@ -8,6 +8,7 @@ use crate::rules::life::absence::{LONGEST_RELOAD, SETTLES_IN};
 use crate::rules::life::{Life, test_of_life};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::rules::reaping::zombies;
+use crate::rules::records::presence;
 use crate::rules::removal::target::{Evidence, Left};
 use crate::rules::restore::links;
 use crate::rules::{Agent, Finding, NodeRoute, Reason};
@@ -74,27 +75,12 @@ impl Repair {
     /// Whether the own agent has another instance at that address and port, for which the port is open.
     async fn has_heir(&self, instance: &Instance) -> Attempt<bool> {
         let route = &self.intent.route;
-        let Some(name) = route.name.as_ref().filter(|_| route.agent.is_some()) else {
+        if route.name.is_none() || route.agent.is_none() {
             return Ok(false);
-        };
-        let node = self
-            .entries(name, &instance.id)
-            .await?
-            .node
-            .unwrap_or_default();
+        }
+        let node = self.node_of(route, &instance.id).await?;
         let machine = self.machine_of(route, &node);
-        Ok(self.tables(|tables| {
-            let records = tables.records.in_scope(&self.intent.key.scope);
-            let mut present =
-                records.filter(|(key, record)| key.is_on_this_agent() && record.is_present());
-            present.any(|(key, record)| {
-                key.id != instance.id
-                    && record
-                        .instance
-                        .iter()
-                        .any(|other| machine.share_a_port(other, instance))
-            })
-        }))
+        Ok(self.tables(|tables| presence::has_heir(tables, &self.intent.key, instance, machine)))
     }
 
     /// The agent would clear this entry itself, but cannot if the token that registered it is dead.

@@ -233,10 +233,11 @@ impl Repair {
         });
         let remaining = lease.filter(|_| matches!(intent.origin, Origin::CatalogCall))?;
         self.skip(Reason::OwnerProtected);
-        if policy.dry_run {
+        // A pause must not lead to removals, so it leaves this refusal in force.
+        if policy.is_set_to_dry_run {
             self.skip(Reason::DryRun);
         }
-        (!policy.dry_run).then_some(remaining)
+        (!policy.is_set_to_dry_run).then_some(remaining)
     }
 
     async fn look_at_agent(&self, agent: Agent) -> Look {

@@ -34,8 +34,10 @@ impl Repair {
                 }
             }
             None => {
-                let is_real =
-                    |answer: &Answer| !self.policy().dry_run || matches!(answer, Answer::TooLate);
+                let is_real = |answer: &Answer| {
+                    !self.policy().dry_run
+                        || matches!(answer, Answer::TooLate | Answer::Protected(_))
+                };
                 Outcome {
                     answer: better.filter(is_real).unwrap_or(own_answer),
                     summary: report.summary(),

@@ -52,10 +52,7 @@ impl Repair {
                 .definition_of(&target.key, &target.instance)
                 .is_some_and(is_unexplained)
         {
-            let absence = Absence {
-                since: self.engine.now(),
-                cause: AbsenceCause::Deregistered,
-            };
+            let absence = Absence::new(self.engine.now(), AbsenceCause::Deregistered);
             self.note_absence(&target.key, &target.instance, Some(absence));
         }
         let is_promised = self.keeps_records() && self.queue_the_rest(removed).await;

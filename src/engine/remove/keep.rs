@@ -1,5 +1,6 @@
 //! The shim deletes a link only if that can be undone, or loses nothing.
 
+use crate::consul::Check;
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::Kind;
@@ -12,23 +13,13 @@ impl Repair {
     pub(super) async fn must_eject_instead(&self, target: &Target, agent: Agent) -> Attempt<bool> {
         let Target { key, instance, .. } = target;
         let is_link = key.kind == Kind::Service && target.leader(&self.intent).is_some();
-        // A proxy's checks are not worth a read: it has no maintenance, and a nested one gets its checks from the agent.
-        let is_known_proxy = instance.destination.is_some()
-            && self
-                .definition_of(key, instance)
-                .is_some_and(|known| known.body.is_some());
-        if !is_link || is_known_proxy {
+        if !is_link {
             return Ok(false);
         }
-        let (entry, checks) = match self.service_with_checks(agent, &key.id).await {
-            Ok(Some(found)) => found,
-            Err(error) if error.is_transient() => return Err(Wait::Failed(error)),
-            _ => return Ok(false),
+        let Some(checks) = self.checks_unless_restorable(target, agent).await? else {
+            return Ok(false);
         };
-        if self.keep_definition(agent, key, &entry, &checks).await? {
-            return Ok(false);
-        }
-        // Only the ejector could let it back in. An orphan has been found dead.
+        // Only the ejector could let it back in. A suspect's link has been found dead.
         let (policy, status) = (self.policy(), self.status());
         let can_eject = policy.ejects
             && !policy.reaping.excepts(instance)
@@ -39,5 +30,28 @@ impl Repair {
         let is_worth_keeping =
             links::is_worth_keeping(instance, &checks) || self.is_from_a_file(agent, key);
         Ok(can_eject && is_worth_keeping)
+    }
+
+    /// Keeps the target's definition. Gives its checks if there is none that would outlast a restart of the shim.
+    pub async fn checks_unless_restorable(
+        &self,
+        Target { key, instance, .. }: &Target,
+        agent: Agent,
+    ) -> Attempt<Option<Vec<Check>>> {
+        let is_kept = || {
+            self.definition_of(key, instance)
+                .is_some_and(|known| known.outlasts_a_restart() && !known.lacks_a_check())
+        };
+        // A proxy's checks are not worth a read: it has no maintenance, and a nested one gets its checks from the agent.
+        if instance.destination.is_some() && is_kept() {
+            return Ok(None);
+        }
+        let (entry, checks) = match self.service_with_checks(agent, &key.id).await {
+            Ok(Some(found)) => found,
+            Err(error) if error.is_transient() => return Err(Wait::Failed(error)),
+            _ => return Ok(None),
+        };
+        let is_restorable = self.keep_definition(agent, key, &entry, &checks).await?;
+        Ok((!is_restorable).then_some(checks))
     }
 }

@@ -112,6 +112,9 @@ impl Repair {
             self.account.lock().pretended.insert(target.key.clone());
             return Ok(Sent::Accepted);
         }
+        if !self.intent.is_call() && self.engine.may_have_missed_a_pause() {
+            return Err(Wait::Watching);
+        }
         let key = &target.key;
         if matches!(place, SentTo::LeftoverEntry(_) | SentTo::Ejection(_)) || !self.keeps_records()
         {
@@ -121,10 +124,7 @@ impl Repair {
         self.note_target(target, Presence::MaybeRemoved);
         let cause = absence::of_removal(target, &self.intent)
             .filter(|_| place.agent() == target.route.agent);
-        let absence = cause.map(|cause| Absence {
-            since: self.engine.now(),
-            cause,
-        });
+        let absence = cause.map(|cause| Absence::new(self.engine.now(), cause));
         let absence_before =
             absence.map(|absence| self.note_absence(key, &target.instance, Some(absence)));
         let unanswered = place

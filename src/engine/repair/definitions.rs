@@ -25,7 +25,7 @@ impl Repair {
             && identity.is_some_and(|identity| identity.ids_in_files.contains(&key.id))
     }
 
-    /// Makes sure of the definition of an instance that its agent has, with these checks. Says whether that could be done.
+    /// Makes sure of the definition of an instance that its agent has, with these checks. Says whether it has one that is on disk.
     pub async fn keep_definition(
         &self,
         agent: Agent,
@@ -37,7 +37,17 @@ impl Repair {
         let is_from_a_file = self.is_from_a_file(agent, key);
 
         let definition = match links::restorable(known.as_ref(), checks, is_from_a_file) {
-            Restorable::No => return Ok(false),
+            Restorable::No => {
+                // Without the check that it has gained, it must not come back by itself.
+                let now = self.engine.now();
+                if let Some(updated) = known
+                    .as_ref()
+                    .and_then(|it| definitions::after_checks(it, checks.iter(), now))
+                {
+                    self.keep(key, known.as_ref(), updated);
+                }
+                return Ok(false);
+            }
             Restorable::From(definition) => Some(*definition),
             Restorable::ByReadingBack => {
                 let json = self
@@ -58,6 +68,7 @@ impl Repair {
         {
             return Err(Wait::Watching);
         }
+        let is_on_disk = definition.outlasts_a_restart();
         let updated = definitions::after_checks(&definition, checks.iter(), self.engine.now());
         self.keep(
             key,
@@ -67,7 +78,7 @@ impl Repair {
                 ..updated.unwrap_or(definition)
             },
         );
-        Ok(true)
+        Ok(is_on_disk)
     }
 
     /// The same for an entry of an agentless node, which the catalog gives out whole.
@@ -116,10 +127,7 @@ impl Repair {
             // Only the watcher or the ledger would ever notice that it has left.
             let is_followed =
                 key.is_on_this_agent() && new.is_at_agent() || self.record(key).ledger.is_some();
-            let absence = Absence {
-                since: self.engine.now(),
-                cause: AbsenceCause::Outside,
-            };
+            let absence = Absence::new(self.engine.now(), AbsenceCause::Outside);
             let is_withdrawn = known.is_some_and(|known| known.is_withdrawn);
             self.apply(vec![
                 Definition {

@@ -99,11 +99,7 @@ impl Repair {
 
     /// Tries wherever the instance may be listening.
     pub async fn port_of(&self, route: &NodeRoute, instance: &Instance) -> Attempt<Probe> {
-        let node = match &route.name {
-            Some(name) => self.entries(name, &instance.id).await?.node,
-            None => None,
-        };
-        let node = node.unwrap_or_default();
+        let node = self.node_of(route, &instance.id).await?;
         let listed = node
             .services
             .iter()
@@ -120,6 +116,28 @@ impl Repair {
             .machine_of(route, &node)
             .alive_at(instance, &of_proxies);
         Ok(self.probe(&endpoints).await)
+    }
+
+    /// The node with this instance's family. The catalog lacks it for a moment after an agent that had left returns.
+    pub async fn node_of(&self, route: &NodeRoute, id: &Id) -> Attempt<Node> {
+        if let Some(name) = &route.name
+            && let Some(node) = self.entries(name, id).await?.node
+        {
+            return Ok(node);
+        }
+        let mut node = Node::default();
+        node.address = match route.agent {
+            Some(Agent::Member(address)) => address.to_string(),
+            Some(Agent::Upstream) => self
+                .engine
+                .cluster
+                .identity()
+                .unwrap_or_default()
+                .address
+                .clone(),
+            None => String::new(),
+        };
+        Ok(node)
     }
 
     pub fn machine_of<'n>(&self, route: &NodeRoute, node: &'n Node) -> Machine<'n> {

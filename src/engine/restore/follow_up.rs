@@ -1,4 +1,4 @@
-//! What may have to follow a restore: a look at the catalog, a late landing, or a new fallback token.
+//! What may have to follow a restore: a look at the catalog, a late landing, or a change of token.
 
 use super::order::{NotRestored, RestoreOrder};
 use super::put_back::{TIMEOUT, replay};
@@ -193,8 +193,8 @@ impl Engine {
                 .register_at_agent(&replay(&service, &checks)?, nested.as_ref())
                 .await?;
         }
-        let fallback_token = self.fallback_token_of(order);
-        self.edit_restore(key, |restore| restore.fallback_token = fallback_token);
+        let token = self.borrowed_token(order);
+        self.edit_restore(key, |restore| restore.borrowed_token = token);
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use crate::engine::shared::engine::Engine;
 use crate::engine::shared::locks::KeyGuard;
 use crate::model::{Key, NodeKey, Probe};
 use crate::rules::life::endpoints::Machine;
+use crate::rules::records::presence;
 use crate::rules::restore::occasion::{self, Obstacle};
 use crate::rules::{Agent, NodeRoute};
 use crate::semaphore::{FairPermit, Requester};
@@ -24,6 +25,7 @@ impl Engine {
     /// Ends once Consul has accepted the register. It may be given up on at any point, since its intent is on disk.
     pub async fn restore(&self, order: &RestoreOrder) -> Result<(), NotRestored> {
         let outcome = Box::pin(self.put_back(order)).await;
+        self.note_what_held_it(&order.key, &outcome);
         self.tell_of_restore(order, &outcome);
         outcome
     }
@@ -37,8 +39,18 @@ impl Engine {
         let definition = self.definition_for(order)?;
         self.confirm_absence(order, &route, &definition).await?;
         let sidecar = self.sidecar_to_restore(order, &route, &definition).await?;
-        if self.policy.get().dry_run && order.occasion != Occasion::Command {
-            return Err(NotRestored::DryRun);
+        let is_held = self.policy.get().dry_run;
+        match order.occasion {
+            // Its ejection would end at once.
+            Occasion::Command if is_held && closed_port.is_some() => {
+                return Err(NotRestored::NotListening);
+            }
+            Occasion::Command => {}
+            _ if is_held => return Err(NotRestored::DryRun),
+            // Its caller is waiting.
+            Occasion::Heartbeat => {}
+            _ if self.may_have_missed_a_pause() => return Err(NotRestored::Busy),
+            _ => {}
         }
 
         let ejection = closed_port.map(|address| {
@@ -114,27 +126,33 @@ impl Engine {
         let (key, instance) = (&order.key, &definition.instance);
         let policy = self.policy.get();
         let ejects = policy.ejects && key.is_watched() && !policy.reaping.excepts(instance);
-        if !definition.is_at_agent() || !ejects && order.occasion != Occasion::AgentRestarted {
+        if !definition.is_at_agent() || !ejects && !order.occasion.goes_by_the_port() {
             return Ok(None);
         }
         let identity = self.cluster.identity().unwrap_or_default();
+        let machine = Machine::of(&identity.address, true, self.agent_is_on_this_host());
         let endpoints = self.read(|tables| {
             let of_proxies = tables
                 .proxies_of(key)
                 .filter_map(|(_, proxy)| proxy.local_service.as_ref());
-            Machine::of(&identity.address, true, self.agent_is_on_this_host())
-                .alive_at(instance, of_proxies)
+            machine.alive_at(instance, of_proxies)
         });
-        let probe = match order.occasion {
-            Occasion::AgentRestarted => self.prober.probe_in_a_crowd(&endpoints).await,
-            _ => self.prober.probe(&endpoints).await,
+        let probe = match order.occasion.goes_by_the_port() {
+            true => self.prober.probe_in_a_crowd(&endpoints).await,
+            false => self.prober.probe(&endpoints).await,
         };
         let sockets = self.prober.sockets_at(&endpoints).await;
         self.read(|tables| {
             let is_taken = sockets
                 .iter()
                 .any(|socket| occasion::is_port_taken(tables, *socket, &instance.name));
-            if order.occasion == Occasion::AgentRestarted && (probe != Probe::Accepted || is_taken)
+            // An app that has returned under a new ID has no need of its old one.
+            let has_heir = || {
+                order.occasion == Occasion::AppReturned
+                    && presence::has_heir(tables, key, instance, machine)
+            };
+            if order.occasion.goes_by_the_port()
+                && (probe != Probe::Accepted || is_taken || has_heir())
             {
                 return Err(NotRestored::NotListening);
             }
@@ -297,6 +315,7 @@ pub(super) fn replay<'a>(
         instance: &definition.instance,
         tags: &definition.tags,
         body: definition.body.as_ref().ok_or(Obstacle::NoBody)?,
+        only_checks: definition.checks_on_agent.as_deref(),
         maintenance: definition.maintenance.as_deref(),
         ejection: None,
         running_checks,

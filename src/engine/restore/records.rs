@@ -8,21 +8,21 @@ use crate::model::Key;
 use crate::rules::restore::{absence, restored};
 use crate::store::departures::{Cause, Departure};
 use crate::store::{
-    Change, Definition, Durability, Edit, Ejection, EjectionCause, Fingerprint, Restore,
-    RestoreStage,
+    Absence, Change, Definition, Durability, Edit, Ejection, EjectionCause, Fingerprint, Occasion,
+    Restore, RestoreStage,
 };
 use crate::telemetry::{Event, RestoreEvent};
 
 impl Engine {
     /// Returns when an earlier attempt was sent that has had no answer.
     pub(super) async fn note_restore_is_sent(&self, order: &RestoreOrder) -> Option<Moment> {
-        let (fallback_token, mut unanswered_before) = (self.fallback_token_of(order), None);
+        let (borrowed_token, mut unanswered_before) = (self.borrowed_token(order), None);
         self.edit_definition(&order.key, |definition| {
             let restore = Restore {
                 at: self.now(),
                 occasion: order.occasion,
                 stage: RestoreStage::Sent,
-                fallback_token,
+                borrowed_token,
                 unanswered_at: Some(self.now()),
             };
             unanswered_before = definition
@@ -111,12 +111,39 @@ impl Engine {
         }));
     }
 
-    /// `None` unless the order's token is the fallback token, and ACLs are on.
-    pub(super) fn fallback_token_of(&self, order: &RestoreOrder) -> Option<Fingerprint> {
-        let fallback = self.fingerprint(self.cluster.fallback_token().as_ref());
-        fallback.filter(|_| {
-            !self.cluster.acls_are_off() && fallback == self.fingerprint(order.token.as_ref())
-        })
+    /// `None` if the order's token is the instance's own, and with ACLs off.
+    pub(super) fn borrowed_token(&self, order: &RestoreOrder) -> Option<Fingerprint> {
+        let token = self.fingerprint(order.token.as_ref());
+        let registrant = self.read(|tables| tables.definitions.get(&order.key)?.registrant);
+        let is_fallback = token == self.fingerprint(self.cluster.fallback_token().as_ref());
+        let is_own = !is_fallback && (order.occasion == Occasion::Heartbeat || token == registrant);
+        token.filter(|_| !self.cluster.acls_are_off() && !is_own)
+    }
+
+    /// Once the port has closed, the instance is waited for no longer than any other.
+    pub(super) fn note_what_held_it(&self, key: &Key, outcome: &Result<(), NotRestored>) {
+        let is_held_by_pause = match outcome {
+            Err(NotRestored::DryRun) => self.pause().is_some(),
+            Err(NotRestored::NotListening) => false,
+            _ => return,
+        };
+        self.update(|tables| {
+            let changed = tables.definitions.get(key).and_then(|definition| {
+                let absence = definition.absence.clone();
+                let absence = absence.filter(|it| it.is_held_by_pause != is_held_by_pause)?;
+                Some(Definition {
+                    absence: Some(Absence {
+                        is_held_by_pause,
+                        ..absence
+                    }),
+                    ..definition.clone()
+                })
+            });
+            changed
+                .map(|definition| definition.of(key))
+                .into_iter()
+                .collect()
+        });
     }
 
     pub(super) fn edit_restore(&self, key: &Key, edit: impl FnOnce(&mut Restore)) {

@@ -16,6 +16,7 @@ use crate::clock::{Clock, Moment, WallClock};
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
 use crate::engine::answer::Answer;
+use crate::engine::pause::PauseNews;
 use crate::host::Prober;
 use crate::live::Live;
 use crate::model::{Id, Key, NodeKey, NodeName, Scope};
@@ -66,6 +67,7 @@ pub struct Engine {
     pub(in crate::engine) lingering: Arc<Semaphore>,
     /// Each call or repair that is waiting holds a clone.
     pub(in crate::engine) waiting: Arc<()>,
+    pub(in crate::engine) pause_news: Mutex<PauseNews>,
     /// For queued removals that go with their caller's own token.
     kept_tokens: Mutex<BTreeMap<Fingerprint, (Token, Instant)>>,
 }
@@ -119,6 +121,7 @@ impl Engine {
             suspects: Suspects::default(),
 
             queue,
+            pause_news: Mutex::default(),
             list_is_due: Notify::new(),
             upstream_interrupted: Notify::new(),
             store,

@@ -135,6 +135,7 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
         token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),
         is_dry_run: engine.policy.get().is_set_to_dry_run,
         is_paused: engine.pause().is_some(),
+        can_read_pause: engine.suspects.pause_trouble().is_none(),
         around_the_shim: engine
             .suspects
             .read(Area::OwnAgent, Findings::count_around_the_shim),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::clock::Moment;
 use crate::model::{Key, Listener};
 use crate::rules::RETENTION;
-use crate::store::{Change, Handover, OpenPort, Tables};
+use crate::store::{Change, Fingerprint, Handover, OpenPort, Tables};
 
 /// A service that first comes later than this after a port has opened again is only one more name for its process.
 const NEWCOMER_WITHIN: Duration = Duration::from_secs(60);
@@ -26,6 +26,8 @@ pub struct Registered<'a> {
     pub at: Moment,
     /// If so, the shim would see it register again.
     pub is_through_shim: bool,
+    /// The token that registered it. `None` with ACLs off, and if it came around the shim.
+    pub registrant: Option<Fingerprint>,
 }
 
 /// One look at one address and port.
@@ -93,8 +95,10 @@ pub fn state_of(
     instances: &[Registered<'_>],
 ) -> PortState {
     let is_owner = |other: &Registered<'_>| port.services.contains(other.service);
+    let has_owner =
+        instances.iter().any(is_owner) && !port.handover.iter().any(|it| it.is_unclaimed);
     match port.closed_at {
-        _ if is_displaced(port, instance) && instances.iter().any(is_owner) => PortState::Taken,
+        _ if has_owner && is_displaced(port, instance) => PortState::Taken,
         None => PortState::Open,
         Some(since) if port.was_open_for(instance.service) => PortState::Closed {
             address: address.to_string(),
@@ -143,8 +147,18 @@ fn begin_handover(port: &mut OpenPort, listener: Listener, look: &Look<'_>) {
             opened_at: look.now,
             newcomer_since: None,
             is_new_user,
+            is_unclaimed: false,
         });
+    if port.handover.is_none() {
+        reinstate_all(port);
+    }
     port.listener = listener;
+}
+
+/// The port has a new listener, and nothing says whose that is.
+fn reinstate_all(port: &mut OpenPort) {
+    port.services
+        .extend(std::mem::take(&mut port.displaced).into_keys());
 }
 
 fn note_services(port: &mut OpenPort, look: &Look<'_>) {
@@ -178,8 +192,12 @@ fn end_handover(port: &mut OpenPort, look: &Look<'_>) {
         return;
     }
     if newcomers.is_empty() {
-        let is_early = handover.opened_at.age(look.now) < NEWCOMER_WITHIN;
-        port.handover = is_early.then_some(handover);
+        let open_for = handover.opened_at.age(look.now);
+        handover.is_unclaimed = open_for >= REGISTERS_WITHIN;
+        match open_for < NEWCOMER_WITHIN {
+            true => port.handover = Some(handover),
+            false => reinstate_all(port),
+        }
         return;
     }
     if handover
@@ -193,10 +211,18 @@ fn end_handover(port: &mut OpenPort, look: &Look<'_>) {
     }
     // Consul shows no trace of an identical register. So a process that goes around the shim
     // may only have gained a name at its restart, unless the port is another user's now.
+    // And anybody may register any port, so another token's word is not enough either.
+    let is_in_doubt = |instance: &Registered<'_>| {
+        !instance.is_through_shim
+            || newcomers
+                .iter()
+                .all(|it| it.registrant != instance.registrant)
+    };
     let may_be_back = |name: &str| {
-        let is_unseen =
-            |instance: &&Registered<'_>| instance.service == name && !instance.is_through_shim;
-        !handover.is_new_user && former.iter().any(is_unseen)
+        !handover.is_new_user
+            && former
+                .iter()
+                .any(|it| it.service == name && is_in_doubt(it))
     };
     for name in handover.former.iter().filter(|name| !may_be_back(name)) {
         port.services.remove(name);
@@ -215,6 +241,7 @@ mod tests {
         Closes,
         Registers(&'static str),
         RegistersAround(&'static str),
+        RegistersWithAnotherToken(&'static str),
         Leaves(&'static str),
         Waits(u64),
         /// The next step happens while the shim is down.
@@ -236,14 +263,18 @@ mod tests {
                     listener = Some(Listener { inode, user });
                 }
                 Closes => listener = None,
-                Registers(service) | RegistersAround(service) => {
-                    let is_through_shim = matches!(step, Registers(_));
+                Registers(service)
+                | RegistersAround(service)
+                | RegistersWithAnotherToken(service) => {
+                    let is_through_shim = !matches!(step, RegistersAround(_));
                     instances.insert(
                         service,
                         Registered {
                             service,
                             at: now,
                             is_through_shim,
+                            registrant: matches!(step, RegistersWithAnotherToken(_))
+                                .then_some(Fingerprint([1; 16])),
                         },
                     );
                 }
@@ -310,6 +341,19 @@ mod tests {
             (&[Opens, Registers("b"), Waits(2)], taken),
             (&[Closes, Opens, RegistersAround("b"), Waits(2)], taken),
             (&[Closes, Opens, Registers("b")], shared),
+            (
+                &[Closes, Opens, RegistersWithAnotherToken("b"), Waits(2)],
+                shared,
+            ),
+            (
+                &[
+                    Closes,
+                    OpensAsAnotherUser,
+                    RegistersWithAnotherToken("b"),
+                    Waits(2),
+                ],
+                taken,
+            ),
             (&[Registers("b"), Waits(2)], shared),
             (
                 &[Closes, Opens, Waits(60), Registers("b"), Waits(2)],
@@ -360,7 +404,7 @@ mod tests {
     }
 
     #[test]
-    fn it_stays_taken_until_the_instance_is_registered_again_or_the_other_leaves() {
+    fn it_stays_taken_until_it_is_registered_again_or_the_other_has_lost_the_port() {
         for (steps, expected) in [
             (&[Closes][..], "a Taken, b Closed"),
             (
@@ -368,6 +412,17 @@ mod tests {
                 "a Taken, b Open",
             ),
             (&[Registers("a")], "a Open, b Open"),
+            (&[Closes, Opens], "a Taken, b Open"),
+            (&[Closes, Opens, Waits(2)], "a Open, b Open"),
+            (
+                &[Closes, Opens, Waits(60), Registers("b")],
+                "a Open, b Open",
+            ),
+            (
+                &[Closes, Opens, Waits(2), Registers("b")],
+                "a Taken, b Open",
+            ),
+            (&[Unseen, Opens], "a Open, b Open"),
             (&[Leaves("b")], "a Open"),
             (&[Leaves("b"), Closes], "a Closed"),
             (

@@ -35,6 +35,7 @@ pub enum Spared {
     Probing,
     Brake,
     Partition,
+    Paused,
 }
 
 /// One reason to suspect one instance, as of the latest look.

@@ -6,6 +6,7 @@ use crate::clock::Moment;
 use crate::consul::ServiceEntry;
 use crate::model::{Instance, Key, NodeKey, NodeName};
 use crate::rules::life::absence::{self, SETTLES_IN};
+use crate::rules::life::endpoints::Machine;
 use crate::rules::{AgentList, RETENTION};
 use crate::store::{Change, Edit, InstanceState, Presence, Record, SeenAt, Tables};
 
@@ -126,6 +127,19 @@ pub fn expired(tables: &Tables, now: Moment) -> impl Iterator<Item = Change> {
     let old = older_than(true, RETENTION).chain(older_than(false, REPEATS_FOR));
     old.filter(|key| tables.removal(key).is_none())
         .map(|key| Edit::State(None).of(key))
+}
+
+/// Whether the own agent has another instance at this one's address and port.
+pub fn has_heir(tables: &Tables, key: &Key, instance: &Instance, machine: Machine<'_>) -> bool {
+    let present = tables
+        .records
+        .in_scope(&key.scope)
+        .filter(|(other, record)| {
+            other.is_on_this_agent() && other.id != instance.id && record.is_present()
+        });
+    present
+        .filter_map(|(_, record)| record.instance.as_ref())
+        .any(|other| machine.share_a_port(other, instance))
 }
 
 #[cfg(test)]

@@ -68,10 +68,7 @@ pub fn after_lookup(
             let vanished = present.map(|state| presence::vanished(key, state, now));
             let is_watched = entry.at_agent && status.would_know_of(key);
             let unexplained = definition.filter(|it| it.absence.is_none() && !is_watched);
-            let absence = Some(Absence {
-                since: now,
-                cause: AbsenceCause::Outside,
-            });
+            let absence = Some(Absence::new(now, AbsenceCause::Outside));
             let absent = unexplained.map(|it| {
                 Definition {
                     absence,

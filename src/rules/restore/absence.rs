@@ -7,7 +7,7 @@ use crate::clock::Moment;
 use crate::consul::{NodeState, ServiceEntry};
 use crate::model::{Id, Key, Scope};
 use crate::rules::removal::target::Target;
-use crate::rules::{AgentList, Intent, Origin};
+use crate::rules::{AgentList, Finding, Intent, Origin};
 use crate::store::{
     Absence, AbsenceCause, Change, Definition, Edit, Presence, Record, RestoreStage, Tables,
     Unanswered,
@@ -27,6 +27,7 @@ pub fn of_removal(target: &Target, intent: &Intent) -> Option<AbsenceCause> {
         return None;
     }
     Some(match (target.leader(intent), &intent.origin) {
+        (Some(_), Origin::Suspect(_, Finding::Orphan(_))) => AbsenceCause::Orphaned,
         (Some(leader), _) => AbsenceCause::Linked(leader.clone()),
         (None, Origin::Suspect(..)) => AbsenceCause::Reaped,
         (None, Origin::AgentCall { .. }) if is_on_agentless_node && !target.route.is_own => {
@@ -86,7 +87,7 @@ pub fn explain(
     };
     changes.push(
         Definition {
-            absence: Some(Absence { since, cause }),
+            absence: Some(Absence::new(since, cause)),
             ..definition.clone()
         }
         .of(key),

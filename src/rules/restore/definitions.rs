@@ -1,12 +1,12 @@
 //! Keeps each definition as its agent, or the catalog, would have it by now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::body::CheckBody;
+use crate::body::{CheckBody, Place};
 use crate::clock::Moment;
 use crate::consul::Check;
-use crate::model::{Key, Kind};
+use crate::model::{Id, Key, Kind};
 use crate::rules::RETENTION;
 use crate::store::{Change, Definition, Tables};
 
@@ -45,6 +45,9 @@ pub fn after_register(tables: &Tables, stated: &Stated) -> Vec<Change> {
         if let Some(body) = definition.and_then(|definition| definition.body.as_mut()) {
             Arc::make_mut(body).add_check(check.clone());
         }
+        if let Some(Some(definition)) = changed.get_mut(key) {
+            definition.checks_on_agent = None;
+        }
     }
     // A syncer says the same again every few seconds.
     changed.retain(|key, new| tables.definitions.get(key) != new.as_ref());
@@ -64,6 +67,7 @@ fn over(mut new: Definition, earlier: &Definition, replaces_checks: bool) -> Def
         return new;
     }
     new.maintenance = earlier.maintenance.clone();
+    new.is_node_drained = earlier.is_node_drained;
     if let Some((body, earlier)) = new.body.as_mut().zip(earlier.body.as_ref()) {
         let stated = std::mem::replace(&mut Arc::make_mut(body).checks, earlier.checks.clone());
         stated
@@ -115,15 +119,33 @@ pub fn after_checks<'a>(
         let mut own = definition.body.iter().flat_map(|body| &body.checks);
         own.any(|own| own.reap_after.is_some() && own.id.as_str() == check.id)
     };
+    let checks_on_agent = differing_checks(definition, checks.clone());
     let is_failing = checks.filter(|check| check.is_critical()).any(would_reap);
     let critical_since = is_failing.then(|| definition.critical_since.unwrap_or(now));
     let is_unchanged = definition.maintenance.as_deref() == maintenance
+        && definition.checks_on_agent == checks_on_agent
         && definition.critical_since == critical_since;
     (!is_unchanged).then(|| Definition {
         maintenance: maintenance.map(Into::into),
+        checks_on_agent,
         critical_since,
         ..definition.clone()
     })
+}
+
+fn differing_checks<'a>(
+    definition: &Definition,
+    checks: impl Iterator<Item = &'a Check>,
+) -> Option<Box<[String]>> {
+    // The agent makes up a nested sidecar's checks.
+    definition
+        .body
+        .as_ref()
+        .filter(|_| definition.place == Place::Agent)?;
+    let own = checks.filter(|check| !check.is_maintenance() && !check.is_shims_own());
+    let on_agent: BTreeSet<&str> = own.map(|check| check.id.as_str()).collect();
+    let kept: BTreeSet<&str> = definition.check_ids().map(Id::as_str).collect();
+    (on_agent != kept).then(|| on_agent.into_iter().map(str::to_owned).collect())
 }
 
 pub fn expired(tables: &Tables, now: Moment) -> impl Iterator<Item = Change> {

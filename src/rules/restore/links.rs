@@ -104,10 +104,12 @@ pub fn waits_for_partner(tables: &Tables, key: &Key) -> bool {
 /// The links of this instance that the shim has taken along with an earlier one.
 pub fn taken_along(tables: &Tables, key: &Key, instance: &Instance) -> Vec<Key> {
     let is_link = |definition: &Definition| {
-        definition
-            .absence
-            .iter()
-            .any(|absence| matches!(absence.cause, AbsenceCause::Linked(_)))
+        definition.absence.iter().any(|absence| {
+            matches!(
+                absence.cause,
+                AbsenceCause::Linked(_) | AbsenceCause::Orphaned
+            )
+        })
     };
     match &instance.destination {
         Some(named) => {

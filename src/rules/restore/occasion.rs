@@ -9,7 +9,9 @@ use crate::clock::Moment;
 use crate::model::{Key, NodeKey};
 use crate::rules::AgentStatus;
 use crate::safeguard::Safeguard;
-use crate::store::{AbsenceCause, Definition, Fingerprint, Occasion, RestoreStage, Tables};
+use crate::store::{
+    Absence, AbsenceCause, Definition, Fingerprint, Occasion, RestoreStage, Tables,
+};
 
 /// For how long an instance that turns up is put down to a restore that has had no answer.
 pub(super) const LANDS_WITHIN: Duration = Duration::from_secs(60);
@@ -57,25 +59,39 @@ pub fn arisen(
         .absence
         .as_ref()
         .filter(|_| is_wanted(tables, key, definition))?;
-    let is_recent = absence.since.age(now) < LATELY;
+    let partner_returned = || {
+        links::returned_partner(tables, key, &definition.instance, absence.since)
+            .map(|_| Occasion::PartnerReturned)
+    };
     let occasion = match absence.cause {
-        AbsenceCause::Linked(_) => {
-            links::returned_partner(tables, key, &definition.instance, absence.since)
-                .map(|_| Occasion::PartnerReturned)
-        }
-        _ if !is_recent => None,
+        AbsenceCause::Linked(_) => partner_returned(),
+        AbsenceCause::Orphaned => partner_returned().or(Some(Occasion::AppReturned)),
+        _ if !is_waited_for(absence, now) => None,
         AbsenceCause::Lost => Some(Occasion::AgentRestarted),
         AbsenceCause::LateRemoval => Some(Occasion::LateRemoval),
         AbsenceCause::FoundElsewhere => {
-            let here = tables.record(&key.on(&NodeKey::ThisAgent));
+            let key = key.on(&NodeKey::ThisAgent);
+            let (here, defined_here) = (tables.record(&key), tables.definitions.get(&key));
+            // It may have left again while the catalog could not be written.
+            let has_been = defined_here.is_some_and(|it| it.since > absence.since);
             let was_listed =
                 here.is_present() && here.state.iter().all(|state| state.since > absence.since);
-            (was_listed || here.is_registered_since(absence.since))
+            (was_listed || has_been || here.is_registered_since(absence.since))
                 .then_some(Occasion::RegisteredHere)
         }
         AbsenceCause::Deregistered | AbsenceCause::Outside | AbsenceCause::Reaped => None,
     };
     occasion.filter(|_| obstacle(tables, key, definition).is_none())
+}
+
+fn is_waited_for(absence: &Absence, now: Moment) -> bool {
+    match absence.cause {
+        AbsenceCause::Orphaned => true,
+        AbsenceCause::Lost | AbsenceCause::LateRemoval | AbsenceCause::FoundElsewhere => {
+            absence.is_held_by_pause || absence.since.age(now) < LATELY
+        }
+        _ => false,
+    }
 }
 
 /// Whether a restore for this occasion should go ahead now.
@@ -100,7 +116,10 @@ pub fn heartbeat_may_restore(tables: &Tables, key: &Key, definition: &Definition
     let was_not_meant = |cause: &AbsenceCause| {
         matches!(
             cause,
-            AbsenceCause::Lost | AbsenceCause::Reaped | AbsenceCause::LateRemoval
+            AbsenceCause::Lost
+                | AbsenceCause::Reaped
+                | AbsenceCause::LateRemoval
+                | AbsenceCause::Orphaned
         )
     };
     definition
@@ -128,7 +147,14 @@ fn is_wanted(tables: &Tables, key: &Key, definition: &Definition) -> bool {
     };
     let is_withdrawn = definition.is_withdrawn || destination.is_some_and(went_with);
     let stays_away = is_promised || is_withdrawn && Safeguard::StayWithdrawn.is_on();
-    !stays_away
+    !stays_away && !would_lose_a_guard(definition)
+}
+
+/// Something kept it out of traffic, or might have, and would not come back with it.
+fn would_lose_a_guard(definition: &Definition) -> bool {
+    let is_lost = |absence: &Absence| absence.cause == AbsenceCause::Lost;
+    definition.lacks_a_check()
+        || definition.is_node_drained && definition.absence.iter().any(is_lost)
 }
 
 /// The nested sidecar that is registered with this instance, if it has one.
@@ -160,7 +186,7 @@ pub fn is_port_taken(tables: &Tables, address: SocketAddr, service: &str) -> boo
                 || port
                     .handover
                     .iter()
-                    .any(|handover| handover.newcomer_since.is_some())
+                    .any(|it| it.newcomer_since.is_some() && it.former.contains(service))
         })
 }
 
@@ -173,7 +199,7 @@ pub enum Step {
     /// The same, after a caller had deregistered the instance.
     TakeBack,
     Verify,
-    /// The agent syncs it with a fallback token that has been replaced.
+    /// The agent syncs it with a token that was only borrowed, and that may die while the instance lives.
     RegisterAgain,
 }
 
@@ -187,13 +213,18 @@ pub fn next_step(
     let definition = tables.definitions.get(key)?;
     if definition.absence.is_some() {
         let occasion = arisen(tables, key, definition, now)?;
+        let is_shims_doing = definition
+            .absence
+            .iter()
+            .any(|it| it.cause == AbsenceCause::Orphaned);
         let is_allowed = occasion != Occasion::PartnerReturned
+            || is_shims_doing
             || partner_vouches(tables, key, definition, status);
         return is_allowed.then_some(Step::Restore(occasion));
     }
     let restore = definition.restore.as_ref()?;
     let has_old_token = restore
-        .fallback_token
+        .borrowed_token
         .zip(fallback_token)
         .is_some_and(|(old, new)| old != new);
     match restore.stage {
@@ -238,13 +269,7 @@ pub fn in_question(tables: &Tables, now: Moment) -> Vec<Key> {
     let mut keys = Vec::new();
     for (key, definition) in tables.definitions.iter() {
         match (&definition.absence, &definition.restore) {
-            (Some(absence), _) => {
-                let comes_back = matches!(
-                    absence.cause,
-                    AbsenceCause::Lost | AbsenceCause::LateRemoval | AbsenceCause::FoundElsewhere
-                );
-                keys.extend((comes_back && absence.since.age(now) < LATELY).then(|| key.clone()));
-            }
+            (Some(absence), _) => keys.extend(is_waited_for(absence, now).then(|| key.clone())),
             (None, Some(restore)) => {
                 keys.push(key.clone());
                 if restore.at.age(now) < LATELY {
@@ -264,13 +289,12 @@ mod tests {
     use crate::engine::cases::facts::{CallerRegistered, Here, RegistersAreNew};
     use crate::engine::cases::scene::{self, MINUTE, Scene};
     use crate::model::build::id;
-    use crate::store::Absence;
     use {AbsenceCause::*, Occasion as When};
 
     fn absent(text: &str, cause: AbsenceCause, minutes: u32) -> Definition {
         let since = Scene::now() - minutes * MINUTE;
         Definition {
-            absence: Some(Absence { since, cause }),
+            absence: Some(Absence::new(since, cause)),
             ..Definition::new(
                 scene::instance(text),
                 Vec::new(),
@@ -290,6 +314,13 @@ mod tests {
             (Lost, 11, &[], (None, true)),
             (LateRemoval, 1, &[], (Some(When::LateRemoval), true)),
             (Reaped, 1, &[], (None, true)),
+            (Orphaned, 600, &[], (Some(When::AppReturned), true)),
+            (
+                Orphaned,
+                1,
+                proxy_is_back,
+                (Some(When::PartnerReturned), true),
+            ),
             (Outside, 1, proxy_is_back, (None, false)),
             (Deregistered, 1, proxy_is_back, (None, false)),
             (Linked(id("p")), 1, &[], (None, false)),
@@ -317,6 +348,15 @@ mod tests {
                 (None, false)
             );
         }
+    }
+
+    #[test]
+    fn a_pause_does_not_use_up_the_time_for_which_a_lost_instance_is_waited_for() {
+        let (tables, key) = (Scene::new(&[]).tables, scene::key(Here, "web"));
+        let mut definition = absent("web", Lost, 600);
+        definition.absence.as_mut().unwrap().is_held_by_pause = true;
+        let found = arisen(&tables, &key, &definition, Scene::now());
+        assert_eq!(found, Some(When::AgentRestarted));
     }
 
     #[test]

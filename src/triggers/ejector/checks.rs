@@ -46,9 +46,21 @@ impl AgentChecks {
         Some(self.asked_at?.duration_since(*since))
     }
 
+    /// A TTL that is failed with no note looks like one that has yet to get a heartbeat, unless it was seen before.
+    fn has_failed_silently(&self, check: &Check) -> bool {
+        let mut earlier = self.by_service.get(&check.service_id).into_iter().flatten();
+        check.is_ttl()
+            && check.is_critical()
+            && check.output.is_empty()
+            && earlier.any(|it| it.id == check.id && (!it.is_critical() || it.reports_failure()))
+    }
+
     fn after(&self, checks: Vec<Check>, asked_at: Instant) -> Self {
         let mut by_service = HashMap::<_, Vec<_>>::new();
-        for check in checks {
+        for mut check in checks {
+            if self.has_failed_silently(&check) {
+                check.assume_it_has_run();
+            }
             by_service
                 .entry(check.service_id.clone())
                 .or_default()

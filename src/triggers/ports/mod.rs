@@ -93,11 +93,11 @@ impl PortWatcher {
             // With nothing to eject, the reaper's counts can wait for the next list.
             let is_urgent = self.engine.policy.get().ejects && self.table.is_ok();
             let has_new_list = tokio::select! {
-                            biased;
-                            Ok(()) = self.list.changed() => true,
-                            () = sleep(pause), if is_urgent => false,
-            else => return,
-                        };
+                biased;
+                Ok(()) = self.list.changed() => true,
+                () = sleep(pause), if is_urgent => false,
+                else => return,
+            };
             let began = Instant::now();
             let table = self.engine.prober.listeners().await;
             let has_ports = self.instances.iter().any(|all| !all.with_port.is_empty());
@@ -227,6 +227,9 @@ impl PortWatcher {
                     service: &instances.listed.entries[*id].instance.name,
                     at: record.state.as_ref().map_or(now, |state| state.since),
                     is_through_shim: record.ledger.as_ref().is_some_and(|entry| entry.at_agent),
+                    registrant: record
+                        .registrant()
+                        .filter(|_| !self.engine.cluster.acls_are_off()),
                 }
             };
             let all: Vec<Registered<'_>> = group.ids.iter().map(describe).collect();

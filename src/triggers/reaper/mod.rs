@@ -3,6 +3,7 @@
 
 mod catalog;
 mod dead_nodes;
+mod definitions;
 
 mod own_agent;
 mod probes;
@@ -81,10 +82,15 @@ fn rows(mut suspects: Vec<Suspect>, queue: &Queue, policy: &Policy) -> Vec<Suspe
         )
     });
     suspects.dedup_by(|later, first| later.key == first.key);
+    if policy.is_paused() {
+        suspects
+            .iter_mut()
+            .for_each(|it| _ = it.spared.get_or_insert(Spared::Paused));
+    }
     let row = |suspect: Suspect| SuspectRow {
         reason: suspect.finding.name().into(),
         error: queue.wait_of(&suspect.key).and_then(|wait| wait.cause()),
-        if_reaping: (suspect.spared == Some(Spared::ReapingOff))
+        if_reaping: matches!(suspect.spared, Some(Spared::ReapingOff | Spared::Paused))
             .then(|| suspect.spared_anyway.map_or("goes", Into::into).to_owned()),
         seconds_left: suspect.time_left(policy).map(|left| left.as_secs()),
         node: suspect.node.to_string(),

@@ -1,25 +1,25 @@
 //! The suspects on the shim's own agent. The watcher's list of its services serves here too.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::catalog::Catalog;
+use super::definitions::Definitions;
 use super::probes::Probes;
 use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
-use crate::consul::{Check, ServiceEntry};
+use crate::consul::ServiceEntry;
 use crate::engine::{Engine, Listed};
 use crate::live::Live;
-use crate::model::{Id, Instance, Key, NodeName, Probe};
+use crate::model::{Instance, Key, NodeName, Probe};
 use crate::rules::ejection::ports::PortState;
 use crate::rules::life::Life;
 use crate::rules::life::endpoints::Machine;
 use crate::rules::reaping::suspects::{self, Spared, Suspect};
 use crate::rules::reaping::zombies;
 use crate::rules::reaping::zombies::Seen;
-use crate::rules::restore::{definitions, links};
+use crate::rules::restore::links;
 use crate::rules::{Finding, Policy};
 use crate::store::{Edit, Ejection, EjectionCause, Stage};
 use crate::telemetry::{Area, AroundRow};
@@ -36,6 +36,7 @@ pub struct OwnAgent {
     list: WatchersList,
     ports: LatestPorts,
     catalog: Catalog,
+    definitions: Definitions,
     probes: Probes,
     next_look: Instant,
 }
@@ -46,6 +47,7 @@ impl OwnAgent {
             list,
             ports,
             catalog: Catalog::default(),
+            definitions: Definitions::default(),
             probes: Probes::new(refusing),
             next_look: Instant::now(),
         }
@@ -142,7 +144,7 @@ impl SuspectSource for OwnAgent {
                 "ACLs hide some of the agent's services from the fallback token".to_owned(),
             );
         }
-        note_checks(engine, &listed, &checks.items);
+        self.definitions.note_checks(engine, &listed, &checks.items);
         self.catalog
             .compare(engine, &node, &listed, &checks.items)
             .await?;
@@ -267,35 +269,4 @@ fn around_the_shim(engine: &Engine, node: &NodeName, all: &[Seen<'_>]) -> Vec<Ar
             .map(|seen| row(&seen.entry.instance))
             .collect()
     })
-}
-
-/// A restore has to know which instances are in maintenance, and which the agent is about to reap.
-fn note_checks(engine: &Engine, listed: &Listed, checks: &[Check]) {
-    if !engine.agent_status().agent_is_steady {
-        return;
-    }
-    let mut critical: HashMap<&str, Vec<&Check>> = HashMap::new();
-    for check in checks.iter().filter(|check| check.is_critical()) {
-        critical.entry(&check.service_id).or_default().push(check);
-    }
-    let checks_of_any: HashSet<&str> = checks.iter().map(|check| &*check.service_id).collect();
-    engine.update(|tables| {
-        let updated = |id: &Id| {
-            let (key, own) = (
-                Key::watched(id),
-                critical.get(id.as_str()).map_or(&[][..], Vec::as_slice),
-            );
-            let definition = tables
-                .definitions
-                .get(&key)
-                .filter(|it| it.absence.is_none())?;
-            let definition =
-                definitions::after_checks(definition, own.iter().copied(), engine.now())?;
-            // It may have left since the list, and its checks with it.
-            let has_checks =
-                definition.check_ids().next().is_none() || checks_of_any.contains(id.as_str());
-            has_checks.then(|| definition.of(&key))
-        };
-        listed.entries.keys().filter_map(updated).collect()
-    });
 }

@@ -197,7 +197,7 @@ async fn remove_node(
             owners::leases_on_node(&policy, tables, &scope, &node_key, caller, engine.now())
         });
         if let Some(remaining) = lease {
-            let (node, dry_run) = (node.as_str(), policy.dry_run);
+            let (node, dry_run) = (node.as_str(), policy.is_set_to_dry_run);
             tracing::info!(
                 node,
                 dry_run,

@@ -450,3 +450,39 @@ fn a_shim_that_cannot_look_says_so() {
     assert!(!metrics.contains("consul_shim_suspect_instances{"));
     shim.logs("the shim cannot eject dead instances");
 }
+
+#[test]
+fn a_ttl_that_is_failed_with_no_note_after_its_token_has_died_leaves_traffic() {
+    let consul = Consul::with_acls();
+    let (shim, token) = (consul.shim(""), consul.token_for("web"));
+    shim.token(&token)
+        .register([service("web", "web").and(ttl_check("1h", "passing"))]);
+    consul.revoke(&token);
+    stays(WATCHED, "it passes", || {
+        consul.passing("web") == ["server/web"]
+    });
+
+    consul.put("/v1/agent/check/fail/service:web", "").ok();
+    shim.logs(r#"outcome="ejected" reason="out-of-sync""#);
+    consul.comes_to_serve("web", []);
+}
+
+#[test]
+fn a_token_with_no_right_to_an_instance_cannot_have_it_ejected_by_claiming_its_port() {
+    let consul = Consul::with_acls();
+    let (shim, mut app) = (consul.shim(""), App::start(&consul.net));
+    shim.token(consul.token_for("web"))
+        .register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    app.restart();
+    consul.comes_to_serve("web", ["server/web"]);
+
+    shim.token(consul.token_for("other"))
+        .register([app.service("other", "other")]);
+    eventually("the two are seen to share it", || {
+        shim.status()["suspects"][0]["reason"] == "shared-port"
+    });
+    stays(WATCHED, "it is not ejected", || {
+        !shim.log().contains("port-taken")
+    });
+}

@@ -337,3 +337,31 @@ fn sweep_mentions_the_dead_in_maintenance() {
         .exits(0)
         .says("1 instance (dead on server) in maintenance, with no sign of life");
 }
+
+#[test]
+fn an_app_at_its_nodes_address_is_found_although_the_catalog_has_yet_to_list_the_node() {
+    let consul = Consul::start();
+    let worker = consul.join("worker", 2);
+    let double = Double::to(&consul.net, worker.address);
+    let shim = consul.shim_for(double.address, "");
+    let listener = std::net::TcpListener::bind((worker.address.ip(), 0)).unwrap();
+    shim.register([
+        service("web", "web").and(json!({ "Port": listener.local_addr().unwrap().port() }))
+    ]);
+    double.script(|_| Reaction::Reset);
+    shim.deregister("web").is(502).mentions("queued");
+
+    // It is so for a moment after the return of an agent that had left.
+    double.script(|it| {
+        match it
+            .request
+            .target()
+            .starts_with("/v1/catalog/node-services/")
+        {
+            true => Reaction::Answer(Message::response(200, "null")),
+            false => it.pass(),
+        }
+    });
+    shim.logs(r#"skipped="healthy""#);
+    worker.has(["web"]);
+}

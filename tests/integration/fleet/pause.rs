@@ -126,3 +126,60 @@ fn a_shim_with_the_old_policy_works_as_before_and_doctor_says_what_it_lacks() {
     shim.reaches("paused", 1);
     eventually("it publishes", || shim.health()["status"] == "ok");
 }
+
+#[test]
+fn a_pause_that_began_while_the_agent_was_away_holds_its_queue() {
+    let consul = Consul::start();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = consul.shim_for(double.address, "");
+    shim.register([service("queued", "job")]);
+    // Whenever the agent is back, the first reads of the pause still fail.
+    double.script(|_| Reaction::Reset);
+    consul.put("/v1/kv/consul-shim/other", "ends the wait").ok();
+    consul.put(PAUSE_KEY, "").ok();
+    shim.deregister("queued").is(502).mentions("queued");
+    shim.reaches("can_read_pause", 0);
+    let (back_at, lag) = (std::time::Instant::now(), secs(1));
+    double.script(move |it| {
+        match it.request.target().starts_with("/v1/kv/") && back_at.elapsed() < lag {
+            true => Reaction::Reset,
+            false => it.pass(),
+        }
+    });
+
+    shim.reaches("paused", 1);
+    assert_eq!(
+        (consul.services(), shim.metric("pending_removals")),
+        (vec!["queued".to_owned()], 1.0)
+    );
+}
+
+#[test]
+fn a_pause_lets_no_syncer_erase_another_and_no_restore_serve_a_dead_app() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("--protect-owners");
+    let [one, other] = [(); 2].map(|()| {
+        let rules = r#"node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#;
+        shim.token(consul.issue(consul.policy(rules)))
+    });
+    let mut app = App::start(&consul.net);
+    one.register_in_catalog("sync", [service("db", "db")]);
+    one.register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    one.deregister("web").ok();
+    app.kill();
+    operator(&consul, ROOT, "pause").exits(0);
+    shim.reaches("paused", 1);
+
+    other.deregister_in_catalog("sync", "db").is(409);
+    other
+        .put("/v1/catalog/deregister", json!({ "Node": "sync" }))
+        .is(409);
+    run(shim.command("restore").args(["--id", "web", "--apply"]))
+        .exits(1)
+        .says("its port is closed");
+    assert_eq!(
+        (consul.rows("sync"), consul.services()),
+        (vec!["db".to_owned()], vec![])
+    );
+}

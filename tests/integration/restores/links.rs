@@ -223,3 +223,94 @@ fn with_restoring_off_or_in_a_dry_run_only_the_command_puts_anything_back() {
         consul.has(["web", "web-proxy"]);
     }
 }
+
+#[test]
+fn a_dead_orphan_is_back_when_its_app_is_and_stays_if_it_could_not_be() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("--orphan-grace 1s");
+    let [mut web, mut old, mut around] = [(); 3].map(|()| App::start(&consul.net));
+    let caller = shim.token(ROOT);
+    caller.register([
+        web.service("web", "web").and(web.tcp_check()),
+        old.service("old", "job"),
+    ]);
+    consul.register([around.service("around", "around").and(around.tcp_check())]);
+    let links = [("web", "web"), ("old", "job"), ("around", "around")];
+    caller.register(links.map(|(id, name)| proxy(&format!("{id}-proxy"), id, name)));
+    shim.sees(&[&web, &old, &around]);
+    stays(WATCHED, "the links have been seen", || {
+        consul.services().len() == 6
+    });
+
+    [&mut web, &mut old, &mut around]
+        .into_iter()
+        .for_each(App::kill);
+    // The agent's reaper leaves no more trace than this.
+    links
+        .iter()
+        .for_each(|(id, _)| drop(consul.deregister(&format!("{id}-proxy")).ok()));
+    shim.logs(r#"id="around" actions="" skipped="no-definition""#);
+    consul.comes_to_have(["around"]);
+
+    caller.register([old.service("new", "job")]);
+    [&mut old, &mut around, &mut web]
+        .into_iter()
+        .for_each(App::restart);
+    consul.comes_to_serve("web", ["server/web"]);
+    consul.comes_to_serve("around", ["server/around"]);
+    stays(WATCHED, "the old ID stays away", || {
+        consul.services() == ["around", "new", "web"]
+    });
+    run(&mut shim.command("history"))
+        .exits(0)
+        .says("restored: app-returned");
+}
+
+#[test]
+fn a_link_that_would_not_come_back_whole_is_ejected_or_stays_away() {
+    let consul = Consul::start();
+    let mut shim = consul.shim("");
+    let app = App::start(&consul.net);
+    let with_a_header = json!({ "Check": {
+        "HTTP": format!("http://{}/", app.address), "Interval": "1s", "Header": { "Authorization": ["secret"] },
+    } });
+    let sidecars = ["guarded", "sick"].map(|name| proxy(&format!("{name}-proxy"), name, name));
+    shim.register([
+        app.service("guarded", "guarded").and(with_a_header),
+        service("sick", "sick"),
+    ]);
+    shim.register(sidecars.clone());
+    let around = json!({ "Name": "added", "ServiceID": "sick", "TTL": "1h" });
+    consul.put("/v1/agent/check/register", around).ok();
+    consul.comes_to_serve("guarded", ["server/guarded"]);
+
+    shim.deregister("guarded-proxy").ok().did("ejected");
+    shim.deregister("sick-proxy").ok().did("linked");
+    shim.crash_and_restart();
+    shim.register(sidecars);
+
+    consul.comes_to_serve("guarded", ["server/guarded"]);
+    stays(WATCHED, "the sick one is not served", || {
+        consul.passing("sick").is_empty()
+    });
+}
+
+#[test]
+fn a_restored_instance_outlives_the_token_that_brought_it_back() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    let (owner, deploy) = (shim.token(consul.token_for("web")), consul.token_for("web"));
+    let sidecar = || [proxy("web-proxy", "web", "web")];
+    owner.register([service("web", "web").and(ttl_check("1h", "passing"))]);
+    shim.token(&deploy).register(sidecar());
+    shim.token(&deploy)
+        .deregister("web-proxy")
+        .ok()
+        .did("linked");
+    shim.token(&deploy).register(sidecar());
+    consul.has(["web", "web-proxy"]);
+
+    consul.revoke(&deploy);
+    heartbeat(&owner, "web").ok();
+    consul.comes_to_serve("web", ["server/web"]);
+}

@@ -172,3 +172,36 @@ fn a_heartbeating_app_that_an_operator_has_deregistered_stays_away() {
 }
 
 also_without_the_relay!(a_heartbeating_app_that_an_operator_has_deregistered_stays_away);
+
+#[test]
+fn a_wipe_undoes_nothing_that_was_done_around_the_shim() {
+    let consul = Consul::start();
+    let [mut worker, mut drained] =
+        [("worker", 2), ("drained", 3)].map(|(name, host)| consul.join(name, host));
+    let [shim, drained_shim] = [&worker, &drained].map(|it| consul.shim_for(it.address, ""));
+    let [sick, eased, resting] = [(); 3].map(|()| App::start(&consul.net));
+    shim.register([
+        sick.service("sick", "sick"),
+        eased
+            .service("eased", "eased")
+            .and(ttl_check("1h", "critical")),
+    ]);
+    drained_shim.register([resting.service("resting", "resting")]);
+    let failing = json!({ "Name": "added", "ServiceID": "sick", "TTL": "1h" });
+    worker.put("/v1/agent/check/register", failing).ok();
+    worker
+        .put("/v1/agent/check/deregister/service:eased", "")
+        .ok();
+    drained.put("/v1/agent/maintenance?enable=true", "").ok();
+    shim.saves(r#""checks_on_agent":["added"]"#);
+    shim.saves(r#""checks_on_agent":[]"#);
+    drained_shim.saves(r#""is_node_drained":true"#);
+
+    wipe(&consul, &mut drained);
+    wipe(&consul, &mut worker);
+
+    consul.comes_to_serve("eased", ["worker/eased"]);
+    stays(WATCHED, "no other is back", || {
+        worker.services() == ["eased"] && drained.services().is_empty()
+    });
+}

@@ -1,7 +1,6 @@
 //! The apps of the shim's host: their processes, and the calls that they make one after another.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -59,7 +58,8 @@ pub struct App {
     squats: u32,
     pub calls: VecDeque<Call>,
     pub is_waiting_for_answer: bool,
-    pub next_call_at: Duration,
+    /// A tick.
+    pub next_call_at: u32,
 }
 
 impl Call {
@@ -203,7 +203,7 @@ impl App {
             squats: 0,
             calls: VecDeque::new(),
             is_waiting_for_answer: false,
-            next_call_at: Duration::ZERO,
+            next_call_at: 0,
         }
     }
 
@@ -214,6 +214,11 @@ impl App {
     /// The shim cannot tell the squatter from a second name of the app's own process.
     pub fn shares_its_port(&self) -> bool {
         self.squatter.is_running && (self.squats > 1 || self.service.way != Way::ThroughShim)
+    }
+
+    /// The squatter has the port, and has yet to be registered.
+    pub fn awaits_a_squatter(&self) -> bool {
+        self.calls.iter().any(|call| call.registers(&self.squatter))
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {

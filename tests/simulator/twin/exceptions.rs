@@ -44,7 +44,11 @@ impl Exceptions {
     /// At each tick. There is no engine while the shim is down.
     pub fn look(&mut self, engine: Option<&Engine>, apps: &[App], world: &World) {
         self.kept.retain(|id| agent_has(world, id));
-        let Some(engine) = engine else { return };
+        let Some(engine) = engine else {
+            let changing_hands = apps.iter().filter(|app| app.awaits_a_squatter());
+            return changing_hands
+                .for_each(|app| self.add(&app.service.id, Exception::UnclearPort));
+        };
         let before = self.shims_time.replace(engine.now());
         self.has_clock_jumped |=
             before.is_some_and(|before| before.age(engine.now()) >= LATELY * 9 / 10);
@@ -147,12 +151,23 @@ impl Exceptions {
         }
     }
 
-    pub fn frozen(&mut self, served: &BTreeSet<Name>, world: &World) -> BTreeSet<Name> {
+    pub fn frozen(
+        &mut self,
+        served: &BTreeSet<Name>,
+        apps: &[App],
+        world: &World,
+    ) -> BTreeSet<Name> {
         let is_frozen = |(node, id): &&Name| {
             *node == AGENTS[0] && !agent_has(world, id) && self.interrupted.contains(id)
         };
         let frozen = served.iter().filter(is_frozen).cloned().collect();
-        self.interrupted.retain(|id| !agent_has(world, id));
+        let is_down = |id: &String| {
+            apps.iter()
+                .flat_map(App::members)
+                .any(|it| it.id == *id && !it.is_alive())
+        };
+        self.interrupted
+            .retain(|id| !agent_has(world, id) || is_down(id));
         frozen
     }
 

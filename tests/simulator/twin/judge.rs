@@ -65,12 +65,12 @@ pub enum Exception {
 }
 
 impl Exception {
-    fn covers(self) -> Worse {
+    fn covers(self, worse: Worse, facts: Facts) -> bool {
         match self {
-            Self::UnseenDeregister | Self::LostInReload => Worse::RemovedIsBack,
-            Self::UnclearPort => Worse::DeadIsServed,
+            Self::UnseenDeregister | Self::LostInReload => worse == Worse::RemovedIsBack,
+            Self::UnclearPort => facts.is_alive == Some(false),
             Self::ClockJump | Self::NestedSidecar | Self::LateDeregister | Self::FrozenEntry => {
-                Worse::LiveIsLost
+                worse == Worse::LiveIsLost
             }
         }
     }
@@ -96,7 +96,7 @@ pub fn find_worse(shimmed: &Calm, alone: &Calm, tally: &mut Tally) -> Option<Bro
         };
         let excuse = |worse: Worse| {
             let mut exceptions =
-                <Exception as strum::IntoEnumIterator>::iter().filter(|it| it.covers() == worse);
+                <Exception as strum::IntoEnumIterator>::iter().filter(|it| it.covers(worse, facts));
             exceptions.find(applies).map(Into::into).ok_or(worse)
         };
         match verdict.or_else(excuse) {

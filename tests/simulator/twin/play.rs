@@ -32,7 +32,8 @@ use crate::triggers::{self, Monitor};
 
 const BURSTS: u32 = 6;
 const TICK: Duration = Duration::from_millis(200);
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// In ticks. Counted from the start, so that both plays repeat a call at the same moment.
+const RETRY_EVERY: u32 = 5;
 /// From when the last call has been answered.
 const OPERATOR_ACTS_AFTER: Duration = Duration::from_secs(25);
 const SHORT_CALM: Duration = Duration::from_secs(36);
@@ -61,7 +62,7 @@ pub fn without_shim(seed: u64, variant: Variant) -> Vec<Calm> {
         world.consul.now += TICK;
         play.tick(&mut world, None);
         for app in 0..APPS {
-            while play.is_due(app, &world) {
+            while play.is_due(app) {
                 play.call_directly(app, &mut world);
             }
         }
@@ -117,7 +118,7 @@ async fn live(world: &Shared, play: &Arc<Mutex<Play>>) {
                 return;
             }
             for app in (0..APPS).filter(|_| *is_ready.lock()) {
-                if playing.is_due(app, &now) {
+                if playing.is_due(app) {
                     playing.apps[app].is_waiting_for_answer = true;
                     tasks.spawn(call_through_shim(
                         world.clone(),
@@ -255,14 +256,14 @@ impl Play {
         self.ticks < self.reload_ends_at
     }
 
-    fn is_due(&self, app: usize, world: &World) -> bool {
+    fn is_due(&self, app: usize) -> bool {
         let app = &self.apps[app];
-        !app.calls.is_empty() && !app.is_waiting_for_answer && app.next_call_at <= world.consul.now
+        !app.calls.is_empty() && !app.is_waiting_for_answer && app.next_call_at <= self.ticks
     }
 
     fn make_direct_calls(&mut self, world: &mut World) {
         for app in 0..APPS {
-            while self.is_due(app, world) && self.apps[app].calls[0].way == Way::Direct {
+            while self.is_due(app) && self.apps[app].calls[0].way == Way::Direct {
                 self.call_directly(app, world);
             }
         }
@@ -306,9 +307,9 @@ impl Play {
         {
             app.calls.pop_front();
         } else if app.calls[0].way == Way::Direct {
-            app.next_call_at = world.consul.now + Duration::from_nanos(1);
+            app.next_call_at = self.ticks + 1;
         } else {
-            app.next_call_at = world.consul.now + RETRY_AFTER;
+            app.next_call_at = (self.ticks + 1).next_multiple_of(RETRY_EVERY);
         }
     }
 
@@ -455,7 +456,7 @@ impl Play {
             .collect();
         self.calms.push(Calm {
             number,
-            frozen: self.exceptions.frozen(&served, world),
+            frozen: self.exceptions.frozen(&served, &self.apps, world),
             excepted: self.exceptions.at_end_of_calm(&facts, &served),
             served,
             facts,
