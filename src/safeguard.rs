@@ -12,7 +12,6 @@ pub enum Safeguard {
     SpareHealthyOrphan,
     SeveralAgents,
     HandOver,
-    DoubtAfterDiskFailure,
     OwnClock,
     AskIfLoaded,
     Readmit,

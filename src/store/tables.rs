@@ -17,7 +17,6 @@ use super::records::{
 use super::table::{Row, Table, Unencoded};
 use crate::clock::Moment;
 use crate::model::{Id, Instance, Key, Kind, LocalService, NodeKey, Scope};
-use crate::safeguard::Safeguard;
 
 const LAST_AGENT: &str = "last-agent";
 const CLOCK_LEAD: &str = "clock-lead";
@@ -364,7 +363,7 @@ impl Tables {
     pub(super) fn doubt_queued_removals(&mut self) {
         let doubted = self.queued().filter_map(|(_, key)| {
             let removal = QueuedRemoval {
-                may_be_cancelled: Safeguard::DoubtAfterDiskFailure.is_on(),
+                may_be_cancelled: true,
                 ..self.removal(key)?.clone()
             };
             Some(Edit::Removal(Some(removal.into())).of(key))

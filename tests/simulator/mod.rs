@@ -284,12 +284,6 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             142,
             "is a link of",
         ),
-        (
-            Without(DoubtAfterDiskFailure),
-            &[Disk, Kills, Agents, Reloads],
-            93,
-            "was registered while the disk failed",
-        ),
         (SilenceIsDeath, &[Deaths], 6, "the shim removes"),
         (Without(AskIfLoaded), &[FailedReloads], 0, "is not gone"),
         (

@@ -3,7 +3,7 @@
 use super::context::Repair;
 use crate::body::Place;
 use crate::consul::write::read_back;
-use crate::consul::{Access, Check, Error, Resource, ServiceEntry};
+use crate::consul::{Check, Error, ServiceEntry};
 use crate::engine::shared::wait::{Attempt, Wait};
 use crate::model::{Id, Instance, Key, Kind, NodeName};
 use crate::rules::Agent;
@@ -188,7 +188,10 @@ impl Repair {
                 .collect()
         });
         for (service, definition) in named {
-            if was_accepted || Box::pin(self.may_withdraw(&definition)).await {
+            if was_accepted
+                || Box::pin(self.may_have_the_right(&definition.instance, definition.registrant))
+                    .await
+            {
                 self.engine.edit_definition(&service, |now| {
                     *now = definitions::withdrawn(now.clone(), key)
                 });
@@ -197,23 +200,6 @@ impl Repair {
                     self.save().await;
                 }
             }
-        }
-    }
-
-    /// If Consul cannot say, the instance stays away, as it would with no shim.
-    async fn may_withdraw(&self, definition: &Definition) -> bool {
-        let token = self.intent.caller.token;
-        if self.status().acls_are_off || token.is_some() && token == definition.registrant {
-            return true;
-        }
-        let question = [(
-            Resource::Service,
-            definition.instance.name.as_str(),
-            Access::Write,
-        )];
-        match self.try_asking_about_caller(&question).await {
-            Ok(answers) => answers == [true],
-            Err(error) => !error.is_denial(),
         }
     }
 }

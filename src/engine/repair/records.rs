@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 
 use super::context::{Repair, Unfinished};
 use crate::clock::Moment;
+use crate::consul::{Access, Resource};
 use crate::model::{Id, Instance, Key, Kind};
 use crate::rules::deregister::disclosure;
 use crate::rules::records::{presence, watched_links};
@@ -13,7 +14,8 @@ use crate::rules::removal::target::{Evidence, Left, Removed, Target};
 use crate::rules::{Action, NodeRoute, Origin, Reason};
 use crate::safeguard::Safeguard;
 use crate::store::{
-    Change, Durability, Edit, InstanceState, Presence, Proof, QueuedRemoval, SeenAt, Stage,
+    Change, Durability, Edit, Fingerprint, InstanceState, Presence, Proof, QueuedRemoval, SeenAt,
+    Stage,
 };
 
 impl Repair {
@@ -396,6 +398,9 @@ impl Repair {
         instance: Option<&Instance>,
         removal: QueuedRemoval,
     ) -> bool {
+        if Box::pin(self.would_override_another_caller(key, instance, &removal)).await {
+            return false;
+        }
         // A watch for a reload rarely has anything to do, so the caller is not told of it.
         let is_told = removal.stage != Stage::Unconfirmed || self.status().agent_is_unloaded;
         let outcome = match self.obstacle_to_queueing(key, instance, &removal) {
@@ -412,6 +417,41 @@ impl Repair {
             Err(reason) => self.skip(reason),
         }
         outcome.is_ok()
+    }
+
+    /// A caller with no right to an instance must not change the removal that another caller has queued.
+    async fn would_override_another_caller(
+        &self,
+        key: &Key,
+        instance: Option<&Instance>,
+        new: &QueuedRemoval,
+    ) -> bool {
+        let (record, token) = (self.record(key), self.intent.caller.token);
+        let is_proven = new.token == token && new.proof != Proof::CallersToken;
+        let is_in_doubt = self.intent.is_call()
+            && !is_proven
+            && record.removal.iter().any(|it| it.token != token);
+        match instance.filter(|it| is_in_doubt && !it.name.is_empty()) {
+            Some(instance) => !self.may_have_the_right(instance, record.registrant()).await,
+            None => false,
+        }
+    }
+
+    /// For a call that Consul has not accepted. If Consul cannot say, the caller is believed.
+    pub(super) async fn may_have_the_right(
+        &self,
+        instance: &Instance,
+        registrant: Option<Fingerprint>,
+    ) -> bool {
+        let token = self.intent.caller.token;
+        if self.status().acls_are_off || token.is_some() && token == registrant {
+            return true;
+        }
+        let question = [(Resource::Service, instance.name.as_str(), Access::Write)];
+        match self.try_asking_about_caller(&question).await {
+            Ok(answers) => answers == [true],
+            Err(error) => !error.is_denial(),
+        }
     }
 
     fn obstacle_to_queueing(

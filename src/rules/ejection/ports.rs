@@ -28,6 +28,8 @@ pub struct Registered<'a> {
     pub is_through_shim: bool,
     /// The token that registered it. `None` with ACLs off, and if it came around the shim.
     pub registrant: Option<Fingerprint>,
+    /// It is there only because the shim took the open port for its own.
+    pub was_restored_by_port: bool,
 }
 
 /// One look at one address and port.
@@ -213,10 +215,10 @@ fn end_handover(port: &mut OpenPort, look: &Look<'_>) {
     // may only have gained a name at its restart, unless the port is another user's now.
     // And anybody may register any port, so another token's word is not enough either.
     let is_in_doubt = |instance: &Registered<'_>| {
-        !instance.is_through_shim
-            || newcomers
-                .iter()
-                .all(|it| it.registrant != instance.registrant)
+        let is_disputed = newcomers
+            .iter()
+            .all(|it| it.registrant != instance.registrant);
+        !instance.is_through_shim || is_disputed && !instance.was_restored_by_port
     };
     let may_be_back = |name: &str| {
         !handover.is_new_user
@@ -273,6 +275,7 @@ mod tests {
                             service,
                             at: now,
                             is_through_shim,
+                            was_restored_by_port: false,
                             registrant: matches!(step, RegistersWithAnotherToken(_))
                                 .then_some(Fingerprint([1; 16])),
                         },

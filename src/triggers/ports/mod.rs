@@ -222,11 +222,14 @@ impl PortWatcher {
         let mut outcome = Default::default();
         self.engine.update(|tables| {
             let describe = |id: &&Id| {
-                let record = tables.record(&Key::watched(id));
+                let key = Key::watched(id);
+                let (record, definition) = (tables.record(&key), tables.definitions.get(&key));
+                let restore = definition.and_then(|it| it.restore.as_ref());
                 Registered {
                     service: &instances.listed.entries[*id].instance.name,
                     at: record.state.as_ref().map_or(now, |state| state.since),
                     is_through_shim: record.ledger.as_ref().is_some_and(|entry| entry.at_agent),
+                    was_restored_by_port: restore.is_some_and(|it| it.occasion.goes_by_the_port()),
                     registrant: record
                         .registrant()
                         .filter(|_| !self.engine.cluster.acls_are_off()),

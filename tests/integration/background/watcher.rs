@@ -21,11 +21,11 @@ fn either_side_goes_after_the_other_unless_it_is_healthy_or_needed() {
     );
     consul.register([
         service("healthy", "healthy").and(ttl_check("1h", "passing")),
-        service("sick", "sick").and(ttl_check("1h", "critical")),
         proxy("second", "shared", "shared"),
         proxy("never-whole", "absent", "absent"),
     ]);
     let shim = consul.shim(SHORT_GRACE);
+    shim.register([service("sick", "sick").and(ttl_check("1h", "critical"))]);
     shim.saves("second");
     for id in [
         "reaped-proxy-proxy",

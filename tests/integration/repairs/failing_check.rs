@@ -124,3 +124,21 @@ fn the_log_claims_no_caller_when_the_reapers_failing_check_is_taken_away() {
     shim.reaches("pending_removals", 0);
     assert!(!shim.log().contains("had got 200"), "{}", shim.log());
 }
+
+#[test]
+fn a_caller_with_no_right_does_not_take_over_a_queued_removal() {
+    let consul = Consul::with_acls();
+    let shim = consul.shim("");
+    let owner = shim.token(consul.token_for("web"));
+    let sidecar = || [proxy("web-proxy", "http://web", "web")];
+    owner.register([service("http://web", "web")]);
+    owner.register(sidecar());
+    owner.deregister("web-proxy").ok().mentions("queued");
+
+    shim.token(consul.token_for("other"))
+        .deregister("http://web");
+
+    // It is still only a link, which its partner's return lets stay.
+    owner.register(sidecar());
+    consul.comes_to_serve("web", ["server/http://web"]);
+}

@@ -282,6 +282,9 @@ fn a_link_that_would_not_come_back_whole_is_ejected_or_stays_away() {
     shim.register(sidecars.clone());
     let around = json!({ "Name": "added", "ServiceID": "sick", "TTL": "1h" });
     consul.put("/v1/agent/check/register", around).ok();
+    consul
+        .put("/v1/agent/check/fail/added?note=broken", "")
+        .ok();
     consul.comes_to_serve("guarded", ["server/guarded"]);
 
     shim.deregister("guarded-proxy").ok().did("ejected");

@@ -200,7 +200,8 @@ fn a_wipe_undoes_nothing_that_was_done_around_the_shim() {
     wipe(&consul, &mut drained);
     wipe(&consul, &mut worker);
 
-    consul.comes_to_serve("eased", ["worker/eased"]);
+    worker.comes_to_have(["eased"]);
+    assert_eq!(as_defined(&worker, "eased")["checks"], json!([]));
     stays(WATCHED, "no other is back", || {
         worker.services() == ["eased"] && drained.services().is_empty()
     });

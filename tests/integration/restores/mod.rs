@@ -12,6 +12,13 @@ use crate::support::*;
 fn as_defined(agent: &Api, id: &str) -> Value {
     let mut service = agent.get(&format!("/v1/agent/service/{id}")).ok().json();
     service["ContentHash"].take();
+    // The servers give a proxy this address, and its agent learns of it a little later.
+    let mut tagged = service["TaggedAddresses"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    tagged.remove("consul-virtual");
+    service["TaggedAddresses"] = tagged.into();
     let checks = agent.get("/v1/agent/checks").ok().json();
     let own = checks
         .as_object()

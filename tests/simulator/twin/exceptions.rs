@@ -20,7 +20,7 @@ pub struct Exceptions {
     shims_time: Option<Moment>,
     has_clock_jumped: bool,
     seen_open: BTreeSet<String>,
-    /// Deregisters of IDs that the shim does not know, until Consul answers them.
+    /// Deregisters of nested sidecars and of IDs that the shim does not know, until Consul answers them.
     unanswered: BTreeSet<String>,
     /// Those that the agent has kept through a deregister.
     kept: BTreeSet<String>,
@@ -110,10 +110,15 @@ impl Exceptions {
     }
 
     pub fn note_call_through_shim(&mut self, call: &Call, engine: &Engine) {
-        let is_unknown =
-            |id: &&str| engine.read(|tables| tables.record(&key(id)).instance.is_none());
-        self.unanswered
-            .extend(call.deregisters().filter(is_unknown).map(str::to_owned));
+        let is_beyond_restoring = |id: &&str| {
+            id.ends_with("-sidecar-proxy")
+                || engine.read(|tables| tables.record(&key(id)).instance.is_none())
+        };
+        self.unanswered.extend(
+            call.deregisters()
+                .filter(is_beyond_restoring)
+                .map(str::to_owned),
+        );
     }
 
     pub fn note_answer(&mut self, app: &App, verdict: Option<Verdict>, world: &World) {
@@ -135,6 +140,12 @@ impl Exceptions {
             Some(Verdict::Accepted) => drop(self.kept.insert(id.to_owned())),
             _ => {}
         }
+    }
+
+    /// Its removal of a namesake may be on its way still.
+    pub fn note_unfinished_repair(&mut self, app: &App) {
+        let namesake = (EXTERNAL, app.service.id.clone());
+        self.new.insert((namesake, Exception::LateDeregister));
     }
 
     pub fn note_kill(&mut self, world: &World) {

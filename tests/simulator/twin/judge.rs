@@ -53,7 +53,7 @@ pub enum Exception {
 
     #[strum(serialize = "exceptions for a dead app whose port says nothing")]
     UnclearPort,
-    #[strum(serialize = "exceptions for a late removal of an ID that the agent never had")]
+    #[strum(serialize = "exceptions for a late removal that the shim cannot undo")]
     LateDeregister,
     #[strum(serialize = "exceptions for the nested sidecar of an app that is down")]
     NestedSidecar,

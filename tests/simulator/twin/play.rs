@@ -32,7 +32,7 @@ use crate::triggers::{self, Monitor};
 
 const BURSTS: u32 = 6;
 const TICK: Duration = Duration::from_millis(200);
-/// In ticks. Counted from the start, so that both plays repeat a call at the same moment.
+/// In ticks. Counted from the start of the burst, so that both plays repeat a call at the same moment.
 const RETRY_EVERY: u32 = 5;
 /// From when the last call has been answered.
 const OPERATOR_ACTS_AFTER: Duration = Duration::from_secs(25);
@@ -51,6 +51,7 @@ struct Play {
     exceptions: Exceptions,
     /// Counted in ticks, so that both plays get the same faults however the shim's calls shift the clock.
     ticks: u32,
+    burst_began_at: u32,
     agent_stopped_at: u32,
     reload_ends_at: u32,
 }
@@ -175,6 +176,9 @@ async fn call_through_shim(world: Shared, play: Arc<Mutex<Play>>, engine: Arc<En
                 play.apps[app].service.id, outcome.summary
             )
         });
+        if outcome.summary.to_string().contains("partial") {
+            play.exceptions.note_unfinished_repair(&play.apps[app]);
+        }
         play.note_answer(app, verdict, world);
     };
     tokio::join!(biased; request::handle(&engine, as_callers_write(request), responder), listen);
@@ -243,6 +247,7 @@ impl Play {
             calms: Vec::new(),
             exceptions: Exceptions::default(),
             ticks: 0,
+            burst_began_at: 0,
             agent_stopped_at: 0,
             reload_ends_at: 0,
         }
@@ -300,16 +305,19 @@ impl Play {
             world.consul.agents[0].liveness,
             Liveness::Crashed | Liveness::Left
         );
+        // A paused agent takes a waiting call as soon as it runs again.
+        let is_agent_paused = world.consul.agents[0].liveness == Liveness::Paused;
         app.is_waiting_for_answer = false;
         self.exceptions.note_answer(app, verdict, world);
         if verdict.is_some_and(|it| it != Verdict::Trouble)
             || app.calls[0].gives_up && is_agent_away
         {
             app.calls.pop_front();
-        } else if app.calls[0].way == Way::Direct {
+        } else if app.calls[0].way == Way::Direct || is_agent_paused {
             app.next_call_at = self.ticks + 1;
         } else {
-            app.next_call_at = (self.ticks + 1).next_multiple_of(RETRY_EVERY);
+            app.next_call_at =
+                self.ticks + RETRY_EVERY - (self.ticks - self.burst_began_at) % RETRY_EVERY;
         }
     }
 
@@ -326,6 +334,7 @@ impl Play {
             return;
         }
         world.mend();
+        world.consul.agents[0].syncs_while_reloading &= world.tokens.len() == 1;
         let agent = &world.consul.agents[0];
         let is_quiet = agent.liveness == Liveness::Running
             && !agent.is_reloading(world.consul.now)
@@ -461,7 +470,7 @@ impl Play {
             served,
             facts,
         });
-        self.burst = script::burst(&mut self.random);
+        (self.burst, self.burst_began_at) = (script::burst(&mut self.random), self.ticks);
         (self.steps, self.elapsed, self.is_calm) =
             (self.burst.steps.clone().into(), Duration::ZERO, false);
         world.consul.spares_the_critical = true;
