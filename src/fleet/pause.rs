@@ -86,6 +86,6 @@ impl PauseWatcher {
             }
             Err(_) => true,
         };
-        self.engine.note_pause_read(is_cut_off);
+        self.engine.pause_news.note_read(is_cut_off);
     }
 }

@@ -142,7 +142,6 @@ fn the_promises_hold() {
         "lost leaders",
         "lost replies",
         "late calls",
-        "orphans removed",
     ];
     let other_work = [
         "check deregisters",
@@ -165,10 +164,11 @@ fn the_promises_hold() {
         "restores",
         "links ejected",
     ];
-    // A short run may lack a large burst, a node that stays dead, and a sick app with a dead token.
+    // A short run may lack a large burst, a node that stays dead, a dead orphan, and a sick app with a dead token.
     let load = ["shared reads"].into_iter().chain(
         [
             "full lanes",
+            "orphans removed",
             "entries of dead nodes reaped",
             "ejections for a dead token",
         ]

@@ -112,7 +112,7 @@ impl Repair {
             self.account.lock().pretended.insert(target.key.clone());
             return Ok(Sent::Accepted);
         }
-        if !self.intent.is_call() && self.engine.may_have_missed_a_pause() {
+        if !self.intent.is_call() && self.engine.pause_news.is_awaited() {
             return Err(Wait::Watching);
         }
         let key = &target.key;

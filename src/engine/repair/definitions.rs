@@ -128,10 +128,12 @@ impl Repair {
             let is_followed =
                 key.is_on_this_agent() && new.is_at_agent() || self.record(key).ledger.is_some();
             let absence = Absence::new(self.engine.now(), AbsenceCause::Outside);
+            // Another repair may have removed it since the read.
+            let noted = known.and_then(|known| known.absence.clone());
             let is_withdrawn = known.is_some_and(|known| known.is_withdrawn);
             self.apply(vec![
                 Definition {
-                    absence: (!is_followed).then_some(absence),
+                    absence: noted.or((!is_followed).then_some(absence)),
                     is_withdrawn,
                     ..new
                 }

@@ -49,7 +49,7 @@ impl Engine {
             _ if is_held => return Err(NotRestored::DryRun),
             // Its caller is waiting.
             Occasion::Heartbeat => {}
-            _ if self.may_have_missed_a_pause() => return Err(NotRestored::Busy),
+            _ if self.pause_news.is_awaited() => return Err(NotRestored::Busy),
             _ => {}
         }
 

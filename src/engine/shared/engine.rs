@@ -11,12 +11,12 @@ use tokio::time::Instant;
 use super::agents::{Agents, ListSource, Listed};
 use super::catalog_ids::CatalogIds;
 use super::locks::{ChangeCursor, KeyLocks};
+use super::pause_news::PauseNews;
 use super::queue::Queue;
 use crate::clock::{Clock, Moment, WallClock};
 use crate::cluster::Cluster;
 use crate::consul::{Client, Error, Identity, Token};
 use crate::engine::answer::Answer;
-use crate::engine::pause::PauseNews;
 use crate::host::Prober;
 use crate::live::Live;
 use crate::model::{Id, Key, NodeKey, NodeName, Scope};
@@ -67,7 +67,7 @@ pub struct Engine {
     pub(in crate::engine) lingering: Arc<Semaphore>,
     /// Each call or repair that is waiting holds a clone.
     pub(in crate::engine) waiting: Arc<()>,
-    pub(in crate::engine) pause_news: Mutex<PauseNews>,
+    pub pause_news: PauseNews,
     /// For queued removals that go with their caller's own token.
     kept_tokens: Mutex<BTreeMap<Fingerprint, (Token, Instant)>>,
 }
@@ -121,7 +121,7 @@ impl Engine {
             suspects: Suspects::default(),
 
             queue,
-            pause_news: Mutex::default(),
+            pause_news: PauseNews::default(),
             list_is_due: Notify::new(),
             upstream_interrupted: Notify::new(),
             store,

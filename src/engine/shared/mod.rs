@@ -4,5 +4,6 @@ pub mod agents;
 pub mod catalog_ids;
 pub mod engine;
 pub mod locks;
+pub mod pause_news;
 pub mod queue;
 pub mod wait;

@@ -74,7 +74,13 @@ pub fn explain(
                 .clone()
                 .map_or(AbsenceCause::Deregistered, AbsenceCause::Linked)
         }
-        _ if record.presence().is_some_and(Presence::is_removed) => AbsenceCause::Deregistered,
+        _ if matches!(
+            record.presence(),
+            Some(Presence::Removed { .. } | Presence::MaybeRemoved)
+        ) =>
+        {
+            AbsenceCause::Deregistered
+        }
         _ if is_wiped => AbsenceCause::Lost,
         Some(_) => {
             // Each lands once, so that an operator's own deregister is not undone again and again.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use super::apps::{App, Call, EXTERNAL, Way};
 use super::judge::{Exception, Facts, Name};
@@ -24,7 +25,7 @@ pub struct Exceptions {
     unanswered: BTreeSet<String>,
     /// Those that the agent has kept through a deregister.
     kept: BTreeSet<String>,
-    /// Since its agent last had it at the end of a calm, it or its link has been down or deregistered.
+    /// Since its agent last had it at the end of a calm, it or its link has been down, or has made a call.
     interrupted: BTreeSet<String>,
 }
 
@@ -39,6 +40,11 @@ fn key(id: &str) -> Key {
 impl Exceptions {
     fn add(&mut self, id: &str, exception: Exception) {
         self.new.insert(((AGENTS[0], id.to_owned()), exception));
+    }
+
+    fn add_late_deregister(&mut self, id: &str) {
+        self.add(id, Exception::LateDeregister);
+        self.add(&format!("{id}-sidecar-proxy"), Exception::LateDeregister);
     }
 
     /// At each tick. There is no engine while the shim is down.
@@ -71,9 +77,7 @@ impl Exceptions {
 
     pub fn note_deed(&mut self, app: &App) {
         let pair = || app.sidecar.iter().chain([&app.service]);
-        if pair().any(|side| !side.is_alive())
-            || app.calls.iter().any(|call| call.deregisters().is_some())
-        {
+        if pair().any(|side| !side.is_alive()) || !app.calls.is_empty() {
             self.interrupted.extend(pair().map(|side| side.id.clone()));
         }
         if app.shares_its_port() {
@@ -133,10 +137,14 @@ impl Exceptions {
             return;
         };
         if self.unanswered.remove(id) && verdict.is_none() {
-            self.add(id, Exception::LateDeregister);
+            self.add_late_deregister(id);
         }
+        let failed_at = world.consul.agents[0].failed_at;
+        let has_just_failed =
+            failed_at.is_some_and(|at| world.consul.now < at + Duration::from_secs(1));
         match verdict.filter(|_| agent_has(world, id)) {
             Some(Verdict::Unknown) => self.add(id, Exception::LostInReload),
+            Some(Verdict::Accepted) if has_just_failed => self.add(id, Exception::LostInReload),
             Some(Verdict::Accepted) => drop(self.kept.insert(id.to_owned())),
             _ => {}
         }
@@ -152,7 +160,7 @@ impl Exceptions {
         for id in std::mem::take(&mut self.unanswered) {
             self.new
                 .insert(((EXTERNAL, id.clone()), Exception::LateDeregister));
-            self.add(&id, Exception::LateDeregister);
+            self.add_late_deregister(&id);
         }
         for id in std::mem::take(&mut self.kept)
             .into_iter()
