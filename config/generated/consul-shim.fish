@@ -79,7 +79,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l route-
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand serve" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -196,7 +196,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand doctor" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -259,7 +259,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l rou
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand validate" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -322,7 +322,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand status" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -391,7 +391,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l rout
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand history" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -460,7 +460,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l rout
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand restore" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r
@@ -526,7 +526,7 @@ complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l route
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l protect-owners -d 'Keep catalog syncers from deregistering each other\'s instances' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l owner-lease -d 'How long a catalog register protects an instance' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l restore -d 'Put back an instance that its agent has lost, or that the shim took along with one that has returned' -r
-complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l dry-run -d 'Repair nothing, and log what would have been repaired' -r
+complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l dry-run -d 'Repair, eject and restore nothing, and log what would have been done' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l publish -d 'Write this shim\'s state to Consul\'s KV store, for status --fleet, history --fleet and report --fleet' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l eject -d 'Keep an instance out of traffic while its port is closed, or is another service\'s' -r
 complete -c consul-shim -n "__fish_consul_shim_using_subcommand report" -l reap-dead-after -d 'Deregister an instance that has had no passing check and a closed port for this long [default: never]' -r

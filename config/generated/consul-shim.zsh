@@ -69,7 +69,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -200,7 +200,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -267,7 +267,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -334,7 +334,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -407,7 +407,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -480,7 +480,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
@@ -550,7 +550,7 @@ off\:"Nowhere"))' \
 '--protect-owners=[Keep catalog syncers from deregistering each other'\''s instances]::BOOL:_default' \
 '--owner-lease=[How long a catalog register protects an instance]:DURATION:_default' \
 '--restore=[Put back an instance that its agent has lost, or that the shim took along with one that has returned]::BOOL:_default' \
-'--dry-run=[Repair nothing, and log what would have been repaired]::BOOL:_default' \
+'--dry-run=[Repair, eject and restore nothing, and log what would have been done]::BOOL:_default' \
 '--publish=[Write this shim'\''s state to Consul'\''s KV store, for status --fleet, history --fleet and report --fleet]::BOOL:_default' \
 '--eject=[Keep an instance out of traffic while its port is closed, or is another service'\''s]::BOOL:_default' \
 '--reap-dead-after=[Deregister an instance that has had no passing check and a closed port for this long \[default\: never\]]:DURATION:_default' \
