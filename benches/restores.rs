@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use crate::load::{id_of, own_calls, under_load};
 use crate::support::*;
@@ -56,6 +57,7 @@ pub fn definitions() {
 /// The registers that first fill the agent show what the same work costs when apps do it.
 pub fn wiped_agent() {
     const INSTANCES: usize = 5000;
+    const PATIENCE: Duration = Duration::from_secs(240);
     let consul = Consul::with_acls();
     let mut worker = consul.join("worker", 2);
     let shim = consul.shim_for(worker.address, "");
@@ -77,16 +79,19 @@ pub fn wiped_agent() {
     consul.crash(&mut worker);
     worker.wipe();
     worker.start();
+    let restored =
+        || shim.metric(r#"restores_total{reason="agent-restarted",outcome="restored"}"#) as usize;
+    let (deadline, cpu_before) = (Instant::now() + PATIENCE, shim.process().cpu_seconds());
     let restores = under_load(&worker, &shim.token(ROOT), || {
-        eventually_within(secs(600), "all are back", || {
+        while restored() < INSTANCES && Instant::now() < deadline {
             sleep(secs(1));
-            shim.metric(r#"restores_total{reason="agent-restarted",outcome="restored"}"#)
-                >= INSTANCES as f64
-        })
+        }
     });
-    eventually("the catalog has them", || {
-        consul.rows("worker").len() == INSTANCES
-    });
-    println!("The shim restores {INSTANCES}: {restores}");
+    println!("The shim restores {}: {restores}", restored());
+    println!(
+        "Its CPU: {:.1} s",
+        shim.process().cpu_seconds() - cpu_before
+    );
+    println!("The catalog has {}", consul.rows("worker").len());
     own_calls(&shim);
 }

@@ -36,6 +36,11 @@ impl Engine {
             token: self.cluster.fallback_token(),
             sender: None,
         };
+        let registers = matches!(step, Step::Restore(_) | Step::RegisterAgain);
+        let _alone_while_slow = match registers && order.is_paced() {
+            true => self.pace.wait().await,
+            false => None,
+        };
         match step {
             Step::Restore(_) => self.restore(&order).await,
             Step::Record => self.record_landed(&order).await,
@@ -167,6 +172,7 @@ impl Engine {
         let _alone = self
             .take_turn_to_restore(order, &self.definition(key)?)
             .await?;
+        self.give_way_to_a_rest(order)?;
         if self.next_restore_step(key) != Some(Step::RegisterAgain) || self.policy.get().dry_run {
             return Err(NotRestored::NotDue);
         }
@@ -189,8 +195,8 @@ impl Engine {
                 .as_ref()
                 .map(|(sidecar, checks)| replay(sidecar, checks))
                 .transpose()?;
-            self.writer_for(order, &route)
-                .register_at_agent(&replay(&service, &checks)?, nested.as_ref())
+            let consul = self.writer_for(order, &route);
+            self.register_at_agent(order, &consul, &replay(&service, &checks)?, nested.as_ref())
                 .await?;
         }
         let token = self.borrowed_token(order);

@@ -18,6 +18,13 @@ pub struct RestoreOrder {
     pub sender: Option<Arc<Sender>>,
 }
 
+impl RestoreOrder {
+    /// Only a wipe calls for restores by the thousand, and no caller waits for those.
+    pub(super) fn is_paced(&self) -> bool {
+        self.occasion == Occasion::AgentRestarted
+    }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum NotRestored {
     #[error("nothing calls for it any more")]

@@ -35,6 +35,7 @@ impl Engine {
         let closed_port = self.look_at_port(order, &definition).await?;
         let route = self.route_for(order, &definition).await?;
         let (_turn, guard) = self.take_turn_to_restore(order, &definition).await?;
+        self.give_way_to_a_rest(order)?;
 
         let definition = self.definition_for(order)?;
         self.confirm_absence(order, &route, &definition).await?;
@@ -86,7 +87,10 @@ impl Engine {
         );
         let consul = self.writer_for(order, &route);
         let outcome = match route.agent {
-            Some(_) => consul.register_at_agent(&service, nested.as_ref()).await,
+            Some(_) => {
+                self.register_at_agent(order, &consul, &service, nested.as_ref())
+                    .await
+            }
             None => consul.register_in_catalog(&service).await,
         };
         if !outcome.as_ref().is_err_and(Error::may_have_arrived) {
@@ -96,6 +100,28 @@ impl Engine {
         self.note_restored(order, &keys, ejection.map(|(_, address)| address))
             .await;
         Ok(())
+    }
+
+    /// The agent may have turned slow while the restore waited for its turn.
+    pub(super) fn give_way_to_a_rest(&self, order: &RestoreOrder) -> Result<(), NotRestored> {
+        match order.is_paced() && self.pace.is_resting() {
+            true => Err(NotRestored::Busy),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) async fn register_at_agent(
+        &self,
+        order: &RestoreOrder,
+        consul: &Client,
+        service: &Replay<'_>,
+        sidecar: Option<&Replay<'_>>,
+    ) -> Result<(), Error> {
+        let register = consul.register_at_agent(service, sidecar);
+        match order.is_paced() {
+            true => self.pace.time(register).await,
+            false => register.await,
+        }
     }
 
     fn definition_for(

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::agents::{Agents, ListSource, Listed};
 use super::catalog_ids::CatalogIds;
 use super::locks::{ChangeCursor, KeyLocks};
+use super::pace::Pace;
 use super::pause_news::PauseNews;
 use super::queue::Queue;
 use crate::clock::{Clock, Moment, WallClock};
@@ -68,6 +69,8 @@ pub struct Engine {
     /// Each call or repair that is waiting holds a clone.
     pub(in crate::engine) waiting: Arc<()>,
     pub pause_news: PauseNews,
+    /// Of the restores at a wiped agent.
+    pub(in crate::engine) pace: Pace,
     /// For queued removals that go with their caller's own token.
     kept_tokens: Mutex<BTreeMap<Fingerprint, (Token, Instant)>>,
 }
@@ -122,6 +125,7 @@ impl Engine {
 
             queue,
             pause_news: PauseNews::default(),
+            pace: Pace::default(),
             list_is_due: Notify::new(),
             upstream_interrupted: Notify::new(),
             store,

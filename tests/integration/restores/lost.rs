@@ -1,5 +1,8 @@
 //! An agent loses an instance whose app is alive.
 
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
 use super::{WATCHED, as_defined, heartbeat};
 use crate::support::*;
 
@@ -71,6 +74,42 @@ fn a_wiped_agent_gets_back_the_apps_that_are_alive() {
         assert_eq!(consul.passing("http"), ["worker/http"]);
         saved_with_old_token() == 0
     });
+}
+
+#[test]
+fn a_wiped_agent_that_is_slow_to_register_gets_a_rest_after_each() {
+    const SLOW: Duration = Duration::from_millis(700);
+    let mut consul = Consul::with(json!({}));
+    let double = Double::to(&consul.net, consul.address);
+    let (shim, app) = (
+        consul.shim_for(double.address, "").identified(),
+        App::start(&consul.net),
+    );
+    let ids = ["a", "b", "c", "d", "e", "f", "g"];
+    shim.register(ids.map(|id| app.service(id, "web")));
+    shim.sees(&[&app]);
+    let arrivals = Arc::new(Mutex::new(Vec::new()));
+    let noted = arrivals.clone();
+    double.script(move |exchange| {
+        if exchange.is("PUT", "/v1/agent/service/register") {
+            noted.lock().unwrap().push(Instant::now());
+            std::thread::sleep(SLOW);
+        }
+        exchange.pass()
+    });
+
+    consul.server.wipe();
+    // The double keeps the shim's connections open, so only a failed call shows the restart.
+    shim.logs("the agent is not answering");
+    consul.server.start();
+
+    eventually_within(secs(60), "all are back", || consul.services() == ids);
+    // The first four go at once, before the agent has shown that it is slow.
+    let arrivals = arrivals.lock().unwrap();
+    assert_eq!(arrivals.len(), ids.len());
+    for pair in arrivals[3..].windows(2) {
+        assert!(pair[1] - pair[0] >= 3 * SLOW, "{arrivals:?}");
+    }
 }
 
 #[test]
