@@ -54,7 +54,7 @@ impl Prober {
     /// The best that any of an instance's endpoints shows of it.
     pub async fn probe(&self, endpoints: &[Endpoint]) -> Probe {
         let (targets, has_tried_all) = self.targets(endpoints).await;
-        if self.is_in_a_table(&targets).await {
+        if self.is_in_a_table(&targets, Duration::ZERO).await {
             return Probe::Accepted;
         }
         if targets.iter().any(|target| !self.is_own(target.ip())) {
@@ -88,14 +88,15 @@ impl Prober {
         self.targets(endpoints).await.0
     }
 
-    /// Whether the host's tables show any of these to be open. It dials nothing.
+    /// Whether the host's recent tables show any of these to be open. It dials nothing.
     pub async fn is_listening_here(&self, endpoints: &[Endpoint]) -> bool {
-        self.is_in_a_table(&self.sockets_at(endpoints).await).await
+        self.is_in_a_table(&self.sockets_at(endpoints).await, RECENT)
+            .await
     }
 
     /// The listening TCP sockets, as of no earlier than this call.
     pub async fn listeners(&self) -> io::Result<Arc<Sockets>> {
-        self.table(Protocol::Tcp).await
+        self.table(Protocol::Tcp, Duration::ZERO).await
     }
 
     pub async fn addresses_of(&self, host: &str) -> Vec<IpAddr> {
@@ -126,14 +127,14 @@ impl Prober {
     }
 
     /// A table that cannot be read shows nothing, and the probe that follows decides.
-    async fn is_in_a_table(&self, targets: &[SocketAddr]) -> bool {
+    async fn is_in_a_table(&self, targets: &[SocketAddr], max_age: Duration) -> bool {
         let own: Vec<&SocketAddr> = targets
             .iter()
             .filter(|target| self.is_own(target.ip()))
             .collect();
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             if !own.is_empty()
-                && let Ok(table) = self.table(protocol).await
+                && let Ok(table) = self.table(protocol, max_age).await
                 && own.iter().any(|target| table.is_open(**target))
             {
                 return true;
@@ -143,11 +144,11 @@ impl Prober {
     }
 
     /// Those who ask while one read runs share the next.
-    async fn table(&self, protocol: Protocol) -> io::Result<Arc<Sockets>> {
+    async fn table(&self, protocol: Protocol, max_age: Duration) -> io::Result<Arc<Sockets>> {
         let asked_at = Instant::now();
         let read = async { Ok(Arc::new(self.network.sockets(protocol).await?)) };
         self.tables[protocol as usize]
-            .get(|table| table.asked_at > asked_at, read)
+            .get(|table| table.asked_at + max_age > asked_at, read)
             .await
     }
 
@@ -186,10 +187,14 @@ mod tests {
 
     /// This host has `10.0.0.1`, where TCP port 80 and UDP port 53 are open. Every connection is refused.
     #[derive(Clone, Default)]
-    struct Dialled(Arc<Mutex<Vec<Instant>>>);
+    struct Fake {
+        dials: Arc<Mutex<Vec<Instant>>>,
+        table_reads: Arc<Mutex<usize>>,
+    }
 
-    impl Network for Dialled {
+    impl Network for Fake {
         fn sockets(&self, protocol: Protocol) -> BoxFuture<'static, io::Result<Sockets>> {
+            *self.table_reads.lock() += 1;
             let socket = Socket {
                 port: if protocol == Protocol::Tcp { 80 } else { 53 },
                 address: [0; 4].into(),
@@ -208,7 +213,7 @@ mod tests {
         }
 
         fn connect(&self, _: SocketAddr) -> BoxFuture<'static, Probe> {
-            self.0.lock().push(Instant::now());
+            self.dials.lock().push(Instant::now());
             async { Probe::Refused }.boxed()
         }
     }
@@ -254,15 +259,33 @@ mod tests {
             ("10.0.0.2:80 127.0.0.1:80", Probe::Unknown, 1),
             ("nowhere:80", Probe::Unknown, 0),
         ] {
-            let network = Dialled::default();
+            let network = Fake::default();
             let all = Vec::from_iter(endpoints.split(' ').map(|it| endpoint(it, false)));
             let probe = Prober::new(network.clone(), 40).probe(&all).await;
             assert_eq!(
-                (probe, network.0.lock().len()),
+                (probe, network.dials.lock().len()),
                 (expected, connections),
                 "{endpoints}"
             );
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_walk_through_many_instances_shares_one_read_and_a_probe_does_not() {
+        let network = Fake::default();
+        let (prober, open) = (
+            Prober::new(network.clone(), 40),
+            [endpoint("10.0.0.1:80", true)],
+        );
+        for _ in 0..100 {
+            assert!(prober.is_listening_here(&open).await);
+        }
+        assert_eq!(*network.table_reads.lock(), 1);
+        prober.probe(&open).await;
+        assert_eq!(*network.table_reads.lock(), 2);
+        tokio::time::sleep(RECENT).await;
+        prober.is_listening_here(&open).await;
+        assert_eq!(*network.table_reads.lock(), 3);
     }
 
     #[tokio::test(start_paused = true)]
@@ -271,17 +294,17 @@ mod tests {
             host: "::ffff:169.254.0.1".into(),
             ..endpoint(":80", true)
         };
-        let prober = Prober::new(Dialled::default(), 40);
+        let prober = Prober::new(Fake::default(), 40);
         assert_eq!(prober.probe(&[mapped]).await, Probe::Unknown);
     }
 
     #[tokio::test(start_paused = true)]
     async fn probes_of_other_hosts_keep_to_their_rate() {
-        let network = Dialled::default();
+        let network = Fake::default();
         let prober = Prober::new(network.clone(), 40);
         let target = [endpoint("10.0.0.2:80", true)];
         join_all((0..200).map(|_| prober.probe(&target))).await;
-        let starts = network.0.lock();
+        let starts = network.dials.lock();
         assert!(
             starts
                 .windows(41)
