@@ -16,6 +16,9 @@ const DEPLOY_SECONDS: u64 = 60;
 fn stand_in(consul: &Consul, host: usize) -> Double {
     let double = Double::to(&consul.net, consul.address);
     let node = format!("worker-{host}");
+    let entry = json!({ "Node": node, "Address": "127.0.0.1" });
+    consul.put("/v1/catalog/register", &entry).ok();
+    let services = json!({ "Node": entry, "Services": [] }).to_string();
     let identity = consul
         .get("/v1/agent/self")
         .json()
@@ -28,7 +31,7 @@ fn stand_in(consul: &Consul, host: usize) -> Double {
             _ if it.request.method() == "PUT" => answer(200, ""),
             "/v1/agent/self" => answer(200, &identity),
             "/v1/agent/services" | "/v1/agent/checks" => answer(200, "{}"),
-            path if path.starts_with("/v1/catalog/node-services/") => answer(200, "null"),
+            path if path.starts_with("/v1/catalog/node-services/") => answer(200, &services),
             path if path.starts_with("/v1/agent/service/") => answer(404, "unknown service ID: x"),
             _ => answer(200, "[]"),
         }
