@@ -175,7 +175,7 @@ fn py_consul_gets_all_three_repairs() {
     );
     consul.has([]);
 
-    consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
+    consul.register_in_catalog("k8s-sync", [service("synced", "db")]);
     python(ROOT, "assert service.deregister('synced')");
     assert_eq!(consul.rows("k8s-sync"), NOTHING);
 }
@@ -277,6 +277,7 @@ fn prometheus_accepts_the_metrics_as_plain_text_and_the_dashboards_queries() {
             .zip(0..)
             .map(|(it, n)| json!({ "record": format!("q{n}"), "expr": it["expr"] })),
     );
+    assert!(!rules.is_empty());
     std::fs::write(
         shim.path("rules"),
         json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string(),
@@ -286,5 +287,5 @@ fn prometheus_accepts_the_metrics_as_plain_text_and_the_dashboards_queries() {
         .args(["check", "rules"])
         .arg(shim.path("rules")))
     .exits(0)
-    .says("21 rules found");
+    .says(&format!("{} rules found", rules.len()));
 }
