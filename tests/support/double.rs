@@ -137,6 +137,14 @@ impl Double {
             .map(|(_, ending)| *ending)
     }
 
+    /// Until the shim has taken in a new list of its agent's services, which the next one shows.
+    pub fn wait_for_a_list(&self) {
+        self.forget();
+        eventually("the shim has listed its agent", || {
+            self.seen("/v1/agent/services ").len() > 1
+        });
+    }
+
     pub fn forget(&self) {
         self.shared.requests.lock().unwrap().clear();
     }

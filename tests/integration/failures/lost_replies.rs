@@ -8,6 +8,8 @@ fn a_call_that_reached_no_agent_does_not_make_the_retry_a_repeat() {
         consul.register_in_catalog("k8s-sync", [service("synced", "web")]);
         let double = Double::to(&consul.net, consul.address);
         let shim = consul.shim_for(double.address, "");
+        // With no list, a reset leaves open whether the agent had the ID.
+        double.wait_for_a_list();
         double.script(|_| Reaction::Reset);
         shim.token(ROOT).deregister("synced").is(502);
         double.heal();
@@ -83,11 +85,7 @@ fn a_stall_during_the_look_does_not_tie_a_catalog_only_id_to_this_node() {
     let double = Double::to(&consul.net, consul.address);
     let shim = consul.shim_for(double.address, "").identified();
     shim.register([service("resident", "db")]);
-    // A second list shows that the first has been taken in.
-    double.forget();
-    eventually("the shim has listed its agent", || {
-        double.seen("/v1/agent/services ").len() > 1
-    });
+    double.wait_for_a_list();
     double.script(|exchange| {
         if exchange.is("GET", "/v1/agent/service") {
             std::thread::sleep(secs(1));
