@@ -92,6 +92,8 @@ pub fn wiped_agent() {
         "Its CPU: {:.1} s",
         shim.process().cpu_seconds() - cpu_before
     );
-    println!("The catalog has {}", consul.rows("worker").len());
+    eventually("the catalog has them", || {
+        consul.rows("worker").len() == INSTANCES
+    });
     own_calls(&shim);
 }

@@ -79,7 +79,7 @@ fn a_wiped_agent_gets_back_the_apps_that_are_alive() {
 #[test]
 fn a_wiped_agent_that_is_slow_to_register_gets_a_rest_after_each() {
     const SLOW: Duration = Duration::from_millis(700);
-    let mut consul = Consul::with(json!({}));
+    let mut consul = Consul::start();
     let double = Double::to(&consul.net, consul.address);
     let (shim, app) = (
         consul.shim_for(double.address, "").identified(),
