@@ -11,47 +11,51 @@ const MIB: f64 = 1024.0 * 1024.0;
 
 /// The second shim has next to no room for definitions, so the difference is what they take.
 pub fn definitions() {
-    let consul = Consul::start();
-    let shims = ["", "--max-definitions-mib 1"].map(|flags| consul.shim(flags));
-    let entry = |n: usize| {
-        let more =
-            json!({ "Tags": ["http", "traefik.enable=true"], "Meta": { "version": "1.24.3" } });
-        let check = json!({ "CheckID": format!("ready:{}", id_of(n)), "Name": "Ready", "ServiceID": id_of(n), "Status": "passing" });
-        catalog_entry(
-            &format!("node-{}", n / 10),
-            service(&id_of(n), "job").and(more),
-        )
-        .and(json!({ "Check": check }))
-    };
-    let mut registered = 0;
     for instances in [10_000, 100_000] {
-        let [all, rest] = [0, 1].map(|shim| {
-            let shim = &shims[shim];
-            under_load(&consul, shim, || {
-                at_once(shim, 64, instances - registered, |api, n| {
-                    drop(api.put("/v1/catalog/register", entry(registered + n)).ok())
-                })
-            });
-            sleep(secs(3));
-            let disk = std::fs::metadata(shim.path("state/state.redb"))
-                .unwrap()
-                .len();
-            [
-                shim.process().memory("VmRSS") as f64 / 1024.0,
-                disk as f64 / MIB,
-            ]
-        });
-        registered = instances;
-        assert_eq!(shims[0].metric("definitions"), instances as f64);
+        let all = Footprint::of(instances, "");
+        let rest = Footprint::of(instances, "--max-definitions-mib 1");
+        assert_eq!(all.definitions, instances);
         println!(
             "{instances} definitions count as {:.0} MiB. Memory {:.0} MiB, and {:.0} without them. Disk {:.0} MiB, and {:.0} without them",
-            shims[0].metric("definition_bytes") / MIB,
-            all[0],
-            rest[0],
-            all[1],
-            rest[1]
+            all.counted_mib, all.memory_mib, rest.memory_mib, all.disk_mib, rest.disk_mib
         );
     }
+}
+
+struct Footprint {
+    definitions: usize,
+    counted_mib: f64,
+    memory_mib: f64,
+    disk_mib: f64,
+}
+
+impl Footprint {
+    /// Each shim has a new agent, since one that takes every register twice can pass the memory cap.
+    fn of(instances: usize, flags: &str) -> Self {
+        let consul = Consul::start();
+        let shim = consul.shim(flags);
+        under_load(&consul, &shim, || {
+            at_once(&shim, 64, instances, |api, n| {
+                drop(api.put("/v1/catalog/register", entry_with_check(n)).ok())
+            })
+        });
+        sleep(secs(3));
+        let state = std::fs::metadata(shim.path("state/state.redb")).unwrap();
+        Self {
+            definitions: shim.metric("definitions") as usize,
+            counted_mib: shim.metric("definition_bytes") / MIB,
+            memory_mib: shim.process().memory("VmRSS") as f64 / 1024.0,
+            disk_mib: state.len() as f64 / MIB,
+        }
+    }
+}
+
+fn entry_with_check(n: usize) -> Value {
+    let id = id_of(n);
+    let more = json!({ "Tags": ["http", "traefik.enable=true"], "Meta": { "version": "1.24.3" } });
+    let check = json!({ "CheckID": format!("ready:{id}"), "Name": "Ready", "ServiceID": id, "Status": "passing" });
+    catalog_entry(&format!("node-{}", n / 10), service(&id, "job").and(more))
+        .and(json!({ "Check": check }))
 }
 
 /// The registers that first fill the agent show what the same work costs when apps do it.
