@@ -15,7 +15,6 @@ mod host;
 mod live;
 mod model;
 mod pattern;
-
 mod proxy;
 mod rules;
 mod safeguard;

@@ -102,7 +102,8 @@ pub fn cluster(
     fallback_token: watch::Receiver<Option<Token>>,
     last_identity: Option<Identity>,
 ) -> Arc<Cluster> {
-    let (upstream, pools) = (client(pools.upstream.clone(), &options), pools.clone());
+    let upstream = client(pools.upstream.clone(), &options);
+    let pools = pools.clone();
     let dial = Box::new(move |address| client(pools.member(address), &options));
     Arc::new(Cluster::new(upstream, dial, fallback_token, last_identity))
 }

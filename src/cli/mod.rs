@@ -146,7 +146,8 @@ async fn execute(command: Command, stated: Stated) -> Finished {
 fn manual() -> std::io::Result<String> {
     let mut command = config::describe::<Cli>().disable_help_subcommand(true);
     command.build();
-    let (mut page, top) = (Vec::new(), clap_mangen::Man::new(command.clone()));
+    let mut page = Vec::new();
+    let top = clap_mangen::Man::new(command.clone());
     top.render_title(&mut page)?;
     top.render_name_section(&mut page)?;
     top.render_synopsis_section(&mut page)?;

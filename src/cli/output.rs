@@ -1,12 +1,12 @@
 //! Terminal output. Text that came from Consul is escaped on its way out.
 
-use crate::telemetry::{escape_json, is_unprintable};
-
 use std::error::Error;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
+
+use crate::telemetry::{escape_json, is_unprintable};
 
 /// Shows control characters, and those that reorder or hide text, as escapes.
 pub fn escape(text: &str) -> String {

@@ -66,7 +66,8 @@ fn variables_in(file: &Path) -> Vec<(String, String)> {
 /// One line of systemd's `EnvironmentFile`, which expands nothing.
 fn assignment(line: &str) -> Option<(String, String)> {
     let (name, value) = line.split_once('=')?;
-    let (name, value) = (name.trim(), value.trim());
+    let name = name.trim();
+    let value = value.trim();
     let unquoted = ['"', '\'']
         .into_iter()
         .find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));

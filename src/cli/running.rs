@@ -134,7 +134,8 @@ impl RunningShim {
         query: &str,
     ) -> Result<(T, String), Box<dyn Error>> {
         // With ACLs off no token is needed, so one that cannot be read matters only after a refusal.
-        let (operators, fallback) = (config::operator_token(), self.settings.fallback_token());
+        let operators = config::operator_token();
+        let fallback = self.settings.fallback_token();
         let as_operator = self.with_token(operators.as_ref().ok().cloned().flatten())?;
         let mut reply = as_operator.send(Method::GET, endpoint, query, None).await?;
         if let (true, Ok(Some(fallback))) = (is_refusal(&reply), &fallback) {

@@ -73,11 +73,9 @@ fn headline(status: &Status) -> String {
     } else {
         "failing"
     };
-    let (version, pending, stuck) = (
-        output::escape(&status.version),
-        status.pending.len(),
-        status.stuck.len(),
-    );
+    let version = output::escape(&status.version);
+    let pending = status.pending.len();
+    let stuck = status.stuck.len();
     format!("consul-shim {version}{mode}: {pending} pending, {stuck} stuck, store {store}\n")
 }
 

@@ -17,7 +17,6 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
-
 use self::scopes::TokenScopes;
 pub use self::scopes::{Endpoints, UnknownScope};
 use self::write_list::WriteList;
@@ -65,9 +64,9 @@ impl Cluster {
         fallback_token: watch::Receiver<Option<Token>>,
         last_identity: Option<Identity>,
     ) -> Self {
-        last_identity
-            .iter()
-            .for_each(|it| agent.set_implied_scope(it.implied_scope()));
+        if let Some(identity) = &last_identity {
+            agent.set_implied_scope(identity.implied_scope());
+        }
         let acls = last_identity.as_ref().map(|it| it.acls);
         let write_list = WriteList::new(last_identity.as_ref());
         let upstream = Upstream {
@@ -91,6 +90,11 @@ impl Cluster {
 
     pub fn fallback_token(&self) -> Option<Token> {
         self.fallback_token.borrow().clone()
+    }
+
+    /// The upstream, with the fallback token alone.
+    pub fn as_the_shim(&self) -> Client {
+        self.agent.with_token(self.fallback_token())
     }
 
     pub fn watch_fallback_token(&self) -> watch::Receiver<Option<Token>> {
@@ -157,7 +161,8 @@ impl Cluster {
         if !self.upstream.lock().answers.may_be_balanced() {
             return Ok(false);
         }
-        let (client, mut is_found) = (client.clone().on_new_connections(), false);
+        let client = client.clone().on_new_connections();
+        let mut is_found = false;
         for _ in 0..SECOND_OPINIONS {
             is_found = is_found || client.agent_service(id).await.is_ok_and(|it| it.is_some());
         }

@@ -55,7 +55,8 @@ pub(super) fn read(path: &Path, settings: &Command) -> Result<Values, Error> {
     entries.sort_by_key(|(key, _)| key.span().start);
     let mut values = Values::new();
     for (key, value) in entries {
-        let (offset, key) = (key.span().start, key.get_ref());
+        let offset = key.span().start;
+        let key = key.get_ref();
         let fail =
             |problem: String| error_at(offset, format!("`{}`: {problem}", key.escape_debug()));
         let (name, arg) =

@@ -88,10 +88,8 @@ pub fn unknown_variables() -> Vec<String> {
 /// Names the variable that a bad value came from, and hides a value that may hold a password.
 fn explain(mut error: clap::Error, command: &Command) -> clap::Error {
     let context = |kind: ContextKind| error.get(kind).map(ToString::to_string).unwrap_or_default();
-    let (flag, value) = (
-        context(ContextKind::InvalidArg),
-        context(ContextKind::InvalidValue),
-    );
+    let flag = context(ContextKind::InvalidArg);
+    let value = context(ContextKind::InvalidValue);
     let name = flag.trim_start_matches('-').split([' ', '[', '=']).next();
     let arg = command
         .get_subcommands()

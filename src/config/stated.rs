@@ -21,7 +21,8 @@ impl Stated {
     pub(super) fn of(given: &ArgMatches, in_file: &Values) -> Self {
         let mut stated = Self::default();
         for arg in flags::of_settings().get_arguments() {
-            let (id, name) = (arg.get_id().as_str(), arg.get_long().unwrap_or_default());
+            let id = arg.get_id().as_str();
+            let name = arg.get_long().unwrap_or_default();
             let Ok(Some(values)) = given.try_get_raw(id) else {
                 continue;
             };
@@ -66,7 +67,8 @@ impl Stated {
 
     /// The lines in which hosts are compared. Each host may have addresses and paths of its own.
     pub fn beyond_defaults(&self) -> Vec<String> {
-        let (mut shared, flags) = (self.clone(), flags::of_settings());
+        let mut shared = self.clone();
+        let flags = flags::of_settings();
         for arg in flags.get_arguments() {
             let name = arg.get_long().unwrap_or_default();
             let defaults = arg

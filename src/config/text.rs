@@ -15,7 +15,8 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
 }
 
 pub fn read_text_up_to(path: &Path, mib: u64) -> Result<String, Error> {
-    let (mut bytes, most) = (Vec::new(), mib << 20);
+    let mut bytes = Vec::new();
+    let most = mib << 20;
     let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
     if read.map_err(|error| Error::file(path, error))? as u64 > most {
         return Err(Error::file(path, format!("it is larger than {mib} MiB")));

@@ -165,10 +165,8 @@ fn own_certificate(
     key: &Path,
     provider: &CryptoProvider,
 ) -> Result<Arc<SingleCertAndKey>, Error> {
-    let (chain, signer) = (
-        certificates(cert)?,
-        provider.key_provider.load_private_key(private_key(key)?),
-    );
+    let chain = certificates(cert)?;
+    let signer = provider.key_provider.load_private_key(private_key(key)?);
     let pair = CertifiedKey::new(chain, signer.map_err(|error| Error::file(key, error))?);
     match pair.keys_match() {
         Err(rustls::Error::InvalidCertificate(CertificateError::Other(_))) | Ok(()) => {

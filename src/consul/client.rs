@@ -84,7 +84,8 @@ pub(super) struct Call {
 
 impl Call {
     pub fn new(method: Method, path: impl Into<String>) -> Self {
-        let (target, body) = (path.into(), Bytes::new());
+        let target = path.into();
+        let body = Bytes::new();
         Self {
             method,
             target,
@@ -213,9 +214,9 @@ impl Client {
             ..
         } = self.stated_scope();
         for (field, value) in [("Partition", partition), ("Namespace", namespace)] {
-            value
-                .into_iter()
-                .for_each(|it| item[field] = it.as_ref().into());
+            if let Some(value) = value {
+                item[field] = value.as_ref().into();
+            }
         }
         item
     }
@@ -303,7 +304,8 @@ impl Client {
         T: Send + Sync + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let (mut tokens, patience) = (self.tokens.iter().cloned(), self.patience_in_line());
+        let mut tokens = self.tokens.iter().cloned();
+        let patience = self.patience_in_line();
         let mut token = tokens.next().flatten();
         loop {
             let hash = token.as_ref().map(|token| blake3::hash(token.expose()));
@@ -313,13 +315,11 @@ impl Client {
                 scope: self.scope.clone(),
                 is_unhurried: self.is_unhurried,
             };
-            let (client, read) = (
-                Self {
-                    patience: None,
-                    ..self.with_token(token)
-                },
-                read.clone(),
-            );
+            let client = Self {
+                patience: None,
+                ..self.with_token(token)
+            };
+            let read = read.clone();
             let asking = timeout(
                 patience,
                 shared.ask(topic, Some(id), move |ids| read(client.clone(), ids)),

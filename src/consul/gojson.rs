@@ -33,7 +33,9 @@ pub fn text_of(body: &[u8]) -> Cow<'_, str> {
 
 /// Every string in a body, keys included, in order. One that is malformed is left empty.
 pub fn strings_in(json: &str) -> Vec<String> {
-    let (mut strings, mut start, mut is_escaped) = (Vec::new(), None, false);
+    let mut strings = Vec::new();
+    let mut start = None;
+    let mut is_escaped = false;
     for (at, byte) in json.bytes().enumerate() {
         if byte == b'"' && !is_escaped {
             match start.take() {

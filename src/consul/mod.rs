@@ -120,6 +120,16 @@ impl Error {
     }
 }
 
+impl Reply {
+    /// For the reply to a deregister: it has gone, or was not there.
+    pub fn confirms_absence(self) -> Result<(), Error> {
+        match self.verdict() {
+            Verdict::Accepted | Verdict::Unknown => Ok(()),
+            _ => Err(self.into()),
+        }
+    }
+}
+
 impl From<Reply> for Error {
     fn from(reply: Reply) -> Self {
         match reply.verdict() {

@@ -134,8 +134,10 @@ impl<T: Send + Sync + 'static> SharedReads<T> {
             if askers.is_empty() {
                 continue;
             }
-            let (served, is_full) = (askers.len(), self.line_length(&topic) > 0);
-            let (is_shared, reading) = (ids.len() > 1, read(ids));
+            let served = askers.len();
+            let is_full = self.line_length(&topic) > 0;
+            let is_shared = ids.len() > 1;
+            let reading = read(ids);
             let answering = tokio::spawn(async move {
                 let outcome = reading.await.map(Arc::new);
                 askers
@@ -175,7 +177,9 @@ impl<T: Send + Sync + 'static> SharedReads<T> {
     }
 
     fn next_batch(&self, topic: &ReadKey) -> (Vec<Id>, Vec<Asker<T>>) {
-        let (mut ids, mut askers, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
+        let mut ids = BTreeSet::new();
+        let mut askers = Vec::new();
+        let mut bytes = 0;
         let Some(mut line) = self.waiting.get_mut(topic) else {
             return Default::default();
         };

@@ -328,9 +328,12 @@ impl Node {
             .services
             .iter()
             .filter(|entry| entry.instance.id == *id || entry.instance.family_id() == id);
-        let (name, meta, peer_name) =
-            (self.name.clone(), self.meta.clone(), self.peer_name.clone());
-        let (id, services, checks) = (self.id.clone(), family.cloned().collect(), Vec::new());
+        let name = self.name.clone();
+        let meta = self.meta.clone();
+        let peer_name = self.peer_name.clone();
+        let id = self.id.clone();
+        let services = family.cloned().collect();
+        let checks = Vec::new();
         Self {
             name,
             id,

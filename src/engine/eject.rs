@@ -7,9 +7,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::shared::engine::Engine;
-use crate::consul::{Check, Client, Error, ServiceEntry, Verdict};
+use crate::consul::{Check, Client, Error, ServiceEntry};
 use crate::model::{Endpoint, Id, Key, Kind, NodeName, Probe};
-use crate::rules::Agent;
 use crate::rules::ejection::{ports, verdict};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::store::departures::{Cause, Departure};
@@ -33,6 +32,15 @@ pub enum Ejected {
     Changed,
 }
 
+/// What the log says of an ejection.
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub(super) enum EjectionOutcome {
+    Ejected,
+    Readmitted,
+    DryRun,
+}
+
 impl Engine {
     /// Looks once more, and then adds the check, or replaces the one that the instance has.
     pub async fn eject(
@@ -41,9 +49,10 @@ impl Engine {
         cause: &EjectionCause,
         endpoints: &[Endpoint],
     ) -> Result<Ejected, Error> {
-        let (id, key) = (&entry.instance.id, Key::watched(&entry.instance.id));
+        let id = &entry.instance.id;
+        let key = Key::watched(&entry.instance.id);
         let token = self.cluster.fallback_token();
-        let consul = self.own_client().with_token(token.clone());
+        let consul = self.cluster.agent.with_token(token.clone()).within(TIMEOUT);
         let in_catalog = self.checks_in_catalog(&consul, id).await?;
         let Some((_, on_agent)) = consul
             .agent_service_with_checks(id)
@@ -68,7 +77,7 @@ impl Engine {
             return self.leave_alone(id, &on_agent).await;
         }
         if self.policy.get().dry_run {
-            self.tell_of_ejection(&key, cause, "dry-run");
+            self.tell_of_ejection(&key, cause, EjectionOutcome::DryRun);
             return Ok(Ejected::Pretended);
         }
 
@@ -81,7 +90,7 @@ impl Engine {
         };
         self.note_ejection(&key, Some(ejection.clone()));
         if earlier.is_none_or(|earlier| earlier.cause != *cause) {
-            self.tell_of_ejection(&key, cause, "ejected");
+            self.tell_of_ejection(&key, cause, EjectionOutcome::Ejected);
         }
         self.store.save(Durability::Kill).await;
         let ejected = self.read(|tables| tables.ejected().len());
@@ -98,8 +107,9 @@ impl Engine {
 
     /// Takes the check away at the agent, and makes sure that the catalog has lost it too.
     pub async fn readmit(&self, id: &Id) -> Result<Ejected, Error> {
-        let (key, check) = (Key::watched(id), id.ejection_check());
-        let consul = self.own_client().with_token(self.cluster.fallback_token());
+        let key = Key::watched(id);
+        let check = id.ejection_check();
+        let consul = self.cluster.as_the_shim().within(TIMEOUT);
         let ejection = self.read(|tables| tables.record(&key).ejection.clone());
         if let Some(ejection) = &ejection {
             let leaving = Ejection {
@@ -108,11 +118,10 @@ impl Engine {
             };
             self.note_ejection(&key, Some(leaving));
         }
-        let is_done = |verdict| matches!(verdict, Verdict::Accepted | Verdict::Unknown);
-        let reply = consul.deregister_at_agent(Kind::Check, &check).await?;
-        if !is_done(reply.verdict()) {
-            return Err(reply.into());
-        }
+        consul
+            .deregister_at_agent(Kind::Check, &check)
+            .await?
+            .confirms_absence()?;
         // An agent deletes a check's entry with the token that registered it, which may be dead by now.
         let node = self.node_to_eject_on()?;
         if !consul
@@ -120,15 +129,13 @@ impl Engine {
             .await?
             .is_empty()
         {
-            let reply = consul
+            consul
                 .deregister_in_catalog(&node, Kind::Check, &check)
-                .await?;
-            if !is_done(reply.verdict()) {
-                return Err(reply.into());
-            }
+                .await?
+                .confirms_absence()?;
         }
         if let Some(ejection) = ejection {
-            self.tell_of_ejection(&key, &ejection.cause, "readmitted");
+            self.tell_of_ejection(&key, &ejection.cause, EjectionOutcome::Readmitted);
         }
         self.note_ejection(&key, None);
         Ok(Ejected::Done)
@@ -137,14 +144,9 @@ impl Engine {
     /// A repair has added the check with its caller's token. The ejector registers it again with the shim's own.
     pub(super) async fn note_partner_gone(&self, key: &Key) {
         let cause = EjectionCause::PartnerGone;
-        if self.read(|tables| {
-            tables
-                .record(key)
-                .ejection
-                .iter()
-                .all(|earlier| earlier.cause != cause)
-        }) {
-            self.tell_of_ejection(key, &cause, "ejected");
+        let earlier = self.read(|tables| tables.record(key).ejection.clone());
+        if earlier.is_none_or(|earlier| earlier.cause != cause) {
+            self.tell_of_ejection(key, &cause, EjectionOutcome::Ejected);
         }
         self.note_ejection(
             key,
@@ -192,10 +194,6 @@ impl Engine {
         table.is_ok_and(|table| address.is_ok_and(|address| table.is_open(address)))
     }
 
-    fn own_client(&self) -> Client {
-        self.client(Agent::Upstream).within(TIMEOUT)
-    }
-
     fn node_to_eject_on(&self) -> Result<NodeName, Error> {
         let unknown = || Error::Unusable("the agent has not said who it is".to_owned());
         self.cluster.own_node().ok_or_else(unknown)
@@ -205,17 +203,20 @@ impl Engine {
         self.apply(vec![Edit::Ejection(ejection.map(Box::new)).of(key)]);
     }
 
-    pub(super) fn tell_of_ejection(&self, key: &Key, cause: &EjectionCause, outcome: &'static str) {
+    pub(super) fn tell_of_ejection(
+        &self,
+        key: &Key,
+        cause: &EjectionCause,
+        outcome: EjectionOutcome,
+    ) {
         let record = self.read(|tables| tables.record(key).clone());
-        let (at, node, reason) = (
-            self.clock.wall(),
-            self.name_of(&key.node),
-            <&str>::from(cause),
-        );
+        let at = self.clock.wall();
+        let node = self.name_of(&key.node);
+        let reason = <&str>::from(cause);
         let in_history = match outcome {
-            "ejected" => Some(Cause::Ejected),
-            "readmitted" => Some(Cause::Readmitted),
-            _ => None,
+            EjectionOutcome::Ejected => Some(Cause::Ejected),
+            EjectionOutcome::Readmitted => Some(Cause::Readmitted),
+            EjectionOutcome::DryRun => None,
         };
         if let Some(cause) = in_history {
             let entry = Departure {
@@ -227,7 +228,7 @@ impl Engine {
         }
         self.journal.record(Event::Ejection(EjectionEvent {
             at,
-            outcome: outcome.into(),
+            outcome: <&str>::from(outcome).into(),
             reason: reason.into(),
             node: node.to_string(),
             id: key.id.as_str().to_owned(),

@@ -13,7 +13,6 @@ use crate::model::{Key, Kind};
 use crate::rules::deregister::abandoned::was_known_before;
 use crate::rules::records::register::{self, Register, RegisterOutcome};
 use crate::rules::{Agent, NodeRoute};
-
 use crate::store::{Change, Durability, Edit};
 
 impl Engine {
@@ -30,7 +29,6 @@ impl Engine {
         &self,
         route: &NodeRoute,
         CallersRequest { request, token, .. }: CallersRequest,
-
         mut register: Register,
         complete: impl FnOnce(Register) -> F,
     ) -> Answer {
@@ -73,21 +71,14 @@ impl Engine {
             Answer::Failed(error) if error.may_have_arrived() => RegisterOutcome::Unknown,
             _ => RegisterOutcome::Failed,
         };
-        for (key, agent) in spared
-            .iter()
-            .filter(|_| outcome == RegisterOutcome::Failed)
-            .filter_map(|key| Some((key, agent?)))
-        {
-            // The old instance must still go. If this fails too, the queued removal is dropped with a warning.
-            let _or_logged = self
-                .client(agent)
-                .with_token(token.clone())
-                .in_scope(&key.scope)
-                .add_failing_check(&key.id)
-                .await;
-        }
         if outcome != RegisterOutcome::Failed {
             guard.mark_registered(register.keys(), register.destinations());
+        } else if let Some(agent) = agent {
+            for key in &spared {
+                // The old instance must still go. If this fails too, the queued removal is dropped with a warning.
+                let consul = self.client_with(token.clone(), agent, &key.scope);
+                let _or_logged = consul.add_failing_check(&key.id).await;
+            }
         }
         if outcome == RegisterOutcome::Accepted {
             register = complete(register).await;
@@ -99,7 +90,8 @@ impl Engine {
                 answer = Answer::Failed(error);
             }
         }
-        let (policy, status) = (self.policy.get(), self.agent_status());
+        let policy = self.policy.get();
+        let status = self.agent_status();
         // A deregister that was abandoned along with this register must still be able to undo it.
         let made_at = register.caller.gone_before.unwrap_or_else(|| self.now());
         let changes = self
@@ -150,31 +142,19 @@ impl Engine {
         let (Some(started_at), Some(agent)) = (register.caller.gone_before, route.agent) else {
             return false;
         };
-        let reader = self.client(agent).with_any_token(
-            self.cluster
-                .fallback_token()
-                .into_iter()
-                .chain(token.clone()),
-        );
+
         let services: Vec<&Key> = register
             .keys()
             .filter(|it| it.kind == Kind::Service)
             .collect();
         for key in &services {
-            let reader = reader.clone().in_scope(&key.scope);
+            let reader = self.reader(token.as_ref(), agent, &key.scope);
             let found = if register.at_agent {
                 reader.agent_service(&key.id).await
             } else {
-                let nodes = reader
-                    .catalog_node(&self.name_of(&key.node), Some(&key.id))
-                    .await;
-                nodes.map(|nodes| {
-                    nodes
-                        .items
-                        .first()
-                        .and_then(|node| node.entry(&key.id))
-                        .cloned()
-                })
+                reader
+                    .catalog_entry(&self.name_of(&key.node), &key.id)
+                    .await
             };
             let was_known = |entry: ServiceEntry| {
                 self.read(|tables| {
@@ -198,27 +178,22 @@ impl Engine {
         token: &Option<Token>,
         spare_token: Option<Token>,
     ) -> Result<Vec<Key>, Error> {
+        let Some(agent) = agent else {
+            return Ok(Vec::new());
+        };
         let mut spared = Vec::new();
         let services = register
             .keys()
             .filter(|it| it.kind == Kind::Service && it.id.may_be_unaddressable());
-        for (key, agent) in services.filter_map(|key| Some((key, agent?))) {
-            let (client, check) = (
-                self.client(agent).in_scope(&key.scope),
-                key.id.failing_check(),
-            );
-            let reader = client.with_any_token(
-                self.cluster
-                    .fallback_token()
-                    .into_iter()
-                    .chain(token.clone()),
-            );
+        for key in services {
+            let check = key.id.failing_check();
+            let reader = self.reader(token.as_ref(), agent, &key.scope);
             if reader.agent_check(&check).await?.is_some() {
-                let writer = client.with_any_token(token.iter().chain(&spare_token).cloned());
-                let reply = writer.deregister_at_agent(Kind::Check, &check).await?;
-                if !matches!(reply.verdict(), Verdict::Accepted | Verdict::Unknown) {
-                    return Err(reply.into());
-                }
+                let writer = reader.with_any_token(token.iter().chain(&spare_token).cloned());
+                writer
+                    .deregister_at_agent(Kind::Check, &check)
+                    .await?
+                    .confirms_absence()?;
                 spared.push(key.clone());
             }
         }
@@ -235,7 +210,8 @@ impl Engine {
         for change in &changes {
             if let Change::Record(key, Edit::Removal(left)) = change {
                 durability = Durability::PowerLoss;
-                let (node, id) = (self.name_of(&key.node), key.id.as_str());
+                let node = self.name_of(&key.node);
+                let id = key.id.as_str();
                 if left.is_none() {
                     tracing::info!(
                         node = node.as_str(),

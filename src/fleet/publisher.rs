@@ -69,7 +69,8 @@ impl Publisher {
 
     async fn publish(&self) {
         let mut latest = Latest::read(&self.engine).await;
-        let (mut tidier, mut written) = (Tidier::default(), None);
+        let mut tidier = Tidier::default();
+        let mut written = None;
         // It also lets the first looks at the agent end.
         sleep(self.time_until_first_write().await).await;
         loop {
@@ -111,7 +112,8 @@ impl Publisher {
         tidier: &mut Tidier,
         written: &mut Option<Written>,
     ) -> Result<bool, Failure> {
-        let (key, consul) = (self.key()?, self.consul());
+        let key = self.key()?;
+        let consul = self.consul();
         let settings = self.settings.get().unwrap_or_default().to_vec();
         let mut status = (self.status)();
         // Once this record is there, that is over.
@@ -167,10 +169,7 @@ impl Publisher {
     }
 
     fn consul(&self) -> Client {
-        self.engine
-            .cluster
-            .agent
-            .with_token(self.engine.cluster.fallback_token())
+        self.engine.cluster.as_the_shim()
     }
 }
 

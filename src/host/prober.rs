@@ -69,15 +69,9 @@ impl Prober {
         best.unwrap_or(Probe::Unknown)
     }
 
-    /// The same for one of many at once, for which the last table that was read will do if that is recent.
+    /// The same for one of many at once, which share a recent table unless their ports look closed.
     pub async fn probe_in_a_crowd(&self, endpoints: &[Endpoint]) -> Probe {
-        let recent = self.tables[Protocol::Tcp as usize]
-            .latest()
-            .filter(|table| table.age() < RECENT);
-        let is_open = |socket: &SocketAddr| {
-            recent.iter().any(|table| table.value.is_open(*socket)) && self.is_own(socket.ip())
-        };
-        match self.sockets_at(endpoints).await.iter().any(is_open) {
+        match self.is_listening_here(endpoints).await {
             true => Probe::Accepted,
             false => self.probe(endpoints).await,
         }
@@ -117,7 +111,8 @@ impl Prober {
 
     /// Also says whether every endpoint can be tried.
     async fn targets(&self, endpoints: &[Endpoint]) -> (Vec<SocketAddr>, bool) {
-        let (mut targets, mut has_all) = (Vec::new(), true);
+        let mut targets = Vec::new();
+        let mut has_all = true;
         for endpoint in endpoints {
             let sockets = sockets_of(endpoint, &self.addresses_of(&endpoint.host).await);
             has_all &= sockets.is_some();
@@ -156,7 +151,8 @@ impl Prober {
         let (start, size) = &mut *self.latest_group.lock();
         let next = *start + Duration::from_secs(1) / GROUPS_A_SECOND;
         if *size >= self.group_size || next <= Instant::now() {
-            (*start, *size) = (next.max(Instant::now()), 0);
+            *start = next.max(Instant::now());
+            *size = 0;
         }
         *size += 1;
         *start

@@ -43,7 +43,8 @@ impl Peer {
     }
 
     pub async fn check_access(&self, wanted: Wanted) -> Result<(), Refusal> {
-        let (options, cluster) = (self.proxy.options.get(), &self.proxy.engine.cluster);
+        let options = self.proxy.options.get();
+        let cluster = &self.proxy.engine.cluster;
         if !self.may_reach_agents(&options) {
             return Err(Refusal::CertificateNotLent);
         }

@@ -23,7 +23,8 @@ const MAX_STREAMS: u32 = 250;
 
 /// A connection's errors are its client's, so none is logged.
 pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
-    let (options, stop) = (peer.proxy.options.get(), &peer.proxy.stop);
+    let options = peer.proxy.options.get();
+    let stop = &peer.proxy.stop;
     let has_asked = AtomicBool::new(false);
     let service = service_fn(|request| {
         has_asked.store(true, Relaxed);

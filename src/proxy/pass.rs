@@ -29,10 +29,8 @@ pub(super) async fn pass(
 ) -> Result<Response, Refusal> {
     let proxy = &peer.proxy;
     let stall_timeout = proxy.options.get().stall_timeout;
-    let (path, query) = (
-        request.uri().path(),
-        request.uri().query().unwrap_or_default(),
-    );
+    let path = request.uri().path();
+    let query = request.uri().query().unwrap_or_default();
     let is_parked = request.method() == Method::GET && consul::is_parked(path, query);
     let is_endless = is_parked && consul::is_endless(path);
     let is_http2 = request.version() == Version::HTTP_2;

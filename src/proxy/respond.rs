@@ -165,9 +165,9 @@ impl Refusal {
         let status = match &self {
             Self::Agent(error) => {
                 let (status, cause) = agent_failure(error);
-                cause
-                    .into_iter()
-                    .for_each(|cause| metrics.count_upstream_error(cause));
+                if let Some(cause) = cause {
+                    metrics.count_upstream_error(cause);
+                }
                 status
             }
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,

@@ -37,7 +37,8 @@ pub(super) async fn resolve(
     method: &Method,
     uri: &Uri,
 ) -> Result<ForwardTarget, Refusal> {
-    let (options, cluster) = (peer.proxy.options.get(), &peer.proxy.engine.cluster);
+    let options = peer.proxy.options.get();
+    let cluster = &peer.proxy.engine.cluster;
     let refuse = |why: &'static str| {
         // Without the credentials that the authority may hold.
         let port = uri

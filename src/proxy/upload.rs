@@ -18,7 +18,8 @@ pub(super) async fn read_ahead(
     stall_timeout: Duration,
 ) -> Result<Request<RequestBody>, upstream::Error> {
     let (head, body) = request.into_parts();
-    let (mut upload, mut read) = (Upload::new(body, stall_timeout), BytesMut::new());
+    let mut upload = Upload::new(body, stall_timeout);
+    let mut read = BytesMut::new();
     let body = loop {
         if read.len() >= MAX_READ_AHEAD && !upload.is_end_stream() {
             break RequestBody::Streamed(Box::new(upload.resume(read.freeze())));

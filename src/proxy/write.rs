@@ -85,8 +85,11 @@ async fn read_body(peer: &Peer, body: Incoming) -> Result<(Bytes, Option<FairPer
         .size_hint()
         .exact()
         .map(|it| usize::try_from(it).unwrap_or(usize::MAX));
-    let (mut body, mut bytes, mut length) = (pin!(Upload::new(body, stall_timeout)), Vec::new(), 0);
-    let (mut room, mut deadline) = (None, None);
+    let mut body = pin!(Upload::new(body, stall_timeout));
+    let mut bytes = Vec::new();
+    let mut length = 0;
+    let mut room = None;
+    let mut deadline = None;
     while length <= MAX_DISCARDED {
         let expected = stated.unwrap_or(length);
         if room.is_none() && (SMALL_BODY + 1..=MAX_BODY).contains(&expected) {

@@ -134,6 +134,18 @@ impl NodeRoute {
 }
 
 impl Intent {
+    /// One that no caller has asked for.
+    pub fn of_the_shim(key: Key, route: NodeRoute, origin: Origin, since: Moment) -> Self {
+        Self {
+            key,
+            route,
+            origin,
+            caller: Caller::default(),
+            sender: None,
+            since,
+        }
+    }
+
     /// Whether a caller is waiting for it, or was.
     pub fn is_call(&self) -> bool {
         matches!(self.origin, Origin::AgentCall { .. } | Origin::CatalogCall)

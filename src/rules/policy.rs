@@ -116,7 +116,6 @@ pub struct AgentStatus {
     /// `None` while the name is unknown, and if the upstream is several agents.
     pub own_node: Option<NodeName>,
     pub several_agents: bool,
-
     pub acls_are_off: bool,
     pub knows_version: bool,
     /// The agent answers 200 for an ID that it does not have, as it does before 1.11 with ACLs off.

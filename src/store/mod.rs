@@ -2,6 +2,7 @@
 //! process. Reads and writes are in memory, and a thread carries changes to
 //! the disk. Nothing here knows Consul.
 
+mod change;
 mod definitions;
 pub mod departures;
 mod disk;
@@ -9,6 +10,7 @@ mod encoded;
 mod pause;
 mod ports;
 mod records;
+mod rekey;
 mod table;
 mod tables;
 
@@ -24,6 +26,7 @@ use secrecy::{ExposeSecret, SecretBox};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+pub use self::change::{Change, Edit};
 pub use self::definitions::{Absence, AbsenceCause, Definition, Occasion, Restore, RestoreStage};
 use self::disk::Disk;
 pub use self::disk::OpenError;
@@ -39,7 +42,7 @@ pub use self::records::{
     Proof, QueuedRemoval, Record, SeenAt, Sender, Stage, Unanswered,
 };
 pub use self::table::{Row, Table};
-pub use self::tables::{Change, Edit, Full, Limits, Tables};
+pub use self::tables::{Full, Limits, Tables};
 
 /// A disk slower than this counts as failed for the caller that is waiting.
 const COMMIT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -77,7 +80,8 @@ impl Store {
             found.tables.doubt_queued_removals();
         }
         let store = Arc::new(Self::new(found.tables, found.hash_key, Some(submit)));
-        let (shared, mut writer) = (store.clone(), Writer::new(disk, found.uncommitted));
+        let shared = store.clone();
+        let mut writer = Writer::new(disk, found.uncommitted);
         // If the disk is full, the shim starts with what it has read, and the thread keeps trying.
         if writer.commit(&*store) && found.was_behind {
             writer.note_caught_up();

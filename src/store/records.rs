@@ -276,6 +276,28 @@ pub enum Stage {
 }
 
 impl QueuedRemoval {
+    /// One that no caller has asked for, and that takes nothing along.
+    pub fn new(stage: Stage, proof: Proof, recorded_at: Moment) -> Self {
+        Self {
+            stage,
+            takes_links: false,
+            follows: None,
+            removed_links: Vec::new(),
+            other_instance: None,
+            node_id: String::new(),
+            proof,
+            token: None,
+            owner: None,
+            recorded_at,
+            acknowledged: false,
+            node_was_chosen: false,
+            was_begun: false,
+            met_reload: false,
+            may_be_cancelled: false,
+            sender: None,
+        }
+    }
+
     /// Whether only its links and its catalog entry can be left.
     pub fn has_left(&self) -> bool {
         matches!(self.stage, Stage::LeftAgent | Stage::LeftCatalog)

@@ -6,17 +6,15 @@ use jiff::SignedDuration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::definitions::{Definition, Definitions};
+use super::change::{Change, Edit};
+use super::definitions::Definitions;
 use super::encoded::{Contents, META, Write};
 use super::pause::Pause;
 use super::ports::OpenPort;
-use super::records::{
-    Ejection, InstanceState, LastAgent, Lease, LedgerEntry, Presence, QueuedRemoval, Record,
-    SeenAt, Unanswered,
-};
+use super::records::{LastAgent, Lease, Presence, QueuedRemoval, Record, SeenAt};
 use super::table::{Row, Table, Unencoded};
 use crate::clock::Moment;
-use crate::model::{Id, Instance, Key, Kind, LocalService, NodeKey, Scope};
+use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
 
 const LAST_AGENT: &str = "last-agent";
 const CLOCK_LEAD: &str = "clock-lead";
@@ -43,45 +41,6 @@ pub enum Full {
     Pending,
     Ports,
     Recent,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Change {
-    Record(Key, Edit),
-    Definition(Key, Option<Box<Definition>>),
-    Lease(Key, Option<Lease>),
-    Port(Key, Option<OpenPort>),
-    LastAgent(LastAgent),
-    ClockLead(SignedDuration),
-    Pause(Option<Pause>),
-}
-
-/// Sets one part of a record, or with `None` clears it.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Edit {
-    /// It is kept only if the record has another part by the end of the same batch.
-    Instance(Instance, SeenAt),
-    Tags(Vec<String>),
-    LocalService(Option<LocalService>),
-    State(Option<InstanceState>),
-    Ledger(Option<LedgerEntry>),
-    Removal(Option<Box<QueuedRemoval>>),
-    WatchLink(bool),
-    Ejection(Option<Box<Ejection>>),
-    Unanswered(Vec<Unanswered>),
-    Whole(Box<Record>),
-}
-
-impl Edit {
-    pub fn of(self, key: &Key) -> Change {
-        Change::Record(key.clone(), self)
-    }
-}
-
-impl Definition {
-    pub fn of(self, key: &Key) -> Change {
-        Change::Definition(key.clone(), Some(self.into()))
-    }
 }
 
 /// How many records have each part.
@@ -242,7 +201,8 @@ impl Tables {
 
     /// Returns the limits that have kept a change out.
     pub fn apply(&mut self, changes: Vec<Change>) -> Vec<Full> {
-        let (mut refusals, mut edited) = (Vec::new(), Vec::new());
+        let mut refusals = Vec::new();
+        let mut edited = Vec::new();
         for change in changes {
             match change {
                 Change::Record(key, edit) => {
@@ -250,7 +210,8 @@ impl Tables {
                     edited.push(key);
                 }
                 Change::Definition(key, definition) => {
-                    let (new, limit) = (definition.map(|it| *it), self.limits.definition_bytes);
+                    let new = definition.map(|it| *it);
+                    let limit = self.limits.definition_bytes;
                     if !self.definitions.set(&key, new, limit) {
                         refusals.push(Full::Definitions);
                     }
@@ -314,51 +275,6 @@ impl Tables {
             .collect()
     }
 
-    /// The changes that give each record its new key. Where that has a record already, its parts stand.
-    pub fn rekeyed(&self, new_key: impl Fn(&Key) -> Key) -> Vec<Change> {
-        let mut changes = Vec::new();
-        for (old, record) in self.records.iter().filter(|(key, _)| new_key(key) != **key) {
-            let new = new_key(old);
-            let mut moved = record.clone();
-            let there = self.record(&new).clone();
-            if let Some(instance) = there.instance {
-                moved.note_instance(instance);
-            }
-            moved.state = there.state.or(moved.state);
-            moved.ledger = there.ledger.or(moved.ledger);
-            moved.removal = there.removal.or(moved.removal);
-            moved.is_watched_link |= there.is_watched_link;
-            changes.push(Edit::Whole(Box::default()).of(old));
-            changes.push(Edit::Whole(moved.into()).of(&new));
-        }
-        for (old, definition) in self
-            .definitions
-            .iter()
-            .filter(|(key, _)| new_key(key) != **key)
-        {
-            let new = new_key(old);
-            let kept = self.definitions.get(&new).unwrap_or(definition).clone();
-            changes.extend([Change::Definition(old.clone(), None), kept.of(&new)]);
-        }
-        for (old, lease) in self.leases.iter().filter(|(key, _)| new_key(key) != **key) {
-            let new = new_key(old);
-            let kept = self.leases.get(&new).unwrap_or(lease).clone();
-            changes.extend([
-                Change::Lease(old.clone(), None),
-                Change::Lease(new, Some(kept)),
-            ]);
-        }
-        changes
-    }
-
-    /// The same for this datacenter's records of one node.
-    pub fn moved(&self, from: &NodeKey, to: &NodeKey) -> Vec<Change> {
-        self.rekeyed(|key| match key.node == *from && key.scope.is_local() {
-            true => key.on(to),
-            false => key.clone(),
-        })
-    }
-
     /// For tables that were read from a disk which had stopped taking writes.
     pub(super) fn doubt_queued_removals(&mut self) {
         let doubted = self.queued().filter_map(|(_, key)| {
@@ -372,7 +288,8 @@ impl Tables {
     }
 
     fn edit(&mut self, key: &Key, edit: Edit) -> Option<Full> {
-        let (mut record, mut overflow) = (self.record(key).clone(), None);
+        let mut record = self.record(key).clone();
+        let mut overflow = None;
         let Limits { ledger, recent, .. } = self.limits;
         match edit {
             Edit::Instance(found, seen_at) => {

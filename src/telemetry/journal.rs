@@ -167,7 +167,8 @@ impl Journal {
 
     fn log_and_keep(&self, repair: RepairEvent) {
         let named = !repair.ids_with_that_name.is_empty();
-        let (caller, is_dry_run) = (repair.caller.as_deref(), repair.outcome == "dry-run");
+        let caller = repair.caller.as_deref();
+        let is_dry_run = repair.outcome == "dry-run";
         // Text fields are logged as strings, which escapes what callers put in them.
         macro_rules! log {
             ($level:ident, $message:literal) => {

@@ -5,7 +5,6 @@ mod ejector;
 pub mod heartbeat;
 mod monitor;
 mod ports;
-
 mod prune;
 mod reaper;
 mod replay;

@@ -63,10 +63,9 @@ impl Monitor {
         let complaint = match identity {
             Ok(identity) => {
                 self.pause = LOOK_EVERY;
-                identity
-                    .connection_limit
-                    .into_iter()
-                    .for_each(&self.on_limit);
+                if let Some(limit) = identity.connection_limit {
+                    (self.on_limit)(limit);
+                }
                 let about_token = self.examine_access(identity.acls).await;
                 self.engine
                     .cluster

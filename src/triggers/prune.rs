@@ -10,11 +10,11 @@ use tokio::time::sleep;
 use crate::consul::{Check, Client, Error};
 use crate::engine::Engine;
 use crate::model::{Id, Instance, Key, Kind, NodeKey, Scope};
-use crate::rules::NodeRoute;
 use crate::rules::records::presence;
 use crate::rules::records::prune::{self, Whereabouts};
 use crate::rules::removal::owners;
 use crate::rules::restore::definitions;
+use crate::rules::{Agent, NodeRoute};
 use crate::store::{Change, Lease, Record, Row, Table, Tables};
 
 /// The watcher's list vouches for the upstream's services, so these rounds rarely call Consul.
@@ -61,7 +61,8 @@ async fn forget_old_states(engine: &Engine) {
 }
 
 async fn forget_ended_leases(engine: &Engine) {
-    let (policy, now) = (engine.policy.get(), engine.now());
+    let policy = engine.policy.get();
+    let now = engine.now();
     let forget_if_ended = |key: &Key, lease: &Lease| {
         owners::has_ended(&policy, lease, now).then(|| Change::Lease(key.clone(), None))
     };
@@ -69,7 +70,8 @@ async fn forget_ended_leases(engine: &Engine) {
 }
 
 async fn in_doubt(engine: &Engine, is_full_round: bool) -> BTreeMap<(Scope, NodeKey), InDoubt> {
-    let (status, now) = (engine.agent_status(), engine.now());
+    let status = engine.agent_status();
+    let now = engine.now();
     let mut by_node = BTreeMap::<_, InDoubt>::new();
     let note_if_in_doubt = |key: &Key, record: &Record| {
         if prune::needs_lookup(key, record, &status, is_full_round, now) {
@@ -112,18 +114,14 @@ async fn scan<V: Row>(
 }
 
 async fn prune_node(engine: &Engine, scope: &Scope, node_key: &NodeKey, in_doubt: InDoubt) {
-    let (cluster, cursor) = (&engine.cluster, engine.cursor());
-    let reader = |agent: Client| {
-        agent
-            .with_any_token(cluster.fallback_token())
-            .in_scope(scope)
-    };
+    let cursor = engine.cursor();
+    let reader = |agent: Agent| engine.reader(None, agent, scope);
     let mut agent = if in_doubt.has_any_at_agent {
         agent_of(engine, node_key).await.map(reader)
     } else {
         None
     };
-    let catalog = read_catalog(engine, &reader(cluster.agent.clone()), node_key).await;
+    let catalog = read_catalog(engine, &reader(Agent::Upstream), node_key).await;
     for key in in_doubt.keys {
         consume_budget().await;
         let record = engine.read(|tables| tables.record(&key).clone());
@@ -149,13 +147,11 @@ async fn prune_node(engine: &Engine, scope: &Scope, node_key: &NodeKey, in_doubt
             }
         };
         if !cursor.saw_activity(&key) {
-            let (status, found) = (
-                engine.agent_status(),
-                Whereabouts {
-                    in_catalog,
-                    on_agent,
-                },
-            );
+            let status = engine.agent_status();
+            let found = Whereabouts {
+                in_catalog,
+                on_agent,
+            };
             engine.update(|tables| match tables.record(&key) {
                 now if now.ledger == record.ledger => prune::after_lookup(
                     &key,
@@ -172,7 +168,7 @@ async fn prune_node(engine: &Engine, scope: &Scope, node_key: &NodeKey, in_doubt
 }
 
 /// `None` for one that is dead, and for an upstream that is several.
-async fn agent_of(engine: &Engine, node_key: &NodeKey) -> Option<Client> {
+async fn agent_of(engine: &Engine, node_key: &NodeKey) -> Option<Agent> {
     let route = match node_key {
         NodeKey::ThisAgent => engine
             .cluster
@@ -184,7 +180,7 @@ async fn agent_of(engine: &Engine, node_key: &NodeKey) -> Option<Client> {
             &engine.agent_status(),
         ),
     };
-    Some(engine.client(route.agent?))
+    route.agent
 }
 
 /// A node's services and checks, or `None` unless they are known to be all of them.

@@ -73,7 +73,8 @@ pub(super) async fn run(engine: Arc<Engine>, tasks: TaskTracker) {
 impl Replay {
     /// Wakes the removals whose dead agents are back, and those that have expired.
     async fn wake_parked(&self) {
-        let (engine, queue) = (&self.engine, &self.engine.queue);
+        let engine = &self.engine;
+        let queue = &self.engine.queue;
         loop {
             sleep(LOOK_FOR_RETURNS_EVERY).await;
             for node_key in queue.parked_nodes() {

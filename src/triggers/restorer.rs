@@ -54,7 +54,8 @@ impl Restorer {
 
     /// Brings the definitions up to date with one of the watcher's lists.
     pub fn take_in(&self, list: &AgentList<'_>) {
-        let (engine, now) = (&self.engine, self.engine.now());
+        let engine = &self.engine;
+        let now = self.engine.now();
         engine.update(|tables| absence::after_list(tables, list, now));
         let missing = engine.read(|tables| absence::missing(tables, list));
         if !missing.is_empty() && !engine.knows_agents_node_id() {
@@ -123,7 +124,8 @@ impl Restorer {
     }
 
     fn rest(&self, key: &Key, pause: Range<Duration>) {
-        let (mut resting, now) = (self.resting.lock(), Instant::now());
+        let mut resting = self.resting.lock();
+        let now = Instant::now();
         let rest = resting.entry(key.clone()).or_insert(Rest {
             first_tried_at: now,
             until: now,

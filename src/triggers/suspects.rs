@@ -11,7 +11,7 @@ use crate::consul::NodeState;
 use crate::engine::{Attempt, Engine, Queue};
 use crate::model::Key;
 use crate::rules::reaping::suspects::{GraceTimers, Suspect};
-use crate::rules::{Caller, Finding, Intent, NodeRoute, Origin};
+use crate::rules::{Finding, Intent, NodeRoute, Origin};
 use crate::store::Presence;
 
 pub(super) struct SuspectQueue {
@@ -74,14 +74,8 @@ impl SuspectQueue {
             Finding::DeadNode => NodeRoute::in_catalog(key.node.clone(), node, NodeState::Dead),
             _ => self.engine.own_route(),
         };
-        Intent {
-            key,
-            route,
-            origin: Origin::Suspect(entry, finding),
-            caller: Caller::default(),
-            sender: None,
-            since: self.engine.now() - exposed_for,
-        }
+        let since = self.engine.now() - exposed_for;
+        Intent::of_the_shim(key, route, Origin::Suspect(entry, finding), since)
     }
 }
 

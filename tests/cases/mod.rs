@@ -10,3 +10,4 @@ mod properties;
 mod run;
 pub mod scene;
 mod tables;
+mod wiring;

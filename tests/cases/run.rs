@@ -1,12 +1,11 @@
 //! Sets an engine up for a case, starts one repair, and tells what came of it.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, OnceLock, Weak};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all, ready};
+use futures_util::future::join_all;
 use http::Request;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -17,18 +16,18 @@ use tokio::time::{Instant, sleep};
 use super::consul::{Consul, FALLBACK_TOKEN, OwnCall, member, wire};
 use super::facts::*;
 use super::scene::{self, LIMITS, MINUTE, instance, key};
+use super::wiring::{EveryPort, client};
 use crate::cluster::Cluster;
-use crate::consul::{CallOptions, Client, Grants, NodeState, ServiceEntry, Token, Transport};
+use crate::consul::{Grants, NodeState, ServiceEntry, Token};
 use crate::engine::repair::Repair;
 use crate::engine::{Answer, CallersRequest, Engine, EngineOptions, Wait};
-use crate::host::{Network, Prober, Protocol, Sockets};
+use crate::host::Prober;
 use crate::live;
 use crate::model::{Endpoint, Key, Probe, Scope};
 use crate::rules::records::watched_links;
 use crate::rules::{Agent, Caller, Finding, Intent, NodeRoute, Origin};
 use crate::store::{Presence, QueuedRemoval, SimulatedDisk};
 use crate::telemetry::{Journal, Metrics};
-use crate::upstream::Address;
 
 pub type Case<'a> = (&'a [Fact], Start, &'a str);
 
@@ -424,95 +423,10 @@ impl Stage {
     }
 }
 
-/// Every address is another host's, and answers alike.
-struct EveryPort(Probe);
-
-impl Network for EveryPort {
-    fn sockets(&self, _: Protocol) -> BoxFuture<'static, std::io::Result<Sockets>> {
-        ready(Ok(Sockets::default())).boxed()
-    }
-
-    fn is_own(&self, _: IpAddr) -> bool {
-        false
-    }
-
-    fn resolve(&self, _: &str) -> BoxFuture<'static, Vec<IpAddr>> {
-        ready(vec![Ipv4Addr::new(192, 0, 2, 1).into()]).boxed()
-    }
-
-    fn connect(&self, _: SocketAddr) -> BoxFuture<'static, Probe> {
-        ready(self.0).boxed()
-    }
-}
-
 fn entry(text: &str) -> ServiceEntry {
     serde_json::from_value(wire(&instance(text))).unwrap()
 }
 
 fn waits(wait: Wait) -> String {
     format!("waits: {}", format!("{wait:?}").split('(').next().unwrap())
-}
-
-fn client(
-    ip: IpAddr,
-    facts: &[Fact],
-    consul: &Arc<Mutex<Consul>>,
-    engine: &Arc<OnceLock<Weak<Engine>>>,
-) -> Client {
-    let agent = if ip == Ipv4Addr::LOCALHOST {
-        Here
-    } else {
-        Live
-    };
-    let (facts, consul, engine) = (facts.to_vec(), consul.clone(), engine.clone());
-    let transport = tower::service_fn(move |request: Request<Bytes>| {
-        let (facts, consul, engine) = (
-            facts.clone(),
-            consul.clone(),
-            engine.get().and_then(Weak::upgrade),
-        );
-        async move {
-            if let Some(engine) = engine.filter(|_| consul.lock().has_begun) {
-                register_meanwhile(&engine, &facts, &request).await;
-            }
-            let mut reply = consul.lock().answer(agent, &request)?;
-            reply
-                .0
-                .extensions_mut()
-                .extend(request.extensions().clone());
-            Ok(reply)
-        }
-    });
-    let address = Address::Tcp {
-        host: ip.to_string(),
-        port: 8500,
-        tls: false,
-    };
-    Client::new(
-        address,
-        Transport::new(transport),
-        &CallOptions::within(Duration::from_secs(10)),
-    )
-}
-
-/// Tells the locks what a register through the shim would, during each call that the repair makes.
-async fn register_meanwhile(engine: &Engine, facts: &[Fact], request: &Request<Bytes>) {
-    let guard = engine.locks.lock([]).await;
-    for fact in facts {
-        match fact {
-            RegisteredMeanwhile(text) => {
-                guard.mark_registered(&Node::ALL.map(|node| key(node, text)), [])
-            }
-            GainsAProxyMeanwhile(text) => guard.mark_registered([], [key(Here, text)]),
-            GainsAProxyInFlight(text)
-                if request
-                    .uri()
-                    .path()
-                    .ends_with(&format!("/deregister/{text}")) =>
-            {
-                engine.locks.expect_proxy([key(Here, text)]);
-            }
-            _ => {}
-        }
-    }
 }

@@ -14,13 +14,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{Finished, connect};
-
 use crate::config::{self, UpstreamSettings, non_empty};
 use crate::engine::batch::Batch;
 use crate::model::Scope;
 use crate::rules::FanOut;
 use crate::rules::reaping::stale::Selector;
-
 use crate::triggers::commands::{Plan, Survey, SweepOptions};
 
 /// `sweep --check` found something.
@@ -29,7 +27,7 @@ const FOUND: u8 = 2;
 #[derive(Args)]
 pub(super) struct Sweep {
     #[command(flatten)]
-    scrutiny: SweepOptions,
+    options: SweepOptions,
     /// Exit 2 if anything is suspect or out of sync, and 1 if a selected node does not exist
     #[arg(long, conflicts_with = "apply")]
     check: bool,
@@ -112,7 +110,7 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
 impl Sweep {
     pub(super) async fn run(self) -> Finished {
         let selector = self.common.selector(Vec::new());
-        if self.scrutiny.probe
+        if self.options.probe
             && self.common.apply
             && !selector.names_nodes()
             && !selector.names_instances()
@@ -124,8 +122,8 @@ impl Sweep {
             .into());
         }
         let mut survey = self.common.survey().await?;
-        let findings = self.scrutiny.examine(&mut survey, &selector).await?;
-        let mut plan = Plan::sweep(&survey, &selector, &self.scrutiny, &findings).await?;
+        let findings = self.options.examine(&mut survey, &selector).await?;
+        let mut plan = Plan::sweep(&survey, &selector, &self.options, &findings).await?;
         if let Some(doubt) = survey.partition() {
             if self.common.apply && !self.force {
                 return Err(format!(
@@ -135,10 +133,8 @@ impl Sweep {
             }
             plan.warnings.push(doubt);
         }
-        let (found, is_incomplete) = (
-            !plan.items.is_empty() || !plan.out_of_sync.is_empty(),
-            self.scrutiny.agents && !plan.unreachable.is_empty(),
-        );
+        let found = !plan.items.is_empty() || !plan.out_of_sync.is_empty();
+        let is_incomplete = self.options.agents && !plan.unreachable.is_empty();
         let code = self.common.finish(&survey, plan).await?;
         Ok(match self.check {
             true if survey.unknown_nodes(&selector).next().is_some() => ExitCode::FAILURE,
@@ -215,10 +211,9 @@ impl Common {
             // indicatif draws nothing unless standard error is a terminal.
             let style = ProgressStyle::with_template("{bar:40} {pos}/{len} ({eta} left)")?;
             let bar = ProgressBar::new(plan.results().count() as u64).with_style(style);
-            let (engine, members, on_progress) =
-                (&survey.engine, &survey.members, &|count: u64| {
-                    bar.inc(count)
-                });
+            let engine = &survey.engine;
+            let members = &survey.members;
+            let on_progress = &|count: u64| bar.inc(count);
             let batch = Batch {
                 engine,
                 scope: &survey.scope,
@@ -241,10 +236,8 @@ impl Common {
 
 /// The first signal lets what is under way finish and be reported. A second ends the process.
 fn on_interrupt() -> io::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let interrupted = CancellationToken::new();
     let token = interrupted.clone();
     tokio::spawn(async move {

@@ -8,7 +8,6 @@ use serde_json::Value;
 
 use crate::cli::output;
 use crate::engine::batch::{ItemResult, RemoveAt};
-
 use crate::triggers::commands::Plan;
 
 const RESULTS: [&str; 7] = [
@@ -43,7 +42,7 @@ struct InstanceLine<'a> {
     reason: &'static str,
     remove_at: RemoveAt,
     #[serde(flatten)]
-    result: Ending<'a>,
+    result: ResultFields<'a>,
     definition: Option<&'a Value>,
 }
 
@@ -65,16 +64,16 @@ struct AgentLine<'a> {
 struct NodeLine<'a> {
     node: &'a str,
     #[serde(flatten)]
-    result: Ending<'a>,
+    result: ResultFields<'a>,
 }
 
 #[derive(Serialize)]
-struct Ending<'a> {
+struct ResultFields<'a> {
     result: &'static str,
     detail: Option<&'a str>,
 }
 
-impl<'a> From<&'a ItemResult> for Ending<'a> {
+impl<'a> From<&'a ItemResult> for ResultFields<'a> {
     fn from(outcome: &'a ItemResult) -> Self {
         let (result, detail) = match outcome {
             ItemResult::Planned => ("planned", None),
@@ -97,7 +96,7 @@ impl<'a> From<&'a ItemResult> for Ending<'a> {
     }
 }
 
-impl Ending<'_> {
+impl ResultFields<'_> {
     fn text(&self) -> String {
         self.detail.map_or(self.result.to_owned(), |detail| {
             format!("{}: {detail}", self.result)
@@ -115,7 +114,7 @@ pub fn print(
         (
             result,
             plan.results()
-                .filter(|it| Ending::from(*it).result == result)
+                .filter(|it| ResultFields::from(*it).result == result)
                 .count(),
         )
     };
@@ -182,7 +181,8 @@ pub fn print(
     } else {
         "\nNot examined:\n"
     };
-    let (removals, out_of_sync) = (render(&report), render_out_of_sync(&report));
+    let removals = render(&report);
+    let out_of_sync = render_out_of_sync(&report);
     output::print(&format!("{removals}{out_of_sync}{heading}{unexamined}"))?;
     plan.warnings
         .iter()

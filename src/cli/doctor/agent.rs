@@ -24,10 +24,8 @@ pub(super) async fn check_consul(settings: &ServeSettings, found: &mut Diagnoses
         Ok(pools) => pools,
         Err(error) => return found.flag(Grade::Fail, "tls", error, TLS_FIX),
     };
-    let (fallback, operator) = (
-        settings.fallback_token(),
-        config::operator_token().ok().flatten(),
-    );
+    let fallback = settings.fallback_token();
+    let operator = config::operator_token().ok().flatten();
     let token = watch::channel(fallback.as_ref().ok().cloned().flatten()).1;
     let cluster = connect::cluster(
         &pools,
@@ -334,10 +332,8 @@ async fn check_member(
             fix,
         );
     };
-    let (agent, name) = (
-        cluster.agent_at(member.addr).with_any_token(tokens()),
-        &member.name,
-    );
+    let agent = cluster.agent_at(member.addr).with_any_token(tokens());
+    let name = &member.name;
     let (problem, fix) = match agent.identity().await {
         Ok(identity) if identity.node == *name => {
             return found.ok(CHECK, format!("the agent of {name} answers at {}", agent.address()));

@@ -127,7 +127,8 @@ pub(super) fn check_state_dir(settings: &ServeSettings, found: &mut Diagnoses) {
         Ok(None) => found.ok(CHECK, format!("{dir:?} will be set up at the first start")),
         Ok(Some(store)) => {
             let tables = store.tables();
-            let (entries, pending) = (tables.ledger_entries(), tables.queued().len());
+            let entries = tables.ledger_entries();
+            let pending = tables.queued().len();
             found.ok(
                 CHECK,
                 format!("{dir:?} has {entries} ledger entries and {pending} pending removals"),

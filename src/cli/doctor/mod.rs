@@ -68,7 +68,8 @@ impl Diagnoses {
 
 impl Doctor {
     pub(super) async fn run(self) -> Finished {
-        let (settings, mut found) = (&self.settings, Diagnoses::default());
+        let settings = &self.settings;
+        let mut found = Diagnoses::default();
         check_settings(settings, &mut found);
         check_listeners(settings, &mut found).await;
         check_consul(settings, &mut found).await;

@@ -42,7 +42,8 @@ pub(super) async fn plan(
 ) -> Result<RestorePlan, Box<dyn Error>> {
     // serde's own message could quote a value, and a check's headers may be among them.
     let report: Report = serde_json::from_str(&config::read_text_up_to(path, MAX_REPORT_MIB)?).map_err(|error| {
-        let (line, column) = (error.line(), error.column());
+        let line = error.line();
+let column = error.column();
         format!("{path:?} is no whole report of sweep --json or purge --json: see line {line}, column {column}")
     })?;
     match engine.cluster.identify(None, TIMEOUT).await {

@@ -90,7 +90,8 @@ fn directory() -> Option<PathBuf> {
 
 /// A crash leaves either the old file or the new one.
 fn replace(dir: &Path, text: &str) -> io::Result<()> {
-    let (path, draft) = (dir.join(FILE), dir.join(FILE).with_extension("new"));
+    let path = dir.join(FILE);
+    let draft = dir.join(FILE).with_extension("new");
     if fs::read(&path).is_ok_and(|saved| saved == text.as_bytes()) {
         return Ok(());
     }

@@ -88,7 +88,8 @@ pub(super) async fn serve(
 
     let last_good = LastGood::new(&state, addresses.clone(), !passed_addresses.is_empty());
     let wiring = Wiring::new(&settings, &files, state, logs.clone())?;
-    let (proxy, store) = (wiring.proxy.clone(), wiring.store.clone());
+    let proxy = wiring.proxy.clone();
+    let store = wiring.store.clone();
     let pause_watcher = wiring.pause_watcher(&settings, &files).await;
     let mut loops = triggers::start(&proxy.engine, wiring.monitor(), &proxy.tasks).await;
     loops.spawn(pause_watcher.run());

@@ -97,7 +97,8 @@ impl Reloader {
         let wanted = stated.to_settings()?;
         wanted.validate()?;
         let needs_restart = self.hold_back(&mut stated, &wanted);
-        let (settings, changed) = (stated.to_settings()?, stated.differences(&self.stated));
+        let settings = stated.to_settings()?;
+        let changed = stated.differences(&self.stated);
         // A certificate that has gone bad under the same name must not keep other settings from being applied.
         if changed.iter().any(|name| name.starts_with("tls-")) {
             tls::server(&settings)?;
@@ -122,7 +123,8 @@ impl Reloader {
             tracing::warn!("{problem}");
             proxy.problems.set(Topic::Restart, problem);
         }
-        (self.stated, self.settings) = (stated, settings);
+        self.stated = stated;
+        self.settings = settings;
         self.save_as_last_good();
         self.warn_of_risks();
         self.tell_the_publisher();

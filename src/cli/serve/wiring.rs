@@ -70,14 +70,16 @@ impl Wiring {
         upstream_limit.adopt(connect::DEFAULT_CONNECTION_LIMIT);
 
         let calls = CallOptions::within(settings.write_timeout);
-        let (write_timeout, own_calls) = (calls.time_limit.clone(), calls.counts.clone());
+        let write_timeout = calls.time_limit.clone();
+        let own_calls = calls.counts.clone();
         let fallback_token = files.fallback_token.value.changes();
         let cluster =
             connect::cluster(&pools, calls, fallback_token, engine::last_identity(&store));
 
         let metrics = Arc::new(Metrics::new());
         let journal = Arc::new(Journal::new(metrics.clone()));
-        let (on_loss, max_history_bytes) = (journal.clone(), Live::new(history_bytes(settings)));
+        let on_loss = journal.clone();
+        let max_history_bytes = Live::new(history_bytes(settings));
         let departures = Departures::open(history, max_history_bytes.clone(), move |cause| {
             on_loss.departure_was_lost(&cause)
         })?;

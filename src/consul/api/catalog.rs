@@ -64,6 +64,16 @@ impl Client {
         })
     }
 
+    /// `None` if the entry or its node is absent or hidden.
+    pub async fn catalog_entry(
+        &self,
+        node: &NodeName,
+        id: &Id,
+    ) -> Result<Option<ServiceEntry>, Error> {
+        let nodes = self.catalog_node(node, Some(id)).await?.items;
+        Ok(nodes.first().and_then(|node| node.entry(id)).cloned())
+    }
+
     /// `None` for one that is absent or hidden.
     pub async fn node_with_checks(&self, name: &NodeName) -> Result<Option<Node>, Error> {
         let names = Listing {

@@ -7,8 +7,7 @@ use serde_json::{Map, Value, json};
 use super::catalog::path_with_name;
 use crate::consul::client::Call;
 use crate::consul::{Client, Error, escape};
-use crate::model::Id;
-use crate::model::NodeName;
+use crate::model::{Id, NodeName};
 
 impl Client {
     /// By ID, the body of a `/v1/catalog/register` that would put each of a node's instances back, or `only` one.
@@ -47,7 +46,8 @@ impl Client {
                     .into_iter()
                     .next()
                     .unwrap_or_default();
-                let (services, checks) = (take(&mut node, "Services"), take(&mut node, "Checks"));
+                let services = take(&mut node, "Services");
+                let checks = take(&mut node, "Checks");
                 (node, services, checks)
             }
         };

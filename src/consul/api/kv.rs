@@ -43,7 +43,8 @@ impl Client {
         index: u64,
         wait: Duration,
     ) -> Result<(Option<KvEntry>, u64), Error> {
-        let (index, wait) = (index.to_string(), format!("{}s", wait.as_secs()));
+        let index = index.to_string();
+        let wait = format!("{}s", wait.as_secs());
         let call = call(Method::GET, key)
             .with("index", Some(&index))
             .with("wait", Some(&wait));

@@ -49,11 +49,9 @@ impl Removal<'_> {
             }
             Self::Node(node) => {
                 let mut node = json!({ "Node": node.name, "ModifyIndex": node.modify_index });
-                client
-                    .stated_scope()
-                    .partition
-                    .into_iter()
-                    .for_each(|it| node["Partition"] = it.as_ref().into());
+                if let Some(partition) = client.stated_scope().partition {
+                    node["Partition"] = partition.as_ref().into();
+                }
                 json!({ "Node": { "Verb": "delete-cas", "Node": node } })
             }
         }

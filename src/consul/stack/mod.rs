@@ -52,7 +52,8 @@ impl CallOptions {
 }
 
 pub(super) fn layered(transport: Transport, lane: Lane, options: &CallOptions) -> Transport {
-    let (limit, counts) = (options.time_limit.clone(), options.counts.clone());
+    let limit = options.time_limit.clone();
+    let counts = options.counts.clone();
     let timed = ServiceBuilder::new()
         .map_future(move |call| {
             let limit = limit.get();

@@ -163,7 +163,8 @@ impl CatalogDeregistration {
         let text = text_of(body);
         let body = Object::parse(&text).ok()?;
         let id = |field: &str| Some(Id::new(&body.value::<String>(field).ok()?));
-        let (service, check) = (id("ServiceID")?, id("CheckID")?);
+        let service = id("ServiceID")?;
+        let check = id("CheckID")?;
         Some(Self {
             scope: catalog_scope(&body).ok()?,
             node: catalog_node(&body).ok()?,

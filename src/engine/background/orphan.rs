@@ -13,7 +13,9 @@ use crate::store::Edit;
 
 impl Repair {
     pub(super) async fn remove_orphan(&self, orphan: &Instance, lost: &[Instance]) -> Attempt {
-        let (key, route, agent) = (&self.intent.key, &self.intent.route, Agent::Upstream);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
+        let agent = Agent::Upstream;
         // A register of either side ends a link, and so does a deregister that may not take the other side.
         let watched: Vec<Instance> = self.tables(|tables| {
             watched_links::partners(tables, key)
@@ -69,12 +71,10 @@ impl Repair {
         let _or_reported = self.remove(&target).await?;
         // The agent may have been unable to delete their catalog entries.
         for side in lost {
-            self.note_removed(
-                &self
-                    .target(route, side)
-                    .has_left(Left::Agent, Evidence::Vanished),
-            )
-            .await;
+            let removed = self
+                .target(route, side)
+                .has_left(Left::Agent, Evidence::Vanished);
+            self.note_removed(&removed).await;
         }
         Ok(())
     }

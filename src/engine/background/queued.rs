@@ -18,7 +18,8 @@ use crate::store::{Edit, Proof, QueuedRemoval, Stage};
 
 impl Repair {
     pub(super) async fn deliver(&self, removal: &QueuedRemoval, saw_return: bool) -> Attempt {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         let has_lost_token =
             removal.proof == Proof::CallersToken && !self.engine.has_callers_token(removal);
         if has_lost_token || self.age() > RETENTION {
@@ -112,12 +113,10 @@ impl Repair {
         {
             self.skip(Reason::Changed);
         } else {
-            self.note_removed(
-                &self
-                    .repeated(&route, &instance)
-                    .has_left(Left::Catalog, Evidence::Nothing),
-            )
-            .await;
+            let removed = self
+                .repeated(&route, &instance)
+                .has_left(Left::Catalog, Evidence::Nothing);
+            self.note_removed(&removed).await;
         }
         Ok(())
     }
@@ -129,7 +128,7 @@ impl Repair {
         };
         let removed = self
             .repeated(&self.intent.route, &instance)
-            .has_left(Left::Agent, Evidence::Nothing);
+            .had_left_its_agent();
         if removal.takes_links {
             return self.clear_entry(&removed).await.and(Err(Wait::ForAgent));
         }
@@ -157,7 +156,8 @@ impl Repair {
 
     /// The agent has answered 404. Its links and its catalog entry may remain.
     async fn is_absent(&self, agent: Agent, removal: &QueuedRemoval) -> Attempt {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         if removal.stage != Stage::LeftAgent && Safeguard::WaitOutA404.is_on() {
             // What the watcher was missing well before the call is no reload's doing, and a later instance would be a new one.
             let is_leftover = removal.stage == Stage::Unconfirmed
@@ -178,12 +178,8 @@ impl Repair {
         let Some(instance) = instance else {
             return Ok(());
         };
-        self.note_removed(
-            &self
-                .repeated(route, &instance)
-                .has_left(Left::Agent, Evidence::Nothing),
-        )
-        .await;
+        let removed = self.repeated(route, &instance).had_left_its_agent();
+        self.note_removed(&removed).await;
         if self.is_new_machine(agent, removal).await {
             self.unfinished
                 .lock()

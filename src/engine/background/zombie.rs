@@ -9,14 +9,14 @@ use crate::rules::life::{Life, test_of_life};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::rules::reaping::zombies;
 use crate::rules::records::presence;
-use crate::rules::removal::target::{Evidence, Left};
 use crate::rules::restore::links;
 use crate::rules::{Agent, Finding, NodeRoute, Reason};
 use crate::store::Presence;
 
 impl Repair {
     pub(super) async fn reap(&self, suspect: &ServiceEntry, finding: &Finding) -> Attempt {
-        let (intent, status) = (&self.intent, self.status());
+        let intent = &self.intent;
+        let status = self.status();
         let Some(node) = intent
             .route
             .name
@@ -85,7 +85,8 @@ impl Repair {
 
     /// The agent would clear this entry itself, but cannot if the token that registered it is dead.
     async fn is_left_over(&self, node: &NodeName, suspect: &ServiceEntry) -> Attempt<bool> {
-        let (key, agent) = (&self.intent.key, Agent::Upstream);
+        let key = &self.intent.key;
+        let agent = Agent::Upstream;
         let is_missing = self
             .sighting(agent, &key.node, &key.id)
             .await?
@@ -124,14 +125,16 @@ impl Repair {
     }
 
     async fn is_a_dead_link(&self, suspect: &ServiceEntry) -> Attempt<bool> {
-        let (key, agent) = (&self.intent.key, Agent::Upstream);
+        let key = &self.intent.key;
+        let agent = Agent::Upstream;
         Ok(self.agent_has(agent, Kind::Service, &key.id).await?
             && !self.is_alive(agent, &suspect.instance, true).await?
             && self.tables(|tables| links::waits_for_partner(tables, key)))
     }
 
     async fn is_still_a_zombie(&self, suspect: &ServiceEntry, finding: &Finding) -> Attempt<bool> {
-        let (key, agent) = (&self.intent.key, Agent::Upstream);
+        let key = &self.intent.key;
+        let agent = Agent::Upstream;
         if !self.agent_has(agent, Kind::Service, &key.id).await? {
             // An earlier attempt may have removed it, and left its entry or its proxies.
             if matches!(
@@ -139,12 +142,10 @@ impl Repair {
                 Some(Presence::MaybeRemoved | Presence::Removed { links_done: false })
             ) && self.has_gone(agent, key).await?
             {
-                self.note_removed(
-                    &self
-                        .target(&self.intent.route, &suspect.instance)
-                        .has_left(Left::Agent, Evidence::Nothing),
-                )
-                .await;
+                let removed = self
+                    .target(&self.intent.route, &suspect.instance)
+                    .had_left_its_agent();
+                self.note_removed(&removed).await;
             }
             return Ok(false);
         }

@@ -26,7 +26,7 @@ use crate::consul::{
     Client, Error, MAX_TXN_OPERATIONS, Members, Node, OVERLOAD_BACKOFF, ServiceEntry,
 };
 use crate::model::{Id, Key, Kind, NodeName, Scope};
-use crate::rules::{Agent, Caller, Finding, Intent, NodeRoute, Origin};
+use crate::rules::{Agent, Finding, Intent, NodeRoute, Origin};
 
 pub use self::item::{Item, ItemResult, RemoveAt};
 const CONCURRENT_NODES: usize = 16;
@@ -54,12 +54,7 @@ struct Run<'a> {
 impl Batch<'_> {
     /// `nodes` are agentless ones, which go once they are empty.
     pub async fn apply(self, items: &mut [Item<'_>], nodes: &mut [(&Node, ItemResult)]) {
-        let catalog = self
-            .engine
-            .cluster
-            .agent
-            .with_token(self.engine.cluster.fallback_token())
-            .in_scope(self.scope);
+        let catalog = self.engine.cluster.as_the_shim().in_scope(self.scope);
         let run = Run {
             catalog,
             started_at: self.engine.now(),
@@ -138,19 +133,9 @@ impl Run<'_> {
     /// Looks at one instance again, and removes it if its agent has it. `None` if interrupted.
     async fn decide(&self, item: &Item<'_>, route: &NodeRoute) -> Result<Option<Decision>, Error> {
         let engine = self.batch.engine;
-        let intent = Intent {
-            key: Key::new(
-                self.batch.scope,
-                &route.key,
-                Kind::Service,
-                &item.entry.instance.id,
-            ),
-            route: route.clone(),
-            origin: Origin::Command,
-            caller: Caller::default(),
-            sender: None,
-            since: self.started_at,
-        };
+        let id = &item.entry.instance.id;
+        let key = Key::new(self.batch.scope, &route.key, Kind::Service, id);
+        let intent = Intent::of_the_shim(key, route.clone(), Origin::Command, self.started_at);
         let mut backoff = OVERLOAD_BACKOFF.build();
         loop {
             let repair = Repair::new(engine, intent.clone(), engine.cluster.fallback_token());
@@ -221,7 +206,7 @@ impl Run<'_> {
         }
         let missing = || ItemResult::Failed(NO_MEMBER.to_owned());
         let (route, agent) = self.live_route(node).ok_or_else(missing)?;
-        let agent = self.client(agent).within(AGENT_TIMEOUT);
+        let agent = self.client(agent);
         match agent.identity().await {
             Ok(identity) if identity.node == *node => Ok((route, true)),
             Ok(identity) => Err(ItemResult::Failed(format!(
@@ -243,18 +228,18 @@ impl Run<'_> {
     }
 
     fn client(&self, agent: Agent) -> Client {
-        self.batch
-            .engine
-            .client(agent)
-            .with_token(self.batch.engine.cluster.fallback_token())
-            .in_scope(self.batch.scope)
+        let Batch { engine, scope, .. } = self.batch;
+        engine
+            .client_with(engine.cluster.fallback_token(), agent, scope)
+            .within(AGENT_TIMEOUT)
     }
 
     async fn remove_in_catalog(&self, batch: &mut [&mut Item<'_>]) {
         if !self.wait_for_rate(batch.len()).await {
-            return batch
-                .iter_mut()
-                .for_each(|it| it.result = ItemResult::Interrupted);
+            for item in batch {
+                item.result = ItemResult::Interrupted;
+            }
+            return;
         }
         let (links, chosen): (Vec<_>, Vec<_>) = batch.iter_mut().partition(|it| it.is_linked());
         let route_to = |item: &Item<'_>| {
@@ -308,10 +293,13 @@ impl Run<'_> {
             Err(error) => {
                 let unverified =
                     ItemResult::Failed(format!("the removal could not be verified: {error}"));
-                return items
+                for item in items
                     .iter_mut()
                     .filter(|it| it.result == ItemResult::Removed)
-                    .for_each(|it| it.result = unverified.clone());
+                {
+                    item.result = unverified.clone();
+                }
+                return;
             }
         };
         let entries: HashMap<(&NodeName, &Id), &ServiceEntry> = nodes
@@ -324,7 +312,8 @@ impl Run<'_> {
             .collect();
         let registered_again = || ItemResult::Failed("something registered it again".to_owned());
         for item in items {
-            let (node, id) = (&item.node.name, &item.entry.instance.id);
+            let node = &item.node.name;
+            let id = &item.entry.instance.id;
             match (entries.get(&(node, id)), &item.result, item.remove_at()) {
                 // Someone else was quicker, or a reply was lost.
                 (None, ItemResult::Changed(_) | ItemResult::Failed(_), RemoveAt::Catalog) => {
@@ -353,12 +342,7 @@ impl Run<'_> {
 
     async fn agent_has(&self, node: &NodeName, id: &Id) -> Result<bool, Error> {
         match self.live_route(node) {
-            Some((_, agent)) => Ok(self
-                .client(agent)
-                .within(AGENT_TIMEOUT)
-                .agent_service(id)
-                .await?
-                .is_some()),
+            Some((_, agent)) => Ok(self.client(agent).agent_service(id).await?.is_some()),
             None => Ok(true),
         }
     }

@@ -100,7 +100,8 @@ impl Repair {
         planned: &ServiceEntry,
         finding: &Finding,
     ) -> Attempt<Decision> {
-        let (key, instance) = (&self.intent.key, &planned.instance);
+        let key = &self.intent.key;
+        let instance = &planned.instance;
         let (found, is_stale) = if matches!(finding, Finding::Critical | Finding::OrphanedProxy) {
             // Only the first says what kind each check is. The second shows that none has changed since.
             let checks = self.checks_on_agent(agent, &key.id).await?;
@@ -143,16 +144,7 @@ impl Repair {
             {
                 Ok(removed) if removed.left == Left::Traffic => Decision::Failing,
                 Ok(_) => Decision::LeftAgent,
-                Err(_)
-                    if self
-                        .account
-                        .lock()
-                        .report
-                        .skipped
-                        .contains(&Reason::Changed) =>
-                {
-                    Decision::Differs(REGISTERED_AGAIN)
-                }
+                Err(_) if self.has_skipped(Reason::Changed) => Decision::Differs(REGISTERED_AGAIN),
                 Err(_) => Decision::Unaddressable,
             },
         )
@@ -160,7 +152,8 @@ impl Repair {
 
     /// What check-and-set cannot see: an entry's index moves with neither its agent nor its links.
     async fn recheck_entry(&self) -> Attempt<Decision> {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         if let (Some(node), NodeState::Dead) = (&route.name, route.state)
             && NodeState::of(&self.serf_health(node).await?, None) == NodeState::Live
         {

@@ -1,7 +1,6 @@
 //! Removes catalog entries and nodes with check-and-set.
 
-use super::item::ItemResult;
-use super::item::REGISTERED_AGAIN;
+use super::item::{ItemResult, REGISTERED_AGAIN};
 use crate::consul::{Client, Conflict, Error, MAX_TXN_OPERATIONS, Removal, ServiceEntry};
 use crate::model::{NodeName, SERF_HEALTH};
 
@@ -28,9 +27,10 @@ async fn remove_unchanged(catalog: &Client, mut entries: Removals<'_>) {
             Ok(conflicts) if !conflicts.is_empty() => conflicts,
             outcome => {
                 let result = outcome.map_or_else(ItemResult::from, |_| ItemResult::Removed);
-                return entries
-                    .into_iter()
-                    .for_each(|(.., it)| *it = result.clone());
+                for (.., of_entry) in entries {
+                    *of_entry = result.clone();
+                }
+                return;
             }
         };
         let mut positions = 0..;

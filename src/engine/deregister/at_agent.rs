@@ -65,7 +65,8 @@ impl Repair {
 
     /// A check has no links, and is never sought on another node.
     pub(super) async fn locate_check(&self, call: &OwnCall, agent: Agent) -> Attempt<Located> {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         match call.verdict() {
             Some(Verdict::Accepted | Verdict::Unknown) => {
                 self.note_on_agent(agent, key.kind, &key.id, None)
@@ -166,7 +167,8 @@ impl Repair {
 
     /// The agent could not tell the catalog, or is in the middle of a reload.
     async fn own_catalog_entry(&self, call: &OwnCall) -> Attempt<Option<Located>> {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         if self.policy().catalog_fallback == CatalogFallback::Off {
             return Ok(None);
         }
@@ -212,7 +214,8 @@ impl Repair {
         agent: Agent,
         entry: Option<&Instance>,
     ) -> Option<Instance> {
-        let (key, status) = (&self.intent.key, self.status());
+        let key = &self.intent.key;
+        let status = self.status();
         // An old agent says 200 of a check that it lacks, so that takes some other sign.
         let has_sign = entry.is_some() || status.agent_is_unloaded;
         if call.was_accepted() && !(status.accepts_unknown_ids && has_sign) {
@@ -270,7 +273,9 @@ impl Repair {
     }
 
     async fn tie_in_record(&self, call: &OwnCall) -> Option<Located> {
-        let (key, route, status) = (&self.intent.key, &self.intent.route, self.status());
+        let key = &self.intent.key;
+        let route = &self.intent.route;
+        let status = self.status();
         let unseen = match ties::tie(call, &status, status.would_know_of(key)) {
             Tie::Repeat if Safeguard::Repeat.is_on() => {
                 return Some(self.continue_removal(route, &call.earlier));
@@ -293,7 +298,7 @@ impl Repair {
             }
             Tie::CannotTell { lists_never_had_it } => {
                 if let Look::Failed(error) = &call.look {
-                    self.account.lock().report.note_failed_lookup(error);
+                    self.note_failed_lookup(error);
                 }
                 (!lists_never_had_it).then_some(Presence::MaybeRemoved)
             }

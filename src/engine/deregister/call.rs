@@ -86,7 +86,8 @@ enum Ended {
 impl Deregister<'_> {
     /// The repair knows nothing of the deadline. If that comes first, what is left goes to disk, and then the reply.
     async fn answer_in_time(&self, responder: Responder) {
-        let (repair, forwarded) = (self.repair, self.forwarded);
+        let repair = self.repair;
+        let forwarded = self.forwarded;
         let subject = || self.subject.lock().clone();
         let mut work = pin!(async {
             let outcome = Box::pin(self.run()).await;
@@ -108,7 +109,8 @@ impl Deregister<'_> {
     }
 
     async fn run(&self) -> Result<(), Ended> {
-        let (repair, call) = (self.repair, &self.forwarded.call);
+        let repair = self.repair;
+        let call = &self.forwarded.call;
         let meant = match self.persist(|| self.locate()).await? {
             Located::ToRemove(target) => {
                 self.set(Subject::Found(target.clone()));
@@ -138,55 +140,37 @@ impl Deregister<'_> {
     }
 
     async fn locate(&self) -> Attempt<Located> {
-        let (
-            repair,
-            Forwarded {
-                call, not_repaired, ..
-            },
-        ) = (self.repair, self.forwarded);
-        let intent = &repair.intent;
-        match (
-            not_repaired,
-            &intent.origin,
-            intent.route.agent,
-            intent.key.kind,
-        ) {
-            (Some(why), ..) => Ok(Located::Stays(why.clone())),
-            (None, Origin::CatalogCall, ..) => Box::pin(repair.locate_in_catalog(call)).await,
-            (None, _, Some(agent), Kind::Service) => {
-                Box::pin(repair.locate_at_agent(call, agent)).await
-            }
-            (None, _, Some(agent), Kind::Check) => Box::pin(repair.locate_check(call, agent)).await,
-            (None, _, None, Kind::Service) => {
-                Box::pin(repair.locate_on_dead(&repair.dead_members())).await
-            }
-            (None, _, None, Kind::Check) => Ok(Located::Stays(Stays::MemberDead)),
+        let repair = self.repair;
+        let call = &self.forwarded.call;
+        if let Some(why) = &self.forwarded.not_repaired {
+            return Ok(Located::Stays(why.clone()));
+        }
+        if matches!(repair.intent.origin, Origin::CatalogCall) {
+            return Box::pin(repair.locate_in_catalog(call)).await;
+        }
+        match (repair.intent.route.agent, repair.intent.key.kind) {
+            (Some(agent), Kind::Service) => Box::pin(repair.locate_at_agent(call, agent)).await,
+            (Some(agent), Kind::Check) => Box::pin(repair.locate_check(call, agent)).await,
+            (None, Kind::Service) => Box::pin(repair.locate_on_dead(&repair.dead_members())).await,
+            (None, Kind::Check) => Ok(Located::Stays(Stays::MemberDead)),
         }
     }
 
     async fn remove(&self, target: &Target) -> Attempt<Result<Removed, Stays>> {
-        let (repair, call) = (self.repair, &self.forwarded.call);
+        let repair = self.repair;
+        let call = &self.forwarded.call;
         let is_catalog_call = matches!(repair.intent.origin, Origin::CatalogCall);
-        // The caller's own call was for nothing, and it should know that the shim's made up for it.
-        let made_up_for = (!matches!(call.verdict(), None | Some(Verdict::DeadToken))).then_some(
-            if target.route.is_own && !is_catalog_call {
-                Action::Retried
-            } else {
-                Action::Routed
-            },
-        );
         let outcome = repair.remove_unrecorded(target).await?;
-        if matches!(
-            outcome,
-            Ok(Removed {
-                left: Left::Agent,
-                evidence: Evidence::Accepted,
-                ..
-            })
-        ) {
-            made_up_for
-                .into_iter()
-                .for_each(|action| repair.did(action));
+        let has_made_up_for_the_call = !matches!(call.verdict(), None | Some(Verdict::DeadToken))
+            && outcome.as_ref().is_ok_and(|removed| {
+                removed.left == Left::Agent && removed.evidence == Evidence::Accepted
+            });
+        // This comes before the outcome is noted, since the history tells how the instance left.
+        if has_made_up_for_the_call {
+            repair.did(match target.route.is_own && !is_catalog_call {
+                true => Action::Retried,
+                false => Action::Routed,
+            });
         }
         repair.note_outcome(target, &outcome).await;
         Ok(match outcome {
@@ -240,7 +224,7 @@ impl Deregister<'_> {
             let pause = match repair.attempt(&part).await {
                 Ok(done) => return Ok(done),
                 Err(Wait::Failed(error)) if !error.is_transient() => {
-                    repair.account.lock().report.note_failed_lookup(&error);
+                    repair.note_failed_lookup(&error);
                     return Err(Ended::Failed);
                 }
                 Err(Wait::Failed(error)) => {
@@ -279,12 +263,8 @@ impl Deregister<'_> {
 impl Repair {
     /// The log line of a repair that has outlasted its reply tells how it ended.
     fn note_it_is_complete(&self) {
-        let report = &mut self.account.lock().report;
-        if ![Reason::LinkRefused, Reason::CopyLeft]
-            .iter()
-            .any(|reason| report.skipped.contains(reason))
-        {
-            report.actions.remove(&Action::Partial);
+        if !self.has_skipped(Reason::LinkRefused) && !self.has_skipped(Reason::CopyLeft) {
+            self.account.lock().report.actions.remove(&Action::Partial);
         }
     }
 

@@ -28,7 +28,8 @@ pub struct Copies<'a> {
 
 impl Repair {
     pub(super) fn takes_copies(&self, call: &OwnCall, instance: &Instance) -> bool {
-        let (intent, status) = (&self.intent, self.status());
+        let intent = &self.intent;
+        let status = self.status();
         let applies = self.policy().route_copies
             && matches!(
                 intent.origin,
@@ -71,7 +72,7 @@ impl<'a> Copies<'a> {
             match Box::pin(self.remove_on(repair, node)).await {
                 Ok(ended) => *outcome = Some(ended),
                 Err(Wait::Failed(error)) if !error.is_transient() => {
-                    repair.account.lock().report.note_failed_lookup(&error);
+                    repair.note_failed_lookup(&error);
                     *outcome = Some(Err(Stays::Skipped));
                 }
                 Err(wait) => attempt = attempt.and(Err(wait)),

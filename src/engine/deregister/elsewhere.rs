@@ -1,14 +1,12 @@
 //! Locates an ID on another node, and finds the way to that node's agent.
 
 use super::located::Located;
-use crate::consul::Check;
-use crate::consul::{Listing, Node, NodeState, Verdict};
+use crate::consul::{Check, Listing, Node, NodeState, Verdict};
 use crate::engine::repair::Repair;
 use crate::engine::shared::wait::Attempt;
 use crate::model::{Instance, Key, Kind, NodeKey, NodeName, Scope};
 use crate::rules::deregister::elsewhere::{self, AtOwner, WhoHasIt};
 use crate::rules::deregister::own_call::{Look, OwnCall};
-
 use crate::rules::records::presence;
 use crate::rules::removal::authority;
 use crate::rules::removal::target::{Evidence, Left, Stays, Target};
@@ -27,7 +25,9 @@ pub enum Reach {
 
 impl Repair {
     pub(super) async fn locate_elsewhere(&self, call: &OwnCall) -> Attempt<Located> {
-        let (intent, policy, status) = (&self.intent, self.policy(), self.status());
+        let intent = &self.intent;
+        let policy = self.policy();
+        let status = self.status();
         if let Err(reason) = elsewhere::may_search(&policy, intent.is_forwarded()) {
             return Ok(self.leave(reason));
         }
@@ -97,7 +97,8 @@ impl Repair {
 
     /// At shutdown some clients send the IDs of all their service's instances.
     async fn is_a_healthy_replica(&self, route: &NodeRoute, entry: &Instance) -> Attempt<bool> {
-        let (key, now) = (&self.intent.key, self.engine.now());
+        let key = &self.intent.key;
+        let now = self.engine.now();
         let may_be_one = route.state == NodeState::Agentless
             && self
                 .tables(|tables| elsewhere::has_had_service(tables, &key.scope, &entry.name, now));
@@ -111,7 +112,8 @@ impl Repair {
 
     /// Leaving an ID alone needs no fresh search, unless the shim itself has seen it on some node.
     async fn was_nowhere(&self) -> bool {
-        let (key, engine) = (&self.intent.key, &self.engine);
+        let key = &self.intent.key;
+        let engine = &self.engine;
         let is_registered = self.tables(|tables| {
             tables
                 .records
@@ -157,7 +159,8 @@ impl Repair {
 
     /// The shim has lately removed this ID from a node that still lacks it.
     async fn repeat_elsewhere(&self, found: &Listing<Node>) -> Attempt<Option<Located>> {
-        let (key, policy) = (&self.intent.key, self.policy());
+        let key = &self.intent.key;
+        let policy = self.policy();
         let has_it = |node: &NodeName| found.items.iter().any(|holder| holder.name == *node);
         let (back, lacking): (Vec<_>, Vec<_>) = self
             .recent_removals()
@@ -236,7 +239,7 @@ impl Repair {
             Presence::Removed { .. } if route.state == NodeState::Agentless => {
                 target().has_left(Left::Catalog, Evidence::Nothing).into()
             }
-            Presence::Removed { .. } => target().has_left(Left::Agent, Evidence::Nothing).into(),
+            Presence::Removed { .. } => target().had_left_its_agent().into(),
             // It gets its 200 only once the catalog has been seen to lack it too.
             presence => {
                 let tell_on_return = self.policy().route_to_owner

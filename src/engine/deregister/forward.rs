@@ -6,8 +6,6 @@ use bytes::Bytes;
 use http::Request;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::rules::Intent;
-
 use crate::consul::{Client, Error, PathReading, Reply, Token, Verdict};
 use crate::engine::answer::Answer;
 use crate::engine::repair::Repair;
@@ -18,7 +16,7 @@ use crate::rules::deregister::own_call::{self, Look, OwnCall};
 use crate::rules::records::presence;
 use crate::rules::removal::owners;
 use crate::rules::removal::target::Stays;
-use crate::rules::{Agent, Origin, Reason};
+use crate::rules::{Agent, Intent, Origin, Reason};
 use crate::safeguard::Safeguard;
 use crate::semaphore::FairPermit;
 use crate::store::departures::Departure;
@@ -146,7 +144,8 @@ impl Repair {
 
     /// Locks the instance, and looks at it unless the call is not to be repaired.
     async fn prepare(&self, addressed: Option<Agent>) -> Attempt<(Look, Option<Stays>)> {
-        let (intent, key) = (&self.intent, &self.intent.key);
+        let intent = &self.intent;
+        let key = &self.intent.key;
         let dead_members = self
             .dead_members()
             .into_iter()
@@ -227,7 +226,9 @@ impl Repair {
     }
 
     fn lease_against_caller(&self) -> Option<Duration> {
-        let (policy, intent, now) = (self.policy(), &self.intent, self.engine.now());
+        let policy = self.policy();
+        let intent = &self.intent;
+        let now = self.engine.now();
         let lease = self.tables(|tables| {
             owners::lease_of_another(&policy, tables, &intent.key, intent.caller, now)
         });
@@ -241,7 +242,8 @@ impl Repair {
     }
 
     async fn look_at_agent(&self, agent: Agent) -> Look {
-        let (key, ends_at) = (&self.intent.key, Instant::now() + LOOK_TIMEOUT);
+        let key = &self.intent.key;
+        let ends_at = Instant::now() + LOOK_TIMEOUT;
         let sidecar_id = key.id.nested_sidecar();
         let look_for = async |id: &Id| {
             let ends_at = ends_at.min(Instant::now() + SERVICE_TIMEOUT);
@@ -330,7 +332,8 @@ impl Repair {
 
     /// Seeing an instance again resets its state.
     fn note_look(&self, look: &Look) {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         let (Look::Found { instance, .. }, Kind::Service) = (look, key.kind) else {
             return;
         };
@@ -364,7 +367,8 @@ impl Repair {
     }
 
     async fn relay(&self, agent: Agent, request: Request<Bytes>) -> Result<Reply, Error> {
-        let (client, sent_at) = (self.engine.client(agent), Instant::now());
+        let client = self.engine.client(agent);
+        let sent_at = Instant::now();
         let member_dies = async {
             match (&self.intent.origin, &self.intent.route.key) {
                 (Origin::AgentCall { .. }, NodeKey::Node(node)) => {
@@ -396,7 +400,8 @@ impl Repair {
 
     /// Consul has accepted the caller's own call, and the shim could not see what that was about.
     pub(super) fn note_unseen_departure(&self, call: &OwnCall) {
-        let (engine, key) = (&self.engine, &self.intent.key);
+        let engine = &self.engine;
+        let key = &self.intent.key;
         let is_unseen = !self.has_set_out() && !matches!(call.look, Look::Absent);
         if is_unseen && call.was_accepted() && key.kind == Kind::Service {
             let departure = Departure::unverified(engine.clock.wall(), &engine.name_of(&key.node));
@@ -415,7 +420,8 @@ impl Repair {
         agent: Agent,
         request: &mut Request<Bytes>,
     ) -> Result<(), Error> {
-        let (client, is_dry_run) = (self.reader(agent), self.policy().dry_run);
+        let client = self.reader(agent);
+        let is_dry_run = self.policy().dry_run;
         let key = &mut self.intent.key;
         match client.path_reading(&key.id).await? {
             PathReading::AsSent => {}

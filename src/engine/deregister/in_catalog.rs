@@ -18,7 +18,7 @@ impl Repair {
                 Some(instance.clone())
             }
             (Some(Ok(Verdict::Accepted)), Look::Failed(error)) if call.last_seen().is_none() => {
-                self.account.lock().report.note_failed_lookup(error);
+                self.note_failed_lookup(error);
                 return Ok(Located::NOTHING);
             }
             (Some(Ok(Verdict::Accepted)), Look::Failed(_)) => call.last_seen().cloned(),
@@ -118,7 +118,8 @@ impl Repair {
     }
 
     async fn is_named_node_hidden(&self) -> Attempt<bool> {
-        let (key, route) = (&self.intent.key, &self.intent.route);
+        let key = &self.intent.key;
+        let route = &self.intent.route;
         Ok(match &route.name {
             Some(node) if key.kind == Kind::Service && !self.status().sees_all => {
                 self.entries(node, &key.id).await?.is_hidden

@@ -4,10 +4,10 @@ use super::forward::Forwarded;
 use super::located::Subject;
 use crate::consul::{Access, Question, Resource};
 use crate::engine::answer::{Answer, Outcome, Responder};
-use crate::engine::repair::{Repair, Unfinished};
+use crate::engine::repair::Repair;
 use crate::rules::deregister::disclosure::{self, Concerned};
 use crate::rules::deregister::own_call::{AgentSays, OwnCall};
-use crate::rules::removal::target::{Evidence, Left, Stays};
+use crate::rules::removal::target::Stays;
 use crate::rules::{Action, CatalogFallback, Report};
 use crate::store::Presence;
 
@@ -84,14 +84,8 @@ impl Repair {
         {
             let removed = self
                 .target(&self.intent.route, instance)
-                .has_left(Left::Agent, Evidence::Nothing);
-            self.hand_over_one(&Unfinished {
-                removed,
-                takes_links: true,
-                is_old: true,
-                is_promised: false,
-            })
-            .await;
+                .had_left_its_agent();
+            self.hand_over_one(&removed, true).await;
         }
     }
 
@@ -105,11 +99,9 @@ impl Repair {
         if self.has_shown_right() {
             return None;
         }
-        let (policy, status, seen) = (
-            self.policy(),
-            self.status(),
-            self.account.lock().seen.clone(),
-        );
+        let policy = self.policy();
+        let status = self.status();
+        let seen = self.account.lock().seen.clone();
         let reply = disclosure::PendingReply {
             intent: &self.intent,
             call,

@@ -253,12 +253,7 @@ impl Repair {
         if removed.has_left_its_agent() {
             changes.push(Edit::Ejection(None).of(key));
         }
-        let has_left_a_link = self
-            .account
-            .lock()
-            .report
-            .skipped
-            .contains(&Reason::LinkRefused);
+        let has_left_a_link = self.has_skipped(Reason::LinkRefused);
         if self.intent.is_call() {
             // A repeat of this call has nothing to finish.
             if let Some(state) = record

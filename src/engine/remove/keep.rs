@@ -20,7 +20,8 @@ impl Repair {
             return Ok(false);
         };
         // Only the ejector could let it back in. A suspect's link has been found dead.
-        let (policy, status) = (self.policy(), self.status());
+        let policy = self.policy();
+        let status = self.status();
         let can_eject = policy.ejects
             && !policy.reaping.excepts(instance)
             && key.is_watched()

@@ -58,7 +58,8 @@ impl Repair {
         member: &Instance,
         sources: Sources,
     ) -> Attempt<Family> {
-        let (root, key) = (member.family_id(), self.intent.key_on(route, &member.id));
+        let root = member.family_id();
+        let key = self.intent.key_on(route, &member.id);
         let remembered: Vec<Instance> = self.tables(|tables| {
             links::remembered(tables, &key, member)
                 .into_iter()

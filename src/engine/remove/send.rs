@@ -15,8 +15,7 @@ use crate::rules::removal::{authority, owners};
 use crate::rules::restore::absence;
 use crate::rules::{Action, Agent, Finding, Origin, Reason};
 use crate::semaphore::{FairPermit, Requester};
-use crate::store::{Absence, EjectionCause};
-use crate::store::{Presence, Proof};
+use crate::store::{Absence, EjectionCause, Presence, Proof};
 
 /// A removal keeps its locks until it is answered, so it is given up on sooner than a read.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -151,7 +150,8 @@ impl Repair {
 
     /// Takes back the failing check of the intent's instance.
     pub async fn remove_failing_check(&self, agent: Agent) -> Attempt {
-        let (key, place) = (&self.intent.key, SentTo::Agent(agent));
+        let key = &self.intent.key;
+        let place = SentTo::Agent(agent);
         let turn = self.take_turn(&place).await?;
         self.lock(vec![key.clone()]).await?;
         if !self.is_as_queued() {
@@ -214,7 +214,8 @@ impl Repair {
         }
         self.let_others_go();
         self.forget_proxies();
-        let (asked_at, _counted) = (Instant::now(), self.engine.waiting.clone());
+        let asked_at = Instant::now();
+        let _counted = self.engine.waiting.clone();
         let turn = turns
             .take(Requester::Shim, 1, self.engine.lock_timeout.get())
             .await
@@ -265,7 +266,8 @@ impl Repair {
         if is_superseded {
             return Ok(Some(self.withhold(Reason::Changed)));
         }
-        let (policy, now) = (self.policy(), self.engine.now());
+        let policy = self.policy();
+        let now = self.engine.now();
         let lease = self.tables(|tables| {
             owners::lease_of_another(&policy, tables, &target.key, self.intent.caller, now)
         });
@@ -351,11 +353,7 @@ impl Repair {
         turn: FairPermit,
     ) -> Attempt<Sent> {
         let agent = place.agent().unwrap_or(Agent::Upstream);
-        let client = self
-            .engine
-            .client(agent)
-            .with_token(token)
-            .in_scope(&key.scope);
+        let client = self.engine.client_with(token, agent, &key.scope);
         let calling = async {
             let reply = match (place, &self.intent.origin) {
                 (SentTo::Agent(_), _) => client.deregister_at_agent(key.kind, &key.id).await?,

@@ -73,9 +73,12 @@ impl Repair {
     }
 
     pub fn log(&self) {
-        let (engine, intent, policy) = (&self.engine, &self.intent, self.policy());
+        let engine = &self.engine;
+        let intent = &self.intent;
+        let policy = self.policy();
         let account = self.account.lock();
-        let (key, report) = (&intent.key, &account.report);
+        let key = &intent.key;
+        let report = &account.report;
         let text = |id: &Id| id.as_str().to_owned();
         let (pretended, removed): (Vec<&Key>, Vec<&Key>) = report
             .removed
@@ -119,7 +122,6 @@ impl Repair {
             kind: kind.into(),
             reason: reason.map(Into::into),
             outcome: report.outcome().into(),
-
             node: engine
                 .name_of(account.node.as_ref().unwrap_or(&key.node))
                 .to_string(),

@@ -223,6 +223,14 @@ impl Repair {
         self.account.lock().report.skipped.insert(reason);
     }
 
+    pub fn has_skipped(&self, reason: Reason) -> bool {
+        self.account.lock().report.skipped.contains(&reason)
+    }
+
+    pub fn note_failed_lookup(&self, error: &Error) {
+        self.account.lock().report.note_failed_lookup(error);
+    }
+
     pub fn note_error(&self, error: String) {
         self.account.lock().report.error = Some(error);
     }

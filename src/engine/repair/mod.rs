@@ -3,8 +3,11 @@
 mod account;
 mod context;
 mod definitions;
+mod hand_over;
 mod life;
+mod queueing;
 mod reads;
 mod records;
+mod rights;
 
 pub(super) use context::{Repair, Unfinished};

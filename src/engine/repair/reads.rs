@@ -50,7 +50,8 @@ impl Entries {
 impl Repair {
     /// Looks with the fallback token, and failing that with the caller's.
     pub fn reader(&self, agent: Agent) -> Client {
-        let (cluster, scope) = (&self.engine.cluster, &self.intent.key.scope);
+        let cluster = &self.engine.cluster;
+        let scope = &self.intent.key.scope;
         let mut tokens = [cluster.fallback_token(), self.token.clone()];
         // A fallback token with no rules for this namespace would be given empty lists, and no refusal.
         if cluster.sees_all() && !cluster.sees_all_in(scope) {
@@ -86,7 +87,8 @@ impl Repair {
 
     /// `None` only if the agent has answered 404.
     pub async fn service(&self, agent: Agent, id: &Id) -> Result<Option<ServiceEntry>, Error> {
-        let found = self.from(agent, self.ask(self.reader(agent).agent_service(id)).await)?;
+        let answer = self.ask(self.reader(agent).agent_service(id)).await;
+        let found = self.noting_failure(agent, answer)?;
         self.note_entries(self.intent.route.name.as_ref(), &found);
         self.note_on_agent(
             agent,
@@ -102,11 +104,10 @@ impl Repair {
         agent: Agent,
         id: &Id,
     ) -> Result<Option<(ServiceEntry, Vec<Check>)>, Error> {
-        let found = self.from(
-            agent,
-            self.ask(self.reader(agent).agent_service_with_checks(id))
-                .await,
-        )?;
+        let answer = self
+            .ask(self.reader(agent).agent_service_with_checks(id))
+            .await;
+        let found = self.noting_failure(agent, answer)?;
         let entry = found.as_ref().map(|(entry, _)| entry);
         self.note_entries(self.intent.route.name.as_ref(), entry);
         self.note_on_agent(agent, Kind::Service, id, entry.map(|entry| &entry.instance));
@@ -126,11 +127,10 @@ impl Repair {
         if kind == Kind::Service {
             return Ok(self.service(agent, id).await?.map(|entry| entry.instance));
         }
-        let check = self.from(
-            agent,
-            self.ask_with_others(self.reader(agent).agent_check(id))
-                .await,
-        )?;
+        let answer = self
+            .ask_with_others(self.reader(agent).agent_check(id))
+            .await;
+        let check = self.noting_failure(agent, answer)?;
         self.note_concerned(self.intent.route.name.as_ref(), &check);
         self.note_on_agent(agent, kind, id, check.as_ref());
         Ok(check)
@@ -182,11 +182,10 @@ impl Repair {
         agent: Agent,
         text: &Id,
     ) -> Result<Listing<ServiceEntry>, Error> {
-        let listing = self.from(
-            agent,
-            self.ask_with_others(self.reader(agent).agent_services_called(text))
-                .await,
-        )?;
+        let answer = self
+            .ask_with_others(self.reader(agent).agent_services_called(text))
+            .await;
+        let listing = self.noting_failure(agent, answer)?;
         self.note_entries(self.intent.route.name.as_ref(), &listing.items);
         Ok(self.honest(listing))
     }
@@ -196,11 +195,10 @@ impl Repair {
         if let Some(known) = self.known.lock().proxies.get(&(agent, id.clone())) {
             return Ok(known.clone());
         }
-        let listing = self.from(
-            agent,
-            self.ask_with_others(self.reader(agent).agent_proxies(id))
-                .await,
-        )?;
+        let answer = self
+            .ask_with_others(self.reader(agent).agent_proxies(id))
+            .await;
+        let listing = self.noting_failure(agent, answer)?;
         self.note_entries(self.intent.route.name.as_ref(), &listing.items);
         let proxies = self.honest(listing).map(|entry| entry.instance);
         self.known
@@ -211,19 +209,16 @@ impl Repair {
     }
 
     pub async fn checks_on_agent(&self, agent: Agent, service: &Id) -> Result<Vec<Check>, Error> {
-        self.from(
-            agent,
-            self.ask_with_others(self.reader(agent).service_checks(service))
-                .await,
-        )
+        let answer = self
+            .ask_with_others(self.reader(agent).service_checks(service))
+            .await;
+        self.noting_failure(agent, answer)
     }
 
     /// Any reply shows whether the agent has restarted since it last said who it is, so this follows another read.
     pub async fn identity(&self, agent: Agent) -> Result<Identity, Error> {
-        let identity = self.from(
-            agent,
-            self.ask(self.reader(agent).identity_of_this_start()).await,
-        )?;
+        let answer = self.ask(self.reader(agent).identity_of_this_start()).await;
+        let identity = self.noting_failure(agent, answer)?;
         let own_node = self.engine.cluster.own_node();
         if agent == Agent::Upstream && own_node.is_some_and(|name| name != identity.node) {
             self.engine.upstream_interrupted.notify_one();
@@ -236,7 +231,8 @@ impl Repair {
         let listing = self
             .engine
             .sighting(agent, node, &self.intent.key.scope, id);
-        let sighting = self.from(agent, self.ask(listing).await)?;
+        let answer = self.ask(listing).await;
+        let sighting = self.noting_failure(agent, answer)?;
         match sighting.unloaded_for {
             None => Ok(sighting),
             // A queued removal has to go soon after the next good reload, whenever that is.
@@ -410,12 +406,9 @@ impl Repair {
         &self,
         questions: &[Question<'_>],
     ) -> Result<Vec<bool>, Error> {
-        let as_caller = self
-            .engine
-            .cluster
-            .agent
-            .with_token(self.token.clone())
-            .in_scope(&self.intent.key.scope);
+        let as_caller =
+            self.engine
+                .client_with(self.token.clone(), Agent::Upstream, &self.intent.key.scope);
         let answers = timeout(AUTHORIZE_TIMEOUT, Box::pin(as_caller.authorize(questions))).await;
         answers.unwrap_or(Err(Error::Timeout(AUTHORIZE_TIMEOUT)))
     }
@@ -438,7 +431,8 @@ impl Repair {
         .await
     }
 
-    fn from<T>(&self, agent: Agent, answer: Result<T, Error>) -> Result<T, Error> {
+    /// An agent that fails to answer may be restarting, which the shim has to know.
+    fn noting_failure<T>(&self, agent: Agent, answer: Result<T, Error>) -> Result<T, Error> {
         answer.inspect_err(|error| self.engine.note_failure(agent, error))
     }
 

@@ -13,10 +13,8 @@ use crate::store::{Definition, Durability, Occasion, Proof, QueuedRemoval, Resto
 
 impl Engine {
     pub fn next_restore_step(&self, key: &Key) -> Option<Step> {
-        let (status, token) = (
-            self.agent_status_in(&key.scope),
-            self.cluster.fallback_token(),
-        );
+        let status = self.agent_status_in(&key.scope);
+        let token = self.cluster.fallback_token();
         let token = self.fingerprint(token.as_ref());
         self.read(|tables| occasion::next_step(tables, key, &status, token, self.now()))
     }
@@ -60,15 +58,7 @@ impl Engine {
         let (Some(_), cursor) = (unexplained(), self.cursor()) else {
             return Ok(());
         };
-        let tokens = self
-            .cluster
-            .fallback_token()
-            .into_iter()
-            .chain(token.cloned());
-        let reader = self
-            .client(Agent::Upstream)
-            .with_any_token(tokens)
-            .in_scope(&key.scope);
+        let reader = self.reader(token, Agent::Upstream, &key.scope);
         if reader.agent_service(&key.id).await?.is_some() {
             return Ok(());
         }
@@ -136,27 +126,13 @@ impl Engine {
 
     /// The shim has undone a caller's deregister, so this is the rest of that.
     async fn take_back(&self, key: &Key) -> Result<(), NotRestored> {
+        let proof = match self.cluster.acls_are_off() {
+            true => Proof::AclsOff,
+            false => Proof::Accepted,
+        };
         let removal = QueuedRemoval {
-            stage: Stage::Unsent,
-            takes_links: false,
-            follows: None,
-            removed_links: Vec::new(),
-            other_instance: None,
-            node_id: String::new(),
-            proof: if self.cluster.acls_are_off() {
-                Proof::AclsOff
-            } else {
-                Proof::Accepted
-            },
-            token: None,
-            owner: None,
-            recorded_at: self.now(),
-            acknowledged: false,
-            node_was_chosen: false,
             was_begun: true,
-            met_reload: false,
-            may_be_cancelled: false,
-            sender: None,
+            ..QueuedRemoval::new(Stage::Unsent, proof, self.now())
         };
         let instance = self.definition(key)?.instance;
         self.update(|tables| tables.to_queue(key, Some(&instance), removal));

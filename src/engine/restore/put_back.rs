@@ -149,7 +149,8 @@ impl Engine {
         order: &RestoreOrder,
         definition: &Definition,
     ) -> Result<Option<String>, NotRestored> {
-        let (key, instance) = (&order.key, &definition.instance);
+        let key = &order.key;
+        let instance = &definition.instance;
         let policy = self.policy.get();
         let ejects = policy.ejects && key.is_watched() && !policy.reaping.excepts(instance);
         if !definition.is_at_agent() || !ejects && !order.occasion.goes_by_the_port() {
@@ -272,15 +273,13 @@ impl Engine {
         route: &NodeRoute,
         definition: &Definition,
     ) -> Result<(), NotRestored> {
-        let (key, id) = (&order.key, &order.key.id);
+        let key = &order.key;
+        let id = &order.key.id;
         let found = match route.agent {
             Some(agent) => self.reader_for(order, agent).agent_service(id).await?,
             None => {
                 let catalog = self.reader_for(order, Agent::Upstream);
-                let nodes = catalog
-                    .catalog_node(&self.name_of(&key.node), Some(id))
-                    .await?;
-                nodes.items.first().and_then(|node| node.entry(id)).cloned()
+                catalog.catalog_entry(&self.name_of(&key.node), id).await?
             }
         };
         match (found, route.agent) {
@@ -313,22 +312,13 @@ impl Engine {
     }
 
     pub(super) fn reader_for(&self, order: &RestoreOrder, agent: Agent) -> Client {
-        let tokens = self
-            .cluster
-            .fallback_token()
-            .into_iter()
-            .chain(order.token.clone());
-        self.client(agent)
-            .with_any_token(tokens)
-            .in_scope(&order.key.scope)
+        self.reader(order.token.as_ref(), agent, &order.key.scope)
             .within(TIMEOUT)
     }
 
     pub(super) fn writer_for(&self, order: &RestoreOrder, route: &NodeRoute) -> Client {
-        let client = self.client(route.agent.unwrap_or(Agent::Upstream));
-        client
-            .with_token(order.token.clone())
-            .in_scope(&order.key.scope)
+        let agent = route.agent.unwrap_or(Agent::Upstream);
+        self.client_with(order.token.clone(), agent, &order.key.scope)
             .within(TIMEOUT)
     }
 }

@@ -3,6 +3,7 @@
 use super::order::{NotRestored, RestoreOrder};
 use crate::clock::Moment;
 use crate::consul::ServiceEntry;
+use crate::engine::eject::EjectionOutcome;
 use crate::engine::shared::engine::Engine;
 use crate::model::Key;
 use crate::rules::restore::{absence, restored};
@@ -16,7 +17,8 @@ use crate::telemetry::{Event, RestoreEvent};
 impl Engine {
     /// Returns when an earlier attempt was sent that has had no answer.
     pub(super) async fn note_restore_is_sent(&self, order: &RestoreOrder) -> Option<Moment> {
-        let (borrowed_token, mut unanswered_before) = (self.borrowed_token(order), None);
+        let borrowed_token = self.borrowed_token(order);
+        let mut unanswered_before = None;
         self.edit_definition(&order.key, |definition| {
             let restore = Restore {
                 at: self.now(),
@@ -45,7 +47,8 @@ impl Engine {
         keys: &[Key],
         closed_port: Option<String>,
     ) {
-        let (status, now) = (self.agent_status(), self.now());
+        let status = self.agent_status();
+        let now = self.now();
         let restore = self.read(|tables| tables.definitions.get(&order.key)?.restore.clone());
         for (key, restore) in keys.iter().zip(restore.iter().cycle()) {
             self.update(|tables| {
@@ -66,7 +69,7 @@ impl Engine {
         }
         if let Some(address) = closed_port {
             let cause = EjectionCause::NotListening(address);
-            self.tell_of_ejection(&order.key, &cause, "ejected");
+            self.tell_of_ejection(&order.key, &cause, EjectionOutcome::Ejected);
             let token = self.fingerprint(order.token.as_ref());
             let ejection = Ejection {
                 cause,

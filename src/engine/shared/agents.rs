@@ -63,7 +63,6 @@ struct Namespace {
 struct LatestList {
     /// From just before it was asked for.
     cursor: Arc<ChangeCursor>,
-
     epoch: Epoch,
 }
 
@@ -217,7 +216,8 @@ impl Agents {
         turn: Turn<'_, LatestList>,
         source: ListSource<'_>,
     ) -> Result<Listed, Error> {
-        let (cursor, asked_at) = (Arc::new(source.locks.cursor()), Instant::now());
+        let cursor = Arc::new(source.locks.cursor());
+        let asked_at = Instant::now();
         let listing = source.client.agent_services().await?;
         let entries: BTreeMap<Id, ServiceEntry> = listing
             .items
@@ -268,10 +268,8 @@ impl Agents {
 
     fn of(&self, agent: Agent) -> Arc<KnownAgent> {
         let new = || {
-            let (callers, removals) = (
-                FairSemaphore::new(MAX_CALLERS),
-                FairSemaphore::new(Lane::AgentRemoval.limit()),
-            );
+            let callers = FairSemaphore::new(MAX_CALLERS);
+            let removals = FairSemaphore::new(Lane::AgentRemoval.limit());
             Arc::new(KnownAgent {
                 namespaces: Mutex::default(),
                 is_loaded: Cache::default(),

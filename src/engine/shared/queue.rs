@@ -242,11 +242,11 @@ impl Schedule {
             match timer.into_inner() {
                 Timer::Attempt(key) => self.make_ready(key),
                 Timer::Reconnect(node_key) => {
-                    self.lines
-                        .get_mut(&node_key)
-                        .into_iter()
-                        .flat_map(|it| &mut it.outage)
-                        .for_each(|it| it.is_resting = false);
+                    if let Some(line) = self.lines.get_mut(&node_key)
+                        && let Some(outage) = &mut line.outage
+                    {
+                        outage.is_resting = false;
+                    }
                     self.stirred.insert(node_key);
                 }
             }
@@ -296,7 +296,9 @@ impl Schedule {
 
     fn stir(&mut self, node_key: &NodeKey) {
         self.stirred.insert(node_key.clone());
-        self.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 }
 

@@ -139,8 +139,9 @@ pub(super) async fn history(peer: &Peer, head: &Parts) -> Result<Response, Refus
     let your_token = engine
         .fingerprint(asked_about.or_else(|| token_of(head)).as_ref())
         .map(Fingerprint::short);
-    let (left_out, kept_since, your_token) =
-        (found.left_out, json!(found.kept_since), json!(your_token));
+    let left_out = found.left_out;
+    let kept_since = json!(found.kept_since);
+    let your_token = json!(your_token);
     let end = format!(
         "], \"kept_since\": {kept_since}, \"left_out\": {left_out}, \"your_token\": {your_token}}}\n"
     );

@@ -23,7 +23,8 @@ use crate::triggers::commands::restore::{self, Chosen, Line};
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) async fn plan(peer: &Peer, head: &Parts) -> Result<Response, Refusal> {
-    let (engine, _turn) = (peer.proxy.engine.clone(), take_turn(peer).await?);
+    let engine = peer.proxy.engine.clone();
+    let _turn = take_turn(peer).await?;
     let selection = query_of(head)?;
     let mut plan = work_aside(peer, move || Ok(restore::plan(&engine, &selection))).await?;
     let names = Names {
@@ -55,11 +56,9 @@ pub(super) async fn apply(peer: &Peer, head: &Parts) -> Result<Response, Refusal
     if peer.had_gone {
         return Err(Refusal::TooLate);
     }
-    let (engine, chosen, token) = (
-        &peer.proxy.engine,
-        query_of::<Chosen>(head)?,
-        token_of(head),
-    );
+    let engine = &peer.proxy.engine;
+    let chosen = query_of::<Chosen>(head)?;
+    let token = token_of(head);
     let key = chosen.key(engine);
     let service = engine.read(|tables| Some(tables.definitions.get(&key)?.instance.name.clone()));
     let names = Names {

@@ -40,7 +40,8 @@ pub fn accept(
     unread: &[u8],
     terms: &Terms<'_>,
 ) -> Option<(Accepted, usize)> {
-    let (method, target) = (head.method?, head.path?);
+    let method = head.method?;
+    let target = head.path?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let is_read = matches!(method, "GET" | "HEAD");
     let is_write = matches!(method, "PUT" | "POST" | "DELETE");
@@ -64,7 +65,8 @@ pub fn accept(
         target.as_bytes(),
         b" HTTP/1.1\r\n",
     )?);
-    let (mut has_host, mut length) = (false, None);
+    let mut has_host = false;
+    let mut length = None;
     for Header { name, value } in head.headers.iter() {
         let line = take_line(&mut rest, name, b": ", value, b"\r\n")?;
         let is = |wanted: &str| name.eq_ignore_ascii_case(wanted);

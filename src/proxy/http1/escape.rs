@@ -5,7 +5,8 @@ use percent_encoding::percent_encode_byte;
 
 /// A line's end, and every byte that may need escaping, which includes all that are not ASCII.
 const ENDS_PLAIN_LINE: [bool; 256] = {
-    let (mut table, mut byte) = ([true; 256], 0_u8);
+    let mut table = [true; 256];
+    let mut byte = 0_u8;
     while byte.is_ascii() {
         table[byte as usize] = byte == b'\n' || is_misread(byte, true) || is_misread(byte, false);
         byte += 1;
@@ -27,7 +28,8 @@ pub fn escape_target(unread: &mut Vec<u8>) {
     else {
         return;
     };
-    let (mut escaped, mut in_query) = (Vec::new(), false);
+    let mut escaped = Vec::new();
+    let mut in_query = false;
     for chunk in target.utf8_chunks() {
         for byte in chunk.valid().bytes() {
             in_query |= byte == b'?';

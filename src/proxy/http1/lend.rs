@@ -61,7 +61,8 @@ pub async fn lend<F: Future<Output = Response>>(
             }),
             service,
         );
-    let (mut connection, mut hang_up) = (pin!(connection), HangUp::new());
+    let mut connection = pin!(connection);
+    let mut hang_up = HangUp::new();
     // A connection's errors are its client's: a reset, a timeout, or a request
     // that hyper has already refused. None is worth a log line.
     poll_fn(|cx| match connection.as_mut().poll(cx) {

@@ -37,10 +37,8 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
     // Asked when each request has arrived, so that a reload applies to open connections too.
     let terms = || terms_for(&peer);
     // Both last for the connection, since moving a timer costs less than making one.
-    let (mut deadline, mut stopped) = (
-        pin!(sleep(options.get().header_timeout)),
-        pin!(peer.proxy.stop.cancelled()),
-    );
+    let mut deadline = pin!(sleep(options.get().header_timeout));
+    let mut stopped = pin!(peer.proxy.stop.cancelled());
     loop {
         let next = tokio::select! {
             biased;
@@ -90,7 +88,8 @@ pub(super) async fn serve(peer: Arc<Peer>, stream: Box<dyn Io>) {
 
 /// `None` if hyper has to serve all its requests.
 fn terms_for(peer: &Peer) -> Option<Terms<'_>> {
-    let (options, upstream) = (peer.proxy.options.get(), peer.proxy.upstream());
+    let options = peer.proxy.options.get();
+    let upstream = peer.proxy.upstream();
     (options.relay && peer.role == Role::Proxy && peer.may_reach_agents(&options)).then(|| Terms {
         host: upstream.host(),
         may_write: !peer.had_gone && peer.is_known_to_write(&options),

@@ -78,7 +78,8 @@ async fn ask(
         Accepted { is_read: true, .. } => Class::Read,
         _ => Class::Write,
     };
-    let (pool, holder) = (peer.upstream_pool(class), peer.holder(class));
+    let pool = peer.upstream_pool(class);
+    let holder = peer.holder(class);
     if !request.is_parked {
         return Ok(pool
             .send_bare(&request.bytes, holder, request.is_read, buffer, read_head)

@@ -113,7 +113,8 @@ impl Reply {
     /// What the caller gets for the bytes scanned so far. The buffer must be emptied before the next are read.
     /// A head that has yet to go takes the old one's place, so that one `send` carries it with the body.
     pub fn pass<'a>(&mut self, buffer: &'a mut Vec<u8>) -> &'a [u8] {
-        let (mut before, piece) = (take(&mut self.head), take(&mut self.piece));
+        let mut before = take(&mut self.head);
+        let piece = take(&mut self.piece);
         buffer.truncate(piece.end);
         if !before.is_empty() {
             before.extend_from_slice(b"\r\n");

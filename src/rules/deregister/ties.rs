@@ -25,7 +25,8 @@ pub enum Tie {
 
 /// What ties the ID to the node, going by the shim's record and the agent's answer.
 pub fn tie(call: &OwnCall, status: &AgentStatus, lists_are_whole: bool) -> Tie {
-    let (instance, presence) = (call.earlier.instance.as_ref(), call.earlier.presence());
+    let instance = call.earlier.instance.as_ref();
+    let presence = call.earlier.presence();
     match (presence, instance) {
         (Some(_), Some(_)) | (Some(Presence::Removed { .. }), None) if call.repeats.is_some() => {
             Tie::Repeat

@@ -73,7 +73,8 @@ impl Lists {
             return;
         };
         self.run = Some((began, at));
-        let (mut changes, mut has_comeback) = (0, false);
+        let mut changes = 0;
+        let mut has_comeback = false;
         for id in before.symmetric_difference(&self.ids) {
             let is_explained = is_explained(id);
             changes += usize::from(!is_explained);
@@ -144,7 +145,8 @@ impl Lists {
 
     /// It may be a new process, whose checks have started again.
     pub fn note_restart(&mut self) {
-        (self.answering_since, self.restarts) = (None, self.restarts + 1);
+        self.answering_since = None;
+        self.restarts += 1;
     }
 
     /// How many the latest list has.

@@ -31,7 +31,8 @@ pub fn disagreements<'a>(
         .iter()
         .map(|entry| entry.instance.id.folded())
         .collect();
-    let (critical_on_agent, critical_in_catalog) = (critical(checks), critical(&node.checks));
+    let critical_on_agent = critical(checks);
+    let critical_in_catalog = critical(&node.checks);
     let compare = |entry: &'a ServiceEntry| {
         let id = &entry.instance.id;
         let disagreement = match (

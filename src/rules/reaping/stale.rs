@@ -124,10 +124,8 @@ pub fn partition<'a>(
     for member in members.iter().filter(|member| member.has_left()) {
         is_dead.remove(&member.name);
     }
-    let (dead, all) = (
-        is_dead.values().filter(|dead| **dead).count(),
-        is_dead.len(),
-    );
+    let dead = is_dead.values().filter(|dead| **dead).count();
+    let all = is_dead.len();
     (dead * 2 > all).then(|| {
         format!("{dead} of {all} members look dead, which is more likely a network partition")
     })

@@ -71,10 +71,8 @@ pub fn seen<'a>(
         .map(|it| &*it.service_id)
         .collect();
     let with_checks = |entry: &'a ServiceEntry| {
-        let (id, family) = (
-            entry.instance.id.as_str(),
-            entry.instance.family_id().as_str(),
-        );
+        let id = entry.instance.id.as_str();
+        let family = entry.instance.family_id().as_str();
         let checks = by_service.remove(id).unwrap_or_default();
         let is_resting = ["", id, family].iter().any(|it| resting.contains(it));
         Seen {
@@ -153,10 +151,8 @@ impl<'a> Seen<'a> {
     }
 
     fn socket<'s>(&'s self, node_address: &'s str) -> Option<(&'s str, u16)> {
-        let (address, port) = (
-            self.entry.instance.address.as_str(),
-            self.entry.instance.port,
-        );
+        let address = self.entry.instance.address.as_str();
+        let port = self.entry.instance.port;
         Some((
             if address.is_empty() {
                 node_address
@@ -194,9 +190,9 @@ pub fn overlaps<'a>(
 ) -> BTreeMap<&'a Id, Finding> {
     let mut by_socket: HashMap<(&str, u16), Vec<&Seen>> = HashMap::new();
     for seen in all {
-        seen.socket(node_address)
-            .into_iter()
-            .for_each(|socket| by_socket.entry(socket).or_default().push(seen));
+        if let Some(socket) = seen.socket(node_address) {
+            by_socket.entry(socket).or_default().push(seen);
+        }
     }
     let mut findings = BTreeMap::new();
     for sharers in by_socket.into_values().filter(|it| it.len() > 1) {

@@ -30,7 +30,8 @@ pub fn take_lease(
     caller: Caller,
     now: Moment,
 ) -> Option<Change> {
-    let (owner, key) = (policy.owner_lease.and(caller.owner)?, key.folded());
+    let owner = policy.owner_lease.and(caller.owner)?;
+    let key = key.folded();
     let others = tables
         .leases
         .get(&key)

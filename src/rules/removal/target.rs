@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::clock::Moment;
 use crate::consul::{Error, NodeState};
-use crate::model::Id;
-use crate::model::{Instance, Key, Kind};
+use crate::model::{Id, Instance, Key, Kind};
 use crate::rules::Intent;
 use crate::rules::intent::NodeRoute;
 use crate::store::{InstanceState, Presence, Proof};
@@ -88,6 +87,11 @@ impl Target {
             left,
             evidence,
         }
+    }
+
+    /// It had left its agent before this repair looked, so nothing shows by whose doing.
+    pub fn had_left_its_agent(self) -> Removed {
+        self.has_left(Left::Agent, Evidence::Nothing)
     }
 
     /// The instance that takes this one along, which for a queued link is in its record.

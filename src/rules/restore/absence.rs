@@ -63,7 +63,8 @@ pub fn explain(
     is_wiped: bool,
     now: Moment,
 ) -> Vec<Change> {
-    let (record, mut since) = (tables.record(key), now);
+    let record = tables.record(key);
+    let mut since = now;
     let mut changes = Vec::new();
     let cause = match may_still_land(record, now).next_back() {
         _ if definition.is_withdrawn => AbsenceCause::Deregistered,

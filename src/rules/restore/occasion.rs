@@ -71,7 +71,8 @@ pub fn arisen(
         AbsenceCause::LateRemoval => Some(Occasion::LateRemoval),
         AbsenceCause::FoundElsewhere => {
             let key = key.on(&NodeKey::ThisAgent);
-            let (here, defined_here) = (tables.record(&key), tables.definitions.get(&key));
+            let here = tables.record(&key);
+            let defined_here = tables.definitions.get(&key);
             // It may have left again while the catalog could not be written.
             let has_been = defined_here.is_some_and(|it| it.since > absence.since);
             let was_listed =

@@ -88,7 +88,8 @@ impl Files {
             .create(true)
             .mode(0o600)
             .open(dir.join(NAMES[1]))?;
-        let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+        let length = file.metadata()?.len();
+        let mut last = [b'\n'];
         file.read_at(&mut last, length.saturating_sub(1))?;
         let ending: &[u8] = if last == *b"\n" { b"" } else { b"\n" };
         file.write_all(ending)?;

@@ -105,7 +105,8 @@ pub(super) fn from_format(format: u32, mut contents: Contents) -> serde_json::Re
     migration.links()?;
     migration.pending()?;
 
-    let (mut tables, mut writes) = (migration.tables, migration.deletions);
+    let mut tables = migration.tables;
+    let mut writes = migration.deletions;
     for node in &migration.own_nodes {
         tables.apply(tables.moved(node, &NodeKey::ThisAgent));
     }

@@ -140,7 +140,8 @@ impl Disk {
                 .open(&self.path)?,
         };
         commit(&database, self.commit + 1, &[], writes)?;
-        (self.database, self.commit) = (Some(database), self.commit + 1);
+        self.database = Some(database);
+        self.commit += 1;
         Ok(self.log.set_len(0)?)
     }
 }
@@ -304,7 +305,8 @@ fn commit(
     writes: &[Write],
 ) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
-    let (format, number) = (FORMAT_VERSION.to_string(), number.to_string());
+    let format = FORMAT_VERSION.to_string();
+    let number = number.to_string();
     for (key, row) in [(FORMAT, format.as_bytes()), (COMMIT, number.as_bytes())]
         .iter()
         .chain(meta)

@@ -33,7 +33,8 @@ impl SimulatedDisk {
             tables.doubt_queued_removals();
         }
         let store = Arc::new(Store::new(tables, [7; blake3::KEY_LEN], Some(submit)));
-        let (disk, shared) = (self.clone(), store.clone());
+        let disk = self.clone();
+        let shared = store.clone();
         tokio::spawn(async move {
             let mut writes = Vec::new();
             loop {

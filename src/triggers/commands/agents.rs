@@ -64,7 +64,8 @@ impl Survey {
         let with_entries: HashSet<&NodeName> =
             self.live_nodes(selector).map(|node| &node.name).collect();
         outcomes.retain(|(node, outcome)| outcome.is_ok() || with_entries.contains(node));
-        let (mut lacking, mut out_of_sync) = (Lacking::new(), Vec::new());
+        let mut lacking = Lacking::new();
+        let mut out_of_sync = Vec::new();
         for (node, (missing, differing)) in self.note_failures(outcomes) {
             lacking.insert(node, missing);
             out_of_sync.extend(differing);
@@ -175,12 +176,11 @@ impl Survey {
         let agent = self.members.named(node).and_then(|it| {
             NodeRoute::of_member(it, &self.engine.agent_status_in(&self.scope)).agent
         });
-        let client = self
+        let agent = agent.ok_or("it is not in the member list")?;
+        let token = self.engine.cluster.fallback_token();
+        Ok(self
             .engine
-            .client(agent.ok_or("it is not in the member list")?);
-        Ok(client
-            .with_token(self.engine.cluster.fallback_token())
-            .in_scope(&self.scope)
+            .client_with(token, agent, &self.scope)
             .within(AGENT_TIMEOUT))
     }
 

@@ -18,7 +18,8 @@ pub struct StayedCritical(HashMap<(NodeName, String), Check>);
 impl StayedCritical {
     /// A look that fails ends the watch, since nothing is known of that moment.
     pub async fn watch(survey: &Survey, period: Duration) -> Result<Self, Error> {
-        let (catalog, ends_at) = (survey.consul(), Instant::now() + period);
+        let catalog = survey.consul();
+        let ends_at = Instant::now() + period;
         let mut stayed = Self::of(
             survey
                 .nodes

@@ -16,19 +16,15 @@ pub struct SweepOptions {
     /// Compare every live agent with the catalog, not only the upstream
     #[arg(long)]
     pub agents: bool,
-
     /// Also list instances on live nodes whose checks have all failed, and whose port is not open
     #[arg(long)]
     pub critical: bool,
-
     /// The same, but watch for this long and list only those that are critical throughout
     #[arg(long, value_name = "DURATION", value_parser = crate::config::duration)]
     pub critical_for: Option<Duration>,
-
     /// Also list instances that a newer one has replaced, on the same address and port
     #[arg(long)]
     pub replaced: bool,
-
     /// Also list instances with no passing check whose port refuses this host's connection
     #[arg(long)]
     pub probe: bool,

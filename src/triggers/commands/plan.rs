@@ -117,12 +117,15 @@ impl<'s> Plan<'s> {
         self.results().count() + self.unlisted_sidecars()
     }
 
-    fn unlisted_sidecars(&self) -> usize {
-        let listed: HashSet<(&NodeName, &Id)> = self
-            .items
+    pub(super) fn listed(&self) -> HashSet<(&'s NodeName, &'s Id)> {
+        self.items
             .iter()
             .map(|it| (&it.node.name, &it.entry.instance.id))
-            .collect();
+            .collect()
+    }
+
+    fn unlisted_sidecars(&self) -> usize {
+        let listed = self.listed();
         let has_unlisted_sidecar = |item: &&Item<'_>| {
             let sidecar = item.entry.instance.id.nested_sidecar();
             item.remove_at() == RemoveAt::Agent

@@ -218,7 +218,8 @@ fn without_definitions(
         .rev()
         .chain(tables.departed(false).rev())
     {
-        let (record, left_at) = (tables.record(key), engine.clock.time_of_day(*since));
+        let record = tables.record(key);
+        let left_at = engine.clock.time_of_day(*since);
         let has_left = matches!(
             record.presence(),
             Some(Presence::Vanished | Presence::Removed { .. })

@@ -43,10 +43,7 @@ impl Survey {
             _ => {}
         }
         let scope = scope_of(cluster, stated).await?;
-        let consul = cluster
-            .agent
-            .with_token(cluster.fallback_token())
-            .in_scope(&scope);
+        let consul = cluster.as_the_shim().in_scope(&scope);
         if !cluster.acls_are_off() {
             cluster.set_fallback_grants(Some(consul.grants("").await.map_err(explain)?));
         }
@@ -54,10 +51,8 @@ impl Survey {
         if listing.items.is_empty() && !cluster.sees_all() {
             return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
         }
-        let (members, partial) = (
-            consul.members().await?,
-            listing.partial || !cluster.sees_all(),
-        );
+        let members = consul.members().await?;
+        let partial = listing.partial || !cluster.sees_all();
         Ok(Self {
             engine,
             scope,
@@ -70,17 +65,14 @@ impl Survey {
 
     pub(super) async fn read_again(&mut self) -> Result<(), consul::Error> {
         let listing = self.consul().all_nodes().await?;
-        (self.nodes, self.members) = (listing.items, self.consul().members().await?);
+        self.members = self.consul().members().await?;
+        self.nodes = listing.items;
         self.partial |= listing.partial;
         Ok(())
     }
 
     pub(super) fn consul(&self) -> Client {
-        self.engine
-            .cluster
-            .agent
-            .with_token(self.engine.cluster.fallback_token())
-            .in_scope(&self.scope)
+        self.engine.cluster.as_the_shim().in_scope(&self.scope)
     }
 
     /// The upstream's own node, if the token may read its name and it is one agent.
@@ -188,10 +180,8 @@ async fn scope_of(cluster: &Cluster, stated: &Scope) -> Result<Scope, String> {
             "--namespace takes one name, since the same ID can be in several namespaces".to_owned(),
         );
     }
-    let (stated, token) = (
-        StatedScope::default().under(stated),
-        cluster.fallback_token(),
-    );
+    let stated = StatedScope::default().under(stated);
+    let token = cluster.fallback_token();
     match cluster.scope_of(stated, token.as_ref(), Endpoints::Catalog).await {
         Ok(scope) if scope != Scope::default() && cluster.identity().is_some_and(|it| !it.enterprise) => {
             Err("--namespace and --partition (CONSUL_NAMESPACE, CONSUL_PARTITION) need Consul Enterprise".to_owned())

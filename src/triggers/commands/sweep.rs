@@ -10,7 +10,7 @@ use super::survey::Survey;
 use super::unexamined::some_of;
 use crate::consul::{self, Check, Node, NodeState, ServiceEntry};
 use crate::engine::batch::Item;
-use crate::model::{Endpoint, Id, NodeName, Probe};
+use crate::model::{Endpoint, Id, Probe};
 use crate::rules::life::{Life, test_of_life};
 use crate::rules::reaping::stale::{self, Selector};
 use crate::rules::reaping::zombies::{self, Registered, Seen};
@@ -25,7 +25,8 @@ impl<'s> Plan<'s> {
         options: &SweepOptions,
         examination: &Examination,
     ) -> Result<Self, consul::Error> {
-        let (mut plan, none) = (Self::default(), HashSet::new());
+        let mut plan = Self::default();
+        let none = HashSet::new();
         if survey.own_node().is_none() && survey.engine.cluster.several_agents().is_none() {
             plan.warnings.push("the agent's own node is not visible, so its entries were not compared with it; that takes agent:read and node:read".to_owned());
         }
@@ -121,7 +122,8 @@ impl<'s> Plan<'s> {
 
     /// Maintenance keeps them out of traffic and out of the plan, so nothing else would ever tell of them.
     async fn note_the_dead_in_maintenance(&mut self, survey: &'s Survey, selector: &Selector) {
-        let (mut resting, mut endpoints) = (Vec::new(), Vec::new());
+        let mut resting = Vec::new();
+        let mut endpoints = Vec::new();
         for (node, all) in self.unlisted(survey, selector) {
             for seen in all
                 .into_iter()
@@ -147,9 +149,11 @@ impl<'s> Plan<'s> {
     }
 
     async fn add_not_listening(&mut self, survey: &'s Survey, selector: &Selector) {
-        let (mut candidates, mut in_doubt) = (Vec::new(), Vec::new());
+        let mut candidates = Vec::new();
+        let mut in_doubt = Vec::new();
         for (node, all) in self.unlisted(survey, selector) {
-            let (machine, meshed) = (survey.machine_of(node), zombies::with_live_proxies(&all));
+            let machine = survey.machine_of(node);
+            let meshed = zombies::with_live_proxies(&all);
             for seen in all
                 .iter()
                 .filter(|it| selector.takes_entry(it.entry) && it.is_worth_probing())
@@ -165,7 +169,8 @@ impl<'s> Plan<'s> {
         }
         let probes =
             stream::iter(candidates).map(async |it| (survey.engine.prober.probe(&it.2).await, it));
-        let (mut silent, mut unknown) = (Vec::new(), Vec::new());
+        let mut silent = Vec::new();
+        let mut unknown = Vec::new();
         for (probe, (node, entry, endpoints, is_judged)) in
             probes.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await
         {
@@ -217,11 +222,7 @@ impl<'s> Plan<'s> {
 
     /// Those of the instances that are `not-listening` or `replaced` go with them.
     fn add_proxies(&mut self) {
-        let listed: HashSet<(&NodeName, &Id)> = self
-            .items
-            .iter()
-            .map(|item| (&item.node.name, &item.entry.instance.id))
-            .collect();
+        let listed = self.listed();
         let mut destinations: Vec<&Item<'s>> = self
             .items
             .iter()
@@ -267,11 +268,7 @@ impl<'s> Plan<'s> {
         survey: &'s Survey,
         selector: &Selector,
     ) -> Vec<(&'s Node, Vec<Seen<'s>>)> {
-        let listed: HashSet<(&NodeName, &Id)> = self
-            .items
-            .iter()
-            .map(|it| (&it.node.name, &it.entry.instance.id))
-            .collect();
+        let listed = self.listed();
         let nodes = survey.nodes.iter().filter(|it| selector.takes_node(it));
         let with_instances = |node: &'s Node| {
             let entries = node

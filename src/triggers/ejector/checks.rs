@@ -85,7 +85,8 @@ pub(super) async fn run(
     latest: watch::Sender<Option<Arc<AgentChecks>>>,
 ) {
     let mut checks = Arc::new(AgentChecks::default());
-    let (mut pause, mut busy_at) = (PAUSE.start, None);
+    let mut pause = PAUSE.start;
+    let mut busy_at = None;
     loop {
         let status = engine.agent_status();
         let seen = ports.borrow().clone().filter(|_| status.sees_all);
@@ -106,10 +107,7 @@ pub(super) async fn run(
                 .is_none_or(|at| at.elapsed() >= PAUSE_WHILE_IDLE);
         if seen.is_some() && is_due {
             let asked_at = Instant::now();
-            let agent = engine
-                .cluster
-                .agent
-                .with_token(engine.cluster.fallback_token());
+            let agent = engine.cluster.as_the_shim();
             checks = Arc::new(match agent.within(TIMEOUT).all_agent_checks().await {
                 Ok(listing) => checks.after(listing.items, asked_at),
                 Err(error) => AgentChecks {

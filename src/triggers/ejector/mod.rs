@@ -71,7 +71,8 @@ struct Ejector {
 
 /// Oldest first.
 pub fn ejected_instances(engine: &Engine) -> Vec<EjectedRow> {
-    let (node, now) = (engine.name_of(&NodeKey::ThisAgent), engine.now());
+    let node = engine.name_of(&NodeKey::ThisAgent);
+    let now = engine.now();
     engine.read(|tables| {
         let describe = |(since, key): &(Moment, Key)| {
             let record = tables.record(key);
@@ -135,14 +136,16 @@ impl Ejector {
 
     /// Returns when the next plan is due.
     fn plan(&mut self) -> Instant {
-        let (ports, checks) = (self.ports.borrow().clone(), self.checks.borrow().clone());
+        let ports = self.ports.borrow().clone();
+        let checks = self.checks.borrow().clone();
         self.due.clear();
         self.report(self.trouble(ports.as_deref(), checks.as_deref()));
         let mut next_plan = Instant::now() + PLAN_EVERY;
         let (Some(ports), Some(checks)) = (ports, checks) else {
             return next_plan;
         };
-        let (engine, policy) = (&self.engine, self.engine.policy.get());
+        let engine = &self.engine;
+        let policy = self.engine.policy.get();
         let has_current_checks = |id: &Id| {
             let ended_at = self.attempts.get(id).map(|attempt| attempt.ended_at);
             // A repair may be ejecting it just now.

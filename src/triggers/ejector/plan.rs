@@ -46,7 +46,8 @@ pub(super) struct Plan {
 
 impl Looks<'_> {
     pub fn plan(&self, tables: &Tables) -> Plan {
-        let (listed, mut plan) = (&self.ports.instances.listed.entries, Plan::default());
+        let listed = &self.ports.instances.listed.entries;
+        let mut plan = Plan::default();
         let on_record: BTreeSet<&Id> = tables.ejected().map(|(_, key)| &key.id).collect();
         let is_in_question = |id: &Id| {
             !matches!(
@@ -86,8 +87,10 @@ impl Looks<'_> {
     }
 
     fn cause(&self, tables: &Tables, entry: &ServiceEntry) -> Option<EjectionCause> {
-        let (id, key) = (&entry.instance.id, Key::watched(&entry.instance.id));
-        let (record, checks) = (tables.record(&key), self.checks.of(id));
+        let id = &entry.instance.id;
+        let key = Key::watched(&entry.instance.id);
+        let record = tables.record(&key);
+        let checks = self.checks.of(id);
         if links::waits_for_partner(tables, &key) {
             return Some(EjectionCause::PartnerGone);
         }

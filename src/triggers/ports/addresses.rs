@@ -71,7 +71,8 @@ impl Addresses {
             Ok(address) => Some(Resolved::new(engine, vec![address.to_canonical()])),
             Err(_) if self.lookups.len() >= LOOKUPS_AT_ONCE => return,
             Err(_) => {
-                let (engine, name) = (engine.clone(), host.to_owned());
+                let engine = engine.clone();
+                let name = host.to_owned();
                 self.lookups.spawn(async move {
                     let addresses = engine.prober.addresses_of(&name).await;
                     (name, addresses)

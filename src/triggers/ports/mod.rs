@@ -217,13 +217,15 @@ impl PortWatcher {
         table: &Sockets,
         previous_at: Option<Moment>,
     ) -> (Vec<PortState>, bool) {
-        let (key, now) = (Key::of_port(socket), self.engine.now());
+        let key = Key::of_port(socket);
+        let now = self.engine.now();
         let listeners: Vec<Listener> = table.at(socket).filter(|_| group.is_here).collect();
         let mut outcome = Default::default();
         self.engine.update(|tables| {
             let describe = |id: &&Id| {
                 let key = Key::watched(id);
-                let (record, definition) = (tables.record(&key), tables.definitions.get(&key));
+                let record = tables.record(&key);
+                let definition = tables.definitions.get(&key);
                 let restore = definition.and_then(|it| it.restore.as_ref());
                 Registered {
                     service: &instances.listed.entries[*id].instance.name,

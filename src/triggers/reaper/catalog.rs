@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::source::reader;
 use crate::consul::{Check, Node, ServiceEntry};
 use crate::engine::{Engine, Listed};
 use crate::model::{Id, Kind, NodeName};
@@ -78,7 +77,9 @@ impl Catalog {
 }
 
 async fn read(engine: &Engine, name: &NodeName) -> Result<Node, String> {
-    let node = reader(engine)
+    let node = engine
+        .cluster
+        .as_the_shim()
         .node_with_checks(name)
         .await
         .map_err(|error| error.to_string())?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::source::{PAUSE, Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
+use super::source::{PAUSE, Sightings, SuspectSource, pause_for, sleep_unless_reloaded};
 use crate::consul::{Error, ServiceEntry};
 use crate::engine::Engine;
 use crate::live::Live;
@@ -39,11 +39,10 @@ struct DeadNode {
 
 impl DeadNodes {
     async fn read(&mut self, engine: &Engine) -> Result<(), Error> {
-        let (catalog, own) = (reader(engine), engine.cluster.own_node());
-        let (failed, mut earlier) = (
-            catalog.critical_checks(Some(SERF_HEALTH)).await?,
-            std::mem::take(&mut self.nodes),
-        );
+        let catalog = engine.cluster.as_the_shim();
+        let own = engine.cluster.own_node();
+        let failed = catalog.critical_checks(Some(SERF_HEALTH)).await?;
+        let mut earlier = std::mem::take(&mut self.nodes);
         for serf in failed
             .into_iter()
             .filter(|it| Some(&it.node) != own.as_ref())
@@ -119,7 +118,9 @@ impl SuspectSource for DeadNodes {
         }
         // The member list is large, so it is read only if something may be reaped.
         if look.suspects.iter().any(|it| it.spared.is_none()) {
-            let members = reader(engine)
+            let members = engine
+                .cluster
+                .as_the_shim()
                 .members()
                 .await
                 .map_err(|error| error.to_string())?;
@@ -129,10 +130,11 @@ impl SuspectSource for DeadNodes {
                     .is_none_or(|member| !member.is_alive())
             });
             look.brake = stale::partition(&members, self.nodes.keys());
-            look.suspects
-                .iter_mut()
-                .filter(|_| look.brake.is_some())
-                .for_each(|it| it.spare(Spared::Partition));
+            if look.brake.is_some() {
+                for suspect in &mut look.suspects {
+                    suspect.spare(Spared::Partition);
+                }
+            }
         }
         Ok(look)
     }

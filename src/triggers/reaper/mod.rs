@@ -4,7 +4,6 @@
 mod catalog;
 mod dead_nodes;
 mod definitions;
-
 mod own_agent;
 mod probes;
 mod source;
@@ -83,9 +82,9 @@ fn rows(mut suspects: Vec<Suspect>, queue: &Queue, policy: &Policy) -> Vec<Suspe
     });
     suspects.dedup_by(|later, first| later.key == first.key);
     if policy.is_paused() {
-        suspects
-            .iter_mut()
-            .for_each(|it| _ = it.spared.get_or_insert(Spared::Paused));
+        for suspect in &mut suspects {
+            suspect.spared.get_or_insert(Spared::Paused);
+        }
     }
     let row = |suspect: Suspect| SuspectRow {
         reason: suspect.finding.name().into(),

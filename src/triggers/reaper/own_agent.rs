@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::catalog::Catalog;
 use super::definitions::Definitions;
 use super::probes::Probes;
-use super::source::{Sightings, SuspectSource, pause_for, reader, sleep_unless_reloaded};
+use super::source::{Sightings, SuspectSource, pause_for, sleep_unless_reloaded};
 use crate::consul::ServiceEntry;
 use crate::engine::{Engine, Listed};
 use crate::live::Live;
@@ -135,7 +135,9 @@ impl SuspectSource for OwnAgent {
             .cluster
             .own_node()
             .ok_or("the agent has not said who it is")?;
-        let checks = reader(engine)
+        let checks = engine
+            .cluster
+            .as_the_shim()
             .all_agent_checks()
             .await
             .map_err(|error| error.to_string())?;
@@ -202,7 +204,9 @@ impl SuspectSource for OwnAgent {
             let key = Key::watched(&entry.instance.id);
             let mut suspect =
                 engine.read(|tables| Suspect::new(&policy, tables, key, &node, entry, finding));
-            spared.into_iter().for_each(|why| suspect.spare(why));
+            if let Some(why) = spared {
+                suspect.spare(why);
+            }
             suspect
         };
         let mut suspects: Vec<Suspect> = findings.into_iter().map(suspect).collect();

@@ -78,7 +78,8 @@ impl Probes {
             .map(|port| port.latest.map(|(_, at)| at))
             .min()
             .flatten();
-        let (mut found, mut refusing) = (Vec::new(), BTreeSet::new());
+        let mut found = Vec::new();
+        let mut refusing = BTreeSet::new();
         for seen in all {
             let id = &seen.entry.instance.id;
             let Some(port) = self.ports.get_mut(id) else {
@@ -114,9 +115,11 @@ impl Probes {
     }
 
     fn follow(&mut self, engine: &Engine, all: &[Seen], machine: Machine<'_>, table: &Ports) {
-        let (mut earlier, now) = (std::mem::take(&mut self.ports), Instant::now());
+        let mut earlier = std::mem::take(&mut self.ports);
+        let now = Instant::now();
         for seen in all.iter().filter(|seen| seen.is_worth_probing()) {
-            let (id, endpoints) = (&seen.entry.instance.id, seen.endpoints(machine));
+            let id = &seen.entry.instance.id;
+            let endpoints = seen.endpoints(machine);
             let in_table = match table.state_of(id) {
                 _ if endpoints.is_empty() => continue,
                 PortState::Open | PortState::Taken => Some(Probe::Accepted),

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use crate::consul::Client;
 use crate::engine::Engine;
 use crate::live::Live;
 use crate::rules::Policy;
@@ -46,11 +45,4 @@ pub fn pause_for(graces: impl IntoIterator<Item = Duration>) -> Duration {
         .into_iter()
         .min()
         .map_or(PAUSE.end, |grace| (grace / 4).clamp(PAUSE.start, PAUSE.end))
-}
-
-pub fn reader(engine: &Engine) -> Client {
-    engine
-        .cluster
-        .agent
-        .with_token(engine.cluster.fallback_token())
 }

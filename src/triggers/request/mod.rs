@@ -69,10 +69,8 @@ pub async fn handle(engine: &Arc<Engine>, call: CallersWrite, responder: Respond
                 }) => {
                     let (scope, is_unknown) =
                         scope_of(engine, &call, &scope, Endpoints::Catalog).await;
-                    let (node_key, is_own) = (
-                        node_key_of(engine, &scope, &node),
-                        scope.is_local() && route.name.as_ref() == Some(&node),
-                    );
+                    let node_key = node_key_of(engine, &scope, &node);
+                    let is_own = scope.is_local() && route.name.as_ref() == Some(&node);
                     let named = NodeRoute {
                         is_own,
                         ..NodeRoute::in_catalog(node_key, node, NodeState::Live)
@@ -197,7 +195,8 @@ async fn remove_node(
             owners::leases_on_node(&policy, tables, &scope, &node_key, caller, engine.now())
         });
         if let Some(remaining) = lease {
-            let (node, dry_run) = (node.as_str(), policy.is_set_to_dry_run);
+            let node = node.as_str();
+            let dry_run = policy.is_set_to_dry_run;
             tracing::info!(
                 node,
                 dry_run,

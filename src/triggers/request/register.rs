@@ -2,15 +2,13 @@
 
 use std::slice;
 
-use super::{CallersWrite, node_key_of, scope_of};
-use super::{restores, sender_of};
+use super::{CallersWrite, node_key_of, restores, scope_of, sender_of};
 use crate::body::Body;
 use crate::cluster::Endpoints;
-use crate::consul::Token;
-use crate::consul::write::{self, NewCheck, Registration};
-use crate::consul::{self, write::NewService};
-use crate::engine::Responder;
-use crate::engine::{CallersRequest, Engine, LOOK_TIMEOUT};
+
+use crate::consul::write::{self, NewCheck, NewService, Registration};
+use crate::consul::{self, Token};
+use crate::engine::{CallersRequest, Engine, LOOK_TIMEOUT, Responder};
 use crate::model::{Id, Instance, Key, Kind};
 use crate::rules::records::register::{self, NewInstance, Register, RegisterItem};
 use crate::rules::restore::definitions::Stated;
@@ -111,7 +109,8 @@ pub(super) async fn handle(
         items,
         definitions,
     };
-    let (sender, token) = (sender_of(&call, caller), call.token.clone());
+    let sender = sender_of(&call, caller);
+    let token = call.token.clone();
     let request = CallersRequest {
         request: call.request,
         token: call.token,
@@ -224,9 +223,7 @@ async fn service_name_of(
         return Some(String::new());
     }
     let reader = engine
-        .client(route.agent?)
-        .with_token(token.cloned())
-        .in_scope(&service.scope)
+        .client_with(token.cloned(), route.agent?, &service.scope)
         .within(LOOK_TIMEOUT);
     Some(reader.agent_check(&check.body.id).await.ok()??.name)
 }

@@ -27,7 +27,8 @@ pub(super) fn called_for(
     token: Option<Token>,
     sender: Option<Arc<Sender>>,
 ) -> Vec<RestoreOrder> {
-    let (fallback_token, now) = (engine.cluster.fallback_token(), engine.now());
+    let fallback_token = engine.cluster.fallback_token();
+    let now = engine.now();
     let mut orders = Vec::new();
     engine.read(|tables| {
         for (key, instance) in registered.iter().filter(|_| engine.policy.get().restores) {
@@ -66,11 +67,11 @@ pub(super) async fn carry_out(
     answer: Answer,
     responder: Responder,
 ) {
-    let is_told = AtomicBool::new(false);
+    let is_reported = AtomicBool::new(false);
     let mut work = pin!(async {
         for order in orders {
             if insist(engine, order).await && may_learn_of(engine, order) {
-                is_told.store(true, Relaxed);
+                is_reported.store(true, Relaxed);
             }
         }
     });
@@ -78,7 +79,7 @@ pub(super) async fn carry_out(
     let mut report = Report::default();
     report
         .actions
-        .extend(is_told.load(Relaxed).then_some(Action::Restored));
+        .extend(is_reported.load(Relaxed).then_some(Action::Restored));
     // The caller may have hung up, which changes nothing.
     let _ = responder.send(Outcome {
         answer,

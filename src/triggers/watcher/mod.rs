@@ -55,7 +55,8 @@ impl Watcher {
     }
 
     pub async fn run(mut self, tasks: TaskTracker) {
-        let (orphans, restorer) = (self.orphans.clone(), self.restorer.clone());
+        let orphans = self.orphans.clone();
+        let restorer = self.restorer.clone();
         let watch = async {
             let mut took = Duration::ZERO;
             loop {
@@ -106,7 +107,8 @@ struct Due {
 
 /// Brings the records up to date with a list.
 fn take_in(engine: &Engine, restorer: &Restorer, scope: &Scope, listed: &Listed, due: &mut Due) {
-    let (status, policy) = (engine.agent_status_in(scope), engine.policy.get());
+    let status = engine.agent_status_in(scope);
+    let policy = engine.policy.get();
     let mut lost_links = Default::default();
     engine.with_upstreams_lists(scope, |lists| {
         let list = AgentList {
@@ -132,7 +134,8 @@ fn take_in(engine: &Engine, restorer: &Restorer, scope: &Scope, listed: &Listed,
     let node = status.own_node.unwrap_or_default();
     let orphans =
         lost_links.into_iter().filter_map(|(id, lost)| {
-            let (key, entry) = (Key::on_this_agent(scope, &id), listed.entries.get(&id)?);
+            let key = Key::on_this_agent(scope, &id);
+            let entry = listed.entries.get(&id)?;
             Some(engine.read(|tables| {
                 Suspect::new(&policy, tables, key, &node, entry, Finding::Orphan(lost))
             }))

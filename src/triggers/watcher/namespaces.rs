@@ -33,11 +33,7 @@ impl Namespaces {
         };
         if self.read_at.is_none_or(|at| at.elapsed() >= READ_EVERY) {
             self.read_at = Some(Instant::now());
-            let catalog = engine
-                .cluster
-                .agent
-                .with_token(engine.cluster.fallback_token())
-                .within(TIMEOUT);
+            let catalog = engine.cluster.as_the_shim().within(TIMEOUT);
             if let Ok(listing) = catalog.node_in_every_namespace(&node).await {
                 let entries = listing
                     .items

@@ -166,10 +166,8 @@ async fn open(pool: &Arc<Pool>) -> Result<Option<Arc<Connection>>, Error> {
 
 /// HTTP/2 has the host in the target, and not in a header.
 fn for_http2(mut request: Request<RequestBody>) -> Option<Request<RequestBody>> {
-    let (host, target) = (
-        request.headers_mut().remove(HOST)?,
-        request.uri().path_and_query()?.clone(),
-    );
+    let host = request.headers_mut().remove(HOST)?;
+    let target = request.uri().path_and_query()?.clone();
     *request.uri_mut() = Uri::builder()
         .scheme(Scheme::HTTPS)
         .authority(host.as_bytes())

@@ -1,13 +1,10 @@
-//! The simulator's model of Consul gets the same calls as real agents, and must give the same replies.
-
-#[path = "../../simulator/consul/mod.rs"]
-mod model;
+//! Real agents beside the model, with each call made to both.
 
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use self::model::{Cluster, Liveness, Rights};
+use super::model::{Cluster, Rights};
 use crate::support::*;
 
 const NODES: [&str; 3] = ["server", "worker", "k8s"];
@@ -33,10 +30,10 @@ const FIELDS: [&str; 17] = [
     "Allow",
 ];
 
-struct Both {
-    consul: Consul,
-    worker: Agent,
-    model: Cluster,
+pub struct Both {
+    pub consul: Consul,
+    pub worker: Agent,
+    pub model: Cluster,
     /// By the name that the model knows it by.
     tokens: Vec<(String, Token)>,
 }
@@ -95,7 +92,7 @@ fn meaning(status: u16, is_filtered: bool, body: &[u8]) -> String {
     )
 }
 
-fn filtered(path: &str, filter: &str) -> String {
+pub fn filtered(path: &str, filter: &str) -> String {
     format!(
         "{path}?consistent&filter={}",
         utf8_percent_encode(filter, NON_ALPHANUMERIC)
@@ -103,7 +100,7 @@ fn filtered(path: &str, filter: &str) -> String {
 }
 
 impl Both {
-    fn new(consul: Consul) -> Self {
+    pub fn new(consul: Consul) -> Self {
         let model = Cluster::new(Consul::minor_version(), consul.has_acls(), &NODES[..2]);
         let mut both = Self {
             worker: consul.join("worker", 2),
@@ -130,7 +127,7 @@ impl Both {
         };
         both.issue(
             "fallback",
-            include_str!("../../../config/fallback-policy.hcl"),
+            include_str!("../../../../config/fallback-policy.hcl"),
             fallback,
         );
         for name in ["web", "api"] {
@@ -147,7 +144,7 @@ impl Both {
         both
     }
 
-    fn issue(&mut self, name: &str, rules: &str, rights: Rights) {
+    pub fn issue(&mut self, name: &str, rules: &str, rights: Rights) {
         let Some(tokens) = &mut self.model.tokens else {
             return;
         };
@@ -156,7 +153,7 @@ impl Both {
             .push((name.into(), self.consul.issue(self.consul.policy(rules))));
     }
 
-    fn revoke(&mut self, name: &str) {
+    pub fn revoke(&mut self, name: &str) {
         self.tokens
             .iter()
             .filter(|(it, _)| it == name)
@@ -165,7 +162,7 @@ impl Both {
     }
 
     /// The real reply, and the model's.
-    fn send(
+    pub fn send(
         &mut self,
         agent: usize,
         token: &str,
@@ -218,7 +215,7 @@ impl Both {
     }
 
     #[track_caller]
-    fn agree(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) {
+    pub fn agree(&mut self, agent: usize, token: &str, path: &str, body: Option<Value>) {
         let (real, modelled) = self.send(agent, token, path, body.clone());
         assert_eq!(
             real, modelled,
@@ -228,7 +225,7 @@ impl Both {
 
     /// Lets the model's time pass, and waits for the real catalog and member list to match it.
     #[track_caller]
-    fn settle(&mut self, seconds: u64) {
+    pub fn settle(&mut self, seconds: u64) {
         (0..seconds).for_each(|_| self.model.advance(self.model.now + Duration::from_secs(1)));
         let paths = ["/v1/internal/ui/nodes?consistent", "/v1/agent/members"];
         let mut differences = Vec::new();
@@ -249,12 +246,12 @@ impl Both {
         );
     }
 
-    fn register(&mut self, agent: usize, token: &str, service: Value) {
+    pub fn register(&mut self, agent: usize, token: &str, service: Value) {
         self.agree(agent, token, "/v1/agent/service/register", Some(service));
     }
 
     /// The two number their entries differently, so each gets a wrong index, then its own, and then that again.
-    fn remove_with_check_and_set(&mut self, node: &str, id: &str) {
+    pub fn remove_with_check_and_set(&mut self, node: &str, id: &str) {
         let real = self.consul.get(&format!("/v1/catalog/node/{node}")).json()["Services"][id]["ModifyIndex"].as_u64();
         let modelled = self
             .model
@@ -287,7 +284,7 @@ impl Both {
         }
     }
 
-    fn call_at_random(&mut self, random: &mut fastrand::Rng) {
+    pub fn call_at_random(&mut self, random: &mut fastrand::Rng) {
         let (agent, id, node) = (
             random.usize(..2),
             random.choice(IDS).unwrap(),
@@ -413,191 +410,4 @@ impl Both {
         };
         self.agree(agent, token, &path, body);
     }
-}
-
-#[test]
-fn random_calls_get_the_same_replies() {
-    for consul in [Consul::start(), Consul::with_acls()] {
-        let (mut both, mut random) = (Both::new(consul), fastrand::Rng::with_seed(1));
-        both.settle(0);
-        (0..1500).for_each(|_| both.call_at_random(&mut random));
-        both.settle(0);
-    }
-}
-
-#[test]
-fn dead_tokens_crashes_leaves_and_wipes_end_the_same_way() {
-    let mut both = Both::new(Consul::with_acls());
-    for id in ["web", "web-2", "web-3"] {
-        both.register(
-            1,
-            if id == "web" { "web" } else { "syncer" },
-            service(id, "web").and(ttl_check("3600s", "passing")),
-        );
-    }
-    both.revoke("web");
-    both.agree(
-        1,
-        "web",
-        "/v1/agent/service/deregister/web",
-        Some(json!(null)),
-    );
-    both.agree(
-        1,
-        "syncer",
-        "/v1/agent/service/deregister/web",
-        Some(json!(null)),
-    );
-    both.agree(
-        1,
-        "syncer",
-        "/v1/agent/service/maintenance/web-3?enable=true",
-        Some(json!(null)),
-    );
-    both.settle(0);
-    both.agree(
-        1,
-        "syncer",
-        "/v1/agent/service/maintenance/web-3?enable=false",
-        Some(json!(null)),
-    );
-    both.agree(
-        0,
-        "fallback",
-        "/v1/catalog/deregister",
-        Some(json!({ "Node": "worker", "ServiceID": "web" })),
-    );
-    // The model's clients all send heartbeats. Without one, a real agent saves no status for a restart.
-    for id in ["web-2", "web-3"] {
-        assert_eq!(
-            both.worker
-                .anonymous()
-                .token(ROOT)
-                .put(&format!("/v1/agent/check/pass/service:{id}"), "")
-                .status(),
-            200
-        );
-    }
-
-    for (how, wipes) in [
-        (Liveness::Crashed, false),
-        (Liveness::Left, false),
-        (Liveness::Crashed, true),
-    ] {
-        match how {
-            Liveness::Left => both.consul.shut_down(&mut both.worker),
-            _ => both.worker.kill(),
-        }
-        both.model.agents[1].stop(how, both.model.now);
-        both.settle(3);
-        both.agree(
-            0,
-            "fallback",
-            &filtered("/v1/health/state/critical", r#"CheckID=="serfHealth""#),
-            None,
-        );
-        both.remove_with_check_and_set("worker", "web-3");
-        both.agree(
-            0,
-            "fallback",
-            "/v1/catalog/deregister",
-            Some(json!({ "Node": "worker", "ServiceID": "web-2" })),
-        );
-        if wipes {
-            both.worker.wipe();
-            both.model.wipe(1);
-        }
-        both.worker.start();
-        both.model.agents[1].resume(both.model.now);
-        both.settle(3);
-        both.agree(1, "syncer", "/v1/agent/services", None);
-    }
-}
-
-#[test]
-fn checks_and_the_reaper_end_the_same_way() {
-    let mut both = Both::new(Consul::start());
-    let listener = std::net::TcpListener::bind(both.consul.net.unused_address()).unwrap();
-    let (up, down) = (
-        listener.local_addr().unwrap(),
-        both.consul.net.unused_address(),
-    );
-    both.model.agents[0].listening.insert(up.port().into());
-    let probed = |at: std::net::SocketAddr| json!({ "Port": at.port(), "Check": { "TCP": at, "Interval": "1s" } });
-    let reaped = probed(down).and(json!({ "Check": { "DeregisterCriticalServiceAfter": "1s" } }));
-    both.register(
-        0,
-        "",
-        service("up", "web")
-            .and(probed(up))
-            .and(json!({ "Connect": { "SidecarService": reaped } })),
-    );
-    both.register(0, "", service("down", "web").and(probed(down)));
-    both.register(
-        0,
-        "",
-        service("silent", "web").and(ttl_check("1s", "passing")),
-    );
-    both.settle(5);
-    assert_eq!(both.consul.services().len(), 4);
-    both.settle(90);
-    assert_eq!(both.consul.services().len(), 3);
-}
-
-#[test]
-fn a_reload_shows_the_same_things_that_are_not_so() {
-    let mut both = Both::new(Consul::with_acls());
-    let ids: Vec<String> = (0..200).map(|n| format!("web-{n}")).collect();
-    ids.iter().for_each(|id| {
-        both.register(
-            0,
-            "web",
-            service(id, "web").and(ttl_check("3600s", "passing")),
-        )
-    });
-    // A caller with no right, so that the agent's check of the call shows, and nothing is removed.
-    let calls = [
-        ("web", "/v1/agent/service/web-7".to_owned(), None),
-        (
-            "api",
-            "/v1/agent/service/deregister/web-7".to_owned(),
-            Some(json!(null)),
-        ),
-        (
-            "web",
-            filtered("/v1/agent/checks", r#"ServiceID=="web-7""#),
-            None,
-        ),
-    ];
-    both.model.agents[0].reload(Duration::ZERO, secs(1), &mut fastrand::Rng::with_seed(1));
-    let (mut real, mut modelled) = (
-        std::collections::BTreeSet::new(),
-        std::collections::BTreeSet::new(),
-    );
-    let (reloader, done) = (
-        both.consul.token(ROOT),
-        std::sync::atomic::AtomicBool::new(false),
-    );
-    std::thread::scope(|scope| {
-        let is_wanted = |_: &u32| !done.load(std::sync::atomic::Ordering::Relaxed);
-        scope.spawn(move || {
-            (0..2000)
-                .take_while(is_wanted)
-                .for_each(|_| drop(reloader.put("/v1/agent/reload", "")))
-        });
-        for round in 0..3000 {
-            both.model.now = Duration::from_millis(round % 100 * 10);
-            for (token, path, body) in calls.clone() {
-                let replies = both.send(0, token, &path, body);
-                real.insert((path.clone(), replies.0));
-                modelled.insert((path, replies.1));
-            }
-            if round >= 100 && real.len() >= 6 {
-                break;
-            }
-        }
-        done.store(true, std::sync::atomic::Ordering::Relaxed);
-    });
-    assert_eq!((real.len(), &real), (6, &modelled));
-    both.settle(2);
 }
