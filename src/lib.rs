@@ -15,6 +15,7 @@ mod host;
 mod live;
 mod model;
 mod pattern;
+mod plural;
 mod proxy;
 mod rules;
 mod safeguard;

@@ -17,6 +17,7 @@ use super::{Finished, connect};
 use crate::config::{self, UpstreamSettings, non_empty};
 use crate::engine::batch::Batch;
 use crate::model::Scope;
+use crate::plural::counted;
 use crate::rules::FanOut;
 use crate::rules::reaping::stale::Selector;
 use crate::triggers::commands::{Plan, Survey, SweepOptions};
@@ -194,7 +195,8 @@ impl Common {
             .map(|most| (plan.size(), most))
             .filter(|(size, most)| size > most)
         {
-            let excess = format!("the plan has {size} removals, and --max-removals is {most}");
+            let removals = counted(size, "removal", "removals");
+            let excess = format!("the plan has {removals}, and --max-removals is {most}");
             if self.apply {
                 return Err(
                     format!("{excess}; nothing was removed. Leave out --apply to see it").into(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::cli::output;
 use crate::engine::batch::{ItemResult, RemoveAt};
@@ -43,7 +43,7 @@ struct InstanceLine<'a> {
     remove_at: RemoveAt,
     #[serde(flatten)]
     result: ResultFields<'a>,
-    definition: Option<&'a Value>,
+    definition: Option<&'a RawValue>,
 }
 
 #[derive(Serialize)]
@@ -108,7 +108,7 @@ impl ResultFields<'_> {
 pub fn print(
     plan: &Plan,
     applied: bool,
-    definitions: Option<&[Value]>,
+    definitions: Option<&[Box<RawValue>]>,
 ) -> Result<(), Box<dyn Error>> {
     let count = |result: &'static str| {
         (
@@ -132,7 +132,7 @@ pub fn print(
                 reason: item.finding.name(),
                 remove_at: item.remove_at(),
                 result: (&item.result).into(),
-                definition: definitions.and_then(|all| all.get(place)),
+                definition: definitions.and_then(|all| all.get(place)).map(Box::as_ref),
             })
             .collect(),
         nodes: plan

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::view::{Entry, Fleet, Host, HostState};
 use crate::cli::{output, tables, times};
 use crate::config::ServeSettings;
+use crate::plural::counted;
 use crate::store::departures::{Filter, MAX_FOUND};
 
 pub async fn status(settings: &ServeSettings, as_json: bool) -> Result<(), Box<dyn Error>> {
@@ -49,8 +50,8 @@ pub async fn status(settings: &ServeSettings, as_json: bool) -> Result<(), Box<d
     };
     let sections = [
         format!(
-            "{} hosts: {}.{version}{dry_runs}\n",
-            fleet.hosts.len(),
+            "{}: {}.{version}{dry_runs}\n",
+            counted(fleet.hosts.len(), "host", "hosts"),
             Vec::from_iter(counts).join(", ")
         ),
         tables::pause(fleet.paused.as_ref()),
@@ -70,8 +71,10 @@ fn notes(host: &Host) -> Vec<String> {
     let differences =
         (!host.differences.is_empty()).then(|| format!("differs: {}", host.differences.join(", ")));
     let cut_short = host.left_out.iter().filter(|(list, _)| *list != "history");
-    let cut_short =
-        cut_short.map(|(list, count)| format!("only the host has {count} more rows of {list}"));
+    let cut_short = cut_short.map(|(list, count)| {
+        let rows = counted(*count, "more row", "more rows");
+        format!("only the host has {rows} of {list}")
+    });
     host.problems
         .iter()
         .cloned()

@@ -7,6 +7,7 @@ use super::survey::Survey;
 use crate::consul::{self, Node, NodeState, ServiceEntry};
 use crate::engine::batch::{Item, ItemResult, RemoveAt};
 use crate::model::{Id, Kind, NodeName};
+use crate::plural::counted;
 use crate::rules::reaping::stale::{self, Selector};
 use crate::rules::{FanOut, Finding};
 
@@ -199,7 +200,8 @@ impl<'s> Plan<'s> {
         }
         if let count @ 1.. = self.unlisted_sidecars() {
             self.warnings.push(format!(
-                "an agent removes a nested sidecar with its parent; {count} such are not listed"
+                "an agent removes a nested sidecar with its parent; {} not listed",
+                counted(count, "such is", "such are")
             ));
         }
         self.warnings.extend(

@@ -1,12 +1,12 @@
 //! One reading of the datacenter, with the operator's token.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::cluster::{Cluster, Endpoints};
 use crate::consul::{self, Access, Client, Members, Node, NodeState, Resource, StatedScope};
@@ -112,14 +112,16 @@ impl Survey {
     }
 
     /// The whole definition of each of these instances, or `null` for one that has gone. They are sorted by node.
-    pub async fn definitions(&self, items: &[Item<'_>]) -> Result<Vec<Value>, consul::Error> {
+    /// Each is kept as text, since its tree would take ten times the memory.
+    pub async fn definitions(
+        &self,
+        items: &[Item<'_>],
+    ) -> Result<Vec<Box<RawValue>>, Box<dyn Error>> {
         let read = async |items: &[Item<'_>]| {
-            let mut all: HashMap<String, Value> =
-                self.consul().definitions(&items[0].node.name, None).await?;
-            Ok(Vec::from_iter(items.iter().map(|it| {
-                all.remove(it.entry.instance.id.as_str())
-                    .unwrap_or_default()
-            })))
+            let on_node = self.consul().definitions(&items[0].node.name, None).await?;
+            let as_text =
+                |item: &Item<'_>| to_raw_value(&on_node.get(item.entry.instance.id.as_str()));
+            Ok(items.iter().map(as_text).collect::<Result<Vec<_>, _>>()?)
         };
         let by_node = stream::iter(items.chunk_by(|a, b| a.node.name == b.node.name));
         by_node

@@ -5,6 +5,7 @@ use super::plan::Plan;
 use super::survey::Survey;
 use crate::consul::{Node, NodeState, ServiceEntry};
 use crate::model::DEFAULT;
+use crate::plural::counted;
 use crate::rules::reaping::stale::Selector;
 use crate::rules::reaping::zombies::Seen;
 
@@ -77,10 +78,6 @@ impl<'s> Plan<'s> {
                 .map(|(node, cause)| (node, cause.as_str())),
         );
     }
-}
-
-fn counted(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }
 
 /// `None` if there are none.

@@ -26,7 +26,6 @@ const READ_IF_EMPTY_EVERY: Duration = Duration::from_secs(30 * 60);
 pub(super) struct DeadNodes {
     nodes: BTreeMap<NodeName, DeadNode>,
     pause: Duration,
-    has_looked: bool,
 }
 
 struct DeadNode {
@@ -87,9 +86,9 @@ impl DeadNodes {
 impl SuspectSource for DeadNodes {
     const AREA: Area = Area::DeadNodes;
 
-    async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>, has_asked_consul: bool) {
         self.pause = pause_for(policy.get().reaping.dead_nodes_after);
-        let pause = if std::mem::replace(&mut self.has_looked, true) {
+        let pause = if has_asked_consul {
             self.pause
         } else {
             PAUSE.start

@@ -32,9 +32,12 @@ async fn watch<S: SuspectSource>(mut source: S, engine: &Arc<Engine>, tasks: &Ta
     let suspects = SuspectQueue::new(engine);
     let looks = async {
         let mut restarts_before = 0;
+        let mut has_asked_consul = false;
         loop {
-            source.rest(&engine.policy).await;
-            let look = match engine.cannot_see_own_agent() {
+            source.rest(&engine.policy, has_asked_consul).await;
+            let blindness = engine.cannot_see_own_agent();
+            has_asked_consul = blindness.is_none();
+            let look = match blindness {
                 Some(cause) => Err(cause),
                 None => source.look(engine).await,
             };

@@ -100,8 +100,10 @@ impl OwnAgent {
 impl SuspectSource for OwnAgent {
     const AREA: Area = Area::OwnAgent;
 
-    async fn rest(&mut self, policy: &Live<Arc<Policy>>) {
-        sleep_unless_reloaded(self.next_look, policy).await;
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>, has_asked_consul: bool) {
+        if has_asked_consul {
+            sleep_unless_reloaded(self.next_look, policy).await;
+        }
         self.list.mark_unchanged();
         if self.list.changed().await.is_err() {
             // The watcher has ended, as the shim is stopping.

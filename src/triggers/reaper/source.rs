@@ -19,7 +19,8 @@ pub trait SuspectSource {
     const AREA: Area;
 
     /// Waits until it is time for the next look. A reload of the settings ends the wait.
-    async fn rest(&mut self, policy: &Live<Arc<Policy>>);
+    /// It is short unless `has_asked_consul`, since only the calls of a look have to be rationed.
+    async fn rest(&mut self, policy: &Live<Arc<Policy>>, has_asked_consul: bool);
 
     /// Fails with what keeps the shim from knowing.
     async fn look(&mut self, engine: &Engine) -> Result<Sightings, String>;

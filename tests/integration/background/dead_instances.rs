@@ -465,6 +465,22 @@ fn a_shim_that_cannot_see_everything_claims_no_count_and_says_why() {
 }
 
 #[test]
+fn a_shim_looks_for_suspects_as_soon_as_it_gets_a_token_that_sees_everything() {
+    let consul = Consul::with_acls();
+    let mut shim = consul.unstarted_shim_for(consul.address, "");
+    std::fs::write(shim.path("token"), consul.token_for("web").secret).unwrap();
+    shim.start();
+    let unknown = || shim.status()["suspects_unknown"].clone();
+    eventually("it says that it cannot look", || unknown().is_string());
+    // By then the look at the agent and the one at dead nodes have both failed.
+    stays(secs(3), "it cannot look", || unknown().is_string());
+
+    std::fs::write(shim.path("token"), consul.fallback_token().secret).unwrap();
+    // With reaping off, a look that has worked is repeated only after 30 s.
+    eventually_within(secs(20), "it has looked", || unknown().is_null());
+}
+
+#[test]
 fn a_dry_run_says_what_it_would_reap() {
     let consul = Consul::start();
     consul.plant_rows([service("ghost", "db")]);
