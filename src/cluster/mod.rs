@@ -13,7 +13,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
@@ -33,7 +33,10 @@ pub struct Cluster {
     pub agent: Client,
     fallback_token: watch::Receiver<Option<Token>>,
     upstream: Mutex<Upstream>,
-    fallback_grants: Mutex<Option<Grants>>,
+    /// `None` until the token has been examined, and from the moment that the upstream calls it dead.
+    fallback_grants: Arc<Mutex<Option<Grants>>>,
+    /// Tells of that moment.
+    pub fallback_token_refused: Arc<Notify>,
     token_health: Mutex<Option<TokenHealth>>,
     members: Cache<Arc<Members>>,
     token_scopes: TokenScopes,
@@ -74,18 +77,38 @@ impl Cluster {
             answers: Answers::default(),
             acls,
         };
-        Self {
+        let cluster = Self {
             agent,
             fallback_token,
             upstream: Mutex::new(upstream),
-            fallback_grants: Mutex::default(),
+            fallback_grants: Arc::default(),
+            fallback_token_refused: Arc::default(),
             token_health: Mutex::default(),
             members: Cache::default(),
             token_scopes: TokenScopes::default(),
             write_list,
             dial,
             member_agents: DashMap::new(),
-        }
+        };
+        cluster.distrust_a_dead_fallback_token();
+        cluster
+    }
+
+    /// A lookup goes on with another token, or none. Before 1.11 Consul does not say that it has filtered
+    /// the reply, so an empty list would pass for a whole one until the token was next examined.
+    fn distrust_a_dead_fallback_token(&self) {
+        let fallback_token = self.fallback_token.clone();
+        let grants = self.fallback_grants.clone();
+        let refused = self.fallback_token_refused.clone();
+        self.agent.on_dead_token(move |dead| {
+            let is_fallback = fallback_token
+                .borrow()
+                .as_ref()
+                .is_some_and(|own| own.expose() == dead.expose());
+            if is_fallback && grants.lock().take().is_some() {
+                refused.notify_one();
+            }
+        });
     }
 
     pub fn fallback_token(&self) -> Option<Token> {

@@ -1,7 +1,7 @@
 //! Makes calls to one agent, in one scope, with a deadline.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -41,6 +41,8 @@ const NAMED_IN_PATH: [&str; 11] = [
     "/v1/kv/",
 ];
 
+type OnDeadToken = Box<dyn Fn(&Token) + Send + Sync>;
+
 #[derive(Clone)]
 pub struct Client {
     pub(super) agent: Arc<Transports>,
@@ -63,6 +65,7 @@ pub(super) struct Transports {
     call_limit: Live<Duration>,
     /// Those that the agent's `block_endpoints` covered when they were last called.
     blocked: Mutex<BTreeSet<String>>,
+    on_dead_token: OnceLock<OnDeadToken>,
     /// What it has said of itself, and in which of its starts.
     pub identity: Cache<(Identity, Epoch)>,
     /// As of its latest reply.
@@ -146,6 +149,7 @@ impl Client {
             direct,
             call_limit: options.time_limit.clone(),
             blocked: Mutex::default(),
+            on_dead_token: OnceLock::new(),
             identity: Cache::default(),
             epoch: Mutex::default(),
             services: SharedReads::new(Pace::Gathering),
@@ -193,6 +197,11 @@ impl Client {
 
     pub fn set_implied_scope(&self, scope: Scope) {
         *self.implied_scope.lock() = scope;
+    }
+
+    /// `listener` hears of each token that this agent calls dead, before the call goes on with another.
+    pub fn on_dead_token(&self, listener: impl Fn(&Token) + Send + Sync + 'static) {
+        self.agent.on_dead_token.get_or_init(|| Box::new(listener));
     }
 
     pub fn in_cluster_of(self, upstream: &Self) -> Self {
@@ -262,7 +271,15 @@ impl Client {
                 .send(lane, self.request(&call, token)?, self.patience_in_line())
                 .await?;
             self.check_not_blocked(call.endpoint(), &reply)?;
-            match (reply.verdict(), tokens.next()) {
+            let verdict = reply.verdict();
+            // Another datacenter does not know this one's local tokens.
+            if verdict == Verdict::DeadToken
+                && self.scope.datacenter.is_none()
+                && let Some((listener, token)) = self.agent.on_dead_token.get().zip(token)
+            {
+                listener(token);
+            }
+            match (verdict, tokens.next()) {
                 (Verdict::DeadToken | Verdict::Denied, Some(next)) => token = next.as_ref(),
                 _ => return Ok(reply),
             }

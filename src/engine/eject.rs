@@ -11,6 +11,7 @@ use crate::consul::{Check, Client, Error, ServiceEntry};
 use crate::model::{Endpoint, Id, Key, Kind, NodeName, Probe};
 use crate::rules::ejection::{ports, verdict};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
+use crate::rules::restore::links;
 use crate::store::departures::{Cause, Departure};
 use crate::store::{Durability, Edit, Ejection, EjectionCause};
 use crate::telemetry::{EjectionEvent, Event};
@@ -87,9 +88,10 @@ impl Engine {
             since: earlier.as_ref().map_or(self.now(), |earlier| earlier.since),
             token: self.fingerprint(token.as_ref()),
             is_in_place: false,
+            is_suspended: false,
         };
         self.note_ejection(&key, Some(ejection.clone()));
-        if earlier.is_none_or(|earlier| earlier.cause != *cause) {
+        if earlier.is_none_or(|earlier| earlier.cause != *cause || earlier.is_suspended) {
             self.tell_of_ejection(&key, cause, EjectionOutcome::Ejected);
         }
         self.store.save(Durability::Kill).await;
@@ -134,17 +136,24 @@ impl Engine {
                 .await?
                 .confirms_absence()?;
         }
-        if let Some(ejection) = ejection {
+        if let Some(ejection) = ejection.as_ref().filter(|it| !it.is_suspended) {
             self.tell_of_ejection(&key, &ejection.cause, EjectionOutcome::Readmitted);
         }
-        self.note_ejection(&key, None);
+        let is_held_off =
+            self.policy.get().dry_run && self.read(|tables| links::waits_for_partner(tables, &key));
+        let suspended = ejection.filter(|_| is_held_off).map(|ejection| Ejection {
+            is_in_place: false,
+            is_suspended: true,
+            ..*ejection
+        });
+        self.note_ejection(&key, suspended);
         Ok(Ejected::Done)
     }
 
     /// A repair has added the check with its caller's token. The ejector registers it again with the shim's own.
     pub(super) async fn note_partner_gone(&self, key: &Key) {
         let cause = EjectionCause::PartnerGone;
-        let earlier = self.read(|tables| tables.record(key).ejection.clone());
+        let earlier = self.read(|tables| tables.record(key).ejection_in_force().cloned());
         if earlier.is_none_or(|earlier| earlier.cause != cause) {
             self.tell_of_ejection(key, &cause, EjectionOutcome::Ejected);
         }
@@ -155,6 +164,7 @@ impl Engine {
                 since: self.now(),
                 token: None,
                 is_in_place: true,
+                is_suspended: false,
             }),
         );
         self.store.save(Durability::Kill).await;

@@ -90,6 +90,10 @@ impl Record {
             .filter(|_| may_be_there || self.ledger.is_some())
     }
 
+    pub fn ejection_in_force(&self) -> Option<&Ejection> {
+        self.ejection.as_deref().filter(|it| !it.is_suspended)
+    }
+
     /// The instance that the queued removal is for.
     pub fn to_be_removed(&self) -> Option<&Instance> {
         let removal = self.removal.as_ref()?;
@@ -339,6 +343,9 @@ pub struct Ejection {
     pub token: Option<Fingerprint>,
     /// `false` while the check is being added or taken away, when the agent and the catalog may or may not have it.
     pub is_in_place: bool,
+    /// A pause or a dry run has ended it. It is kept for afterwards, since nothing else would show its cause.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_suspended: bool,
 }
 
 #[derive(

@@ -174,6 +174,7 @@ fn fill(store: &Store, format: usize) {
         since: at,
         token,
         is_in_place: true,
+        is_suspended: false,
     };
     let port = OpenPort {
         listener: Listener {

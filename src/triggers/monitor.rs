@@ -49,6 +49,7 @@ impl Monitor {
                 biased;
                 () = sleep(self.pause.saturating_sub(LOOK_WHILE_AWAY)) => {}
                 Ok(()) = self.token_changes.changed() => {}
+                () = self.engine.cluster.fallback_token_refused.notified() => {}
                 () = self.engine.upstream_interrupted.notified() => {}
             }
             self.look().await;
@@ -129,11 +130,6 @@ impl Monitor {
         let grants = client
             .grants(self.engine.cluster.own_node().unwrap_or_default().as_str())
             .await;
-        if !grants.as_ref().is_err_and(|error| error.is_transient()) {
-            self.engine
-                .cluster
-                .set_fallback_grants(grants.as_ref().ok().copied());
-        }
         // An agent goes on trusting a deleted token for a while, and this asks the leader.
         let expiry = if token.is_some() && grants.is_ok() {
             client.token_expiry().await
@@ -147,6 +143,11 @@ impl Monitor {
         } else {
             grants
         };
+        if !grants.as_ref().is_err_and(|error| error.is_transient()) {
+            self.engine
+                .cluster
+                .set_fallback_grants(grants.as_ref().ok().copied());
+        }
         if token.is_none()
             || !grants
                 .as_ref()

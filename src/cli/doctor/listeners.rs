@@ -54,7 +54,9 @@ pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Diagno
         found.flag(
             Grade::Warn,
             "running-shim",
-            problem,
+            problem
+                .trim_end_matches("; run consul-shim doctor")
+                .to_owned(),
             "mend that, and reload or restart the shim",
         );
     }

@@ -36,15 +36,16 @@ impl PauseCommand {
             reason: self.reason,
         }
         .shortened();
-        let is_new = consul
-            .create_key(PAUSE_KEY, serde_json::to_string(&pause)?)
-            .await
-            .map_err(explain)?;
-        let text = match consul.key(PAUSE_KEY).await {
+        let is_new = explained(
+            &consul,
+            consul.create_key(PAUSE_KEY, serde_json::to_string(&pause)?),
+        )
+        .await?;
+        let text = match explained(&consul, consul.key(PAUSE_KEY)).await {
             _ if is_new => "Paused. Within 5 s, every shim that can read the pause ends its ejections, and acts as in a dry run until consul-shim resume.\nIn 30 s, consul-shim status --fleet names any that has not obeyed.".to_owned(),
             Ok(Some(earlier)) => format!("Nothing has changed. {}", tables::describe_pause(&read_pause(&earlier))),
             Ok(None) => return Err("somebody has just resumed the fleet; run this again to pause it".into()),
-            Err(error) => return Err(explain(error)),
+            Err(error) => return Err(error),
         };
         output::print(&(text + "\n")).map(|()| ExitCode::SUCCESS)
     }
@@ -53,10 +54,10 @@ impl PauseCommand {
 impl ResumeCommand {
     pub async fn run(self) -> Finished {
         let consul = as_operator(&self.consul)?;
-        let Some(entry) = consul.key(PAUSE_KEY).await.map_err(explain)? else {
+        let Some(entry) = explained(&consul, consul.key(PAUSE_KEY)).await? else {
             return output::print("The fleet is not paused.\n").map(|()| ExitCode::SUCCESS);
         };
-        if !consul.delete_key(&entry).await.map_err(explain)? {
+        if !explained(&consul, consul.delete_key(&entry)).await? {
             return Err("somebody has just changed the pause; run this again to end it".into());
         }
         let text = format!(
@@ -87,6 +88,17 @@ async fn operator(consul: &Client) -> String {
         .await
         .map(|accessor| format!(" (token accessor {accessor})"));
     format!("{user} on {}{}", host.trim(), token.unwrap_or_default())
+}
+
+async fn explained<T>(
+    consul: &Client,
+    call: impl Future<Output = Result<T, consul::Error>>,
+) -> Result<T, Box<dyn Error>> {
+    let outcome = call.await;
+    if outcome.as_ref().is_err_and(consul::Error::is_denial) {
+        consul.confirm_denial().await.map_err(explain)?;
+    }
+    outcome.map_err(explain)
 }
 
 fn explain(error: consul::Error) -> Box<dyn Error> {

@@ -88,17 +88,23 @@ impl Fleet {
             consul.key(PAUSE_KEY),
         );
         // Consul answers such a token with empty lists, which would pass for a fleet with no shims.
-        let is_hidden = rights?.contains(&false)
+        let is_hidden = rights.as_ref().is_ok_and(|it| it.contains(&false))
             && (entries.as_ref().is_ok_and(Vec::is_empty)
                 || members.as_ref().is_ok_and(|it| it.iter().next().is_none()));
         if is_hidden
-            || [entries.as_ref().err(), pause.as_ref().err()]
-                .into_iter()
-                .flatten()
-                .any(|it| it.is_denial())
+            || [
+                rights.as_ref().err(),
+                entries.as_ref().err(),
+                pause.as_ref().err(),
+            ]
+            .into_iter()
+            .flatten()
+            .any(|it| it.is_denial())
         {
+            consul.confirm_denial().await?;
             return Err(r#"this token may not read the fleet; set CONSUL_HTTP_TOKEN to one that has key_prefix "consul-shim/" read and node_prefix "" read"#.into());
         }
+        rights?;
         let mut fleet = Self {
             paused: pause?.as_ref().map(read_pause),
             ..Self::default()

@@ -102,6 +102,22 @@ impl Client {
         }
     }
 
+    /// For a call that was denied. An agent that has lost its servers denies every token that it has not
+    /// cached, so this fails with that cause, if it is the real one.
+    pub async fn confirm_denial(&self) -> Result<(), Error> {
+        match self
+            .with_token(None)
+            .read::<String>(Call::get("/v1/status/leader"))
+            .await
+        {
+            Ok((leader, _)) if leader.is_empty() => {
+                Err(Error::Unusable("the cluster has no leader".to_owned()))
+            }
+            Err(error) if error.is_transient() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     pub async fn token_expiry(&self) -> Result<Option<Timestamp>, Error> {
         Ok(self
             .read::<TokenSelf>(token_self())

@@ -76,6 +76,7 @@ impl Engine {
                 since: now,
                 token,
                 is_in_place: true,
+                is_suspended: false,
             };
             self.apply(vec![Edit::Ejection(Some(ejection.into())).of(&order.key)]);
         }

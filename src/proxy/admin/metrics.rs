@@ -120,7 +120,7 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
         oldest_ejection_seconds: engine.read(|tables| {
             tables
                 .ejected()
-                .next()
+                .find(|(_, key)| tables.record(key).ejection_in_force().is_some())
                 .map_or(0, |(since, _)| since.age(engine.now()).as_secs())
         }),
         can_eject: engine

@@ -27,7 +27,9 @@ pub enum Obstacle {
         "its definition was too large to keep, or could hold a secret and was lost when the shim restarted"
     )]
     NoBody,
-    #[error("it is a nested sidecar, which comes back only with its parent")]
+    #[error(
+        "it is a nested sidecar, which comes back only with its parent, so register that again"
+    )]
     Nested,
     #[error("another instance now has a check with the ID of one of its own")]
     CheckIsTaken,

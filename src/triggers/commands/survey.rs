@@ -44,10 +44,19 @@ impl Survey {
         }
         let scope = scope_of(cluster, stated).await?;
         let consul = cluster.as_the_shim().in_scope(&scope);
-        if !cluster.acls_are_off() {
-            cluster.set_fallback_grants(Some(consul.grants("").await.map_err(explain)?));
-        }
-        let listing = consul.all_nodes().await.map_err(explain)?;
+        let read = async {
+            if !cluster.acls_are_off() {
+                cluster.set_fallback_grants(Some(consul.grants("").await?));
+            }
+            consul.all_nodes().await
+        };
+        let listing = match read.await {
+            Err(error) if error.is_denial() => {
+                consul.confirm_denial().await?;
+                return Err(format!("{error}{TOKEN_ADVICE}").into());
+            }
+            listing => listing?,
+        };
         if listing.items.is_empty() && !cluster.sees_all() {
             return Err(format!("ACLs hide every node from this token{TOKEN_ADVICE}").into());
         }
@@ -191,9 +200,4 @@ async fn scope_of(cluster: &Cluster, stated: &Scope) -> Result<Scope, String> {
         Ok(scope) => Ok(scope),
         Err(_) => Err(format!("Consul does not say which namespace the token is in{TOKEN_ADVICE}")),
     }
-}
-
-fn explain(error: consul::Error) -> String {
-    let advice = if error.is_denial() { TOKEN_ADVICE } else { "" };
-    format!("{error}{advice}")
 }

@@ -30,6 +30,7 @@ pub(super) struct Looks<'a> {
     /// Since which list of checks each ejected instance has lacked its check.
     pub lacking_since: &'a BTreeMap<Id, Instant>,
     pub policy: &'a Policy,
+    pub is_token_expiring: bool,
     pub status: &'a AgentStatus,
     pub token: Option<Fingerprint>,
     pub now: Moment,
@@ -65,6 +66,7 @@ impl Looks<'_> {
         for (id, entry) in listed.iter().filter(|(id, _)| is_in_question(id)) {
             // The catalog has one entry for IDs that differ only in case, which a live one may need.
             let may_eject = self.policy.ejects
+                && !self.is_token_expiring
                 && !self.policy.reaping.excepts(&entry.instance)
                 && !twins.contains(&id.folded());
             let cause = may_eject.then(|| self.cause(tables, entry)).flatten();
@@ -158,7 +160,13 @@ impl Looks<'_> {
         plan: &mut Plan,
     ) {
         let id = &entry.instance.id;
-        let ejection = tables.record(&Key::watched(id)).ejection.as_deref();
+        let key = Key::watched(id);
+        let record = tables.record(&key);
+        let ejection = record.ejection_in_force();
+        let is_suspended = record.ejection.is_some() && ejection.is_none();
+        if is_suspended && cause != Some(EjectionCause::PartnerGone) {
+            plan.changes.push(Edit::Ejection(None).of(&key));
+        }
         let is_current = (self.has_current_checks)(id);
         let check: Option<&Check> = self.checks.of(id).iter().find(|check| check.is_ejection());
         let is_ejected = ejection.is_some() || is_current && check.is_some();

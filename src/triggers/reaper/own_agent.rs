@@ -85,6 +85,7 @@ impl OwnAgent {
             since: engine.now(),
             token: None,
             is_in_place: false,
+            is_suspended: false,
         };
         engine.update(|tables| {
             let keys = self.catalog.still_ejected.iter().map(Key::watched);

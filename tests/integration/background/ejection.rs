@@ -435,6 +435,57 @@ fn a_sidecar_leaves_traffic_with_its_app_and_a_host_name_is_looked_up() {
 }
 
 #[test]
+fn a_shim_whose_token_is_deleted_forgets_no_ejection_and_ends_it_with_the_next_token() {
+    let consul = Consul::with_acls();
+    let mut shim = consul.unstarted_shim_for(consul.address, "");
+    let first = consul.fallback_token();
+    std::fs::write(shim.path("token"), &first.secret).unwrap();
+    shim.start();
+    let mut app = App::start(&consul.net);
+    consul.register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    app.kill();
+    consul.comes_to_serve("web", []);
+    // A restart sets when the token is next examined, so that the longest time passes until then.
+    shim.crash_and_restart();
+
+    consul.revoke(&first);
+    app.restart();
+    stays(
+        secs(12),
+        "it knows of the ejection, and of no departure",
+        || {
+            let history = shim.as_operator().get("/_shim/history").ok().text();
+            shim.status()["ejected"][0]["id"] == "web" && !history.contains("outside")
+        },
+    );
+    std::fs::write(shim.path("token"), consul.fallback_token().secret).unwrap();
+    consul.comes_to_serve("web", ["server/web"]);
+}
+
+#[test]
+fn no_ejection_outlasts_a_token_that_expires() {
+    let consul = Consul::with_acls();
+    let policy = consul.policy(include_str!("../../../config/fallback-policy.hcl"));
+    let token = consul.issue(policy.and(json!({ "ExpirationTTL": "1m" })));
+    let mut shim = consul.unstarted_shim_for(consul.address, "");
+    std::fs::write(shim.path("token"), &token.secret).unwrap();
+    shim.start();
+    let mut app = App::start(&consul.net);
+    consul.register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    app.kill();
+    consul.comes_to_serve("web", []);
+
+    eventually_within(secs(90), "the token has expired", || {
+        consul.token(&token).get("/v1/acl/token/self").status() == 403
+    });
+    app.restart();
+    assert_eq!(consul.passing("web"), ["server/web"]);
+    assert_eq!(consul.check_rows("server"), ["serfHealth"]);
+}
+
+#[test]
 fn a_shim_that_cannot_look_says_so() {
     let consul = Consul::with_acls();
     let shim = Shim::new(&consul.net, consul.address, "").started();

@@ -75,6 +75,58 @@ fn a_pause_ends_ejections_and_repairs_on_every_host_and_keeps_the_queue() {
 }
 
 #[test]
+fn a_link_that_a_pause_has_let_in_is_ejected_again_unless_its_partner_has_returned() {
+    let mut consul = Consul::start();
+    consul
+        .server
+        .reconfigure(json!({ "services": [{ "name": "web" }, { "name": "api" }] }));
+    let mut shim = consul.shim("");
+    for name in ["web", "api"] {
+        let id = format!("{name}-proxy");
+        shim.register([proxy(&id, name, name)]);
+        shim.deregister(&id).ok().did("ejected");
+    }
+
+    operator(&consul, "", "pause").exits(0);
+    consul.comes_to_serve("web", ["server/web"]);
+    consul.comes_to_serve("api", ["server/api"]);
+    eventually("none is listed", || shim.status()["ejected"] == json!([]));
+    assert_eq!(shim.metric("oldest_ejection_age_seconds"), 0.0);
+    shim.register([proxy("api-proxy", "api", "api")]);
+    shim.crash_and_restart();
+
+    operator(&consul, "", "resume").exits(0);
+    consul.comes_to_serve("web", []);
+    stays(secs(3), "only that one is out", || {
+        consul.passing("api") == ["server/api"]
+    });
+    shim.register([proxy("web-proxy", "web", "web")]);
+    consul.comes_to_serve("web", ["server/web"]);
+}
+
+#[test]
+fn with_the_servers_down_no_command_blames_a_good_token() {
+    let mut consul = Consul::with_acls();
+    let worker = consul.join("worker", 2);
+    let never_used = consul.issue(json!({ "Policies": [{ "Name": "global-management" }] }));
+    consul.server.kill();
+    for command in ["pause", "resume", "status --fleet", "sweep"] {
+        let output = shim_command()
+            .args(command.split(' '))
+            .arg(format!("--upstream={}", worker.address))
+            .env("CONSUL_HTTP_TOKEN", &never_used.secret)
+            .output()
+            .unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success());
+        assert!(
+            said.contains("Consul answered 500") && !said.contains("TOKEN"),
+            "{said}"
+        );
+    }
+}
+
+#[test]
 fn any_value_pauses_and_neither_a_reload_nor_a_resume_gives_power() {
     let consul = Consul::start();
     let mut shim = consul.unstarted_shim("dry-run = true").started();
