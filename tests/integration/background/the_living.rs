@@ -112,7 +112,10 @@ fn the_entries_of_a_wiped_agent_that_cannot_sync_stay_and_doctor_fails() {
 
 #[test]
 fn what_a_failed_reload_has_unloaded_has_not_left_and_a_deregister_of_it_is_kept() {
-    for mut consul in [Consul::start(), Consul::with_acls()] {
+    // With this on, a newer agent can load a proxy twice in one reload, and then takes it for synced.
+    let config = json!({ "enable_central_service_config": false });
+    for config in [config.clone(), Consul::acls().and(config)] {
+        let mut consul = Consul::with(config);
         let mut alone = consul.join("alone", 2);
         let shim = consul.shim("--orphan-grace 1s");
         let [kept, leaving] = [(); 2].map(|()| App::start(&consul.net));
