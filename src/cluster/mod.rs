@@ -11,10 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use self::balancer::{AGREEING, Answers, SECOND_OPINIONS, SeveralAgents};
 use self::scopes::TokenScopes;
@@ -22,7 +21,7 @@ pub use self::scopes::{Endpoints, UnknownScope};
 use self::write_list::WriteList;
 pub use self::write_list::admits;
 use crate::cache::Cache;
-use crate::consul::{Client, Error, Grants, Identity, Members, Token};
+use crate::consul::{Client, Error, Expiry, Grants, Identity, Members, Token};
 use crate::model::{Id, NodeKey, NodeName, Scope};
 
 /// Makes a client for the agent of the member at an address.
@@ -50,7 +49,7 @@ pub struct Cluster {
 pub struct TokenHealth {
     /// It has the rights that it needs, or ACLs are off.
     pub is_ok: bool,
-    pub expires_at: Option<Timestamp>,
+    pub expiry: Option<Expiry>,
 }
 
 struct Upstream {
@@ -255,6 +254,13 @@ impl Cluster {
 
     pub fn fallback_token_health(&self) -> Option<TokenHealth> {
         *self.token_health.lock()
+    }
+
+    pub fn fallback_token_expires_within(&self, period: Duration) -> bool {
+        let expiry = self
+            .fallback_token_health()
+            .and_then(|it| it.expiry?.ends_at);
+        expiry.is_some_and(|ends_at| ends_at < Instant::now() + period)
     }
 
     pub fn is_token_unexamined(&self) -> bool {

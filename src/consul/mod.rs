@@ -16,7 +16,7 @@ pub mod write;
 
 use std::time::Duration;
 
-pub use api::acl::{Access, Grants, Question, Resource};
+pub use api::acl::{Access, Expiry, Grants, Question, Resource};
 pub use api::agent::PathReading;
 pub use api::kv::KvEntry;
 pub use api::members::{Member, Members};

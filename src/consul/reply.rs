@@ -3,7 +3,10 @@
 use std::fmt;
 
 use bytes::Bytes;
+use http::header::DATE;
 use http::{Response, StatusCode};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
 
 const RPC_PREFIX: &str = "rpc error making call: ";
 /// Compared whole, because an unknown ID that contains the phrase is echoed in a 403 too.
@@ -98,6 +101,12 @@ impl Reply {
     pub(super) fn is_filtered(&self) -> bool {
         let header = self.0.headers().get("x-consul-results-filtered-by-acls");
         header.is_some_and(|value| value == "true")
+    }
+
+    /// The agent's time of day, to the second.
+    pub(super) fn date(&self) -> Option<Timestamp> {
+        let date = self.0.headers().get(DATE)?;
+        DateTimeParser::new().parse_timestamp(date).ok()
     }
 }
 

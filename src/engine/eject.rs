@@ -20,6 +20,7 @@ use crate::telemetry::{EjectionEvent, Event};
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The agent tries a closed port every second, and a second less often for each so many instances that are ejected.
 const EJECTED_PER_SECOND: usize = 100;
+const ENDS_BEFORE_EXPIRY: Duration = Duration::from_secs(20);
 
 /// What has come of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,12 @@ pub(super) enum EjectionOutcome {
 }
 
 impl Engine {
+    /// An agent syncs the shim's checks with the shim's token, so one that outlasted it could never end.
+    pub fn is_token_expiring(&self) -> bool {
+        self.cluster
+            .fallback_token_expires_within(ENDS_BEFORE_EXPIRY)
+    }
+
     /// Looks once more, and then adds the check, or replaces the one that the instance has.
     pub async fn eject(
         &self,
@@ -139,8 +146,8 @@ impl Engine {
         if let Some(ejection) = ejection.as_ref().filter(|it| !it.is_suspended) {
             self.tell_of_ejection(&key, &ejection.cause, EjectionOutcome::Readmitted);
         }
-        let is_held_off =
-            self.policy.get().dry_run && self.read(|tables| links::waits_for_partner(tables, &key));
+        let is_held_off = (self.policy.get().dry_run || self.is_token_expiring())
+            && self.read(|tables| links::waits_for_partner(tables, &key));
         let suspended = ejection.filter(|_| is_held_off).map(|ejection| Ejection {
             is_in_place: false,
             is_suspended: true,

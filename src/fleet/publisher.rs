@@ -156,7 +156,7 @@ impl Publisher {
             tracing::warn!(cause = cause.to_string(), "{PROBLEM}");
         }
         self.problems
-            .set(Topic::Publish, format!("{PROBLEM}; run consul-shim doctor"));
+            .set(Topic::Publish, format!("{PROBLEM}; its log says why"));
     }
 
     fn key(&self) -> Result<String, Failure> {

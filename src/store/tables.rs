@@ -70,6 +70,7 @@ pub struct Tables {
     departed: [BTreeSet<(Moment, Key)>; 2],
     queued: BTreeSet<(Moment, Key)>,
     ejected: BTreeSet<(Moment, Key)>,
+    suspended_ejections: BTreeSet<(Moment, Key)>,
 }
 
 static NO_RECORD: Record = Record {
@@ -124,6 +125,7 @@ impl Tables {
             departed: Default::default(),
             queued: BTreeSet::new(),
             ejected: BTreeSet::new(),
+            suspended_ejections: BTreeSet::new(),
         }
     }
 
@@ -169,6 +171,10 @@ impl Tables {
     /// The instances that are ejected, or may be, oldest first.
     pub fn ejected(&self) -> impl ExactSizeIterator<Item = &(Moment, Key)> {
         self.ejected.iter()
+    }
+
+    pub fn suspended_ejections(&self) -> impl Iterator<Item = &(Moment, Key)> {
+        self.suspended_ejections.iter()
     }
 
     pub fn has_room_to_queue(&self, key: &Key) -> bool {
@@ -368,11 +374,15 @@ impl Tables {
         }
         let departed = &mut self.departed[usize::from(key.node == NodeKey::ThisAgent)];
         let queued_at = record.removal.as_ref().map(|removal| removal.recorded_at);
+        let ejections = match record.ejection_in_force() {
+            Some(_) => &mut self.ejected,
+            None => &mut self.suspended_ejections,
+        };
         let ejected_at = record.ejection.as_ref().map(|ejection| ejection.since);
         for (list, since) in [
             (departed, departed_at(record)),
             (&mut self.queued, queued_at),
-            (&mut self.ejected, ejected_at),
+            (ejections, ejected_at),
         ] {
             match since.map(|since| (since, key.clone())) {
                 Some(place) if is_added => list.insert(place),

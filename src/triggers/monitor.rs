@@ -113,7 +113,7 @@ impl Monitor {
         }
         self.engine.cluster.set_fallback_token_health(TokenHealth {
             is_ok: true,
-            expires_at: None,
+            expiry: None,
         });
         None
     }
@@ -158,7 +158,7 @@ impl Monitor {
             let is_ok = token.is_some() && grants.as_ref().is_ok_and(|it| it.lacking().is_empty());
             self.engine.cluster.set_fallback_token_health(TokenHealth {
                 is_ok,
-                expires_at: expiry.ok().flatten(),
+                expiry: expiry.ok().flatten(),
             });
         }
         let problem = match grants {

@@ -15,6 +15,7 @@ use super::{Api, HTTP_PORT, Merge, Net, PATIENCE, Process, Signal, Value, eventu
 
 /// The management token, where ACLs are on.
 pub const ROOT: &str = "root-secret";
+const FALLBACK_POLICY: &str = include_str!("../../config/fallback-policy.hcl");
 pub const READS_ALL: &str =
     r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#;
 const GOSSIP_PORT: u16 = 18301;
@@ -149,7 +150,14 @@ impl Consul {
     }
 
     pub fn fallback_token(&self) -> Token {
-        self.issue(self.policy(include_str!("../../config/fallback-policy.hcl")))
+        self.issue(self.policy(FALLBACK_POLICY))
+    }
+
+    pub fn expiring_fallback_token(&self, lifetime: &str) -> Token {
+        self.issue(
+            self.policy(FALLBACK_POLICY)
+                .and(json!({ "ExpirationTTL": lifetime })),
+        )
     }
 
     pub fn revoke(&self, token: &Token) {

@@ -412,7 +412,7 @@ async fn check_token(
             );
         }
     }
-    match expiry {
+    match expiry.map(|expiry| Some(expiry?.at)) {
         Ok(None) => found.ok("token-expiry", "it does not expire"),
         Ok(Some(at)) if at.duration_since(Timestamp::now()) > EXPIRES_SOON => {
             found.ok("token-expiry", format!("it expires at {at:.0}"))

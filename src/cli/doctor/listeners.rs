@@ -54,9 +54,7 @@ pub(super) async fn check_listeners(settings: &ServeSettings, found: &mut Diagno
         found.flag(
             Grade::Warn,
             "running-shim",
-            problem
-                .trim_end_matches("; run consul-shim doctor")
-                .to_owned(),
+            problem,
             "mend that, and reload or restart the shim",
         );
     }

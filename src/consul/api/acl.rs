@@ -1,15 +1,17 @@
 //! Asks Consul about a token.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Method, StatusCode};
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::catalog::path_with_name;
-use crate::consul::client::Call;
+use crate::consul::client::{Call, parse};
 use crate::consul::stack::AUTHORIZE;
 use crate::consul::{Client, Error, Verdict, escape};
 use crate::model::Scope;
@@ -69,6 +71,13 @@ impl Grants {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Expiry {
+    pub at: Timestamp,
+    /// Going by the agent's clock, which is the one that ends the token. `None` if its reply had no date.
+    pub ends_at: Option<Instant>,
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Authorization {
@@ -118,12 +127,18 @@ impl Client {
         }
     }
 
-    pub async fn token_expiry(&self) -> Result<Option<Timestamp>, Error> {
-        Ok(self
-            .read::<TokenSelf>(token_self())
-            .await?
-            .0
-            .expiration_time)
+    pub async fn token_expiry(&self) -> Result<Option<Expiry>, Error> {
+        let reply = self.accepted(token_self()).await?;
+        let said_at = reply.date();
+        let token: TokenSelf = parse(reply.0.into_body()).await?;
+        let ends_at = |at: Timestamp| {
+            let left = Duration::try_from(at.duration_since(said_at?)).unwrap_or_default();
+            Instant::now().checked_add(left)
+        };
+        Ok(token.expiration_time.map(|at| Expiry {
+            at,
+            ends_at: ends_at(at),
+        }))
     }
 
     /// It names the token, and is no secret.

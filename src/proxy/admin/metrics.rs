@@ -120,7 +120,7 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
         oldest_ejection_seconds: engine.read(|tables| {
             tables
                 .ejected()
-                .find(|(_, key)| tables.record(key).ejection_in_force().is_some())
+                .next()
                 .map_or(0, |(since, _)| since.age(engine.now()).as_secs())
         }),
         can_eject: engine
@@ -132,7 +132,7 @@ fn levels(proxy: &Proxy, ejected: BTreeMap<Option<String>, usize>) -> Levels {
         definitions: engine.read(|tables| tables.definitions.len()),
         definition_bytes: engine.read(|tables| tables.definitions.bytes()),
         is_token_ok: token.map(|it| it.is_ok),
-        token_expires_at: token.and_then(|it| it.expires_at).map(|it| it.as_second()),
+        token_expires_at: token.and_then(|it| it.expiry).map(|it| it.at.as_second()),
         is_dry_run: engine.policy.get().is_set_to_dry_run,
         is_paused: engine.pause().is_some(),
         can_read_pause: engine.suspects.pause_trouble().is_none(),

@@ -33,9 +33,6 @@ const WARN_AFTER: Duration = Duration::from_secs(10);
 /// What the catalog does not serve is asked about again after this at the latest, or as soon as its checks change.
 const LEFT_ALONE_FOR: Duration = Duration::from_secs(60);
 
-/// An agent syncs the shim's checks with the shim's token, so one that outlasted it could never end.
-const ENDS_BEFORE_EXPIRY: Duration = Duration::from_secs(20);
-
 /// The instances beyond the host's table that have listened, and now refuse the reaper's probes.
 pub(super) type Refusing = watch::Sender<BTreeSet<Id>>;
 
@@ -80,7 +77,7 @@ pub fn ejected_instances(engine: &Engine) -> Vec<EjectedRow> {
         let describe = |(since, key): &(Moment, Key)| {
             let record = tables.record(key);
             Some(EjectedRow {
-                reason: <&str>::from(&record.ejection_in_force()?.cause).into(),
+                reason: <&str>::from(&record.ejection.as_ref()?.cause).into(),
                 node: node.to_string(),
                 id: key.id.as_str().to_owned(),
                 service: record.instance.as_ref()?.name.clone(),
@@ -166,7 +163,7 @@ impl Ejector {
             has_current_checks: &has_current_checks,
             lacking_since: &self.lacking_since,
             policy: &policy,
-            is_token_expiring: self.is_token_expiring(),
+            is_token_expiring: engine.is_token_expiring(),
             status: &engine.agent_status(),
             token: engine.fingerprint(engine.cluster.fallback_token().as_ref()),
             now: engine.now(),
@@ -218,16 +215,6 @@ impl Ejector {
             }
         }
         next_plan
-    }
-
-    /// Long after that time, a token that still works shows only that this host's clock is wrong.
-    fn is_token_expiring(&self) -> bool {
-        let health = self.engine.cluster.fallback_token_health();
-        health
-            .and_then(|health| health.expires_at)
-            .is_some_and(|at| {
-                at.duration_since(self.engine.clock.wall()).unsigned_abs() < ENDS_BEFORE_EXPIRY
-            })
     }
 
     fn start_what_is_due(&mut self) {
@@ -293,7 +280,8 @@ impl Ejector {
                 _ => Some("the agent's services have not been listed".to_owned()),
             });
         let expiry = || {
-            self.is_token_expiring()
+            self.engine
+                .is_token_expiring()
                 .then(|| "the fallback token is expiring".to_owned())
         };
         let cannot_look = cannot_look

@@ -49,7 +49,13 @@ impl Looks<'_> {
     pub fn plan(&self, tables: &Tables) -> Plan {
         let listed = &self.ports.instances.listed.entries;
         let mut plan = Plan::default();
-        let on_record: BTreeSet<&Id> = tables.ejected().map(|(_, key)| &key.id).collect();
+        let with_ejection = || {
+            tables
+                .ejected()
+                .chain(tables.suspended_ejections())
+                .map(|(_, key)| key)
+        };
+        let on_record: BTreeSet<&Id> = with_ejection().map(|key| &key.id).collect();
         let is_in_question = |id: &Id| {
             !matches!(
                 self.ports.state_of(id),
@@ -66,17 +72,13 @@ impl Looks<'_> {
         for (id, entry) in listed.iter().filter(|(id, _)| is_in_question(id)) {
             // The catalog has one entry for IDs that differ only in case, which a live one may need.
             let may_eject = self.policy.ejects
-                && !self.is_token_expiring
                 && !self.policy.reaping.excepts(&entry.instance)
                 && !twins.contains(&id.folded());
             let cause = may_eject.then(|| self.cause(tables, entry)).flatten();
             self.compare(tables, entry, cause, &mut plan);
         }
         // An agent removes a service's checks with it.
-        for (_, key) in tables
-            .ejected()
-            .filter(|(_, key)| !listed.contains_key(&key.id))
-        {
+        for key in with_ejection().filter(|key| !listed.contains_key(&key.id)) {
             if !tables
                 .record(key)
                 .presence()
@@ -171,7 +173,8 @@ impl Looks<'_> {
         let check: Option<&Check> = self.checks.of(id).iter().find(|check| check.is_ejection());
         let is_ejected = ejection.is_some() || is_current && check.is_some();
         // A dry run ends what an earlier run has begun, since nothing else would.
-        let cause = cause.filter(|_| !(self.policy.dry_run && is_ejected));
+        let is_held_off = self.is_token_expiring || self.policy.dry_run && is_ejected;
+        let cause = cause.filter(|_| !is_held_off);
         let Some(cause) = cause else {
             plan.steps
                 .extend((is_ejected && Safeguard::Readmit.is_on()).then(|| (id.clone(), None)));

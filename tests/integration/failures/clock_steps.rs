@@ -7,8 +7,7 @@ use crate::support::*;
 
 const HOUR: i64 = 3600;
 
-fn shim_with_a_clock(consul: &Consul, upstream: std::net::SocketAddr, flags: &str) -> Shim {
-    let shim = Shim::new(&consul.net, upstream, flags);
+fn with_a_clock(shim: Shim) -> Shim {
     let (library, steps) = (shim.path("clock.so"), shim.path("step"));
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/stepped_clock.c");
     run(Command::new("cc")
@@ -30,7 +29,11 @@ fn set_clock(shim: &Shim, seconds_ahead: i64) {
 fn a_step_back_between_two_registers_does_not_make_the_newer_id_the_older() {
     let consul = Consul::start();
     let app = App::start(&consul.net);
-    let shim = shim_with_a_clock(&consul, consul.address, "--reap-replaced-after 2s");
+    let shim = with_a_clock(Shim::new(
+        &consul.net,
+        consul.address,
+        "--reap-replaced-after 2s",
+    ));
     shim.register([app.service("older", "web")]);
     set_clock(&shim, -HOUR);
     shim.register([app.service("newer", "web")]);
@@ -42,7 +45,7 @@ fn a_step_back_between_two_registers_does_not_make_the_newer_id_the_older() {
 fn a_step_forward_ends_neither_a_queued_removal_nor_the_time_for_repeats() {
     let consul = Consul::start();
     let double = Double::to(&consul.net, consul.address);
-    let shim = shim_with_a_clock(&consul, double.address, "");
+    let shim = with_a_clock(Shim::new(&consul.net, double.address, ""));
     shim.register([service("queued", "web"), service("repeated", "web")]);
     shim.deregister("repeated").ok();
     double.script(|_| Reaction::Reset);
@@ -60,4 +63,27 @@ fn a_step_forward_ends_neither_a_queued_removal_nor_the_time_for_repeats() {
         told_at > jiff::Timestamp::now() + secs(99 * 3600),
         "the clock was not set"
     );
+}
+
+#[test]
+fn a_step_to_the_time_of_the_tokens_expiry_ends_no_ejection() {
+    let consul = Consul::with_acls();
+    let shim = consul.unstarted_shim_for(consul.address, "");
+    fs::write(
+        shim.path("token"),
+        consul.expiring_fallback_token("1h").secret,
+    )
+    .unwrap();
+    let issued_at = std::time::Instant::now();
+    let (shim, mut app) = (with_a_clock(shim), App::start(&consul.net));
+    consul.register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    app.kill();
+    consul.comes_to_serve("web", []);
+
+    set_clock(&shim, HOUR - issued_at.elapsed().as_secs() as i64);
+    // The token is examined every 10 s.
+    stays(secs(12), "it is ejected", || {
+        consul.passing("web").is_empty()
+    });
 }
