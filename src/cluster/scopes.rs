@@ -1,6 +1,7 @@
 //! Which namespace and partition Consul applies a call in.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,7 +15,11 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// By a token's hash, its namespace and partition. They never change, and cannot be asked for once it is dead.
 #[derive(Default)]
-pub(super) struct TokenScopes(Mutex<HashMap<Option<blake3::Hash>, Scope>>);
+pub(super) struct TokenScopes {
+    by_token: Mutex<HashMap<Option<blake3::Hash>, Scope>>,
+    /// Whether Consul describes a token with a namespace, as only Enterprise does.
+    have_namespaces: OnceLock<bool>,
+}
 
 /// An agent's endpoints default to the agent's partition, and the catalog's to the token's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,9 +38,10 @@ impl Cluster {
         token: Option<&Token>,
         at: Endpoints,
     ) -> Result<Scope, UnknownScope> {
-        // Until the agent has said what it is, the shim's own calls state just what the caller's does.
         let Some(identity) = self.identity() else {
-            return Ok(stated.with_aliases);
+            return self
+                .scope_at_an_unknown_agent(stated.with_aliases, token)
+                .await;
         };
         let has_aliases = identity.enterprise && !((1, 0)..(1, 16)).contains(&identity.release());
         let mut scope = if has_aliases {
@@ -63,14 +69,44 @@ impl Cluster {
         Ok(scope.simplified(own_partition))
     }
 
+    /// An agent need not say what it is to any token that the shim has. A call that leaves
+    /// its namespace to its token must still be filed with one that states it.
+    async fn scope_at_an_unknown_agent(
+        &self,
+        stated: Scope,
+        token: Option<&Token>,
+    ) -> Result<Scope, UnknownScope> {
+        let have_namespaces = &self.token_scopes.have_namespaces;
+        if self.acls() != Some(true) || have_namespaces.get() == Some(&false) {
+            return Ok(stated);
+        }
+        let of_token = self.token_scope(token).await;
+        if have_namespaces.get() != Some(&true) {
+            return Ok(stated);
+        }
+        // The agent may have said what it is meanwhile, which sets this in full.
+        if self.identity().is_none() {
+            self.agent.set_implied_scope(Scope::of_namespace(DEFAULT));
+        }
+        let namespace = match (&stated.namespace, of_token) {
+            (Some(namespace), _) => Some(namespace.clone()),
+            (None, Some(of_token)) => of_token.namespace,
+            (None, None) => return Err(UnknownScope(stated)),
+        };
+        Ok(Scope {
+            namespace: namespace.filter(|name| **name != *DEFAULT),
+            ..stated
+        })
+    }
+
     /// An operator can replace the agent's default token, which a call with no token uses.
     pub fn forget_default_token(&self) {
-        self.token_scopes.0.lock().remove(&None);
+        self.token_scopes.by_token.lock().remove(&None);
     }
 
     async fn token_scope(&self, token: Option<&Token>) -> Option<Scope> {
         let hash = token.map(|it| blake3::hash(it.expose()));
-        if let Some(known) = self.token_scopes.0.lock().get(&hash) {
+        if let Some(known) = self.token_scopes.by_token.lock().get(&hash) {
             return Some(known.clone());
         }
         let scope = match self
@@ -82,9 +118,15 @@ impl Cluster {
         {
             // Newer versions do not describe the anonymous token.
             Err(error) if token.is_none() && error.is_denial() => Scope::default(),
-            outcome => outcome.ok()?,
+            Err(_) => return None,
+            Ok(scope) => {
+                self.token_scopes
+                    .have_namespaces
+                    .get_or_init(|| scope.namespace.is_some());
+                scope
+            }
         };
-        let mut known = self.token_scopes.0.lock();
+        let mut known = self.token_scopes.by_token.lock();
         if known.len() >= MAX_TOKENS {
             known.clear();
         }

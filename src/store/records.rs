@@ -312,6 +312,11 @@ impl QueuedRemoval {
         self.acknowledged && !self.has_left()
     }
 
+    /// A caller got 200, and no register can have cancelled that unseen.
+    pub fn is_promised(&self) -> bool {
+        self.acknowledged && !self.may_be_cancelled
+    }
+
     /// Whether a caller asked for it, as opposed to the shim choosing it.
     pub fn has_a_caller(&self) -> bool {
         self.acknowledged || self.owner.is_some()
@@ -343,7 +348,7 @@ pub struct Ejection {
     pub token: Option<Fingerprint>,
     /// `false` while the check is being added or taken away, when the agent and the catalog may or may not have it.
     pub is_in_place: bool,
-    /// A pause or a dry run has ended it. It is kept for afterwards, since nothing else would show its cause.
+    /// A pause, a dry run or the token's expiry has ended it. It is kept for afterwards, since nothing else would show its cause.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_suspended: bool,
 }

@@ -28,6 +28,7 @@ pub struct Consul {
     pub has_begun: bool,
     /// The catalog seems empty meanwhile.
     pub is_in_a_storm: bool,
+    is_unloaded: bool,
     calls: usize,
     lists: usize,
     /// The shim's own removals that were accepted.
@@ -85,6 +86,7 @@ impl Consul {
             catalog,
             has_begun: false,
             is_in_a_storm: false,
+            is_unloaded: false,
             calls: 0,
             lists: 0,
             removals: Vec::new(),
@@ -117,6 +119,11 @@ impl Consul {
         {
             return timeout;
         }
+        if is_write {
+            self.facts.retain(|fact| *fact != FirstLookupFails);
+        } else if self.fails_by(FirstLookupFails) {
+            return timeout;
+        }
         if path.ends_with("/authorize") {
             let questions: Vec<Value> = serde_json::from_slice(request.body()).unwrap();
             return Ok(reply(
@@ -129,6 +136,9 @@ impl Consul {
             _ if is_write => {
                 let answer = self.write(agent, &path, request);
                 let is_own = request.extensions().get::<OwnCall>().is_some();
+                if is_own && self.has(LeaderIsLostAfterwards) {
+                    self.facts.push(LeaderIsLost);
+                }
                 return if is_own && self.has(ReplyIsLost) {
                     timeout
                 } else {
@@ -165,6 +175,10 @@ impl Consul {
             }
         };
         let id = id.unwrap();
+        if at_agent && self.has(ReloadFailsInFlight) {
+            self.is_unloaded = true;
+            self.agents.remove(&agent);
+        }
         let is_fallback = request
             .headers()
             .get("x-consul-token")
@@ -235,6 +249,15 @@ impl Consul {
             false => self.agents.get(&agent),
         };
         let mut services = services.cloned().unwrap_or_default();
+        for fact in self.facts.iter().filter(|_| self.has_begun) {
+            if let HiddenByAReload(text) = fact {
+                let hidden = match self.has(HasFailingCheck(text)) {
+                    true => id(text).failing_check(),
+                    false => id(text),
+                };
+                services.retain(|it| it.id != hidden);
+            }
+        }
         let by_id = |items: Vec<Value>, field: &str| {
             json!(BTreeMap::from_iter(
                 items
@@ -244,6 +267,11 @@ impl Consul {
         };
         match path {
             "self" => {
+                if self.has_begun {
+                    self.facts
+                        .retain(|fact| !matches!(fact, HiddenByAReload(_)));
+                }
+                let meta = (self.is_unloaded || self.fails_by(ReloadHasFailed)).then(|| json!({}));
                 let version = if self.has(AclsAreOff) {
                     "1.7.3"
                 } else {
@@ -257,7 +285,7 @@ impl Consul {
                 );
                 reply(
                     200,
-                    json!({ "Config": config, "DebugConfig": { "ACLsEnabled": !self.has(AclsAreOff), "HTTPAddrs": addresses } }),
+                    json!({ "Config": config, "Meta": meta, "DebugConfig": { "ACLsEnabled": !self.has(AclsAreOff), "HTTPAddrs": addresses } }),
                 )
             }
             "members" => reply(200, json!([Here, Live, Dead].map(member))),
@@ -319,6 +347,9 @@ impl Consul {
             }
             ("/v1/acl/token", _) => reply(200, "{}"),
             ("/v1/internal/ui", _) => self.list(json!(Node::ALL.map(described)), true),
+            ("/v1/catalog/node-services", _) if self.has(NodesAreHidden) => {
+                reply(200, r#"{"Node":null}"#)
+            }
             ("/v1/catalog/node-services", Some(node)) => reply(
                 200,
                 json!({ "Node": described(node), "Services": described(node)["Services"] }),

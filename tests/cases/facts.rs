@@ -31,6 +31,8 @@ pub enum Fact {
 
     /// The shim's record, from a minute ago.
     Saw(Node, Text, Seen),
+    /// The agent accepted a deregister of this ID, whose instance the shim never saw.
+    RemovedUnseen(Text),
     /// Those records are from when the shim's agent had the dead node's name.
     HereWasDead,
     /// Before those removals, a search had shown that no other node had the ID.
@@ -77,10 +79,23 @@ pub enum Fact {
     AnotherAgentAnswers,
     AgentIsAway,
     AgentCannotSync,
+    RemovalsAreSlow,
     LookupsFail,
+    /// Lookups fail until the caller's own call has been answered.
+    FirstLookupFails,
     ReplyIsLost,
     LeaderIsLost,
+    /// The leader is lost once the caller's own call has been answered.
+    LeaderIsLostAfterwards,
+    /// ACLs hide the catalog's nodes, and nothing says so.
+    NodesAreHidden,
     Reloading,
+    /// It has only just, and no list has shown that.
+    ReloadHasFailed,
+    /// A reload fails just before the first removal reaches the agent.
+    ReloadFailsInFlight,
+    /// A reload hides this service, or only its failing check. It ends while the agent is slow to say if it is loaded.
+    HiddenByAReload(Text),
     ChecksAreUnloaded,
     ListsAreFiltered,
     /// A storm has just made the shim list the catalog's IDs, when there were none.

@@ -169,6 +169,10 @@ pub fn record(facts: &[Fact], tables: &mut Tables, caller: Caller, now: Moment) 
                 Some(&instance(text)),
                 removal(details, caller, now),
             ),
+            RemovedUnseen(text) => {
+                let state = InstanceState::new(presence(Removed), now - MINUTE, None);
+                vec![Edit::State(Some(state)).of(&key(Here, text))]
+            }
             Watched(text) => [
                 saw(Here, instance(text).family_id().as_str(), Present),
                 saw(Here, text, Present),

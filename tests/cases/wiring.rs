@@ -61,6 +61,12 @@ pub fn client(
         async move {
             if let Some(engine) = engine.filter(|_| consul.lock().has_begun) {
                 register_meanwhile(&engine, &facts, &request).await;
+                let is_reloading = facts.iter().any(|fact| matches!(fact, HiddenByAReload(_)));
+                let is_slow = is_reloading && request.uri().path() == "/v1/agent/self"
+                    || facts.contains(&RemovalsAreSlow) && request.method() == "PUT";
+                if is_slow {
+                    tokio::time::sleep(Duration::from_millis(1500)).await;
+                }
             }
             let mut reply = consul.lock().answer(agent, &request)?;
             reply

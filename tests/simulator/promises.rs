@@ -198,9 +198,14 @@ impl World {
         let can_borrow =
             !self.runs_with(Setting::NoFallbackToken) || !self.has_lost_callers_token(call);
         let is_provable = |link: &Local| {
+            let is_in_ledger = self
+                .ledger
+                .registered_through_shim
+                .contains_key(&link.service.serial);
+            let has_proof = is_in_ledger || !self.has_lost_callers_token(call);
             !is_later
                 || !self.setup.has_acls
-                || link.service.token == call.order.token && can_borrow
+                || link.service.token == call.order.token && has_proof && can_borrow
         };
         let is_spared =
             |link: &Local| self.setup.spare_healthy && link.service.destination.is_none();
@@ -344,6 +349,7 @@ impl World {
                 && (call.says("queued")
                     || call.says("partial")
                     || met_reload
+                    || self.has(Fault::FailedReloads) && call.changed.is_empty()
                     || !call.is_acknowledged())
             || self.ledger.reprieved.contains(&local.service.id)
             || is_wanted_again

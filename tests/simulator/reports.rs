@@ -87,7 +87,8 @@ impl World {
         // In a reload the queue can overtake the call, and its own line in the log then has the link.
         let is_the_queues = ["partial", "queued", "already-removed"]
             .iter()
-            .any(|word| call.says(word));
+            .any(|word| call.says(word))
+            || call.says("catalog") && self.has(Fault::Reloads);
         is_calm
             && call.status == 200
             && !is_the_queues

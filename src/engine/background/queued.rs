@@ -216,6 +216,25 @@ impl Repair {
             }
             return Err(Wait::Watching);
         }
+        // A reload brings services back before their failing checks, so a second look follows the end of any.
+        if self.is_wanted_after_all(agent, removal, found).await? && self.is_loaded_now(agent).await
+        {
+            self.start_again();
+            if self.is_wanted_after_all(agent, removal, found).await? {
+                self.remove_failing_check(agent).await?;
+                self.skip(Reason::Changed);
+                return Ok(());
+            }
+        }
+        Err(Wait::Watching)
+    }
+
+    async fn is_wanted_after_all(
+        &self,
+        agent: Agent,
+        removal: &QueuedRemoval,
+        found: &Instance,
+    ) -> Attempt<bool> {
         let is_leader_back = match &removal.follows {
             Some(leader) => {
                 !self.has_failing_check(agent, leader).await?
@@ -223,17 +242,11 @@ impl Repair {
             }
             None => false,
         };
-        if is_leader_back
+        Ok(is_leader_back
             || self.meant().is_some_and(|meant| !meant.describes(found))
             || self
                 .has_gained_a_proxy(&self.target(&self.intent.route, found), agent)
-                .await?
-        {
-            self.remove_failing_check(agent).await?;
-            self.skip(Reason::Changed);
-            return Ok(());
-        }
-        Err(Wait::Watching)
+                .await?)
     }
 
     /// Why the instance that the agent has under the ID stays, if it does.

@@ -48,7 +48,7 @@ impl Repair {
         if let Some(located) = self.own_catalog_entry(call).await? {
             return Ok(located);
         }
-        if let Some(located) = self.unloaded_by_a_reload(call, agent).await {
+        if let Some(located) = self.unloaded_by_a_reload(call, agent).await? {
             return Ok(located);
         }
         if let Some(located) = self.entry_on_former_node(call).await? {
@@ -84,7 +84,7 @@ impl Repair {
         let entry = self.named_entry().await?;
         if let Some(check) = self
             .check_unloaded_by_a_reload(call, agent, entry.as_ref())
-            .await
+            .await?
         {
             return Ok(self.target(route, &check).into());
         }
@@ -193,10 +193,10 @@ impl Repair {
     }
 
     /// A reload that fails leaves its services unloaded, and out of the catalog, until the next good one brings them back.
-    async fn unloaded_by_a_reload(&self, call: &OwnCall, agent: Agent) -> Option<Located> {
-        match call.last_seen() {
+    async fn unloaded_by_a_reload(&self, call: &OwnCall, agent: Agent) -> Attempt<Option<Located>> {
+        Ok(match call.last_seen() {
             _ if call.repeats.is_some() => None,
-            Some(instance) if !self.is_loaded(agent).await => {
+            Some(instance) if self.has_been_unloaded(agent).await? => {
                 Some(self.named(call, instance).into())
             }
             // The ID may be this agent's, so it is not sought on another node.
@@ -204,7 +204,7 @@ impl Repair {
                 Some(self.leave(Reason::Reloading))
             }
             _ => None,
-        }
+        })
     }
 
     /// The same for a check. `entry` is what the catalog still has.
@@ -213,13 +213,13 @@ impl Repair {
         call: &OwnCall,
         agent: Agent,
         entry: Option<&Instance>,
-    ) -> Option<Instance> {
+    ) -> Attempt<Option<Instance>> {
         let key = &self.intent.key;
         let status = self.status();
         // An old agent says 200 of a check that it lacks, so that takes some other sign.
         let has_sign = entry.is_some() || status.agent_is_unloaded;
         if call.was_accepted() && !(status.accepts_unknown_ids && has_sign) {
-            return None;
+            return Ok(None);
         }
         let of_a_service = self.tables(|tables| {
             let (_, service) = tables.records.indexed_under(key).next()?;
@@ -228,11 +228,17 @@ impl Repair {
                 &service.instance.as_ref()?.name,
             ))
         });
-        let check = entry
-            .or(call.earlier.last_seen())
-            .cloned()
-            .or(of_a_service)?;
-        (!self.is_loaded(agent).await).then_some(check)
+        let Some(check) = entry.or(call.earlier.last_seen()).cloned().or(of_a_service) else {
+            return Ok(None);
+        };
+        Ok(self.has_been_unloaded(agent).await?.then_some(check))
+    }
+
+    /// For the caller's ID, which the agent has lacked. If the agent is slow to say that it is loaded, a reload may
+    /// have ended meanwhile and brought the ID back. Otherwise the second look costs nothing.
+    async fn has_been_unloaded(&self, agent: Agent) -> Attempt<bool> {
+        let key = &self.intent.key;
+        Ok(!self.is_loaded(agent).await || self.agent_has(agent, key.kind, &key.id).await?)
     }
 
     /// The agent has come back under another name, and its old node still has the entry.

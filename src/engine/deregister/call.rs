@@ -195,6 +195,9 @@ impl Deregister<'_> {
         if repair.intent.is_forwarded() && target.tell_on_return && !is_promised {
             // Until the removal is queued, only the caller's retries can keep the instance from coming back.
             self.set(Subject::Stays(Stays::MemberDead));
+        } else if *left == Left::Unseen && target.route.name.is_none() {
+            // With no look at the catalog, one 404 is all that says so.
+            self.set(Subject::Stays(Stays::Skipped));
         } else {
             if *left == Left::Unseen {
                 repair.did(Action::AlreadyRemoved);
@@ -280,6 +283,14 @@ impl Repair {
             Subject::Sought if call.was_accepted() && self.intent.route.agent.is_some() => {
                 if let Some(instance) = call.last_seen() {
                     self.hand_over_unsent(&self.target(&self.intent.route, instance))
+                        .await;
+                }
+            }
+            // The entry has gone, and it is not known yet whether its node has an agent that restores it.
+            Subject::Sought if call.was_accepted() && self.intent.key.kind == Kind::Service => {
+                if let Some(entry) = call.last_seen() {
+                    let target = self.target(&self.intent.route, entry);
+                    self.hand_over_one(&target.has_left(Left::Catalog, Evidence::Accepted), true)
                         .await;
                 }
             }

@@ -58,6 +58,10 @@ impl Repair {
         if let Some(located) = self.repeat_elsewhere(&found).await? {
             return Ok(located);
         }
+        // A reload may have unloaded the ID here before any list has shown it, or the reload.
+        if !found.items.is_empty() && !self.is_loaded(Agent::Upstream).await {
+            return Ok(self.leave(Reason::Reloading));
+        }
         let takes_copies =
             policy.route_copies && authority::may_go_to_another_agent(intent.caller.token, &status);
         Ok(
@@ -228,6 +232,10 @@ impl Repair {
             self.skip(Reason::OwnNodeUnknown);
         }
         let (Some(instance), Some(state)) = (&earlier.instance, &earlier.state) else {
+            if self.policy().route_copies {
+                // The shim never saw the instance, so it cannot tell its copies.
+                self.skip(Reason::WasHere);
+            }
             return Located::Settled(None);
         };
         let target = || Target {

@@ -189,7 +189,7 @@ impl Repair {
     /// Time has passed, so each link has its own record, and its own wait for its checks.
     async fn queue_link(&self, link: &Target, proof: Proof, leaders: &QueuedRemoval) {
         let is_as_binding =
-            |own: &QueuedRemoval| own.acknowledged || !leaders.acknowledged || own.has_left();
+            |own: &QueuedRemoval| own.is_promised() || !leaders.is_promised() || own.has_left();
         if !self
             .record(&link.key)
             .removal

@@ -98,6 +98,9 @@ impl Repair {
             } else {
                 family.add_certain(&listed);
                 family.is_partial |= entries.is_partial;
+                if entries.is_hidden {
+                    self.skip(Reason::PartialView);
+                }
             }
         }
         if route.state == NodeState::Dead && member.destination.is_some() {

@@ -1,5 +1,7 @@
 //! Makes sure that an instance which has left its agent has left the catalog too.
 
+use std::time::Duration;
+
 use super::send::{Sent, SentTo};
 use crate::consul::Error;
 use crate::engine::repair::Repair;
@@ -9,6 +11,10 @@ use crate::model::Kind;
 use crate::rules::life::absence::SETTLES_IN;
 use crate::rules::removal::target::{Evidence, Left, Removed, Stays, Target};
 use crate::rules::{Action, Agent, Reason};
+use crate::store::Presence;
+
+/// After this, an agent may have dropped from the catalog what a reload has unloaded.
+const MAY_SYNC_AFTER: Duration = Duration::from_millis(500);
 
 impl Repair {
     /// Up to 1.14 an agent deletes an entry with the token that registered it, and answers 200 even if that fails.
@@ -20,7 +26,11 @@ impl Repair {
         };
         // Another name is another service, to which the caller has shown no right.
         let entry = self.entry_of(target, node).await?;
-        if entry.is_none_or(|entry| entry.name != target.instance.name) {
+        let is_listed = entry.is_some_and(|entry| entry.name == target.instance.name);
+        if Box::pin(self.was_only_unloaded(removed, is_listed)).await? {
+            return Box::pin(self.remove_once_it_is_back(removed)).await;
+        }
+        if !is_listed {
             return Ok(());
         }
 
@@ -58,6 +68,33 @@ impl Repair {
             }
         }
         Ok(())
+    }
+
+    /// An old agent says 200 of what a reload has unloaded since the last look. That takes
+    /// a removal that was slow, or else one so quick that the catalog still lists the instance.
+    async fn was_only_unloaded(&self, removed: &Removed, is_listed: bool) -> Attempt<bool> {
+        let Target { key, route, .. } = &removed.target;
+        let may_be_so = removed.evidence == Evidence::Accepted
+            && self.status().accepts_unknown_ids
+            && (is_listed || self.started.elapsed() > MAY_SYNC_AFTER);
+        Ok(match route.agent.filter(|_| may_be_so) {
+            Some(agent) => {
+                !self.is_loaded_now(agent).await
+                    && !self.agent_has(agent, key.kind, &key.id).await?
+            }
+            None => false,
+        })
+    }
+
+    /// Goes on as if the agent had said that it lacks the instance.
+    async fn remove_once_it_is_back(&self, Removed { target, .. }: &Removed) -> Attempt {
+        if !self.intent.is_call() {
+            // The queue must not take it to have left.
+            self.unfinished.lock().remove(&target.key);
+            self.note_target(target, Presence::MaybeRemoved);
+            self.count_as_left(target);
+        }
+        self.remove(target).await.map(drop)
     }
 
     /// The fallback token goes first if it may, since the caller's is often the dead one that left the entry.

@@ -23,10 +23,10 @@ impl Repair {
         }
     }
 
-    /// A link that was counted as removed has turned out to stay.
-    pub fn count_as_left(&self, link: &Target) {
+    /// What was counted as removed has turned out to stay.
+    pub fn count_as_left(&self, target: &Target) {
         let report = &mut self.account.lock().report;
-        report.removed.retain(|key| *key != link.key);
+        report.removed.retain(|key| *key != target.key);
         if report
             .removed
             .iter()

@@ -248,6 +248,12 @@ impl Repair {
             .await
     }
 
+    /// For a reload that may have begun during this repair. No earlier answer will do.
+    pub async fn is_loaded_now(&self, agent: Agent) -> bool {
+        self.ask(self.engine.is_loaded_now(agent, &self.intent.key))
+            .await
+    }
+
     pub async fn entries(&self, node: &NodeName, family: &Id) -> Result<Entries, Error> {
         let query = (node.clone(), family.clone());
         let known = self.known.lock().entries.get(&query).cloned();

@@ -82,6 +82,13 @@ pub struct Summary {
     pub services: usize,
 }
 
+/// How old an agent's word on its reloads may be.
+#[derive(Clone, Copy)]
+pub enum AsOf {
+    Lately,
+    Now,
+}
+
 /// How to list one agent.
 pub struct ListSource<'a> {
     pub agent: Agent,
@@ -169,9 +176,13 @@ impl Agents {
 
     /// Asks the agent whether a reload is running or has failed, and tells its lists. With many services in its
     /// files that is its costliest call, so it is made only to explain an absence. One that will not say counts as loaded.
-    pub async fn is_loaded(&self, source: &ListSource<'_>) -> bool {
+    pub async fn is_loaded(&self, source: &ListSource<'_>, as_of: AsOf) -> bool {
         let cache = &self.of(source.agent).is_loaded;
-        let will_do = |said: &Cached<bool>| said.age() < (said.took * 50).min(LOADED_KNOWN_FOR);
+        let now = Instant::now();
+        let will_do = |said: &Cached<bool>| match as_of {
+            AsOf::Lately => said.age() < (said.took * 50).min(LOADED_KNOWN_FOR),
+            AsOf::Now => said.asked_at > now,
+        };
         let ask =
             async {
                 match source.may_read_agent {
@@ -244,7 +255,7 @@ impl Agents {
         );
         let may_be_unloaded = known.lists.lock().may_be_unloaded();
         if may_be_unloaded {
-            self.is_loaded(&source).await;
+            self.is_loaded(&source, AsOf::Lately).await;
         }
         turn.keep(LatestList {
             cursor: cursor.clone(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::model::{Id, Instance, Key, Kind};
 use crate::rules::policy::FanOut;
-use crate::store::{Record, Tables};
+use crate::store::{QueuedRemoval, Record, Stage, Tables};
 
 /// Both the ID and the name must match. The two must be on one node.
 pub fn is_link(proxy: &Instance, service: &Instance) -> bool {
@@ -119,7 +119,11 @@ pub fn followers(removed: &Instance, family: &Family, mode: FanOut) -> Followers
 /// Of another agent it knows only what was registered through it.
 pub fn remembered<'t>(tables: &'t Tables, key: &Key, member: &Instance) -> Vec<&'t Instance> {
     let root = key.neighbour(member.family_id());
+    // If a reload only hides it, a removal whose caller got an error spares it when it is back.
+    let may_come_back =
+        |removal: &QueuedRemoval| removal.stage == Stage::Unconfirmed && !removal.acknowledged;
     let may_be_there = |record: &&Record| match record.presence() {
+        _ if record.removal.as_deref().is_some_and(may_come_back) => true,
         Some(presence) => presence.may_be_there(),
         None => record.ledger.as_ref().is_some_and(|entry| entry.at_agent),
     };

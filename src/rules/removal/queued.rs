@@ -111,6 +111,8 @@ pub fn merge(
         node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
         takes_links: earlier.takes_links || new.takes_links,
         met_reload: earlier.met_reload || new.met_reload,
+        // The later call is about the machine that has the name now.
+        node_id: new.node_id.clone(),
         ..if strength(&new) >= strength(earlier) {
             new
         } else {
@@ -143,9 +145,10 @@ pub fn promise(tables: &Tables, key: &Key, has_left_agent: bool) -> Promise {
         let leader = removal.follows.as_ref();
         leader.is_none_or(|id| tables.removal(&key.neighbour(id)).is_some())
     };
+
     Promise {
         is_made: has_left_agent
-            || removal.is_some_and(|removal| removal.acknowledged && is_led(removal)),
+            || removal.is_some_and(|removal| removal.is_promised() && is_led(removal)),
         is_whole: removal
             .is_some_and(|removal| removal.stage == Stage::Unsent && removal.takes_links),
     }
@@ -196,6 +199,7 @@ mod tests {
             (&[], &[Got200, Unconfirmed, JustNow], &[Got200, JustNow]),
             (&[After("p")], &[JustNow], &[]),
             (&[NodeWasChosen], &[JustNow], &[]),
+            (&[BeforeAWipe], &[Unconfirmed], &[]),
             (&[Got200], &[LeftCatalog, WithLinks], &[Got200]),
             (&[Got200], &[LeftAgent, JustNow], &[LeftAgent, JustNow]),
             (&[LeftAgent], &[JustNow], &[JustNow]),

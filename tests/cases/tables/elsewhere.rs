@@ -359,3 +359,29 @@ fn the_caller_gets_200_only_once_the_removal_is_queued() {
         ),
     ]);
 }
+
+#[test]
+fn a_removal_that_a_register_may_have_cancelled_is_promised_anew_or_not_at_all() {
+    let doubted = Queued(Dead, "web", &[Got200, MayBeCancelled]);
+    check(&[
+        (
+            &[doubted, CallerRegistered(Dead, "web")],
+            Deregister(Dead, "web"),
+            "queue web Unsent with links; Gone; queued",
+        ),
+        (
+            &[doubted],
+            Deregister(Dead, "web"),
+            "MemberDead; skipped=no-proof",
+        ),
+    ]);
+}
+
+#[test]
+fn a_repeat_says_that_it_cannot_tell_the_copies_of_an_instance_that_was_never_seen() {
+    check(&[(
+        &[RemovedUnseen("web"), Runs(Live, "web@host"), RouteCopies],
+        Deregister(Here, "web"),
+        "Gone; already-removed, skipped=was-here",
+    )]);
+}

@@ -118,3 +118,28 @@ fn only_another_callers_running_lease_protects() {
         ),
     ]);
 }
+
+#[test]
+fn links_are_on_disk_before_the_reply_although_the_node_cannot_be_looked_up() {
+    check(&[(
+        &[Lists(K8s, "web p>web"), LeaderIsLostAfterwards],
+        DeregisterInCatalog(K8s, "web"),
+        "queue web LeftCatalog with links; queued, partial",
+    )]);
+}
+
+#[test]
+fn the_reply_says_that_acls_hide_the_links_of_an_entry_that_only_the_ledger_shows() {
+    check(&[(
+        &[
+            Lists(K8s, "web p>web"),
+            CallerRegistered(K8s, "web"),
+            NoFallbackToken,
+            TokenIsUnexamined,
+            FirstLookupFails,
+            NodesAreHidden,
+        ],
+        DeregisterInCatalog(K8s, "web"),
+        "skipped=partial-view",
+    )]);
+}

@@ -6,4 +6,5 @@ mod elsewhere;
 mod in_catalog;
 mod links;
 mod queued;
+mod reloads;
 mod suspects;

@@ -217,3 +217,17 @@ fn the_community_edition_has_no_namespaces() {
         .mentions("linked");
     consul.has([]);
 }
+
+#[test]
+fn every_spelling_is_one_key_although_no_token_may_ask_the_agent_what_it_is() {
+    let consul = Enterprise::start();
+    let team = &consul.team;
+    let shim = Shim::new(&consul.default.net, consul.double.address, "").started();
+    shim.logs("the fallback token is missing");
+    let rules = r#"service_prefix "" { policy = "write" }"#;
+    let member = shim.token(consul.issue((PARTITION, "team"), rules, &[team]));
+    member.register([service("web", "web")]);
+    deregister(&member, "web", "ns=team").ok();
+    team.has([]);
+    member.deregister("web").ok().mentions("already-removed");
+}

@@ -116,3 +116,22 @@ fn an_agent_that_is_back_under_another_name_has_its_old_nodes_entries_cleared() 
         ["web"]
     );
 }
+
+#[test]
+fn a_removal_of_unknown_outcome_gets_no_200_while_the_catalog_cannot_be_read() {
+    let consul = Consul::with_acls();
+    let double = Double::to(&consul.net, consul.address);
+    let shim = Shim::new(&consul.net, double.address, "").started();
+    let caller = shim.token(consul.token_for("web"));
+    caller.register([service("web", "web")]);
+    double.script(|_| Reaction::Reset);
+    caller.deregister("web").is(502);
+    double.heal();
+
+    // A reload would make the agent say the same.
+    consul.deregister("web").ok();
+    let reply = caller
+        .deregister("web")
+        .mentions("skipped=own-node-unknown");
+    assert_ne!(reply.status(), 200);
+}

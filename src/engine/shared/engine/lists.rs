@@ -2,7 +2,7 @@
 
 use super::Engine;
 use crate::consul::Error;
-use crate::engine::shared::agents::{ListSource, Listed};
+use crate::engine::shared::agents::{AsOf, ListSource, Listed};
 use crate::model::{Id, Key, NodeKey, Scope};
 use crate::rules::Agent;
 use crate::rules::life::absence::{Lists, Sighting};
@@ -36,9 +36,13 @@ impl Engine {
     }
 
     pub(in crate::engine) async fn is_loaded(&self, agent: Agent, key: &Key) -> bool {
-        self.agents
-            .is_loaded(&self.source(agent, &key.node, &key.scope))
-            .await
+        let source = self.source(agent, &key.node, &key.scope);
+        self.agents.is_loaded(&source, AsOf::Lately).await
+    }
+
+    pub(in crate::engine) async fn is_loaded_now(&self, agent: Agent, key: &Key) -> bool {
+        let source = self.source(agent, &key.node, &key.scope);
+        self.agents.is_loaded(&source, AsOf::Now).await
     }
 
     pub fn with_upstreams_lists<T>(&self, scope: &Scope, read: impl FnOnce(&Lists) -> T) -> T {
