@@ -13,6 +13,7 @@ use crate::consul::{Error, Members, NodeState, Token};
 use crate::engine::{Attempt, Engine, Queue, Wait};
 use crate::model::{Key, NodeKey};
 use crate::rules::{Agent, Caller, Intent, NodeRoute, Origin, RETENTION};
+use crate::store::Stage;
 use crate::telemetry::PendingRemoval;
 
 /// A large cluster's member list is megabytes, so it is read no more often than this for dead nodes.
@@ -155,10 +156,16 @@ impl Attempts for Replay {
             return Ok(());
         };
         let callers_token = self.engine.token_in_place_of_fallback(&removal);
-        let route = self
-            .route_to(&key.node, callers_token.clone())
-            .await
-            .map_err(|error| Wait::Stuck(format!("the members cannot be read: {error}")))?;
+        let route = match (&key.node, removal.stage) {
+            // No agent is to be told, so it needs no member.
+            (NodeKey::Node(name), Stage::LeftCatalog) => {
+                NodeRoute::in_catalog(key.node.clone(), name.clone(), NodeState::Agentless)
+            }
+            _ => self
+                .route_to(&key.node, callers_token.clone())
+                .await
+                .map_err(|error| Wait::Stuck(format!("the members cannot be read: {error}")))?,
+        };
         let intent = Intent {
             key: key.clone(),
             route: NodeRoute {

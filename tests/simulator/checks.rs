@@ -7,6 +7,7 @@ use serde_json::json;
 use super::calls::token_of;
 use super::clients::Order;
 use super::ledger::Call;
+use super::settings::Setting;
 use super::world::{AGENTS, Fault, World};
 
 const SERVICES: u8 = 4;
@@ -69,7 +70,8 @@ impl World {
         let is_owed = call.status == 200
             && (call.is_acknowledged()
                 || !self.has(Fault::Reloads) && !self.has(Fault::FailedReloads))
-            && !call.summary.contains("skipped");
+            && !call.summary.contains("skipped")
+            && !self.runs_with(Setting::DryRun);
         let is_wanted_again = self
             .ledger
             .calls

@@ -280,10 +280,10 @@ impl World {
         let was_killed = self.ledger.killed_at.is_some_and(|at| at >= call.began);
         let health_counts =
             !call.is_acknowledged() || was_killed || family.client == Client::Script;
-        // The agent would take a nested sidecar along, so its health counts too.
+        // The agent would take a nested sidecar along, so its health counts too. Consul shows only its ID.
         let speaks_for_it = |it: &&Local| {
             it.service.id == local.service.id
-                || it.service.is_nested && local.service.id == family.id
+                || it.service.id.strip_suffix("-sidecar-proxy") == Some(&local.service.id)
         };
         let was_shown_healthy = |it: &Local| {
             self.ledger

@@ -14,7 +14,7 @@ use crate::rules::removal::authority;
 use crate::rules::removal::target::{Evidence, Left, Target};
 use crate::rules::{Agent, CatalogFallback, NodeRoute, Reason};
 use crate::safeguard::Safeguard;
-use crate::store::{Edit, Presence};
+use crate::store::{Edit, Presence, Stage};
 
 impl Repair {
     pub(super) async fn locate_at_agent(&self, call: &OwnCall, agent: Agent) -> Attempt<Located> {
@@ -98,7 +98,13 @@ impl Repair {
             }
             (Some(entry), false) => self.target(route, &entry).into(),
             (None, was_accepted) => {
-                if was_accepted && !self.is_registered_again(key) {
+                // An old agent says 200 of a check that a reload hides, which may be watched for.
+                let may_be_hidden = self.status().accepts_unknown_ids
+                    && self
+                        .record(key)
+                        .removal
+                        .is_some_and(|removal| removal.stage == Stage::Unconfirmed);
+                if was_accepted && !may_be_hidden && !self.is_registered_again(key) {
                     self.apply(vec![
                         Edit::Ledger(None).of(key),
                         Edit::Removal(None).of(key),

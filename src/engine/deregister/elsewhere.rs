@@ -232,7 +232,7 @@ impl Repair {
             self.skip(Reason::OwnNodeUnknown);
         }
         let (Some(instance), Some(state)) = (&earlier.instance, &earlier.state) else {
-            if self.policy().route_copies {
+            if self.policy().route_copies && route.agent.is_some() {
                 // The shim never saw the instance, so it cannot tell its copies.
                 self.skip(Reason::WasHere);
             }

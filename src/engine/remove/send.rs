@@ -213,7 +213,6 @@ impl Repair {
             return Ok(turn);
         }
         self.let_others_go();
-        self.forget_proxies();
         let asked_at = Instant::now();
         let _counted = self.engine.waiting.clone();
         let turn = turns

@@ -70,13 +70,13 @@ impl Repair {
         Ok(())
     }
 
-    /// An old agent says 200 of what a reload has unloaded since the last look. That takes
-    /// a removal that was slow, or else one so quick that the catalog still lists the instance.
+    /// An old agent says 200 of what a reload has unloaded since the last look. A caller
+    /// waits for the question only if its repair was slow, or the catalog still lists the instance.
     async fn was_only_unloaded(&self, removed: &Removed, is_listed: bool) -> Attempt<bool> {
         let Target { key, route, .. } = &removed.target;
         let may_be_so = removed.evidence == Evidence::Accepted
             && self.status().accepts_unknown_ids
-            && (is_listed || self.started.elapsed() > MAY_SYNC_AFTER);
+            && (is_listed || !self.intent.is_call() || self.started.elapsed() > MAY_SYNC_AFTER);
         Ok(match route.agent.filter(|_| may_be_so) {
             Some(agent) => {
                 !self.is_loaded_now(agent).await

@@ -155,7 +155,7 @@ impl Repair {
         }
     }
 
-    /// For a wait. The agent may gain or lose an instance meanwhile, and asking it again is cheap.
+    /// For a wait. The agent may gain or lose an instance meanwhile, so it is asked again.
     pub fn let_others_go(&self) {
         let mut locking = self.locking.lock();
         if let Some(guard) = locking.guard.take() {
@@ -163,6 +163,7 @@ impl Repair {
         }
         let mut known = self.known.lock();
         known.on_agent.clear();
+        known.proxies.clear();
         known.probes.clear();
     }
 

@@ -197,8 +197,8 @@ impl Repair {
                 self.engine.edit_definition(&service, |now| {
                     *now = definitions::withdrawn(now.clone(), key)
                 });
-                // The record of a removal that Consul has accepted says as much.
-                if !was_accepted || key.kind == Kind::Check {
+                // The record of a removal that Consul has accepted says as much, unless the definition has another cause.
+                if !was_accepted || key.kind == Kind::Check || definition.absence.is_some() {
                     self.save().await;
                 }
             }

@@ -119,9 +119,10 @@ pub fn followers(removed: &Instance, family: &Family, mode: FanOut) -> Followers
 /// Of another agent it knows only what was registered through it.
 pub fn remembered<'t>(tables: &'t Tables, key: &Key, member: &Instance) -> Vec<&'t Instance> {
     let root = key.neighbour(member.family_id());
-    // If a reload only hides it, a removal whose caller got an error spares it when it is back.
-    let may_come_back =
-        |removal: &QueuedRemoval| removal.stage == Stage::Unconfirmed && !removal.acknowledged;
+    // If a reload only hides it, its removal may spare it: its caller got an error, or what it follows may return.
+    let may_come_back = |removal: &QueuedRemoval| {
+        removal.stage == Stage::Unconfirmed && (!removal.acknowledged || removal.follows.is_some())
+    };
     let may_be_there = |record: &&Record| match record.presence() {
         _ if record.removal.as_deref().is_some_and(may_come_back) => true,
         Some(presence) => presence.may_be_there(),

@@ -100,7 +100,9 @@ pub(super) async fn run(
             .iter()
             .any(|ports| !ports.instances.listed.entries.is_empty());
         let watches_health = engine.policy.get().ejects && !status.acls_are_off && has_instances;
+        // A reload can bring back a check that the shim had taken for gone.
         let is_due = watches_health
+            || !status.agent_is_steady
             || busy_at.is_some_and(|at| at.elapsed() < BUSY_FOR)
             || checks
                 .asked_at

@@ -79,10 +79,13 @@ impl Looks<'_> {
         }
         // An agent removes a service's checks with it.
         for key in with_ejection().filter(|key| !listed.contains_key(&key.id)) {
-            if !tables
-                .record(key)
-                .presence()
-                .is_some_and(Presence::may_be_there)
+            // A repair may have ejected it since the list, when a reload brought it back.
+            let is_contested = self.ports.instances.listed.cursor.saw_activity(key);
+            if !is_contested
+                && !tables
+                    .record(key)
+                    .presence()
+                    .is_some_and(Presence::may_be_there)
             {
                 plan.changes.push(Edit::Ejection(None).of(key));
             }

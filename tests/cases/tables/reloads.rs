@@ -108,3 +108,18 @@ fn no_other_node_loses_an_id_while_this_agent_is_unloaded() {
         "skipped=reloading",
     )]);
 }
+
+#[test]
+fn a_hidden_proxy_that_its_removal_may_spare_still_needs_its_destination() {
+    let hidden = Queued(Here, "b>web", &[Got200, Unconfirmed, After("web"), JustNow]);
+    check(&[(
+        &[
+            Runs(Here, "web a>web"),
+            Saw(Here, "b>web", LeaveTheCatalog),
+            hidden,
+            Reloading,
+        ],
+        Deregister(Here, "a"),
+        "queue a LeftAgent with links; queued, partial",
+    )]);
+}
