@@ -15,10 +15,11 @@ use crate::model::{Key, Scope};
 use crate::rules::AgentList;
 use crate::rules::restore::occasion::{self, Step};
 use crate::rules::restore::{LATELY, absence, links};
-use crate::store::Tables;
+use crate::store::{Occasion, Tables};
 
 /// Between two attempts at what time alone may mend: half as long as it has been tried for, within these bounds.
 const PAUSE: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
+const LEFT_TO_A_REGISTER_FOR: Duration = Duration::from_secs(2);
 
 pub(super) struct Restorer {
     engine: Arc<Engine>,
@@ -121,6 +122,21 @@ impl Restorer {
             |step: &Step| self.engine.policy.get().restores || !matches!(step, Step::Restore(_));
         let step = self.engine.next_restore_step(key).filter(is_allowed);
         step.filter(|_| self.engine.cluster.sees_all_in(&key.scope))
+            .filter(|step| {
+                *step != Step::Restore(Occasion::PartnerReturned)
+                    || !self.is_left_to_a_register(key)
+            })
+    }
+
+    /// A register through the shim restores its links with its own token, and its reply says so.
+    fn is_left_to_a_register(&self, link: &Key) -> bool {
+        let since = self.engine.now() - LEFT_TO_A_REGISTER_FOR;
+        self.engine.read(|tables| {
+            let partner = tables.definitions.get(link).and_then(|definition| {
+                links::returned_partner(tables, link, &definition.instance, since)
+            });
+            partner.is_some_and(|partner| tables.record(&partner).is_registered_since(since))
+        })
     }
 
     fn rest(&self, key: &Key, pause: Range<Duration>) {
