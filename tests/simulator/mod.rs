@@ -263,14 +263,19 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
             "is the same ID on another node",
         ),
         (Without(NameNotId), &[], 0, "was only named"),
-        (Without(Repeat), &[Network, Kills], 97, "is a link of"),
+        (Without(Repeat), &[], 0, "has just been removed"),
         (
             Without(PromiseBinds),
             &[Agents],
             3,
             "got 200, and is not gone",
         ),
-        (Without(TellAgentOnReturn), &[Agents], 32, "and is not gone"),
+        (
+            Without(TellAgentOnReturn),
+            &[Agents],
+            175,
+            "and is not gone",
+        ),
         (Without(SpareHealthyOrphan), &[Neglect], 2, "is alive"),
         (
             Without(SeveralAgents),
@@ -281,7 +286,7 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             Without(HandOver),
             &[Kills, Network, Leader],
-            142,
+            543,
             "is a link of",
         ),
         (SilenceIsDeath, &[Deaths], 6, "the shim removes"),
@@ -295,13 +300,13 @@ fn each_fault_is_found_again_when_its_safeguard_is_taken_out() {
         (
             DoesNotEject,
             &[Neglect],
-            0,
+            10,
             "is dead, and still takes traffic",
         ),
         (
             DoesNotEject,
             &[Neglect, Tokens],
-            0,
+            6,
             "is critical, and still takes traffic",
         ),
         (StaleReads, &[], 0, "on a read from before"),

@@ -18,6 +18,8 @@ impl World {
         };
         let wrong = if self.says_was_here_of_a_stranger(call, family.client) {
             "says was-here of an ID that the shim's lists never had"
+        } else if self.forgets_a_removal(call) {
+            "says was-here of what has just been removed through the shim"
         } else if self.hides_a_removed_link(call, &family.id) {
             "does not say that a link was removed"
         } else {
@@ -63,6 +65,22 @@ impl World {
         matches!(client, Client::Syncer | Client::Script)
             && call.says("skipped=was-here")
             && knew_its_agent
+    }
+
+    /// The repeat of a removal at an agent gets 200, unless the instance has come and gone since.
+    fn forgets_a_removal(&self, call: &Call) -> bool {
+        let is_repeated = |earlier: &Call| {
+            let since = &self.consul.departures[earlier.served_after..];
+            earlier.order.path == call.order.path
+                && earlier.status == 200
+                && !earlier.changed.is_empty()
+                && earlier.ended.is_some_and(|at| at < call.began)
+                && since.iter().all(|it| it.service.id != call.order.id)
+        };
+        self.setup.faults.is_empty()
+            && call.summary == "skipped=was-here"
+            && call.subject().is_none()
+            && self.ledger.calls.iter().any(is_repeated)
     }
 
     /// Only where no reply is lost, and nothing else removes links.
