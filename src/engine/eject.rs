@@ -12,6 +12,7 @@ use crate::model::{Endpoint, Id, Key, Kind, NodeName, Probe};
 use crate::rules::ejection::{ports, verdict};
 use crate::rules::reaping::out_of_sync::{NODE_ID_CLASH, has_another_node_id};
 use crate::rules::restore::links;
+use crate::semaphore::Requester;
 use crate::store::departures::{Cause, Departure};
 use crate::store::{Durability, Edit, Ejection, EjectionCause};
 use crate::telemetry::{EjectionEvent, Event};
@@ -108,6 +109,11 @@ impl Engine {
             EjectionCause::NotListening(address) => Some((address.as_str(), interval)),
             _ => None,
         };
+        // A check that is registered again keeps the status that it had.
+        let has_passed = |check: &Check| check.is_ejection() && !check.is_critical();
+        if on_agent.iter().any(has_passed) {
+            self.remove_check_at_agent(&consul, &key).await?;
+        }
         consul.add_ejection_check(id, &notes(cause), tcp).await?;
         ejection.is_in_place = true;
         self.note_ejection(&key, Some(ejection));
@@ -127,10 +133,7 @@ impl Engine {
             };
             self.note_ejection(&key, Some(leaving));
         }
-        consul
-            .deregister_at_agent(Kind::Check, &check)
-            .await?
-            .confirms_absence()?;
+        self.remove_check_at_agent(&consul, &key).await?;
         // An agent deletes a check's entry with the token that registered it, which may be dead by now.
         let node = self.node_to_eject_on()?;
         if !consul
@@ -138,6 +141,9 @@ impl Engine {
             .await?
             .is_empty()
         {
+            let turns = self.agents.catalog_removals();
+            let turn = turns.take(Requester::Shim, 1, TIMEOUT).await;
+            let _turn = turn.ok_or(Error::Timeout(TIMEOUT))?;
             consul
                 .deregister_in_catalog(&node, Kind::Check, &check)
                 .await?
@@ -175,6 +181,18 @@ impl Engine {
             }),
         );
         self.store.save(Durability::Kill).await;
+    }
+
+    /// A call with no answer stays on record, since it may yet take away the check of a later ejection.
+    async fn remove_check_at_agent(&self, consul: &Client, key: &Key) -> Result<(), Error> {
+        let earlier = self.read(|tables| tables.record(key).unanswered_readmit);
+        self.apply(vec![Edit::UnansweredReadmit(Some(self.now())).of(key)]);
+        let check = key.id.ejection_check();
+        let reply = consul.deregister_at_agent(Kind::Check, &check).await;
+        if !reply.as_ref().is_err_and(Error::may_have_arrived) {
+            self.apply(vec![Edit::UnansweredReadmit(earlier).of(key)]);
+        }
+        reply?.confirms_absence()
     }
 
     /// A check that is there from an earlier cause goes.

@@ -9,6 +9,7 @@ use super::records::{
     Ejection, InstanceState, LastAgent, Lease, LedgerEntry, QueuedRemoval, Record, SeenAt,
     Unanswered,
 };
+use crate::clock::Moment;
 use crate::model::{Instance, Key, LocalService};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +36,7 @@ pub enum Edit {
     WatchLink(bool),
     Ejection(Option<Box<Ejection>>),
     Unanswered(Vec<Unanswered>),
+    UnansweredReadmit(Option<Moment>),
     Whole(Box<Record>),
 }
 

@@ -41,6 +41,9 @@ pub struct Record {
     /// Oldest first. They stay when another instance takes the ID, since that is what they may hit.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unanswered: Vec<Unanswered>,
+    /// When the shim last sent a removal of its own check that had no answer, and so may still land.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unanswered_readmit: Option<Moment>,
 }
 
 /// A removal that was sent to the agent and has had no answer, so that it may still land.

@@ -83,6 +83,7 @@ static NO_RECORD: Record = Record {
     local_service: None,
     ejection: None,
     unanswered: Vec::new(),
+    unanswered_readmit: None,
 };
 
 impl Row for Record {
@@ -173,8 +174,10 @@ impl Tables {
         self.ejected.iter()
     }
 
-    pub fn suspended_ejections(&self) -> impl Iterator<Item = &(Moment, Key)> {
-        self.suspended_ejections.iter()
+    /// Those too whose ejection is suspended.
+    pub fn with_an_ejection(&self) -> impl Iterator<Item = &Key> {
+        let all = self.ejected.iter().chain(&self.suspended_ejections);
+        all.map(|(_, key)| key)
     }
 
     pub fn has_room_to_queue(&self, key: &Key) -> bool {
@@ -307,6 +310,7 @@ impl Tables {
             Edit::LocalService(local) => record.local_service = local,
             Edit::Ejection(ejection) => record.ejection = ejection,
             Edit::Unanswered(removals) => record.unanswered = removals,
+            Edit::UnansweredReadmit(sent_at) => record.unanswered_readmit = sent_at,
             Edit::State(Some(_))
                 if record.state.is_none()
                     && self.counts.states >= ledger.saturating_add(recent.saturating_mul(2)) =>

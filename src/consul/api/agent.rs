@@ -18,8 +18,9 @@ use crate::consul::wire::or_default;
 use crate::consul::{Check, Client, Error, Listing, Reply, ServiceEntry, escape};
 use crate::model::{Id, Instance, Kind};
 
-/// For the TTL of a check that always fails. One that expired would change its output, which costs the servers a write.
+/// For the TTL or interval of a check that always fails. One that ran would change its output, which costs the servers a write.
 pub(super) const NEVER: &str = "87600h";
+const NEVER_OPEN: &str = "127.0.0.1:0";
 /// An agent is not replaced by another build faster than this.
 const DECODING_KNOWN_FOR: Duration = Duration::from_secs(1);
 
@@ -51,17 +52,20 @@ fn proxy_filter(destinations: &[Id]) -> String {
     )
 }
 
-/// Without its IDs, which go by other names inside a service's register.
+/// Without its IDs, which go by other names inside a service's register. It is always a TCP check:
+/// if one of another type took its place, the agent would go on running the old one under that ID.
 pub(super) fn ejection_check(notes: &str, tcp: Option<(&str, Duration)>) -> Value {
-    let mut check = json!({ "Name": EJECTION_NAME, "Status": "critical", "Notes": notes });
-    match tcp {
-        Some((address, interval)) => {
-            check["TCP"] = json!(address);
-            check["Interval"] = json!(format!("{}s", interval.as_secs()));
-        }
-        None => check["TTL"] = json!(NEVER),
-    }
-    check
+    let (address, interval) = match tcp {
+        Some((address, interval)) => (address, format!("{}s", interval.as_secs())),
+        None => (NEVER_OPEN, NEVER.to_owned()),
+    };
+    json!({
+        "Name": EJECTION_NAME,
+        "Status": "critical",
+        "Notes": notes,
+        "TCP": address,
+        "Interval": interval,
+    })
 }
 
 /// Whether `/v1/agent/service/<id>` would be another endpoint.

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -19,6 +20,9 @@ use crate::rules::{AgentStatus, Policy};
 use crate::safeguard::Safeguard;
 use crate::store::{Change, Edit, EjectionCause, Fingerprint, Presence, Record, Tables};
 use crate::triggers::ports::Ports;
+
+/// For this long after the shim has given up on removing its check, that call explains a check that is missing.
+const LATE_READMIT_WITHIN: Duration = Duration::from_secs(60);
 
 pub(super) struct Looks<'a> {
     pub ports: &'a Ports,
@@ -49,13 +53,7 @@ impl Looks<'_> {
     pub fn plan(&self, tables: &Tables) -> Plan {
         let listed = &self.ports.instances.listed.entries;
         let mut plan = Plan::default();
-        let with_ejection = || {
-            tables
-                .ejected()
-                .chain(tables.suspended_ejections())
-                .map(|(_, key)| key)
-        };
-        let on_record: BTreeSet<&Id> = with_ejection().map(|key| &key.id).collect();
+        let on_record: BTreeSet<&Id> = tables.with_an_ejection().map(|key| &key.id).collect();
         let is_in_question = |id: &Id| {
             !matches!(
                 self.ports.state_of(id),
@@ -78,7 +76,10 @@ impl Looks<'_> {
             self.compare(tables, entry, cause, &mut plan);
         }
         // An agent removes a service's checks with it.
-        for key in with_ejection().filter(|key| !listed.contains_key(&key.id)) {
+        for key in tables
+            .with_an_ejection()
+            .filter(|key| !listed.contains_key(&key.id))
+        {
             // A repair may have ejected it since the list, when a reload brought it back.
             let is_contested = self.ports.instances.listed.cursor.saw_activity(key);
             if !is_contested
@@ -192,12 +193,17 @@ impl Looks<'_> {
             .taken_at
             .get(id)
             .filter(|_| cause == EjectionCause::PortTaken);
+        let may_be_own_doing = record
+            .unanswered_readmit
+            .is_some_and(|sent_at| sent_at.age(self.now) < LATE_READMIT_WITHIN);
+        let ends_with_its_check =
+            (taken_at.is_some() || cause == EjectionCause::PartnerGone) && !may_be_own_doing;
         match check {
             _ if is_recorded && !is_current => {}
             Some(check) if is_recorded && check.is_critical() => {}
             // It may only be unloaded.
             None if is_recorded && !self.status.agent_is_steady => {}
-            None if is_recorded && (taken_at.is_some() || cause == EjectionCause::PartnerGone) => {
+            None if is_recorded && ends_with_its_check => {
                 if !self.has_lost_its_check(id, plan) {
                     return;
                 }

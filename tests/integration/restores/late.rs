@@ -56,6 +56,48 @@ fn an_instance_that_a_late_removal_has_hit_is_back_within_seconds() {
 }
 
 #[test]
+fn a_late_readmit_does_not_end_the_next_ejection() {
+    let consul = Consul::start();
+    let (double, mut app) = (
+        Double::to(&consul.net, consul.address),
+        App::start(&consul.net),
+    );
+    let shim = consul.shim_for(double.address, "").identified();
+    shim.register([app.service("web", "web")]);
+    shim.sees(&[&app]);
+    let is_ejected_as = |reason: &str| shim.status()["ejected"][0]["reason"] == reason;
+    app.kill();
+    eventually("it is ejected", || is_ejected_as("not-listening"));
+    consul.comes_to_serve("web", NOTHING);
+    let gate = hold_up_once(&double, "/v1/agent/check/deregister/", |_| true);
+
+    app.restart();
+    gate.wait_for_arrival();
+    shim.register([app.service("shop", "shop")]);
+    let adds = || {
+        let calls = double.seen("/check/register");
+        calls
+            .iter()
+            .filter(|call| call.text().contains("port-taken"))
+            .count()
+    };
+    eventually("its port is taken", || {
+        is_ejected_as("port-taken") && adds() > 0
+    });
+    consul.comes_to_serve("web", NOTHING);
+    stays(
+        WATCHED,
+        "the check that had passed is critical for good",
+        || consul.passing("web").is_empty(),
+    );
+    let before = adds();
+    gate.open();
+
+    eventually("the check is added again", || adds() > before);
+    consul.comes_to_serve("web", NOTHING);
+}
+
+#[test]
 fn a_restore_that_lands_after_a_deregister_is_taken_back() {
     let consul = Consul::with_acls();
     let double = Double::to(&consul.net, consul.address);

@@ -56,7 +56,7 @@ pub struct FailingCheck {
 #[derive(Clone, Debug)]
 pub struct EjectionCheck {
     pub id: String,
-    /// The port that it tries. Without one it never passes.
+    /// The port that it tries. Without one it never runs.
     pub port: Option<u64>,
     pub is_for_a_partner: bool,
     pub is_passing: bool,
@@ -128,7 +128,8 @@ impl EjectionCheck {
             id: id.to_owned(),
             port: check["TCP"]
                 .as_str()
-                .and_then(|address| address.rsplit(':').next()?.parse().ok()),
+                .and_then(|address| address.rsplit(':').next()?.parse().ok())
+                .filter(|port| *port != 0),
             is_for_a_partner: check["Notes"]
                 .as_str()
                 .is_some_and(|notes| notes.starts_with("partner-gone")),
@@ -339,7 +340,7 @@ impl Agent {
         for local in self.services.values_mut().filter(|it| it.is_loaded(now)) {
             if let Some(check) = local.ejection.as_mut().filter(|it| it.due_at <= now) {
                 check.due_at = now + Duration::from_secs(1);
-                let is_open = check.port.is_some_and(|port| {
+                let is_open = check.port.map_or(check.is_passing, |port| {
                     self.listening.contains(&port) && !self.hung.contains(&port)
                 });
                 local.is_synced &= std::mem::replace(&mut check.is_passing, is_open) == is_open;

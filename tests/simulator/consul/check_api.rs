@@ -64,7 +64,14 @@ impl Cluster {
             None => {
                 let id = call.json()["ID"].as_str().unwrap().to_owned();
                 if id.starts_with("consul-shim-ejected:") {
-                    local.ejection = Some(EjectionCheck::read(&id, &call.json(), now));
+                    assert!(
+                        call.json()["TCP"].is_string(),
+                        "the model has no other type"
+                    );
+                    local.ejection = Some(EjectionCheck {
+                        is_passing: local.ejection.as_ref().is_some_and(|it| it.is_passing),
+                        ..EjectionCheck::read(&id, &call.json(), now)
+                    });
                 } else {
                     local.failing_check = Some(FailingCheck { id, added_at: now });
                 }

@@ -132,7 +132,7 @@ pub fn checks_of(
     let ejection = local.ejection.as_ref().map(|it| {
         (
             it.id.clone(),
-            if it.port.is_some() { "tcp" } else { "ttl" },
+            "tcp",
             if it.is_passing { "passing" } else { "critical" },
             "",
         )
