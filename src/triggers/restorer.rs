@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::request::RESTORES_BUDGET;
 use super::schedule::Attempts;
 use crate::clock::Moment;
 use crate::engine::{Attempt, Engine, NotRestored, Queue, Wait};
@@ -19,7 +20,6 @@ use crate::store::{Occasion, Tables};
 
 /// Between two attempts at what time alone may mend: half as long as it has been tried for, within these bounds.
 const PAUSE: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
-const LEFT_TO_A_REGISTER_FOR: Duration = Duration::from_secs(2);
 
 pub(super) struct Restorer {
     engine: Arc<Engine>,
@@ -130,7 +130,7 @@ impl Restorer {
 
     /// A register through the shim restores its links with its own token, and its reply says so.
     fn is_left_to_a_register(&self, link: &Key) -> bool {
-        let since = self.engine.now() - LEFT_TO_A_REGISTER_FOR;
+        let since = self.engine.now() - RESTORES_BUDGET;
         self.engine.read(|tables| {
             let partner = tables.definitions.get(link).and_then(|definition| {
                 links::returned_partner(tables, link, &definition.instance, since)

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Request;
 
+pub(super) use self::restores::RESTORES_BUDGET;
 use crate::cluster::{Endpoints, UnknownScope};
 use crate::consul::write::{CatalogDeregistration, Route};
 use crate::consul::{Access, Member, NodeState, Resource, StatedScope, Token, Verdict};

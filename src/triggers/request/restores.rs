@@ -16,7 +16,7 @@ use crate::rules::{Action, Report};
 use crate::store::{Occasion, Sender};
 
 /// What the restores may add to a register's time. They go on after that.
-const REPLY_BUDGET: Duration = Duration::from_secs(2);
+pub const RESTORES_BUDGET: Duration = Duration::from_secs(2);
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const RETRIES: usize = 5;
@@ -75,7 +75,7 @@ pub(super) async fn carry_out(
             }
         }
     });
-    let is_done = timeout(REPLY_BUDGET, &mut work).await.is_ok();
+    let is_done = timeout(RESTORES_BUDGET, &mut work).await.is_ok();
     let mut report = Report::default();
     report
         .actions
