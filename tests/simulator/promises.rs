@@ -349,7 +349,7 @@ impl World {
                 && (call.says("queued")
                     || call.says("partial")
                     || met_reload
-                    || self.has(Fault::FailedReloads) && call.changed.is_empty()
+                    || call.met_failed_reload && call.changed.is_empty()
                     || !call.is_acknowledged())
             || self.ledger.reprieved.contains(&local.service.id)
             || is_wanted_again

@@ -106,7 +106,7 @@ impl World {
         let is_the_queues = ["partial", "queued", "already-removed"]
             .iter()
             .any(|word| call.says(word))
-            || call.says("catalog") && self.has(Fault::Reloads);
+            || call.says("catalog") && call.found.iter().any(|it| it.unloaded.end > call.began);
         is_calm
             && call.status == 200
             && !is_the_queues
