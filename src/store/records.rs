@@ -245,6 +245,9 @@ pub struct QueuedRemoval {
     /// Set if the removal is not for the record's own instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_instance: Option<Instance>,
+    /// Another service that the agent may have under the ID, since the catalog was behind it. It goes as well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub registered_as: Option<Instance>,
     /// Empty if any machine with that node name will do.
     pub node_id: String,
     pub proof: Proof,
@@ -291,6 +294,7 @@ impl QueuedRemoval {
             follows: None,
             removed_links: Vec::new(),
             other_instance: None,
+            registered_as: None,
             node_id: String::new(),
             proof,
             token: None,

@@ -104,6 +104,7 @@ fn fill(store: &Store, format: usize) {
             follows: None,
             removed_links: Vec::new(),
             other_instance: since_format_3.then(|| service("e", "old")),
+            registered_as: None,
             node_id: "id".into(),
             proof,
             token,

@@ -135,6 +135,8 @@ pub enum Detail {
     JustNow,
     LongAgo,
     After(Text),
+    /// The catalog was behind the agent, which may have this.
+    RegisteredAs(Text),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -223,6 +223,10 @@ pub fn removal(details: &[Detail], caller: Caller, now: Moment) -> QueuedRemoval
         follows,
         removed_links: Vec::new(),
         other_instance: None,
+        registered_as: details.iter().find_map(|detail| match detail {
+            RegisteredAs(text) => Some(instance(text)),
+            _ => None,
+        }),
         node_id: if has(BeforeAWipe) { "old" } else { "" }.to_owned(),
         proof: if has(NoProof) {
             Proof::CallersToken

@@ -333,6 +333,7 @@ impl Repair {
                 Some(&target.instance),
                 QueuedRemoval {
                     takes_links,
+                    registered_as: target.registered_as.clone(),
                     ..removal
                 },
             )

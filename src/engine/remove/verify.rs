@@ -70,13 +70,19 @@ impl Repair {
         Ok(())
     }
 
-    /// An old agent says 200 of what a reload has unloaded since the last look. A caller
-    /// waits for the question only if its repair was slow, or the catalog still lists the instance.
+    /// An old agent says 200 of what a reload has unloaded since the last look. A caller waits for the
+    /// question only if its repair was slow, the catalog still lists the instance, or the agent has lacked a link.
     async fn was_only_unloaded(&self, removed: &Removed, is_listed: bool) -> Attempt<bool> {
         let Target { key, route, .. } = &removed.target;
+        let lacked_a_link = self
+            .unfinished
+            .lock()
+            .values()
+            .any(|it| it.removed.is_unconfirmed());
+        let has_sign = is_listed || lacked_a_link || self.started.elapsed() > MAY_SYNC_AFTER;
         let may_be_so = removed.evidence == Evidence::Accepted
             && self.status().accepts_unknown_ids
-            && (is_listed || !self.intent.is_call() || self.started.elapsed() > MAY_SYNC_AFTER);
+            && (has_sign || !self.intent.is_call());
         Ok(match route.agent.filter(|_| may_be_so) {
             Some(agent) => {
                 !self.is_loaded_now(agent).await

@@ -146,6 +146,7 @@ impl Repair {
             Some(Reason::Reserved)
         } else if self.is_registered_again(key)
             || self.is_linked_again(key, removal.follows.as_ref())
+            || queued::is_superseded(&self.record(key), instance, removal)
         {
             Some(Reason::Changed)
         } else if !self.tables(|tables| tables.has_room_to_queue(key)) {

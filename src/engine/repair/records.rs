@@ -16,8 +16,17 @@ impl Repair {
         account.node.get_or_insert(route.key.clone());
         account.services.insert(instance.name.clone());
         drop(account);
+        let record = self.record(&key);
+        // An agent that cannot sync leaves the service before in the catalog.
+        let is_registered = record.ledger.is_some_and(|entry| entry.at_agent);
+        let registered_as = record.instance.filter(|known| {
+            is_registered
+                && !known.is_same_service(instance)
+                && self.proof(&key, Some(known), None).is_some()
+        });
         Target {
-            state_before: self.record(&key).state,
+            registered_as,
+            state_before: record.state,
             key,
             route: route.clone(),
             instance: instance.clone(),

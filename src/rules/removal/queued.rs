@@ -29,9 +29,13 @@ pub fn is_binding(
     let is_spared_destination =
         policy.spare_healthy && removal.follows.is_some() && instance.destination.is_none();
     // Had the repair not been cut short, it would have asked no check.
-    let is_rest_of_a_repair = removal.was_begun && removal.recorded_at.age(now) < BEGUN_BINDS_FOR;
+    let is_recent = removal.recorded_at.age(now) < BEGUN_BINDS_FOR;
+    let is_rest_of_a_repair = removal.was_begun && is_recent;
+    // The shim would have removed it at the node that it chose, had that agent not been reloading.
+    let was_hidden = removal.met_reload && is_recent && !policy.spare_healthy;
     // The caller will not ask again, and the instance may look alive only because another process has taken the port.
-    let was_promised = removal.acknowledged && witnessed.agents_return && !removal.node_was_chosen;
+    let was_promised =
+        removal.acknowledged && witnessed.agents_return && (!removal.node_was_chosen || was_hidden);
     // What the agent lacked and has again is a new instance, unless a reload explains that.
     let may_be_new =
         removal.stage == Stage::Unconfirmed && !removal.met_reload && !witnessed.reload;
@@ -42,16 +46,31 @@ pub fn is_binding(
 
 /// Whether what the agent has under the ID is not what the removal was queued for.
 pub fn is_another_instance(record: &Record, found: &Instance) -> bool {
+    let removal = record.removal.as_deref();
     // Once the agent has let an instance go, one with that ID is a new one.
-    let has_left = record
-        .removal
-        .as_ref()
-        .is_some_and(|removal| removal.has_left());
+    let has_left = removal.is_some_and(QueuedRemoval::has_left);
     // The catalog may have been behind the agent. A register since then would have cancelled the removal.
     let was_registered = record.ledger.is_some() && record.is_of(found);
     let differs =
         |meant: &Instance| !(meant.describes(found) || was_registered && meant.name == found.name);
-    has_left || record.to_be_removed().is_some_and(differs)
+    let was_unsynced = removal
+        .and_then(|removal| removal.registered_as.as_ref())
+        .is_some_and(|registered| registered.describes(found));
+    has_left || record.to_be_removed().is_some_and(differs) && !was_unsynced
+}
+
+/// A record holds one removal. The rest of an earlier call gives way to a later call's instance, which has yet to go.
+pub fn is_superseded(record: &Record, instance: Option<&Instance>, new: &QueuedRemoval) -> bool {
+    let is_later = |queued: &QueuedRemoval| queued.recorded_at > new.recorded_at;
+    let pending = record.removal.as_deref().filter(|it| !it.has_left());
+    new.has_left() && pending.is_some_and(is_later) && !is_queued_for(record, instance)
+}
+
+/// An instance that the shim never saw could be any.
+fn is_queued_for(record: &Record, instance: Option<&Instance>) -> bool {
+    instance
+        .zip(record.to_be_removed())
+        .is_none_or(|(meant, queued)| queued.describes(meant) || meant.describes(queued))
 }
 
 /// A removal that is queued already is never weakened, and a client that retries does not restart its 72 hours.
@@ -62,11 +81,7 @@ pub fn merge(
     new: QueuedRemoval,
 ) -> QueuedRemoval {
     let record = tables.record(key);
-    let is_same = instance.is_none_or(|meant| {
-        record
-            .to_be_removed()
-            .is_none_or(|it| it.describes(meant) || meant.describes(it))
-    });
+    let is_same = is_queued_for(record, instance);
     let agent_has_accepted = matches!(new.stage, Stage::LeftAgent | Stage::FailingCheck);
     let has_proof = |removal: &QueuedRemoval| removal.proof != Proof::CallersToken;
     let still_counts = |earlier: &QueuedRemoval| match earlier.has_left() {
@@ -111,6 +126,7 @@ pub fn merge(
         node_was_chosen: earlier.node_was_chosen && new.node_was_chosen,
         takes_links: earlier.takes_links || new.takes_links,
         met_reload: earlier.met_reload || new.met_reload,
+        registered_as: new.registered_as.clone().or(earlier.registered_as.clone()),
         // The later call is about the machine that has the name now.
         node_id: new.node_id.clone(),
         ..if strength(&new) >= strength(earlier) {

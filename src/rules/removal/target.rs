@@ -14,6 +14,8 @@ pub struct Target {
     pub key: Key,
     pub route: NodeRoute,
     pub instance: Instance,
+    /// What its caller last registered at the agent under this ID, if that is another service.
+    pub registered_as: Option<Instance>,
     /// The instance whose removal takes this one along.
     pub follows: Option<Instance>,
     /// Its ID is that of a nested sidecar whose parent the agent has just let go.

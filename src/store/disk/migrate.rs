@@ -194,6 +194,7 @@ impl Migration {
                 takes_links: old.work == OldWork::InstanceAndLinks,
                 follows: old.follows,
                 other_instance: None,
+                registered_as: None,
                 node_id: old.node_id,
                 proof: old.proof,
                 token: old.token,

@@ -2,6 +2,8 @@
 
 use crate::engine::cases::facts::*;
 use crate::engine::cases::run::{check, run};
+use crate::engine::cases::scene::{Scene, instance, key, removal};
+use crate::rules::removal::queued;
 
 #[test]
 fn life_spares_an_instance_unless_its_caller_got_200() {
@@ -224,6 +226,94 @@ fn the_watch_for_a_reload_is_as_short_and_as_careful_as_it_can_be() {
             "skipped=healthy; dropped",
         ),
     ]);
+}
+
+#[test]
+fn a_reload_on_the_node_that_the_shim_chose_spares_nothing() {
+    let hidden = [
+        Queued(
+            Live,
+            "web",
+            &[Got200, Unconfirmed, NodeWasChosen, MetReload],
+        ),
+        Runs(Live, "web"),
+        Passing("web"),
+    ];
+    check(&[
+        (
+            &hidden,
+            Deliver(Live, "web"),
+            "remove web at live with the fallback token",
+        ),
+        (
+            &[&hidden[..], &[SpareHealthy]].concat(),
+            Deliver(Live, "web"),
+            "skipped=healthy; dropped",
+        ),
+    ]);
+}
+
+#[test]
+fn what_the_caller_registered_goes_too_if_the_catalog_was_behind_its_dead_agent() {
+    let registered_as = |registrant: Fact| {
+        let ran = run(
+            &[Lists(Dead, "web=old"), registrant],
+            Deregister(Dead, "web"),
+        );
+        let [removal] = &ran.queued[..] else {
+            panic!("{}", ran.said)
+        };
+        removal.registered_as.clone()
+    };
+    assert_eq!(
+        registered_as(CallerRegistered(Dead, "web=new")),
+        Some(instance("web=new"))
+    );
+    assert_eq!(registered_as(AnotherRegistered(Dead, "web=new")), None);
+
+    let queued = Queued(Live, "web=old", &[Got200, RegisteredAs("web=new")]);
+    let removed = "remove web at live with the fallback token";
+    check(&[
+        (
+            &[queued, Runs(Live, "web=old")],
+            Deliver(Live, "web"),
+            removed,
+        ),
+        (
+            &[queued, Runs(Live, "web=new")],
+            Deliver(Live, "web"),
+            removed,
+        ),
+        (
+            &[queued, Runs(Live, "web=third")],
+            Deliver(Live, "web"),
+            "skipped=changed; dropped",
+        ),
+    ]);
+}
+
+#[test]
+fn the_rest_of_an_earlier_call_does_not_replace_the_removal_of_a_later_instance() {
+    let is_superseded = |queued: Fact, details: &[Detail]| {
+        let scene = Scene::new(&[queued]);
+        let rest = removal(details, Scene::caller(), Scene::now());
+        queued::is_superseded(
+            scene.tables.record(&key(Here, "web")),
+            Some(&instance("web")),
+            &rest,
+        )
+    };
+    let later = Queued(Here, "web:80", &[Unconfirmed, JustNow]);
+    assert!(is_superseded(later, &[LeftAgent]));
+    assert!(!is_superseded(later, &[LeftAgent, JustNow]));
+    assert!(!is_superseded(
+        Queued(Here, "web", &[Unconfirmed, JustNow]),
+        &[LeftAgent]
+    ));
+    assert!(!is_superseded(
+        Queued(Here, "web:80", &[LeftAgent, JustNow]),
+        &[LeftAgent]
+    ));
 }
 
 #[test]

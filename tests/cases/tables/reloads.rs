@@ -46,6 +46,23 @@ fn an_old_agents_200_for_what_a_reload_has_just_unloaded_removes_nothing() {
 }
 
 #[test]
+fn a_link_that_the_agent_lacks_is_a_sign_of_such_a_reload() {
+    let ran = run(
+        &[
+            AclsAreOff,
+            Has(Here, "web p>web"),
+            Watched("p>web"),
+            ReloadFailsInFlight,
+        ],
+        Deregister(Here, "p"),
+    );
+    assert_eq!(
+        ran.said,
+        "queue p Unconfirmed; queue web Unconfirmed; queued"
+    );
+}
+
+#[test]
 fn what_comes_back_while_the_agent_is_asked_about_its_reload_goes() {
     check(&[(
         &[
