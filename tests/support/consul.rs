@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use super::wait::POLL;
+use super::wait::{POLL, eventually_within};
 use super::{Api, HTTP_PORT, Merge, Net, PATIENCE, Process, Signal, Value, eventually, json, run};
 
 /// The management token, where ACLs are on.
@@ -263,7 +263,8 @@ impl Agent {
                 .map_or(Some(()), |_| knows_tokens().map(drop))
         };
         let mut panics = 0;
-        eventually("the agent is ready", || {
+        // A starting leader can write its own node over that first sync, and the next comes within two minutes.
+        eventually_within(3 * PATIENCE, "the agent is ready", || {
             if !self.process.as_mut().unwrap().is_running() {
                 // A 1.7 client with ACLs can race its own start, and panic before it has a list of servers.
                 let log = fs::read_to_string(self.path(format!("{}.log", self.name))).unwrap();

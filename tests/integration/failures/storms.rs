@@ -111,7 +111,7 @@ fn unknown_ids_share_their_searches_and_the_real_ones_are_found() {
 }
 
 #[test]
-fn a_returning_agent_gets_few_removals_at_once_and_is_asked_its_name_once() {
+fn a_returning_agent_gets_few_removals_at_once_and_they_share_their_questions() {
     let consul = Consul::start();
     let ids: Vec<String> = (0..150).map(|n| format!("web-{n}")).collect();
     let mut worker = consul.join("worker", 2);
@@ -139,8 +139,9 @@ fn a_returning_agent_gets_few_removals_at_once_and_is_asked_its_name_once() {
     worker.comes_to_have([]);
     shim.reaches("pending_removals", 0);
     shim.reaches("waiting_repairs", 0);
-    // The double drops connections until the agent is up, and one that has it behind is asked again every 30 s.
-    assert!(double.seen("/v1/agent/self").len() < 10);
+    // Removals that ask about a reload together share the answer, so how many there are depends on their pace.
+    let asked = double.seen("/v1/agent/self").len();
+    assert!(asked < ids.len() / 3, "{asked}");
 }
 
 #[test]

@@ -17,6 +17,8 @@ use crate::support::*;
 
 const CLIENTS: u64 = 6;
 const CALLS_PER_ROUND: usize = 60;
+/// A run ends at its first fault, which later calls of the same round can cover up.
+const CALLS_TO_FIND_A_FAULT: usize = 5000;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |it| it.parse().unwrap())
@@ -180,13 +182,18 @@ fn the_promises_hold() {
 
 #[test]
 fn a_shim_that_leaves_links_behind_is_caught() {
-    let problem = simulate("--fan-out proxies", 500, Duration::ZERO).unwrap_err();
+    let problem = simulate("--fan-out proxies", CALLS_TO_FIND_A_FAULT, Duration::ZERO).unwrap_err();
     assert!(problem.contains("is not gone"), "{problem}");
 }
 
 #[test]
 fn a_shim_that_lends_its_token_to_anybody_is_caught() {
-    let problem = simulate("--fallback-trust any", 500, Duration::ZERO).unwrap_err();
+    let problem = simulate(
+        "--fallback-trust any",
+        CALLS_TO_FIND_A_FAULT,
+        Duration::ZERO,
+    )
+    .unwrap_err();
     assert!(
         problem.contains("an unauthorised call succeeded"),
         "{problem}"
